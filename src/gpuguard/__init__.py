@@ -1,0 +1,24 @@
+"""Prevent common GPU training failures, or say exactly what went wrong.
+
+    import gpuguard
+    gpuguard.install()
+
+PYTEST_DONT_REWRITE: pytest warns about a plugin's package that was imported before it started.
+"""
+
+from ._errors import GuardWarning, OutOfRangeError
+from ._scopes import guard, install, status, uninstall
+from ._status import Status
+from ._tools import bind_context, check_targets
+
+__all__ = [
+    "GuardWarning",
+    "OutOfRangeError",
+    "Status",
+    "bind_context",
+    "check_targets",
+    "guard",
+    "install",
+    "status",
+    "uninstall",
+]

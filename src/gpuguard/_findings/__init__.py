@@ -1,0 +1,1 @@
+"""A bad value as plain data, and the words for it."""

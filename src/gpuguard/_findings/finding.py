@@ -1,0 +1,50 @@
+"""A bad value and its surroundings, as plain data that keeps no tensor alive."""
+
+from typing import NamedTuple
+
+from .roles import Role
+
+
+class Site(NamedTuple):
+    """The user's call."""
+
+    op: str
+    filename: str | None = None
+    lineno: int | None = None
+    function: str | None = None
+    module: str | None = None  # its name in the model
+    rank: str | None = None  # only in a job with several
+
+
+class Survey(NamedTuple):
+    """What a pass over the whole tensor found. The extremes leave out the ignored value."""
+
+    bad_count: int
+    bad: tuple[float, float]
+    good: tuple[float, float] | None
+    counts_up_from: int | None = None  # set if the row runs start, start + 1, ... to the first bad value
+
+
+class Finding(NamedTuple):
+    site: Site
+    role: Role
+    value: float
+    position: tuple[int, ...]
+    shape: tuple[int, ...]
+    low: float
+    high: float
+    ignored: int | None
+    tensors: str
+    survey: Survey | None  # None if reported late: the tensor is gone by then
+
+    @property
+    def size(self) -> float:
+        return self.high + 1
+
+    @property
+    def bad(self) -> tuple[float, float]:
+        return self.survey.bad if self.survey else (self.value, self.value)
+
+    @property
+    def good(self) -> tuple[float, float] | None:
+        return self.survey.good if self.survey else None

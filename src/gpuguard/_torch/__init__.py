@@ -1,0 +1,1 @@
+"""Everything that imports torch. Loaded only after the user has imported it."""

@@ -1,0 +1,78 @@
+"""Hands torch's CUDA tensors to the fused kernel."""
+
+import contextlib
+from typing import Literal
+
+import torch
+
+from .. import _cuda
+from .._cuda import driver
+from .._cuda.launcher import KernelError
+from .._cuda.layout import FORMATS, MAX_OPERANDS, MAX_RANK, Region
+from .._findings import recorded
+from . import late
+from .private import raw_stream
+from .reference import is_capturing
+from .rules import Operands
+
+Verdict = Literal["pass", "suspect", "capturing", "unfit"]
+
+_FORMATS = {getattr(torch, name): element for name, element in FORMATS.items()}
+
+
+def _regions(operands: Operands, device: int) -> list[Region] | None:
+    """The allow-list before every launch: plain memory on the operator's own device."""
+    regions = []
+    for role, tensor, low, high, ignored in operands:
+        element = _FORMATS.get(tensor.dtype)
+        if element is None or tensor.get_device() != device or tensor.layout is not torch.strided:
+            return None
+        shape, address = tensor.shape, tensor.data_ptr()
+        if len(shape) > MAX_RANK or tensor.is_neg() or address % element.width:
+            return None
+        if address:
+            strides = None if tensor.is_contiguous() else tensor.stride()
+            regions.append((address, element, shape, strides, low, high, ignored, role.number))
+        elif tensor.numel():
+            return None
+    return regions if len(regions) <= MAX_OPERANDS else None
+
+
+def screen(operands: Operands, device: int, token: int | None = None, fatal: bool = True) -> Verdict:
+    """Launch the kernel. Given a call site's token, do not wait, and have any finding recorded."""
+    regions = _regions(operands, device)
+    if not regions:
+        return "unfit" if regions is None else "pass"
+    stream = raw_stream(device)
+    try:
+        launcher = _cuda.launchers.get(device)
+        if launcher is None:
+            if is_capturing(device):
+                return "unfit"
+            launcher = _cuda.launcher(device, stream)
+        if token is None:
+            clean = launcher.launch(stream, regions)
+            return "pass" if clean else "capturing" if clean is None else "suspect"
+        mailbox = launcher.mailboxes[fatal]
+        if mailbox not in late.watched:
+            late.watch(mailbox, device, fatal)
+        launcher.launch(stream, regions, mailbox, token)
+        return "pass"
+    except (OSError, driver.DriverError, KernelError) as error:
+        failure = error
+    recorded.poll()
+    if is_capturing(device):
+        return "pass"  # the capture was broken already, as torch is about to say
+    torch.cuda.synchronize(device)  # an earlier fault is the user's error, and torch words it
+    _cuda.give_up(failure)
+    return "unfit"
+
+
+def withdraw(device: int) -> None:
+    """torch refused a call on the host, so no assert follows and a finding of that call is moot."""
+    launcher = _cuda.launchers.get(device)
+    with contextlib.suppress(RuntimeError), recorded.paused():
+        if launcher and not is_capturing(device):
+            with driver.inside(launcher.context):
+                driver.call("cuCtxSynchronize")  # fails if an assert did come
+                launcher.mailboxes[True].clear(raw_stream(device))

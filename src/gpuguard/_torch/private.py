@@ -1,0 +1,97 @@
+"""Every private name of torch's that gpuguard uses.
+
+A name is looked up when a guard imports it, so one that has gone stops that guard and no other.
+"""
+
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_NAMES = {
+    # The dispatcher
+    "DispatchKey": "_C.DispatchKey",
+    "DispatchKeySet": "_C.DispatchKeySet",
+    "DisableTorchFunction": "_C.DisableTorchFunction",
+    "all_operator_names": "_C._dispatch_get_all_op_names",
+    "has_kernel": "_C._dispatch_has_kernel_for_dispatch_key",
+    "keys_after": "_C._dispatch_keyset_full_after",
+    # Unlike torch.library.Library, it has no finalizer that unregisters at exit, under running threads.
+    "dispatch_library": "_C._dispatch_library",
+    # Autograd
+    "Engine": "_C._ImperativeEngine",
+    "backward_id": "_C._current_graph_task_id",
+    "backward_uses_threads": "_C._is_multithreading_enabled",
+    # CUDA builds only. current_stream().cuda_stream takes 50 times as long as raw_stream.
+    "has_primary_context": "_C._cuda_hasPrimaryContext",
+    "raw_stream": "_C._cuda_getCurrentRawStream",
+    # torch.compile, once it is imported
+    "HigherOrderOperator": "_ops.HigherOrderOperator",
+    "compile_fx_module": "_inductor.compile_fx",
+    "inductor_state": "_inductor.virtualized.V",
+    "proxy_tensor_module": "fx.experimental.proxy_tensor",
+}
+
+#: Where torch looks up the autograd engine, at every backward.
+ENGINE_ATTRIBUTE = "_execution_engine"
+#: Defines the chunked linear_cross_entropy operators, in torch 2.13 and later.
+CHUNKED_LOSS_MODULE = "torch.nn.modules.linear_cross_entropy"
+#: Runs every nn.Module's forward.
+MODULE_CALL = "_call_impl"
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NAMES:
+        raise AttributeError(name)
+    try:
+        return operator.attrgetter(_NAMES[name])(torch)
+    except AttributeError:
+        raise ImportError(f"torch {torch.__version__} has no torch.{_NAMES[name]}") from None
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def redispatcher(op: Any) -> Callable[..., Any]:
+    """`op.redispatch` without its Python frame, which is a tenth of an interception's cost."""
+    return getattr(op._handle, "redispatch_boxed", None) or op.redispatch  # type: ignore[no-any-return]
+
+
+def keyset_identity() -> Callable[[Any], object]:
+    """A hashable stand-in for a set of dispatch keys. torch 2.4 has no raw_repr."""
+    return getattr(torch._C.DispatchKeySet, "raw_repr", repr)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def compiled_autograd_enabled() -> bool:
+    return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))
+
+
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep torch.compile from compiling the function and its callees, without importing Dynamo."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        return function
+
+    set_eval_frame = frames.set_eval_frame
+
+    @functools.wraps(function)
+    def outer(*args: Any, **kwargs: Any) -> Any:  # before torch 2.7, a skip does not cover callees
+        __tracebackhide__ = True
+        prior = set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            set_eval_frame(prior)
+
+    frames.skip_code(outer.__code__)
+    return outer
