@@ -7,16 +7,19 @@ PYTEST_DONT_REWRITE: pytest warns about a plugin's package that was imported bef
 """
 
 from ._errors import GuardWarning, OutOfRangeError
+from ._explain import Explanation, explain
 from ._scopes import guard, install, status, uninstall
 from ._status import Status
 from ._tools import bind_context, check_targets
 
 __all__ = [
+    "Explanation",
     "GuardWarning",
     "OutOfRangeError",
     "Status",
     "bind_context",
     "check_targets",
+    "explain",
     "guard",
     "install",
     "status",

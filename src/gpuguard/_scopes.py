@@ -36,9 +36,7 @@ _GUARDS = {
     "caches": _Guard("_caches", lambda s: s.caches, "caches=False"),
     "cupy": _Guard("_cupy", lambda s: "cupy" in s.caches, "'cupy' is not among the caches"),
     "checks": _Guard("_torch.intercept", lambda s: s.checks, "checks=()", "torch"),
-    "kernel": _Guard(
-        "_cuda", lambda s: s.checks and s.kernel == "fused", "kernel='torch', or nothing is checked"
-    ),
+    "kernel": _Guard("_cuda", lambda s: s.checks and s.kernel == "fused", "kernel='torch', or nothing is checked"),
     "compiled": _Guard(
         "_torch.compiled",
         lambda s: s.checks and s.compiled,

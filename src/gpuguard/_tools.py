@@ -78,24 +78,6 @@ def bind_context(device: Any) -> None:
 
     `device` is an index, a string such as "cuda:1", or a torch.device.
     """
-    import torch
+    from ._torch import devices
 
-    from ._cuda import driver
-
-    if isinstance(device, bool) or not isinstance(device, str | torch.device | SupportsIndex):
-        raise TypeError(f"device must be an index, a string or a torch.device, not {type(device).__name__}.")
-    index = device
-    if isinstance(device, str | torch.device):
-        kind, _, number = str(device).partition(":")
-        if kind != "cuda" or (number and not number.isdecimal()):
-            raise ValueError(f"bind_context needs a CUDA device such as 'cuda:0', not {device!r}.")
-        index = int(number) if number else None
-    if not torch.cuda.is_available():
-        raise RuntimeError("bind_context needs a GPU, and torch finds none. `gpuguard doctor` may say why.")
-    index = torch.cuda.current_device() if index is None else operator.index(index)
-    if index not in range(count := torch.cuda.device_count()):
-        raise ValueError(f"There is no CUDA device {index}: this process sees devices 0..{count - 1}.")
-    if torch.version.hip:
-        torch.cuda.set_device(index)
-    else:
-        driver.call("cuCtxSetCurrent", driver.primary_context(index))
+    devices.bind_context(device)

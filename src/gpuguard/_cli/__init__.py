@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 
@@ -27,4 +28,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="each has its own --help")
     # The rest belongs to the command, and after `run` to the user's program.
     command = parser.parse_args(arguments[:1]).command
+    if isinstance(sys.stdout, io.TextIOWrapper):  # logs and paths may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="replace")
     return int(importlib.import_module(f"{__name__}.{command}").main(arguments[1:]))

@@ -16,7 +16,7 @@ launchers: "dict[int, Launcher]" = {}
 _lock = threading.RLock()
 
 
-def launcher(device: int, stream: int) -> "Launcher":
+def load(device: int, stream: int) -> "Launcher":
     """Load and test the kernel at first use. The stream must not be capturing."""
     from . import known_answers
     from .launcher import Launcher

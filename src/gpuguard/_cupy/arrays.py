@@ -44,7 +44,7 @@ class DeviceArray:
             if driver.is_capturing(self.stream):
                 raise RuntimeError("check_targets waits for the GPU, so call it outside the graph capture.")
             try:
-                return bool(_cuda.launcher(self.device, self.stream).launch(self.stream, [region]))
+                return bool(_cuda.load(self.device, self.stream).launch(self.stream, [region]))
             except (driver.DriverError, KernelError) as error:
                 driver.call("cuStreamSynchronize", c_void_p(self.stream))  # raises an earlier fault
                 _cuda.give_up(error)

@@ -239,8 +239,7 @@ HINTS = (
         "logits in a loss",
         (roles.PREDICTION,),
         lambda f: f.bad[0] < -0.01 or f.bad[1] > 1.01,
-        "These look like logits, not probabilities. Use binary_cross_entropy_with_logits, or "
-        "BCEWithLogitsLoss.",
+        "These look like logits, not probabilities. Use binary_cross_entropy_with_logits, or BCEWithLogitsLoss.",
     ),
     Hint(
         "unscaled mask",

@@ -21,7 +21,6 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._pytree import tree_map_only
 
-from .. import _state
 from .._findings.finding import Site
 from .._findings.roles import ROLES
 from .._settings import Settings

@@ -22,7 +22,7 @@ _FORMATS = {getattr(torch, name): element for name, element in FORMATS.items()}
 
 def _regions(operands: Operands, device: int) -> list[Region] | None:
     """The allow-list before every launch: plain memory on the operator's own device."""
-    regions = []
+    regions: list[Region] = []
     for role, tensor, low, high, ignored in operands:
         element = _FORMATS.get(tensor.dtype)
         if element is None or tensor.get_device() != device or tensor.layout is not torch.strided:
@@ -49,7 +49,7 @@ def screen(operands: Operands, device: int, token: int | None = None, fatal: boo
         if launcher is None:
             if is_capturing(device):
                 return "unfit"
-            launcher = _cuda.launcher(device, stream)
+            launcher = _cuda.load(device, stream)
         if token is None:
             clean = launcher.launch(stream, regions)
             return "pass" if clean else "capturing" if clean is None else "suspect"

@@ -83,7 +83,7 @@ def _before_accelerator(
                 error = check.on_cuda(operands, device, caller, args, _use_kernel, _record)
             else:
                 error = check.with_torch(operands, caller, args)
-            if (follower := caller.rule.followed_by) in _active_names and error is None:
+            if (follower := caller.rule.followed_by) and follower in _active_names and error is None:
                 thread.covered = _call_of(follower)
             return error
     return None
@@ -149,7 +149,7 @@ class _Hook:
         return guarded_operator
 
 
-_active_names: set[str | None] = set()
+_active_names: set[str] = set()
 
 
 def _switch(wanted: Mapping[str, Operator]) -> None:
@@ -169,7 +169,10 @@ def _switch(wanted: Mapping[str, Operator]) -> None:
 
 
 def _alone() -> bool:
-    others = sys._current_frames().keys() - {threading.get_ident(), recorded.watcher and recorded.watcher.ident}
+    others = sys._current_frames().keys() - {
+        threading.get_ident(),
+        recorded.watcher and recorded.watcher.ident,
+    }
     return not others and not _local.thread.inside and backward_id() == -1
 
 

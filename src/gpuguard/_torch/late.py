@@ -43,6 +43,15 @@ def _read(mailbox: Mailbox, device: int, fatal: bool) -> str | None:
     role = ROLES[found.label]
     tensors = f"{role.argument} {found.dtype} {list(found.shape)}, cuda:{device}"
     finding = Finding(
-        site, role, found.value, found.position, found.shape, found.low, found.high, found.ignored, tensors, None
+        site,
+        role,
+        found.value,
+        found.position,
+        found.shape,
+        found.low,
+        found.high,
+        found.ignored,
+        tensors,
+        None,
     )
     return "gpuguard: " + message.describe(finding, message.LATE_AND_FATAL if fatal else message.LATE_AND_SILENT)

@@ -22,9 +22,7 @@ class Operator(NamedTuple):
 def _all_operators() -> tuple[Operator, ...]:
     with contextlib.suppress(ImportError):
         importlib.import_module(CHUNKED_LOSS_MODULE)
-    spellings = {
-        name if "::" in name else f"aten::{name}": rule for rule in RULES for name in rule.operators.split()
-    }
+    spellings = {name if "::" in name else f"aten::{name}": rule for rule in RULES for name in rule.operators.split()}
     found = []
     for qualified in all_operator_names():
         packet, _, overload = qualified.partition(".")

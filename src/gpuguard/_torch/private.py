@@ -93,5 +93,5 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             set_eval_frame(prior)
 
-    frames.skip_code(outer.__code__)
+    frames.skip_code(outer.__code__)  # type: ignore[attr-defined]
     return outer

@@ -35,7 +35,7 @@ def _widened(piece: Tensor) -> Tensor:
 
 def _in_range(values: Tensor, operand: Operand) -> Tensor:
     _, _, low, high, _ = operand
-    return (values >= low) & (values <= high)
+    return values.ge(low) & values.le(high)
 
 
 def _is_bad(values: Tensor, operand: Operand) -> Tensor:

@@ -206,7 +206,7 @@ class Rule(NamedTuple):
 
     def read(self, args: Sequence[Any], kwargs: Mapping[str, Any], *, before_cpu: bool = False) -> Operands:
         try:
-            return (before_cpu and self.before_cpu or self.operands)(*args, **kwargs)
+            return ((before_cpu and self.before_cpu) or self.operands)(*args, **kwargs)
         except (IndexError, RuntimeError, ValueError):  # bad shapes or dimensions are torch's to report
             return ()
 
@@ -243,5 +243,10 @@ RULES = (
     Rule("indexing", "take put", _flat),
     Rule("indexing", "masked_scatter", _mask_count),
     Rule("indexing", "max_unpool2d max_unpool3d", _pool_indices, reshaped=True),
-    Rule("indexing", "repeat_interleave.Tensor repeat_interleave.Tensor_out", _repeats, followed_by="index_select"),
+    Rule(
+        "indexing",
+        "repeat_interleave.Tensor repeat_interleave.Tensor_out",
+        _repeats,
+        followed_by="index_select",
+    ),
 )

@@ -16,10 +16,12 @@ def _as_tensor(array: Any) -> torch.Tensor:
     """torch takes neither negative strides, nor a foreign byte order, nor read-only memory."""
     import numpy as np
 
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CAWE"))
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"]))
 
 
-def find_error(targets: Any, high: int, ignored: int | None, use_kernel: bool, device: str | None) -> OutOfRangeError | None:
+def find_error(
+    targets: Any, high: int, ignored: int | None, use_kernel: bool, device: str | None
+) -> OutOfRangeError | None:
     """`device` is where the targets really are, if this is a copy."""
     tensor = targets if isinstance(targets, torch.Tensor) else _as_tensor(targets)
     if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:

@@ -1,0 +1,82 @@
+"""What `doctor` learns of torch, CuPy and the driver.
+
+torch and the driver are asked in child processes: either may crash or hang, and neither may write a cache.
+"""
+
+import ctypes
+import importlib.metadata
+import json
+import os
+import re
+import subprocess
+import sys
+from typing import Any
+
+from .._cuda import driver, watchdog
+
+_PATIENCE_SECONDS = 120
+_ASK_TORCH = "import json, torch; print(json.dumps({'version': torch.__version__, 'cuda': torch.version.cuda}))"
+_ASK_DRIVER = f"import json, {__name__} as m; print(json.dumps(m._driver()))"
+
+
+def _ask(code: str) -> dict[str, Any]:
+    environment = {**os.environ, "CUDA_CACHE_DISABLE": "1", "GPUGUARD_DISABLE": "1"}
+    try:
+        child = subprocess.run(
+            [sys.executable, "-BPc", code],
+            capture_output=True, text=True, errors="replace", env=environment, timeout=_PATIENCE_SECONDS,
+            stdin=subprocess.DEVNULL,
+        )  # fmt: skip
+    except subprocess.TimeoutExpired:
+        return {"error": f"no answer in {_PATIENCE_SECONDS} s"}
+    try:
+        return dict(json.loads(child.stdout.splitlines()[-1]))
+    except (IndexError, TypeError, ValueError):
+        return {"error": (child.stderr.strip().splitlines() or [f"exit status {child.returncode}"])[-1]}
+
+
+def _driver() -> dict[str, Any]:
+    found: dict[str, Any] = {"cuda": None, "gpus": [], "watched": None}
+    try:
+        number = driver.integer("cuDriverGetVersion")
+        found["cuda"] = f"{number // 1000}.{number % 1000 // 10}"
+        driver.call("cuInit", 0)
+        for index in range(driver.integer("cuDeviceGetCount")):
+            name = ctypes.create_string_buffer(256)
+            driver.call("cuDeviceGetName", name, len(name), driver.integer("cuDeviceGet", index))
+            found["gpus"].append(name.value.decode())
+        found["watched"] = watchdog.watched_devices()
+    except OSError:
+        pass  # no driver
+    except driver.DriverError as error:
+        if error.code not in (34, 100):  # a stub library, or no GPU
+            found["error"] = str(error)
+    return found
+
+
+def torch_facts() -> dict[str, Any]:
+    return _ask(_ASK_TORCH)
+
+
+def driver_facts() -> dict[str, Any]:
+    return _ask(_ASK_DRIVER)
+
+
+def cupy_distributions() -> dict[str, str]:
+    """From metadata, since importing CuPy creates its cache."""
+    found = ((each.name or "", each) for each in importlib.metadata.distributions())
+    pattern = r"(amd[-_])?cupy([-_](cuda\d+x?|rocm.*))?"
+    return {name: each.version for name, each in found if re.fullmatch(pattern, name, re.IGNORECASE)}
+
+
+def file_system(path: str) -> str | None:
+    """The type of the file system that holds the path. Linux only."""
+    try:
+        with open("/proc/self/mounts", errors="surrogateescape") as lines:
+            mounts = [line.split()[1:3] for line in lines]
+    except OSError:
+        return None
+    path, kinds = os.path.realpath(path), {point.replace("\\040", " "): kind for point, kind in mounts}
+    while path not in kinds and os.path.dirname(path) != path:
+        path = os.path.dirname(path)
+    return kinds.get(path)

@@ -1,0 +1,115 @@
+"""Chooses the GPU, real or simulated, and runs each test in a forked process.
+
+gpuguard's state is process-wide and many tests kill the CUDA context, so no two tests share a process.
+"""
+
+import contextlib
+import faulthandler
+import functools
+import importlib
+import importlib.util
+import os
+import pickle
+import sys
+
+import pytest
+import simulator
+from simulator import build
+
+from gpuguard._cli import machine
+
+TIMEOUT_SECONDS = 900
+simulated = {}  # the variables that put a child process on the simulator
+unavailable = {}  # why the tests with this marker cannot run
+
+
+def pytest_addoption(parser):
+    parser.addoption("--simulator", action="store_true", help="use the simulated GPU even if there is a real one")
+
+
+def pytest_configure(config):
+    for name in [name for name in os.environ if name.startswith("GPUGUARD_")]:
+        del os.environ[name]
+    os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]  # ninja, torchrun
+    if importlib.util.find_spec("torch") is None:
+        unavailable.update(gpu="torch is not installed", simulator="torch is not installed")
+        return
+    if not config.getoption("--simulator") and machine.driver_facts().get("gpus"):
+        unavailable["simulator"] = "this run uses the real GPU; pass --simulator"
+    else:
+        try:
+            simulator.start(library := build.library())
+            simulated.update(simulator.variables(library))
+        except build.Unavailable as reason:
+            unavailable.update(gpu=f"there is no GPU, and {reason}", simulator=str(reason))
+    importlib.import_module("torch")  # once, for all forks
+    if importlib.util.find_spec("hypothesis"):
+        from hypothesis import HealthCheck, settings
+
+        settings.register_profile("quick", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+        settings.load_profile("quick")
+
+
+def pytest_report_header():
+    return "GPU tests: " + ("on the simulator" if simulated else unavailable.get("gpu", "on a real GPU"))
+
+
+def pytest_runtest_setup(item):
+    for marker, reason in unavailable.items():
+        if item.get_closest_marker(marker):
+            (pytest.fail if os.environ.get("CI") and "gpu" in unavailable else pytest.skip)(reason)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+def run_here(item, function, arguments):
+    faulthandler.dump_traceback_later(TIMEOUT_SECONDS, exit=True, file=sys.__stderr__)
+    if item.get_closest_marker("gpu") or item.get_closest_marker("simulator"):
+        os.environ.update(simulated)
+    else:
+        os.environ.update(SIMULATOR_DEVICES="0", CUDA_VISIBLE_DEVICES="")
+    try:
+        function(**arguments)
+    except pytest.skip.Exception as skipped:
+        return "skip", skipped.msg
+    except BaseException:
+        return "fail", str(item.repr_failure(pytest.ExceptionInfo.from_current()))
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+    return None, ""
+
+
+def run_forked(item, function, /, **arguments):
+    reader, writer = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            outcome = run_here(item, function, arguments)
+            sys.stdout.flush()
+            sys.stderr.flush()
+            with open(writer, "wb") as pipe:
+                pickle.dump(outcome, pipe)
+        finally:
+            os._exit(0)
+    os.close(writer)
+    verdict, text = "fail", None
+    with open(reader, "rb") as pipe, contextlib.suppress(EOFError):
+        verdict, text = pickle.load(pipe)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if verdict == "skip":
+        pytest.skip(text)
+    if verdict == "fail":
+        pytest.fail(text or f"the test's process died with exit status {status}", pytrace=False)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    function = pyfuncitem.obj
+    if hasattr(os, "fork"):
+        pyfuncitem.obj = functools.partial(run_forked, pyfuncitem, function)
+    try:
+        return (yield)
+    finally:
+        pyfuncitem.obj = function

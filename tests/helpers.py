@@ -1,0 +1,66 @@
+import contextlib
+import importlib.util
+import os
+import subprocess
+import sys
+import textwrap
+import warnings
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+INSTALL = "import gpuguard; gpuguard.install()\n"
+
+
+def run(*command, env=None, status=0, **options):
+    """`env` adds to this process's variables; None removes one. A `status` of None accepts any."""
+    variables = {name: str(value) for name, value in {**os.environ, **(env or {})}.items() if value is not None}
+    options = {"encoding": "utf-8", "errors": "replace", "timeout": 800, **options}
+    done = subprocess.run(list(map(str, command)), env=variables, capture_output=True, **options)
+    assert status is None or done.returncode == status, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done
+
+
+def script(folder, *parts, name="train.py"):
+    path = Path(folder, name)
+    path.write_text("".join(textwrap.dedent(part).strip("\n") + "\n" for part in parts), encoding="utf-8")
+    return path
+
+
+def python(*parts, **options):
+    return run(sys.executable, "-c", "\n".join(map(textwrap.dedent, parts)), **options)
+
+
+def cli(*arguments, **options):
+    return run(sys.executable, "-m", "gpuguard", *arguments, **options)
+
+
+def flat(text):
+    """Undo line wrapping."""
+    return " ".join(str(text).split())
+
+
+def notes(error):
+    return getattr(error, "__notes__", [])
+
+
+@contextlib.contextmanager
+def caught_warnings():
+    """Yields a list that holds the warnings' texts after the block."""
+    texts = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield texts
+    texts += [str(warning.message) for warning in caught]
+
+
+def require(condition, reason):
+    """For what CI provides, and a developer's machine may lack."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def needs(*modules):
+    missing = [name for name in modules if importlib.util.find_spec(name) is None]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
