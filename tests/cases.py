@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import gpuguard
+
 
 class Bad(NamedTuple):
     code: str
@@ -20,7 +22,8 @@ def evaluate(code, device):
         return lambda *args, **kwargs: function(*args, **kwargs, device=device)
 
     makers = {"T": on_device(torch.tensor), "Z": on_device(torch.zeros), "R": on_device(torch.arange)}
-    return eval(code, {"torch": torch, "F": torch.nn.functional, "nan": math.nan, "inf": math.inf, **makers})
+    names = {"gpuguard": gpuguard, "torch": torch, "F": torch.nn.functional, "nan": math.nan, "inf": math.inf}
+    return eval(code, names | makers)
 
 
 CE, BCE = "cross_entropy", "binary_cross_entropy"

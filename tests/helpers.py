@@ -1,6 +1,7 @@
 import contextlib
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -53,6 +54,20 @@ def caught_warnings():
         warnings.simplefilter("always")
         yield texts
     texts += [str(warning.message) for warning in caught]
+
+
+#: Ways to break the kernel: a pattern in its PTX, and the replacement.
+SABOTAGE = {
+    "never says ran": (r"st\.volatile\.global\.u64\s+\[%rd\d+\], %rd\d+;", ""),
+    "never says bad": (r"st\.volatile\.global\.u64\s+\[%rd\d+\+8\], %rd\d+;", ""),
+    "compares wrongly": (r"setp\.(g|l)t\.s64(\s+%p\d+, %rd\d+, %rd\d+)", r"setp.\1t.u64\2"),
+}
+
+
+def sabotaged(ptx, name, folder):
+    text, count = re.subn(*SABOTAGE[name], ptx.read_text())
+    assert count
+    return script(folder, text, name="check.ptx")
 
 
 def require(condition, reason):

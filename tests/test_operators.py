@@ -18,7 +18,7 @@ by_code = pytest.mark.parametrize("case", BAD, ids=lambda case: case.code)
 def stock_error(code):
     try:
         evaluate(code, "cpu")
-    except (IndexError, RuntimeError) as error:
+    except (IndexError, RuntimeError, ValueError) as error:
         return error
     return None
 

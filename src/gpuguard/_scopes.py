@@ -11,7 +11,7 @@ import os
 import threading
 from collections.abc import Callable
 from types import ModuleType, TracebackType
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, Never, TypeVar, cast
 
 import wrapt
 from typing_extensions import Unpack
@@ -130,7 +130,9 @@ class guard:
 
     __module__ = "gpuguard"
 
-    def __init__(self, **settings: Unpack[Arguments]) -> None:
+    def __init__(self, *misplaced: Never, **settings: Unpack[Arguments]) -> None:
+        if misplaced:
+            raise TypeError("guard takes settings by name. As a decorator, write @gpuguard.guard().")
         self._arguments = _settings.from_arguments(settings)
 
     def __enter__(self) -> None:
