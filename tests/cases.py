@@ -15,7 +15,7 @@ class Bad(NamedTuple):
     asserts: bool = True  # whether stock CUDA does
 
 
-def evaluate(code, device):
+def evaluate(code, device, wrap=lambda function: function):
     import torch
 
     def on_device(function):
@@ -23,7 +23,7 @@ def evaluate(code, device):
 
     makers = {"T": on_device(torch.tensor), "Z": on_device(torch.zeros), "R": on_device(torch.arange)}
     names = {"gpuguard": gpuguard, "torch": torch, "F": torch.nn.functional, "nan": math.nan, "inf": math.inf}
-    return eval(code, names | makers)
+    return wrap(eval(f"lambda: {code}", names | makers))()
 
 
 CE, BCE = "cross_entropy", "binary_cross_entropy"

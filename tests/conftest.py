@@ -15,6 +15,7 @@ import sys
 import pytest
 import simulator
 from simulator import build
+from sites import Site
 
 from gpuguard._cli import machine
 
@@ -63,6 +64,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def site(tmp_path):
+    return Site(tmp_path)
 
 
 def run_here(item, function, arguments):

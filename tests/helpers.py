@@ -12,6 +12,10 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 INSTALL = "import gpuguard; gpuguard.install()\n"
+# Stock torch can abort if the interpreter exits while autograd's GPU thread is still tidying up.
+LINGER = "import time; time.sleep(0.3)\n"
+# Spares Inductor its test builds and its worker processes.
+QUICK = "import torch._inductor.config as config; config.cpp.vec_isa_ok = False; config.compile_threads = 1\n"
 
 
 def run(*command, env=None, status=0, **options):

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 import torch
-from helpers import INSTALL, python
+from helpers import INSTALL, LINGER, python
 
 import gpuguard
 
@@ -22,7 +22,7 @@ FIRST_BACKWARDS = [
 @pytest.mark.simulator
 @pytest.mark.parametrize("backward", FIRST_BACKWARDS)
 def test_stock_torch_warns(backward):
-    assert WARNING in python(LAYER, backward).stderr
+    assert WARNING in python(LAYER, backward, LINGER).stderr
 
 
 @pytest.mark.gpu
@@ -35,6 +35,7 @@ def test_with_gpuguard_the_cause_is_gone_and_nothing_is_filtered(backward):
         "assert warnings.filters == filters; warnings.simplefilter('always')",
         backward,
         "assert gpuguard.status().guards['context'].state == 'active'",
+        LINGER,
     )
     assert WARNING not in done.stderr
 

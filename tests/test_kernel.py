@@ -160,6 +160,6 @@ def test_a_false_alarm_cannot_stop_a_good_job():
 def test_a_missing_private_name_leaves_the_check_to_torch():
     from gpuguard._torch import private
 
-    private._NAMES["raw_stream"] = "_C._renamed"  # the simulator itself needs the real one
+    private._NAMES["raw_stream"] = "_C:_renamed"  # the simulator itself needs the real one
     gpuguard.install()
     assert_torch_takes_over("_renamed")

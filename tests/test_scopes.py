@@ -18,7 +18,7 @@ from gpuguard import OutOfRangeError, _state
 
 PROBES = {
     "losses": lambda: F.cross_entropy(torch.zeros(1, 2), torch.tensor([2])),
-    "embeddings": lambda: F.embedding(torch.tensor([2]), torch.zeros(2, 1)),
+    "embeddings": lambda: F.embedding_bag(torch.tensor([[2]]), torch.zeros(2, 1), mode="max"),
     "sampling": lambda: torch.bernoulli(torch.tensor([2.0])),
     "indexing": lambda: torch.zeros(2)[torch.tensor([2])],
 }
@@ -66,14 +66,14 @@ def test_a_scope_checks_everything_strictly_and_inherits_the_rest():
 
 
 def test_the_newest_open_scope_wins_in_any_order_of_closing():
-    @given(st.lists(st.sampled_from(sorted(ALL)), max_size=4), st.randoms())
-    def check(groups, random):
+    @given(st.lists(st.sampled_from(sorted(ALL)), max_size=4), st.permutations(range(4)))
+    def check(groups, order):
         scopes = [(group, gpuguard.guard(checks=group)) for group in groups]
         for _, scope in scopes:
             scope.__enter__()
-        while scopes:
+        for choice in order[: len(scopes)]:
             assert checked() == {scopes[-1][0]}
-            scopes.pop(random.randrange(len(scopes)))[1].__exit__(None, None, None)
+            scopes.pop(choice % len(scopes))[1].__exit__(None, None, None)
         assert checked() == set()
 
     check()

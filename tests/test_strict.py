@@ -9,7 +9,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import INSTALL, caught_warnings, run, script
+from helpers import INSTALL, LINGER, caught_warnings, run, script
 
 import gpuguard
 from gpuguard import OutOfRangeError
@@ -45,7 +45,7 @@ def test_stock_torch_dies_at_an_innocent_line(tmp_path):
 
 @pytest.mark.gpu
 def test_with_one_line_the_loss_raises_and_the_next_batch_trains(tmp_path):
-    done = run(sys.executable, script(tmp_path, INSTALL, SKIP_GRAM))
+    done = run(sys.executable, script(tmp_path, INSTALL, SKIP_GRAM, LINGER))
     assert done.stdout.startswith("nll_loss got target 25, but the input has 20 classes")
     assert "train.py:9 in <module>" in done.stdout
     assert done.stdout.endswith("CUDA is still usable.\ntrained on [4, 5]\n")

@@ -33,7 +33,7 @@ def _all_good_are(found: Finding, value: int) -> bool:
 
 
 def _can_ignore(found: Finding) -> bool:
-    return found.ignored is not None
+    return found.ignored is not None or found.role is roles.LABEL
 
 
 def _starts_at_one(found: Finding) -> bool:
@@ -94,7 +94,7 @@ HINTS = (
         _LABELS,
         lambda f: (_all_bad_are(f, -100) or _all_bad_are(f, -1)) and _can_ignore(f),
         "{value} usually marks labels to skip, but ignore_index is {ignored}. If so, pass "
-        "ignore_index={value}, or make the data use {ignored}.",
+        "ignore_index={value}, or change the marker in the data.",
     ),
     Hint(
         "marker without ignore_index",

@@ -19,7 +19,6 @@ import torch
 import wrapt
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
-from torch.utils._pytree import tree_map_only
 
 from .._findings.finding import Site
 from .._findings.roles import ROLES
@@ -33,6 +32,7 @@ from .private import (
     hidden_from_dynamo,
     inductor_state,
     proxy_tensor_module,
+    tree_map_only,
 )
 from .rules import Operand, Operands
 
@@ -85,7 +85,8 @@ _origin = functools.lru_cache(maxsize=4096)(_Compiled)
 def _run_check(tensors: list[Tensor], integers: list[int], origin_text: str) -> Tensor:
     __tracebackhide__ = True
     settings, origin = _settings, _origin(origin_text)
-    if settings and origin.group in settings.checks and backward_id() == -1:
+    compiling = _local.groups  # the compiler runs operators on small constants
+    if settings and origin.group in settings.checks and backward_id() == -1 and not compiling:
         operands = origin.operands(tensors, integers)
         if tensors[0].is_cuda:
             use_kernel, record = settings.kernel == "fused", settings.mode == "record"

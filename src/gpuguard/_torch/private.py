@@ -4,7 +4,7 @@ A name is looked up when a guard imports it, so one that has gone stops that gua
 """
 
 import functools
-import operator
+import pkgutil
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,26 +13,27 @@ import torch
 
 _NAMES = {
     # The dispatcher
-    "DispatchKey": "_C.DispatchKey",
-    "DispatchKeySet": "_C.DispatchKeySet",
-    "DisableTorchFunction": "_C.DisableTorchFunction",
-    "all_operator_names": "_C._dispatch_get_all_op_names",
-    "has_kernel": "_C._dispatch_has_kernel_for_dispatch_key",
-    "keys_after": "_C._dispatch_keyset_full_after",
+    "DispatchKey": "_C:DispatchKey",
+    "DispatchKeySet": "_C:DispatchKeySet",
+    "DisableTorchFunction": "_C:DisableTorchFunction",
+    "all_operator_names": "_C:_dispatch_get_all_op_names",
+    "has_kernel": "_C:_dispatch_has_kernel_for_dispatch_key",
+    "keys_after": "_C:_dispatch_keyset_full_after",
     # Unlike torch.library.Library, it has no finalizer that unregisters at exit, under running threads.
-    "dispatch_library": "_C._dispatch_library",
+    "dispatch_library": "_C:_dispatch_library",
     # Autograd
-    "Engine": "_C._ImperativeEngine",
-    "backward_id": "_C._current_graph_task_id",
-    "backward_uses_threads": "_C._is_multithreading_enabled",
+    "Engine": "_C:_ImperativeEngine",
+    "backward_id": "_C:_current_graph_task_id",
+    "backward_uses_threads": "_C:_is_multithreading_enabled",
     # CUDA builds only. current_stream().cuda_stream takes 50 times as long as raw_stream.
-    "has_primary_context": "_C._cuda_hasPrimaryContext",
-    "raw_stream": "_C._cuda_getCurrentRawStream",
+    "has_primary_context": "_C:_cuda_hasPrimaryContext",
+    "raw_stream": "_C:_cuda_getCurrentRawStream",
     # torch.compile, once it is imported
-    "HigherOrderOperator": "_ops.HigherOrderOperator",
-    "compile_fx_module": "_inductor.compile_fx",
-    "inductor_state": "_inductor.virtualized.V",
-    "proxy_tensor_module": "fx.experimental.proxy_tensor",
+    "HigherOrderOperator": "_ops:HigherOrderOperator",
+    "compile_fx_module": "_inductor.compile_fx:",
+    "inductor_state": "_inductor.virtualized:V",
+    "proxy_tensor_module": "fx.experimental.proxy_tensor:",
+    "tree_map_only": "utils._pytree:tree_map_only",
 }
 
 #: Where torch looks up the autograd engine, at every backward.
@@ -47,8 +48,8 @@ def __getattr__(name: str) -> Any:
     if name not in _NAMES:
         raise AttributeError(name)
     try:
-        return operator.attrgetter(_NAMES[name])(torch)
-    except AttributeError:
+        return pkgutil.resolve_name(f"torch.{_NAMES[name]}")
+    except (AttributeError, ImportError):
         raise ImportError(f"torch {torch.__version__} has no torch.{_NAMES[name]}") from None
 
 

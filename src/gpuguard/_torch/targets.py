@@ -16,7 +16,9 @@ def _as_tensor(array: Any) -> torch.Tensor:
     """torch takes neither negative strides, nor a foreign byte order, nor read-only memory."""
     import numpy as np
 
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"]))
+    array = np.require(array, array.dtype.newbyteorder("="), ["A", "W"])
+    odd = any(stride < 0 or stride % array.itemsize for stride in array.strides)
+    return torch.from_numpy(array.copy() if odd else array)
 
 
 def find_error(

@@ -1,0 +1,55 @@
+"""A job with several ranks, in record mode.
+
+    torchrun --standalone --nproc-per-node 2 examples/distributed.py [--fsdp] [--bad-rank 1]
+
+It uses NCCL if there is a GPU for each rank, and else gloo on the CPU.
+"""
+
+import argparse
+import os
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+import gpuguard
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--fsdp", action="store_true", help="shard the model with FSDP2 (torch 2.6 or later)")
+parser.add_argument("--bad-rank", type=int, help="give this rank a bad label")
+options = parser.parse_args()
+
+gpuguard.install(mode="record")
+
+on_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpus else "cpu")
+if on_gpus:
+    torch.cuda.set_device(device)
+dist.init_process_group("nccl" if on_gpus else "gloo")
+
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Embedding(50, 16), torch.nn.Linear(16, 10)).to(device)
+if options.fsdp:
+    from torch.distributed.fsdp import fully_shard
+
+    fully_shard(model, mesh=dist.init_device_mesh(device.type, (dist.get_world_size(),)))
+else:
+    model = torch.nn.parallel.DistributedDataParallel(model)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+
+torch.manual_seed(dist.get_rank())
+for step in range(10):
+    ids = torch.randint(50, (32,))
+    labels = ids % 10
+    if step == 5 and dist.get_rank() == options.bad_rank:
+        labels[7] = 10
+    # Do not catch the error: the other ranks would wait for this one. torchrun ends them when it exits.
+    loss = F.cross_entropy(model(ids.to(device)), labels.to(device))
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    if dist.get_rank() == 0:
+        print(f"step {step}: loss {loss.item()}")
+
+dist.barrier()
+dist.destroy_process_group()

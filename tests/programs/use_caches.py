@@ -1,0 +1,117 @@
+"""use_caches.py STEP...: makes real libraries fill their caches with no GPU, and prints each step's error or "ok"."""
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+import types
+
+
+def install():
+    import gpuguard
+
+    gpuguard.install()
+
+
+def triton():
+    import triton
+    import triton.language as tl
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+    from triton.runtime import build
+
+    globals()["tl"] = tl
+
+    @triton.jit
+    def fill(pointer):
+        tl.store(pointer, 1.0)
+
+    triton.compile(ASTSource(fill, {"pointer": "*fp32"}), target=GPUTarget("cuda", 90, 32))
+    if hasattr(build, "compile_module_from_src"):  # as it builds its launchers
+        definition = 'static PyModuleDef d = {PyModuleDef_HEAD_INIT, "stub"};'
+        entry = "PyMODINIT_FUNC PyInit_stub(void) { return PyModule_Create(&d); }"
+        build.compile_module_from_src(f"#include <Python.h>\n{definition}\n{entry}", "stub")
+
+
+def extension():
+    from torch.utils.cpp_extension import load
+
+    load("answer", [os.path.join(os.path.dirname(__file__), "answer.cpp")], is_python_module=False)
+
+
+def optimizer():
+    import torch
+
+    torch.optim.SGD([torch.zeros(1)], lr=0.1)
+
+
+def inductor():
+    import torch
+    import torch._inductor.config as config
+
+    config.cpp.vec_isa_ok, config.compile_threads = False, 1
+    assert torch.compile(lambda x: x * 2 + 1)(torch.ones(1)).item() == 3
+
+
+def torch_kernels():
+    """Asks torch's own get_cache_dir, which has a symbol but is not exported."""
+    import torch
+
+    library = os.path.realpath(os.path.join(os.path.dirname(torch.__file__), "lib", "libtorch_cuda.so"))
+    search = 'nm -p "$0" | grep -m1 " _ZN2at4cuda3jit13get_cache_dirB5cxx11Ev$"'
+    offset = int(subprocess.run(["sh", "-c", search, library], capture_output=True, check=True).stdout.split()[0], 16)
+    with open("/proc/self/maps") as lines:
+        base = next(int(line.split("-")[0], 16) for line in lines if line.rstrip().endswith(library))
+    optional_string = (ctypes.c_uint64 * 5)()
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(base + offset)(optional_string)
+    assert optional_string[4] & 0xFF, "torch has no kernel cache"
+
+
+def import_cupy():
+    import cupy  # noqa: F401
+
+
+def cupy(source='extern "C" __global__ void fill(int* x) { *x = 1; }'):
+    """NVRTC and the disk cache are real. Only loading the result needs a GPU."""
+    from cupy.cuda import compiler
+
+    module = types.SimpleNamespace(load=lambda cubin: None, _set_mapping=lambda mapping: None)
+    compiler.function = types.SimpleNamespace(Module=lambda: module)
+    compiler._get_arch = lambda: "80"
+    compiler._get_arch_for_options_for_nvrtc = lambda arch=None: ("-arch=sm_80", "cubin")
+    compiler._compile_module_with_cache(source, (), arch="80")
+
+
+def jitify():
+    """Empty headers cut the warm-up from minutes to seconds. The handling of its cache file is unchanged."""
+    from cupy._core import core
+    from cupy.cuda import jitify
+
+    headers = """cooperative_groups.h cooperative_groups/memcpy_async.h cuda_fp16.h cuda/barrier
+        cupy/cuda_workaround.h cub/block/block_reduce.cuh cub/block/block_load.cuh""".split()
+    for header in headers:
+        os.makedirs(os.path.dirname(path := os.path.join("include", header)), exist_ok=True)
+        open(path, "w").close()
+    extra = ("-arch=compute_80", f"-I{os.path.abspath('include')}")  # or it asks the driver
+    core.assemble_cupy_compiler_options = lambda options: options + extra
+    jitify._init_module()
+
+
+def unknown_version():
+    """As in a CuPy that was built from its sdist. The Windows wheel has a git hash here."""
+    from cupy.cuda import jitify
+
+    jitify.get_build_version = lambda: "<unknown>"
+
+
+def outcome(step):
+    try:
+        globals()[step]()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return "ok"
+
+
+if __name__ == "__main__":
+    print(json.dumps({step: outcome(step) for step in sys.argv[1:]}))

@@ -1,0 +1,138 @@
+"""Threads, DataLoader workers and other processes."""
+
+import multiprocessing
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import INSTALL, python
+from torch.utils.data import DataLoader
+
+import gpuguard
+from gpuguard import OutOfRangeError
+
+
+def test_scopes_open_and_close_while_eight_threads_train(device):
+    done = threading.Event()
+
+    def train():
+        table, ids, steps = torch.nn.Embedding(5, 3).to(device), torch.tensor([0, 2], device=device), 0
+        while not done.is_set() or steps < 3:
+            F.cross_entropy(table(ids)[ids // 2], ids).backward()
+            steps += 1
+        return steps
+
+    with ThreadPoolExecutor(8) as pool:
+        futures = [pool.submit(train) for _ in range(8)]
+        try:
+            for _ in range(300):
+                with gpuguard.guard():
+                    done.wait(0.001)
+                done.wait(0.001)
+        finally:
+            done.set()
+    assert sum(future.result() for future in futures) > 24
+
+
+def test_threads_never_get_each_others_finding(device):
+    def work(own):
+        logits, values = torch.zeros(1, 10, device=device), set()
+        for _ in range(40):
+            try:
+                F.cross_entropy(logits, torch.tensor([own], device=device))
+                values.add(None)
+            except OutOfRangeError as error:
+                values.add(error.value)
+        return values
+
+    with gpuguard.guard(), ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, [1, 11, 2, 22])) == [{None}, {11}, {None}, {22}]
+
+
+class Samples:
+    def __init__(self, make):
+        self.make = make
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return self.make(torch.tensor([range(4)[index]]))
+
+
+def lookup(index):
+    return F.embedding(index, torch.zeros(2, 1))
+
+
+def test_the_error_crosses_a_dataloader_worker():
+    gpuguard.install()
+    with pytest.raises(OutOfRangeError, match="embedding got id 2"):
+        list(DataLoader(Samples(lookup), num_workers=1))
+
+
+def test_the_error_crosses_multiprocessing_with_its_fields_and_bases():
+    gpuguard.install()
+    with multiprocessing.get_context("fork").Pool(1) as pool, pytest.raises(OutOfRangeError) as caught:
+        pool.apply(lookup, [torch.tensor([0, 7])])
+    assert (caught.value.value, caught.value.position) == (7, (1,))
+    assert isinstance(caught.value, IndexError)
+    reader = f"import pickle, sys; e = pickle.loads({pickle.dumps(caught.value)}); assert 'torch' not in sys.modules"
+    assert python(reader, "print(e.value, isinstance(e, IndexError))").stdout == "7 True\n"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda index: torch.zeros(2).gather(0, index), lambda index: gpuguard.check_targets(index, 2)],
+    ids=["gather", "check_targets"],
+)
+def test_it_does_not_silently_end_a_loop_over_a_dataset(make):
+    with gpuguard.guard(), pytest.raises(OutOfRangeError):
+        list(Samples(make))
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_it_is_never_an_index_error():
+    with gpuguard.guard(), pytest.raises(OutOfRangeError):
+        list(Samples(lambda index: F.embedding(index.cuda(), torch.zeros(2, 1, device="cuda"))))
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("mode", ["strict", "record"])
+def test_a_forked_worker_leaves_the_parents_gpu_alone(mode):
+    from simulator import controls
+
+    from gpuguard import _cuda
+    from gpuguard._findings import recorded
+
+    def work(index):
+        with controls.count() as counted, gpuguard.guard():
+            lookup(index * 0)
+            gpuguard.check_targets(index, 4)
+        return sum(vars(counted).values()) + len(_cuda.launchers) + len(recorded._sources)
+
+    gpuguard.install(mode=mode)
+    F.embedding(torch.tensor([0]).cuda(), torch.zeros(1, 1).cuda())
+    assert [batch.item() for batch in DataLoader(Samples(work), num_workers=1)] == [0] * 4
+
+
+def test_threads_that_are_joined_at_exit_may_still_use_torch():
+    done = python(
+        """
+        import atexit, threading
+        stop = threading.Event()
+        atexit.register(lambda: (stop.set(), thread.join()))
+        """,
+        INSTALL,
+        """
+        import torch
+        def work():
+            while not stop.is_set():
+                torch.nn.functional.embedding(torch.tensor([0]), torch.zeros(1, 1))
+        thread = threading.Thread(target=work, daemon=True)
+        thread.start()
+        """,
+    )
+    assert done.stderr == ""

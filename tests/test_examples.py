@@ -1,0 +1,62 @@
+"""The examples run, and say what they promise."""
+
+import os
+import re
+import socket
+import sys
+
+import pytest
+import torch
+from helpers import ROOT, flat, needs, run
+
+EXAMPLES = ROOT / "examples"
+
+
+def test_quickstart(device):
+    text = run(sys.executable, EXAMPLES / "quickstart.py").stdout
+    assert text.startswith(f"Training on {device}.")
+    assert "step 4: cross_entropy got target 44" in text
+    assert "The bad sample is number 310" in text
+    assert int(re.search(r"accuracy (\d+)%", text)[1]) > 80
+
+
+def test_segmentation(device):
+    void, binary, resized = map(flat, run(sys.executable, EXAMPLES / "segmentation.py").stdout.split("# ")[1:])
+    assert "pass ignore_index=255" in void
+    assert "Map 255 to 1" in binary
+    assert "interpolation" in resized
+
+
+@needs("transformers", "accelerate")
+def test_hugging_face(device):
+    done = run(sys.executable, EXAMPLES / "hugging_face.py", env={"HF_HUB_OFFLINE": 1, "SIMULATOR_DEVICES": int(device == "cuda")})
+    word, length = map(flat, done.stdout.split("# ")[1:])
+    assert re.search(f"got id 7.*{device}.*module transformer.wte .*resize_token_embeddings", word)
+    assert re.search(f"got id 8.*{device}.*module transformer.wpe .*Truncate", length)
+
+
+def torchrun(*arguments, env=None, status=0):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else None, **(env or {})}
+    return run(sys.executable, *launcher, EXAMPLES / "distributed.py", *arguments, env=loopback, status=status, timeout=300)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="torchrun's store needs libuv")
+@pytest.mark.parametrize("wrapper", [[], ["--fsdp"]], ids=["ddp", "fsdp2"])
+class TestSeveralRanks:
+    @pytest.fixture(autouse=True)
+    def supported(self, wrapper):
+        if wrapper and torch.__version__ < "2.6":
+            pytest.skip("needs torch 2.6")
+
+    def test_a_good_run_is_bit_identical(self, wrapper):
+        stock = torchrun(*wrapper, env={"GPUGUARD_DISABLE": 1}).stdout
+        assert stock.count("loss") == 10
+        assert torchrun(*wrapper, env={"GPUGUARD_CHECKS": "all"}).stdout == stock
+
+    def test_one_bad_rank_is_named_and_ends_the_job(self, wrapper):
+        stderr = torchrun(*wrapper, "--bad-rank=1", status=1).stderr
+        assert "cross_entropy got target 10" in stderr
+        assert f"1 of 2, on {socket.gethostname()}. Do not skip the batch on this rank alone" in stderr
