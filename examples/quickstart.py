@@ -21,7 +21,9 @@ for step, (x, y) in enumerate(zip(features.split(64), labels.split(64), strict=T
     try:
         loss = F.cross_entropy(model(x.to(device)), y.to(device))
     except gpuguard.OutOfRangeError as error:
-        print(f"\nstep {step}: {error}\nSkipping the batch. The bad sample is number {64 * step + error.position[0]}.\n")
+        print(
+            f"\nstep {step}: {error}\nSkipping the batch. The bad sample is number {64 * step + error.position[0]}.\n"
+        )
         continue
     optimizer.zero_grad()
     loss.backward()

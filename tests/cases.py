@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import torch
+
 import gpuguard
 
 
@@ -16,8 +18,6 @@ class Bad(NamedTuple):
 
 
 def evaluate(code, device, wrap=lambda function: function):
-    import torch
-
     def on_device(function):
         return lambda *args, **kwargs: function(*args, **kwargs, device=device)
 

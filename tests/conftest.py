@@ -10,6 +10,7 @@ import importlib
 import importlib.util
 import os
 import pickle
+import re
 import sys
 
 import pytest
@@ -49,6 +50,13 @@ def pytest_configure(config):
 
         settings.register_profile("quick", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
         settings.load_profile("quick")
+
+
+def pytest_ignore_collect(collection_path):
+    """Files that use torch in the test's own process need both torch and fork."""
+    if collection_path.name.startswith("test_") and not (importlib.util.find_spec("torch") and hasattr(os, "fork")):
+        return bool(re.search(rb"^(import torch|from cases)", collection_path.read_bytes(), re.MULTILINE)) or None
+    return None
 
 
 def pytest_report_header():

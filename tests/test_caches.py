@@ -4,7 +4,7 @@ import sys
 
 import pytest
 from helpers import needs
-from sites import NO_ACCOUNT
+from sites import NO_ACCOUNT, PROGRAM
 
 from gpuguard._caches import places
 
@@ -63,7 +63,7 @@ def headers_of_another_user(site):
 def entries_of_another_user(site):
     assert site.use("triton", "cupy") == {}
     for path in site.home.rglob("*"):
-        path.chmod(0o777 if path.is_dir() else 0o600)
+        path.chmod(0o777 if site.home in path.parents[:2] else 0o700)
         site.give_away(path)
     return ["cupy", "triton"]
 
@@ -111,7 +111,7 @@ def test_it_fails_on_stock_works_with_gpuguard_and_stays_warm(site, breakage):
 def test_a_cache_still_moves_after_its_library_is_imported(site):
     site.make("home/.cupy/kernel_cache")
     site.remount(site.home, "ro")
-    program = f"import sys; sys.path.insert(0, {str(__import__('sites').PROGRAM.parent)!r}); from use_caches import *"
+    program = f"import sys; sys.path.insert(0, {str(PROGRAM.parent)!r}); from use_caches import *"
     rounds = f"print([outcome(step) == 'ok' for step in {IN_HOME}])"
     done = site.run("-c", "\n".join([program, rounds, "install()", rounds]))
     assert done.stdout.splitlines() == [str([False] * 3), str([True] * 3)]

@@ -29,7 +29,11 @@ def test_segmentation(device):
 
 @needs("transformers", "accelerate")
 def test_hugging_face(device):
-    done = run(sys.executable, EXAMPLES / "hugging_face.py", env={"HF_HUB_OFFLINE": 1, "SIMULATOR_DEVICES": int(device == "cuda")})
+    done = run(
+        sys.executable,
+        EXAMPLES / "hugging_face.py",
+        env={"HF_HUB_OFFLINE": 1, "SIMULATOR_DEVICES": int(device == "cuda")},
+    )
     word, length = map(flat, done.stdout.split("# ")[1:])
     assert re.search(f"got id 7.*{device}.*module transformer.wte .*resize_token_embeddings", word)
     assert re.search(f"got id 8.*{device}.*module transformer.wpe .*Truncate", length)
@@ -40,7 +44,9 @@ def torchrun(*arguments, env=None, status=0):
         port = free.getsockname()[1]
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else None, **(env or {})}
-    return run(sys.executable, *launcher, EXAMPLES / "distributed.py", *arguments, env=loopback, status=status, timeout=300)
+    return run(
+        sys.executable, *launcher, EXAMPLES / "distributed.py", *arguments, env=loopback, status=status, timeout=300
+    )
 
 
 @pytest.mark.skipif(os.name == "nt", reason="torchrun's store needs libuv")

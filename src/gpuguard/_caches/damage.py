@@ -54,7 +54,7 @@ def _torch_kernel_is_whole(path: Path) -> bool:
 
 def _lock_is_harmless(path: Path) -> bool:
     """Before torch 2.14, the file's existence is the lock. Since then it stays after every build."""
-    built = any(file.suffix in (".so", ".pyd") for file in path.parent.iterdir())
+    built = any(file.suffix in (".so", ".pyd") and _library_is_whole(file) for file in path.parent.iterdir())
     return built and places.torch_version() >= (2, 14)
 
 

@@ -1,0 +1,141 @@
+"""Where a broken cache goes, what is said about it, and what is never touched."""
+
+import os
+import stat
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from helpers import needs
+
+from gpuguard._caches import probe
+
+pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="needs Linux"), needs("torch", "cupy")]
+PRINT = "import logging; logging.basicConfig(level='INFO')"
+
+
+@pytest.fixture
+def homeless(site):
+    """A home that cannot be created, even by root."""
+    (site.folder / "file").touch()
+    site.env["HOME"] = site.folder / "file" / "home"
+    site.root = site.temp / f"gpuguard-{os.geteuid()}"
+    return site
+
+
+def test_on_a_healthy_machine_nothing_moves_and_nothing_is_left_behind(site):
+    before = site.files()
+    caches = site.install(before="variables = dict(os.environ)", after="assert variables == os.environ")
+    assert {state for state, _ in caches.values()} <= {"ok", "unused"}
+    assert (site.files(), site.stderr) == (before, "")
+
+
+def test_the_order_is_cache_dir_then_the_users_cache_then_scratch_then_temp(homeless):
+    """Users' warm caches are at these paths, so they must never change."""
+    site, own = homeless, homeless.root.name
+    assert site.install()["cupy"] == ("redirected", site.temp / own / "cupy")
+    site.env["SLURM_TMPDIR"] = site.make("job")
+    assert site.install()["cupy"][1] == site.folder / "job" / own / "cupy"
+    site.env["XDG_CACHE_HOME"] = site.make("xdg")
+    assert site.install()["cupy"][1] == site.folder / "xdg" / "gpuguard" / "cupy"
+    assert site.install("cache_dir='mine'")["cupy"][1] == site.work / "mine" / "cupy"
+
+
+@pytest.mark.parametrize("flaw", ["symlink", "open", "another user's", "file"])
+def test_a_folder_that_others_could_fill_is_passed_over(homeless, flaw):
+    site = homeless
+    if flaw == "symlink":
+        site.root.symlink_to(site.make("elsewhere", 0o700))
+    elif flaw == "file":
+        site.root.touch()
+    else:
+        site.make(site.root, 0o777 if flaw == "open" else 0o700)
+    if flaw == "another user's":
+        site.give_away(site.root)
+        site.prefix = []  # as root, who could write there
+    _, path = site.install()["cupy"]
+    assert path.parent.name == f"{site.root.name}-1"
+    assert stat.S_IMODE(path.parent.stat().st_mode) == 0o700
+    assert not site.root.is_dir() or not any(site.root.iterdir())
+
+
+def test_sixteen_ranks_that_start_at_once_agree(homeless):
+    with ThreadPoolExecutor(16) as pool:
+        answers = list(pool.map(lambda _: homeless.install(), range(16)))
+    assert answers == [answers[0]] * 16
+    assert list(homeless.temp.iterdir()) == [homeless.root]
+
+
+def test_children_inherit_it_and_home_stays(homeless):
+    child = "import subprocess; subprocess.run(['sh', '-c', 'echo $HOME $CUPY_CACHE_DIR $CUDA_CACHE_PATH >&2'])"
+    homeless.install(after=child)
+    expected = [homeless.env["HOME"], homeless.root / "cupy", homeless.root / "cuda_driver"]
+    assert homeless.stderr.split() == list(map(str, expected))
+
+
+def test_each_redirect_is_one_log_line_and_no_warning(homeless):
+    caches = homeless.install(before=PRINT, after="gpuguard.install(mode='record')")
+    moved = [name for name, (state, _) in caches.items() if state == "redirected"]
+    assert [line.split()[3] for line in homeless.stderr.splitlines()] == moved
+
+
+def test_overriding_the_users_path_warns_and_says_how_to_opt_out(homeless):
+    homeless.env["CUPY_CACHE_DIR"] = homeless.folder / "file"
+    homeless.install()
+    assert "overrides the path that you set in CUPY_CACHE_DIR" in homeless.stderr
+    assert "leave 'cupy' out of caches=" in homeless.stderr
+    caches = homeless.install("caches=['torch_extensions']", after="assert os.environ['CUPY_CACHE_DIR'][-4:] == 'file'")
+    assert [name for name, (state, _) in caches.items() if state != "unchecked"] == ["torch_extensions"]
+    assert homeless.stderr == ""
+
+
+def test_leaving_entries_behind_warns_and_deletes_none(site):
+    (entry := site.make("home/.cupy/kernel_cache") / "warm.cubin").touch()
+    site.remount(site.home, "ro")
+    site.install()
+    assert "entries in the old folder will not be used" in site.stderr
+    assert entry.exists()
+
+
+@pytest.mark.gpu
+def test_it_warns_when_it_is_too_late(homeless):
+    homeless.env |= {name: os.environ[name] for name in ("SIMULATOR_LIBRARY", "PYTHONPATH") if name in os.environ}
+    homeless.install(before="import torch; torch.zeros(1, device='cuda')")
+    late = [line for line in homeless.stderr.splitlines() if "too late" in line]
+    assert [line.split(" moved the ")[1].split()[0] for line in late] == ["torch_kernels", "cuda_driver"]
+
+
+@pytest.mark.parametrize(("value", "folder"), [("~/c", "home/c"), ("'{}/c'", "c"), (" ", "home/.cupy/kernel_cache")])
+def test_a_variable_is_read_as_it_was_meant(site, value, folder):
+    site.env["CUPY_CACHE_DIR"] = value.format(site.folder)
+    assert site.install()["cupy"] == ("ok", site.folder / folder)
+    assert site.use("install", "cupy") == {}
+    assert [path.parent for path in site.files(".cubin")] == [site.folder / folder]
+
+
+def test_no_folder_is_made_for_a_library_that_is_not_installed(homeless):
+    caches = homeless.install(before="import sys; sys.modules['cupy'] = sys.modules['triton'] = None")
+    assert caches["cupy"] == caches["triton"] == ("unused", None)
+    assert {path.name for path in homeless.root.iterdir()} == {"torch_kernels", "torch_extensions", "cuda_driver"}
+
+
+def test_a_file_size_limit_counts_as_a_quota(tmp_path):
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+    problem = probe.write_problem(str(tmp_path))
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert os.access(tmp_path, os.W_OK)
+    assert "cannot be written" in problem
+
+
+def test_the_probes_cost_does_not_grow_with_the_cache(site):
+    folder, counts = site.make("home/.cupy/kernel_cache"), []
+    counter = "import sys; calls = []; sys.setprofile(lambda *_: calls.append(1)); from gpuguard import _caches"
+    for size in (200, 5000):
+        for number in range(size):
+            (folder / f"{number}.cubin").touch()
+        site.install(before=counter, after="sys.setprofile(None); print(len(calls), file=sys.stderr)")
+        counts.append(int(site.stderr))
+    assert counts[1] < 1.05 * counts[0]
