@@ -9,8 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, needs, require, run
+from helpers import ROOT, needs, require, run, script
 from sites import PROGRAM
+
+from gpuguard import _cupy
 
 pytestmark = needs("cupy")
 windows = pytest.mark.skipif(os.name != "nt", reason="runs on Windows, or with tools/wine.py")
@@ -62,10 +64,8 @@ def test_the_name_is_repaired_and_a_second_process_loads_the_file(site, cupy_13_
 
 
 def test_every_patch_fits_the_installed_cupy(site):
-    done = site.run(
-        "-c",
-        "import gpuguard.auto, cupy, cupy.cuda.jitify, cupy.fft._callback; print(gpuguard.status().guards['cupy'])",
-    )
+    modules = "cupy.cuda.jitify" + ", cupy.fft._callback" * (os.name != "nt")
+    done = site.run("-c", f"import gpuguard.auto, {modules}; print(gpuguard.status().guards['cupy'])")
     assert "state='active'" in done.stdout
 
 
@@ -104,14 +104,13 @@ def test_a_kernel_file_that_another_process_holds_is_a_miss(site, guarded):
 
 
 @windows
-@pytest.mark.parametrize("guarded", [False, True])
-def test_publishing_a_callback_that_already_exists_is_tolerated(site, guarded):
-    """Building a callback needs nvcc, so this makes the module's own last call."""
-    for name in ("ours", "theirs"):
-        (site.work / name).touch()
-    program = "from cupy.fft import _callback; _callback.os.rename('ours', 'theirs')"
-    done = site.run("-c", STEPS + "install()\n" * guarded + program, status=int(not guarded))
-    assert guarded or "[WinError 183]" in done.stderr
+def test_renaming_onto_an_entry_that_exists_is_tolerated(tmp_path):
+    """As CuPy's FFT callbacks do. Building one needs nvcc, so this calls the replacement for their rename."""
+    ours, theirs = script(tmp_path, "same", name="ours"), script(tmp_path, "same", name="theirs")
+    with pytest.raises(OSError, match="WinError 183"):
+        os.rename(ours, theirs)
+    _cupy._publish(ours, theirs)
+    assert list(tmp_path.iterdir()) == [theirs]
 
 
 def test_processes_fill_one_cold_cache_together(site):

@@ -58,7 +58,7 @@ SPELLINGS = [
     ("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED. This error may appear", "unsupported by cuDNN", False),
     (NCCL, "NCCL timeout", True),
     ("DistBackendError: NCCL error in: ProcessGroupNCCL.cpp:1275, unhandled system error", "NCCL failure", True),
-    (r"OSError: [WinError 123] ... 'C:\\Users\\me/.cupy/jitify_cache/jitify_<unknown>_2.json'", "jitify cache name", False),
+    (r"OSError: [WinError 123] 'C:\\me/.cupy/jitify_cache/jitify_<unknown>_2.json'", "jitify cache name", False),
     ("PermissionError: [Errno 13] Permission denied: '/.triton'", "unwritable cache", False),
     ("OSError: [Errno 122] Disk quota exceeded: '/home/a/.cache/torch_extensions'", "unwritable cache", False),
     ("ImportError: /tmp/x/launcher.so: failed to map segment from shared object", "noexec cache", False),

@@ -25,10 +25,14 @@ PROBES = {
 DEFAULT, ALL = {"losses", "embeddings"}, set(PROBES)
 
 
+def is_checked(group):
+    with pytest.raises((IndexError, RuntimeError)) as caught:
+        PROBES[group]()
+    return isinstance(caught.value, OutOfRangeError)
+
+
 def checked():
-    """The groups that really are checked now."""
-    errors = {name: pytest.raises((IndexError, RuntimeError), probe).value for name, probe in PROBES.items()}
-    return {name for name, error in errors.items() if isinstance(error, OutOfRangeError)}
+    return set(filter(is_checked, PROBES))
 
 
 def patched():
