@@ -10,8 +10,9 @@ import platform
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,8 @@ from torch import Tensor
 from workloads import WORKLOADS, Step, Workload
 
 import gpuguard
+from gpuguard._cuda.launcher import Launcher
+from gpuguard._torch import intercept
 
 SIMULATED = "SIMULATOR_LIBRARY" in os.environ
 if SIMULATED:
@@ -30,17 +33,17 @@ def unchecked(indices: Tensor, size: int) -> None:
     pass
 
 
-def is_valid(indices: Tensor, size: int) -> Tensor:
-    return ((indices >= 0) & (indices < size) | (indices == -100)).all()
-
-
 def read_back(indices: Tensor, size: int) -> None:
-    if not is_valid(indices, size).item() and not SIMULATED:  # nulled kernels compute nothing
-        raise ValueError("out of range")
+    """The cheapest check that people write. It knows nothing of ignore_index."""
+    assert not ((indices < 0) | (indices >= size)).any().item()
+
+
+def read_back_ignoring(indices: Tensor, size: int) -> None:
+    assert not (((indices < 0) | (indices >= size)) & (indices != -100)).any().item()
 
 
 def assert_async(indices: Tensor, size: int) -> None:
-    torch._assert_async(is_valid(indices, size))
+    torch._assert_async(((indices >= 0) & (indices < size)).all())
 
 
 def rivals(workload: Workload, step: Step) -> dict[str, Rival]:
@@ -50,6 +53,7 @@ def rivals(workload: Workload, step: Step) -> dict[str, Rival]:
     return {
         "stock": Rival(lambda: step(unchecked)),
         "hand-written, read back": Rival(lambda: step(read_back)),
+        "the same, with `ignore_index`": Rival(lambda: step(read_back_ignoring)),
         "hand-written, `_assert_async`": Rival(lambda: step(assert_async)),
         '`kernel="torch"`': guarded(kernel="torch"),
         "strict": guarded(),
@@ -74,10 +78,6 @@ def stock_alone(rounds: int) -> dict[str, list[float]]:
 
 
 def gpu(rounds: int) -> None:
-    with gpuguard.guard():  # the kernel's known-answer test needs the interpreter
-        WORKLOADS["cross_entropy"].build()(unchecked)
-    if SIMULATED:
-        controls.run_driver_kernels(False)
     child = [sys.executable, __file__, "--stock-alone", f"--rounds={rounds}"]
     blocking = json.loads(subprocess.check_output(child, env={**os.environ, "CUDA_LAUNCH_BLOCKING": "1"}))
     ratios, counts, stock = {}, {}, {}
@@ -104,6 +104,28 @@ def gpu(rounds: int) -> None:
         print_table("Launches / waits (simulator)", ["", *WORKLOADS], rows)
 
 
+def profile(rounds: int) -> None:
+    """Where a strict check's time goes, by cutting it short at each layer. A profiler would distort it."""
+
+    from gpuguard._torch import fused  # only a CUDA build of torch can import it
+
+    @contextlib.contextmanager
+    def cut(owner: object, name: str, answer: object) -> Iterator[None]:
+        with gpuguard.guard(checks="losses"), mock.patch.object(owner, name, lambda *_: answer):
+            yield
+
+    step = functools.partial(WORKLOADS["cross_entropy"].build(), unchecked)
+    field = {
+        "stock": Rival(step),
+        "+ into Python and back to torch": Rival(step, lambda: cut(intercept, "_before_accelerator", None)),
+        "+ the rule": Rival(step, lambda: cut(fused, "screen", "pass")),
+        "+ the tensor's address and layout": Rival(step, lambda: cut(Launcher, "launch", True)),
+        "+ five driver calls: strict": Rival(step, lambda: gpuguard.guard(checks="losses")),
+    }
+    times = race(field, 200, rounds, torch.cuda.synchronize)
+    print_table("cross_entropy, layer by layer", ["", "time"], [[name, f"{ratio(times, name):.2f}"] for name in field])
+
+
 def bandwidth(rounds: int) -> None:
     if SIMULATED:
         print("\nThe kernel's bandwidth needs a real GPU.")
@@ -120,7 +142,9 @@ def bandwidth(rounds: int) -> None:
             "check": Rival(functools.partial(gpuguard.check_targets, source, 10)),
             "copy": Rival(lambda copy=copy: (copy(), torch.cuda.synchronize())),
         }
-        rows.append([f"{size:,}", *(f"{8e-9 * size / statistics.median(t):,.1f}" for t in race(field, 3, rounds).values())])
+        rows.append(
+            [f"{size:,}", *(f"{8e-9 * size / statistics.median(t):,.1f}" for t in race(field, 3, rounds).values())]
+        )
         del source, copy, field
     print_table("GB/s read, with a wait after each call (real GPU)", ["int64 targets", "check", "copy"], rows)
 
@@ -128,7 +152,9 @@ def bandwidth(rounds: int) -> None:
 def bert() -> Callable[[], None]:
     from transformers import BertConfig, BertForMaskedLM
 
-    config = BertConfig(1000, hidden_size=128, num_hidden_layers=2, num_attention_heads=2, intermediate_size=512)
+    config = BertConfig(
+        vocab_size=1000, hidden_size=128, num_hidden_layers=2, num_attention_heads=2, intermediate_size=512
+    )
     model, ids = BertForMaskedLM(config), torch.randint(1000, (4, 32))
     optimizer = torch.optim.AdamW(model.parameters())
 
@@ -156,9 +182,6 @@ def memory(rounds: int) -> None:
     for mode in ("strict", "record"):
         sizes = []
         with gpuguard.guard(mode=mode):
-            F.embedding(ids, table)
-            if SIMULATED:
-                controls.run_driver_kernels(False)
             for count in (1000, 25_000 * rounds):
                 for number in range(count):
                     F.embedding(ids[: 1 + number % 1000], table)
@@ -183,7 +206,7 @@ def start_up(rounds: int) -> None:
     print_table("Start-up (CPU)", ["", "milliseconds"], rows)
 
 
-PARTS = {part.__name__: part for part in (gpu, bandwidth, memory, cpu, start_up)}
+PARTS = {part.__name__: part for part in (gpu, profile, bandwidth, memory, cpu, start_up)}
 
 
 def main() -> None:
@@ -201,6 +224,9 @@ def main() -> None:
         print(json.dumps(stock_alone(options.rounds)))
         return
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Python {platform.python_version()}")
+    gpuguard.check_targets(torch.zeros(1, dtype=torch.int64, device="cuda"), 1)  # loads and tests the kernel
+    if SIMULATED:
+        controls.run_driver_kernels(False)
     for name in options.only:
         PARTS[name](options.rounds)
 

@@ -145,14 +145,12 @@ def test_when_the_known_answer_test_fails_torch_takes_over(sabotage, tmp_path):
 
 @pytest.mark.gpu
 def test_a_false_alarm_cannot_stop_a_good_job():
-    from gpuguard._cuda import layout
+    from gpuguard._torch import fused
 
     gpuguard.install()
     loss(2)
-    pack = layout.pack_operands
-    layout.pack_operands = lambda buffer, regions, shapes: pack(
-        buffer, [(*region[:5], 0, *region[6:]) for region in regions], shapes
-    )
+    describe = fused._describe
+    fused._describe = lambda dtype, shape, strides, low, high, *rest: describe(dtype, shape, strides, low, 0, *rest)
     assert_torch_takes_over("torch finds none")
 
 

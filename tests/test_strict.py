@@ -215,7 +215,10 @@ def test_memory_is_flat_when_shapes_vary(mode):
     F.embedding(ids[:1], table)
     controls.run_driver_kernels(False)
     tracemalloc.start()
-    for length in range(1, 3000):
-        F.embedding(ids[:length], table)
-    ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/gpuguard/*")])
-    assert sum(trace.size for trace in ours.traces) < 10_000
+    sizes = []
+    for lengths in (range(1, 1000), range(1000, 3000)):
+        for length in lengths:
+            F.embedding(ids[:length], table)
+        ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/gpuguard/*")])
+        sizes.append(sum(trace.size for trace in ours.traces))
+    assert sizes[1] - sizes[0] < 10_000

@@ -4,7 +4,7 @@ import struct
 
 from . import driver
 from .launcher import KernelError, Launcher, mapped_words
-from .layout import FORMATS, Region
+from .layout import FORMATS, Region, describe
 
 # format, struct code, values, stride, low, high, ignored. The last value alone is bad.
 _CASES = (
@@ -27,7 +27,7 @@ def verify(launcher: Launcher, stream: int) -> None:
             low, high, ignored = bounds
             for regions, size in ((good, count - 1), (bad, count)):
                 strides = None if stride == 1 else (stride,)
-                regions.append((start + offset, FORMATS[name], (size,), strides, low, high, ignored, label))
+                regions.append((start + offset, *describe(FORMATS[name], (size,), strides, low, high, ignored, label)))
 
         mailbox = launcher.mailboxes[True]
         launcher.launch(stream, [good[0], bad[1]], mailbox, token=7)

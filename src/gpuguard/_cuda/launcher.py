@@ -15,6 +15,9 @@ _PORTABLE_AND_MAPPED = 3
 _MULTIPROCESSOR_COUNT = 16
 _SLOTS_A_PAGE = 256
 _WARP, _BLOCK, _ELEMENTS_A_THREAD, _BLOCKS_A_MULTIPROCESSOR = 32, 256, 4, 8
+_SMALL, _ELEMENTS_A_BLOCK = _WARP * _ELEMENTS_A_THREAD, _BLOCK * _ELEMENTS_A_THREAD
+_OPERANDS_AT = tuple(range(layout.HEADER.size, layout.ARGUMENTS_SIZE, layout.OPERAND.size))
+_pack_header, _pack_operand, _read_slot = layout.HEADER.pack_into, layout.OPERAND.pack_into, layout.SLOT.unpack
 
 
 class KernelError(RuntimeError):
@@ -56,13 +59,14 @@ class _Call:
         self.slot, self.slot_address, self.token = slot, slot_address, 0
         self.arguments = ctypes.create_string_buffer(layout.ARGUMENTS_SIZE)
         self.parameters = (c_void_p * 1)(ctypes.addressof(self.arguments))
-        self.context, self.capturing, self.mode = c_void_p(), c_int(), c_int()
+        self.context, self.capturing, self.mode = c_void_p(), c_int(), c_int(driver.RELAXED_CAPTURE)
         self.to_context, self.to_capturing, self.to_mode = map(byref, (self.context, self.capturing, self.mode))
 
 
 class Launcher:
     def __init__(self, device: int, stream: int) -> None:
         self.context = driver.primary_context(device)
+        self._context_address = self.context.value
         self._idle: list[_Call] = []
         with driver.inside(self.context):
             module = driver.pointer("cuModuleLoadData", PTX.read_bytes())
@@ -75,7 +79,7 @@ class Launcher:
         self._max_blocks = processors * _BLOCKS_A_MULTIPROCESSOR
 
         library = driver.library()
-        self._launch_kernel, self._wait = library.cuLaunchKernel, library.cuStreamSynchronize
+        self._launch, self._wait = library.cuLaunchKernel, library.cuStreamSynchronize
         self._is_capturing = library.cuStreamIsCapturing
         # These only touch thread-local state, so they are not worth giving up the GIL for.
         quick = ctypes.PyDLL(library._name)
@@ -94,57 +98,54 @@ class Launcher:
         With a mailbox, nothing waits: the answer is True, and a finding arrives there with the token.
         Without one, the answer is None and nothing is launched if the stream is capturing.
         """
+        # One flat function: between torch's operators, each Python call costs half a microsecond.
         try:
             call = self._idle.pop()
         except IndexError:
             with driver.inside(self.context):
                 self._add_slots()
-            call = self._idle.pop()
+            return self.launch(stream, regions, mailbox, token)
         try:
             self._get_context(call.to_context)
-            if call.context.value == self.context.value:
-                return self._launch(call, stream, regions, mailbox, token)
-            with driver.inside(self.context):
-                return self._launch(call, stream, regions, mailbox, token)
+            if call.context.value != self._context_address:
+                with driver.inside(self.context):
+                    return self.launch(stream, regions, mailbox, token)
+
+            arguments, handle = call.arguments, c_void_p(stream) if stream else None
+            if mailbox:
+                _pack_header(arguments, 0, 0, token, mailbox.address, mailbox.latch)
+            else:
+                if stream:  # the default stream cannot be captured
+                    if code := self._is_capturing(handle, call.to_capturing):
+                        raise driver.DriverError("cuStreamIsCapturing", code)
+                    if call.capturing.value:
+                        return None
+                # A new token each time, so the slot needs no clearing and a stale answer is never believed.
+                token = call.token = call.token + 1
+                _pack_header(arguments, 0, call.slot_address, token, 0, 0)
+
+            rows, blocks, threads = 0, 1, _WARP
+            for address, description, count in regions:
+                _pack_operand(arguments, _OPERANDS_AT[rows], address, description)
+                rows += 1
+                if count > _SMALL:
+                    blocks, threads = max(blocks, min(-(-count // _ELEMENTS_A_BLOCK), self._max_blocks)), _BLOCK
+            if code := self._launch(self._function, blocks, rows, 1, threads, 1, 1, 0, handle, call.parameters, None):
+                raise driver.DriverError("cuLaunchKernel", code)
+            if mailbox:
+                return True
+
+            # An ordinary wait would invalidate a graph that another thread is capturing.
+            self._swap_mode(call.to_mode)
+            try:
+                code = self._wait(handle)
+            finally:
+                self._swap_mode(call.to_mode)
+            if code:
+                raise driver.DriverError("cuStreamSynchronize", code)
+            ran, bad = _read_slot(call.slot)
+            if ran != token:
+                raise KernelError("the kernel was launched but did not run")
+            return bad != token  # type: ignore[no-any-return]
         finally:
             self._idle.append(call)
-
-    def _launch(
-        self, call: _Call, stream: int, regions: Sequence[Region], mailbox: Mailbox | None, token: int
-    ) -> bool | None:
-        handle = c_void_p(stream) if stream else None
-        if mailbox:
-            layout.HEADER.pack_into(call.arguments, 0, 0, token, mailbox.address, mailbox.latch)
-        else:
-            if stream:  # the default stream cannot be captured
-                if code := self._is_capturing(handle, call.to_capturing):
-                    raise driver.DriverError("cuStreamIsCapturing", code)
-                if call.capturing.value:
-                    return None
-            # A new token each time, so the slot needs no clearing and a stale answer is never believed.
-            token = call.token = call.token + 1
-            layout.HEADER.pack_into(call.arguments, 0, call.slot_address, token, 0, 0)
-
-        count = layout.pack_operands(call.arguments, regions, mailbox is not None)
-        blocks, threads = 1, _WARP
-        if count > _WARP * _ELEMENTS_A_THREAD:
-            blocks, threads = min(-(-count // (_BLOCK * _ELEMENTS_A_THREAD)), self._max_blocks), _BLOCK
-        if code := self._launch_kernel(
-            self._function, blocks, len(regions), 1, threads, 1, 1, 0, handle, call.parameters, None
-        ):
-            raise driver.DriverError("cuLaunchKernel", code)
-        if mailbox:
-            return True
-
-        # An ordinary wait would invalidate a graph that another thread is capturing.
-        call.mode.value = driver.RELAXED_CAPTURE
-        self._swap_mode(call.to_mode)
-        try:
-            code = self._wait(handle)
-        finally:
-            self._swap_mode(call.to_mode)
-        if code:
-            raise driver.DriverError("cuStreamSynchronize", code)
-        if call.slot[0] != token:
-            raise KernelError("the kernel was launched but did not run")
-        return bool(call.slot[1] != token)

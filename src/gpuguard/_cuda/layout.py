@@ -1,6 +1,5 @@
 """The structs of check.cu, and how numbers are spelled in them."""
 
-import functools
 import math
 import struct
 from collections.abc import Sequence
@@ -11,13 +10,12 @@ MAX_RANK = 8
 
 _UNSIGNED, _SIGNED, _FLOAT = range(3)
 
+_DESCRIPTION = struct.Struct(f"{10 + 2 * MAX_RANK}q")  # an Operand after its address
+SLOT = struct.Struct("qq")
 HEADER = struct.Struct("QqQQ")
-_FIELDS = struct.Struct("Q10q")
-_DIMENSIONS = [struct.Struct(f"{rank}q") for rank in range(MAX_RANK + 1)]
-_STRIDES_AT = _FIELDS.size + _DIMENSIONS[MAX_RANK].size
-OPERAND_SIZE = _STRIDES_AT + _DIMENSIONS[MAX_RANK].size
-ARGUMENTS_SIZE = HEADER.size + MAX_OPERANDS * OPERAND_SIZE
-MAILBOX_WORDS = 4 + OPERAND_SIZE // 8
+OPERAND = struct.Struct(f"Q{_DESCRIPTION.size}s")
+ARGUMENTS_SIZE = HEADER.size + MAX_OPERANDS * OPERAND.size
+MAILBOX_WORDS = 4 + OPERAND.size // 8
 
 
 class Format(NamedTuple):
@@ -41,10 +39,8 @@ _FORMATS = [
 ]
 FORMATS = {row[0]: Format(number, *row) for number, row in enumerate(_FORMATS)}
 
-#: Memory to check: address, format, shape, strides in elements (None if dense), the lowest and
-#: highest valid value, one more valid value or None, and a number that comes back with a finding.
-#: A plain tuple, because one is built for every check.
-Region = tuple[int, Format, Sequence[int], Sequence[int] | None, Any, Any, int | None, int]
+#: Memory to check: its address, then what `describe` gives. A plain tuple, because one is built for every check.
+Region = tuple[int, bytes, int]
 
 
 class Recorded(NamedTuple):
@@ -61,7 +57,6 @@ class Recorded(NamedTuple):
     ignored: int | None
 
 
-@functools.cache
 def _to_ordinal(bound: float, element: Format) -> int:
     """The kernel's integer for a float that is not negative and that the format can hold."""
     return int.from_bytes(struct.pack(element.code, bound)[-element.width :], "little")
@@ -74,28 +69,30 @@ def _from_ordinal(ordinal: int, element: Format) -> float:
     return math.copysign(struct.unpack(element.code, raw)[0], ordinal)
 
 
-def pack_operands(buffer: Any, regions: Sequence[Region], with_shapes: bool) -> int:
-    """Write the regions after the header, and return the largest count."""
-    offset, largest = HEADER.size, 0
-    for address, element, shape, strides, low, high, ignored, label in regions:
-        number, _, width, encoding, _ = element
-        rank = len(shape)
-        if encoding == _FLOAT:
-            low, high = _to_ordinal(low, element), _to_ordinal(high, element)
-        count = math.prod(shape)
-        if strides is not None:
-            count = count and math.prod(size for size, stride in zip(shape, strides, strict=True) if stride)
-            _DIMENSIONS[rank].pack_into(buffer, offset + _STRIDES_AT, *strides)
-        if with_shapes or strides is not None:
-            _DIMENSIONS[rank].pack_into(buffer, offset + _FIELDS.size, *shape)
-        _FIELDS.pack_into(
-            buffer, offset, address, count, width, encoding, low, high,
-            ignored is not None, ignored or 0, label << 8 | number, strides is None, rank,
-        )  # fmt: skip
-        offset += OPERAND_SIZE
-        if count > largest:
-            largest = count
-    return largest
+def describe(
+    element: Format,
+    shape: Sequence[int],
+    strides: Sequence[int] | None,
+    low: Any,
+    high: Any,
+    ignored: int | None,
+    label: int = 0,
+) -> tuple[bytes, int]:
+    """An Operand without its address, and the number of elements to read.
+
+    Strides count elements, and are None if dense. The label comes back with a finding.
+    """
+    if element.encoding == _FLOAT:
+        low, high = _to_ordinal(low, element), _to_ordinal(high, element)
+    count, rank = math.prod(shape), len(shape)
+    if count and strides is not None:
+        count = math.prod(size for size, stride in zip(shape, strides, strict=True) if stride)
+    unused = [0] * (MAX_RANK - rank)
+    packed = _DESCRIPTION.pack(
+        count, element.width, element.encoding, low, high, ignored is not None, ignored or 0,
+        label << 8 | element.number, strides is None, rank, *shape, *unused, *(strides or [0] * rank), *unused,
+    )  # fmt: skip
+    return packed, count
 
 
 def unpack_mailbox(words: Sequence[int]) -> Recorded:

@@ -9,7 +9,7 @@ import numpy as np
 from .. import _cuda, _state
 from .._cuda import driver
 from .._cuda.launcher import KernelError
-from .._cuda.layout import FORMATS, MAX_RANK
+from .._cuda.layout import FORMATS, MAX_RANK, describe
 
 _DEVICE_ORDINAL = 9  # CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
 
@@ -39,7 +39,7 @@ class DeviceArray:
         if "kernel" in _state.failures or not aligned or not self.dtype.isnative or len(self.shape) > MAX_RANK:
             return False
         strides = self.strides and [stride // width for stride in self.strides]
-        region = (self.address, FORMATS[self.dtype.name], self.shape, strides or None, 0, high, ignored, 0)
+        region = (self.address, *describe(FORMATS[self.dtype.name], self.shape, strides or None, 0, high, ignored))
         with driver.inside(driver.primary_context(self.device)):
             if driver.is_capturing(self.stream):
                 raise RuntimeError("check_targets waits for the GPU, so call it outside the graph capture.")

@@ -29,8 +29,9 @@ _MOST_TENSORS = 3
 Frames = tuple[FrameType | None, FrameType | None]
 
 
-def frames() -> Frames:
-    frame: FrameType | None = sys._getframe(2)
+def frames(own: int = 1) -> Frames:
+    """`own` frames are known to be gpuguard's. Skipping them spares Python building an object for each."""
+    frame: FrameType | None = sys._getframe(own)
     public = None
     while frame is not None:
         code = frame.f_code

@@ -35,7 +35,7 @@ class Caller:
         self.name, self.rule, self.asserts, self._overload = name, rule, rule.asserts, overload
 
     def token(self, operands: Operands) -> tuple[int, Operands]:
-        stack = user, public = callsite.frames()
+        stack = user, public = callsite.frames(own=4)
         code = user and user.f_code
         # By id, because hashing a code object hashes all of its contents.
         key: Hashable = (self.name, id(code), user and user.f_lasti, id(public and public.f_code))

@@ -1,14 +1,15 @@
 """Hands torch's CUDA tensors to the fused kernel."""
 
 import contextlib
-from typing import Literal
+import functools
+from typing import Any, Literal
 
 import torch
 
 from .. import _cuda
 from .._cuda import driver
 from .._cuda.launcher import KernelError
-from .._cuda.layout import FORMATS, MAX_OPERANDS, MAX_RANK, Region
+from .._cuda.layout import FORMATS, MAX_OPERANDS, MAX_RANK, Region, describe
 from .._findings import recorded
 from . import late
 from .private import raw_stream
@@ -20,21 +21,28 @@ Verdict = Literal["pass", "suspect", "capturing", "unfit"]
 _FORMATS = {getattr(torch, name): element for name, element in FORMATS.items()}
 
 
+@functools.lru_cache(maxsize=256)
+def _describe(dtype: torch.dtype, shape: torch.Size, *rest: Any) -> tuple[bytes, int, int] | None:
+    element = _FORMATS.get(dtype)
+    return (*describe(element, shape, *rest), element.width) if element and len(shape) <= MAX_RANK else None
+
+
 def _regions(operands: Operands, device: int) -> list[Region] | None:
     """The allow-list before every launch: plain memory on the operator's own device."""
     regions: list[Region] = []
     for role, tensor, low, high, ignored in operands:
-        element = _FORMATS.get(tensor.dtype)
-        if element is None or tensor.get_device() != device or tensor.layout is not torch.strided:
+        try:
+            address, strides = tensor.data_ptr(), None if tensor.is_contiguous() else tensor.stride()
+            described = _describe(tensor.dtype, tensor.shape, strides, low, high, ignored, role.number)
+        except RuntimeError:  # sparse or nested
             return None
-        shape, address = tensor.shape, tensor.data_ptr()
-        if len(shape) > MAX_RANK or tensor.is_neg() or address % element.width:
+        if described is None or tensor.get_device() != device:
             return None
-        if address:
-            strides = None if tensor.is_contiguous() else tensor.stride()
-            regions.append((address, element, shape, strides, low, high, ignored, role.number))
-        elif tensor.numel():
-            return None
+        description, count, width = described
+        if count:
+            if not address or address % width:
+                return None
+            regions.append((address, description, count))
     return regions if len(regions) <= MAX_OPERANDS else None
 
 

@@ -66,7 +66,7 @@ def _route(keys: Any) -> tuple[Any, str | None]:
 
 
 def _call_of(name: str) -> tuple[str, int, int]:
-    user, _ = callsite.frames()
+    user, _ = callsite.frames(own=3)
     return name, id(user), user.f_lasti if user else 0
 
 

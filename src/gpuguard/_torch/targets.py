@@ -28,7 +28,7 @@ def find_error(
     tensor = targets if isinstance(targets, torch.Tensor) else _as_tensor(targets)
     if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
         raise TypeError("check_targets needs a dense tensor that has values. Pass the labels themselves.")
-    operands = [(roles.LABEL, tensor, 0, high, ignored)]
+    operands = [(roles.LABEL, tensor.resolve_neg(), 0, high, ignored)]
     if tensor.is_cuda:
         if reference.is_capturing(tensor.get_device()):
             raise RuntimeError("check_targets waits for the GPU, so call it outside the graph capture.")
