@@ -70,7 +70,7 @@ def entries_of_another_user(site):
 
 def empty_variables(site):
     site.env |= {"TRITON_CACHE_DIR": "", "CUPY_CACHE_DIR": ""}
-    return ["triton", "cupy"]
+    return ["cupy", *["triton"] * (places.torch_version() >= (2, 9))]  # an older Triton ignores it
 
 
 def no_temp_folder(site):

@@ -131,7 +131,12 @@ def comparable(value):
     return [comparable(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-@pytest.mark.parametrize("use", USES)
+def in_this_torch(names):
+    """torch 2.16 has no TorchScript."""
+    return [name for name in names if hasattr(torch.jit, "trace") or name not in ("script", "trace")]
+
+
+@pytest.mark.parametrize("use", in_this_torch(USES))
 def test_the_result_is_that_of_stock_torch(use, device):
     def outcome():
         torch.manual_seed(0)
@@ -187,7 +192,7 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", in_this_torch(WAYS))
 def test_a_bad_value_is_still_refused(way, device):
     with caught_warnings():
         loss = WAYS[way]()

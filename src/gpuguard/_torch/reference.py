@@ -11,18 +11,20 @@ from torch import Tensor
 from .._findings.finding import Survey
 from .rules import Operand
 
-_PIECE = 2**20  # elements at a time, so that a huge tensor needs little extra memory
+# Elements at a time, so that a huge tensor needs little extra memory. On a GPU each piece costs launches.
+_CPU_PIECE, _GPU_PIECE = 2**17, 2**20
 _RUN = 64  # how far back to look for ids that count upward
 
 
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:
     """Views that cover the tensor in order."""
-    if tensor.numel() <= _PIECE:
+    size = _CPU_PIECE if tensor.is_cpu else _GPU_PIECE
+    if tensor.numel() <= size:
         yield tensor
     elif tensor.shape[0] == 1:
         yield from _pieces(tensor[0])
     else:
-        for part in tensor.split(max(1, _PIECE // tensor[0].numel())):
+        for part in tensor.split(max(1, size // tensor[0].numel())):
             yield from _pieces(part)
 
 
