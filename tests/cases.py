@@ -80,7 +80,7 @@ OTHER_GROUPS = [
     Bad("Z(8,2)[T([0, 7_000_000_000_000])]", "index", 7_000_000_000_000, (1,), "corrupt"),
     Bad("Z(4,3)[T([0,1]), T([-3,-4])]", "index", -4, (1,)),
     Bad("Z(4)[[0,4]]", "index", 4, (1,)),
-    Bad("Z(4).__setitem__(T([0,4]), 1.)", "index_put_", 4, (1,)),
+    Bad("Z(4).__setitem__(T([0,4]), Z(2))", "index_put_", 4, (1,)),
     Bad("Z(4).index_put((T([9]),), T([1.]), accumulate=True)", "index_put", 9, (0,)),
     Bad("T([.3,.7]).gather(0, T([0,4]))", "gather", 4, (1,), "two classes"),
     Bad("Z(1,1,3).gather(1, T([[[0,1,1]]]))", "gather", 1, (0, 0, 1), "two output channels"),

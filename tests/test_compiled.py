@@ -13,7 +13,7 @@ from helpers import QUICK, caught_warnings, notes, python, run, script
 import gpuguard
 from gpuguard import OutOfRangeError
 
-SUPPORTED = hasattr(getattr(torch.compiler, "config", None), "cache_key_tag")
+SUPPORTED = torch.__version__ >= "2.6"
 supported = pytest.mark.skipif(not SUPPORTED, reason="needs torch 2.6")
 
 
@@ -73,7 +73,7 @@ def without_code_generation(function):
         return torch._functorch.aot_autograd.make_boxed_func(graph)
 
     torch.compiler.reset()
-    torch.compiler.config.force_disable_caches = True
+    torch._inductor.config.force_disable_caches = True
     torch._dynamo.config.capture_dynamic_output_shape_ops = True
     torch._inductor.config.shape_padding = False  # it times matmuls
     return torch.compile(function, backend=lambda *graph: compile_fx.compile_fx(*graph, inner_compile=inner))

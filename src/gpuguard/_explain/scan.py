@@ -11,6 +11,7 @@ CHUNK_BYTES = 2**20
 _OVERLAP = 4096  # a match, and the traceback before it, may straddle two chunks
 _REACH = 400  # from a match to either end of its line, which may be endless
 _TRACEBACK_LINES = 14
+_GAP = rb"\s{1,200}"
 _COLOUR = re.compile(rb"\x1b\[[0-?]{0,64}[ -/]?[@-~]")
 _LOWER_CASE = bytes.maketrans(bytes(range(65, 91)) + b"\r", bytes(range(97, 123)) + b"\n")
 
@@ -21,11 +22,16 @@ class Match(NamedTuple):
     line: str  # printable characters only
 
 
+def _digest(text: bytes) -> bytes:
+    """Most lines of a log differ only in their numbers, so this is far shorter and has the same words."""
+    return b"\n".join(set(text.translate(None, b"0123456789").split(b"\n")))
+
+
 @functools.cache
 def _patterns(spellings: str) -> list[tuple[bytes, re.Pattern[bytes]]]:
-    """Each spelling's longest word, which is quick to rule out, and its pattern."""
+    """Each spelling's longest word, which is quick to rule out in a digest, and its pattern."""
     phrases = [spelling.encode().split() for spelling in spellings.split("|")]
-    return [(max(words, key=len), re.compile(rb"\s{1,200}".join(map(re.escape, words)))) for words in phrases]
+    return [(_digest(max(words, key=len)), re.compile(_GAP.join(map(re.escape, words)))) for words in phrases]
 
 
 def _line_around(lowered: bytes, start: int, end: int) -> slice:
@@ -40,8 +46,8 @@ def _with_traceback(lowered: bytes, line: slice) -> bytes:
     return b"\n".join([lowered[line], *(text for text in frames if b'file "' in text)])
 
 
-def _first_line(entry: Entry, lowered: bytes) -> slice | None:
-    patterns = [pattern for word, pattern in _patterns(entry.spellings) if word in lowered]
+def _first_line(entry: Entry, lowered: bytes, digest: bytes) -> slice | None:
+    patterns = [pattern for word, pattern in _patterns(entry.spellings) if word in digest]
     near = [word for word in entry.near.encode().split(b"|") if patterns and word in lowered]
     lines = []
     for pattern in patterns if near else ():
@@ -62,7 +68,8 @@ def first_failure(chunks: Iterable[bytes]) -> Match | None:
         text = _COLOUR.sub(b"", text[-_OVERLAP:] + chunk.replace(b"\0", b"")).replace(b"\xc2\xa0", b" ")
         lowered = text.translate(_LOWER_CASE)
         wanted = [entry for entry in ENTRIES if best is None or entry.rank > best.entry.rank]
-        found = {entry: line for entry in wanted if (line := _first_line(entry, lowered))}
+        digest = _digest(lowered)
+        found = {entry: line for entry in wanted if (line := _first_line(entry, lowered, digest))}
         if not found:
             continue
         entry = min(found, key=lambda entry: (-entry.rank, found[entry].start))

@@ -184,7 +184,8 @@ def _decompose(wrapped: Callable[..., Any], _: Any, positional: Any, named: Any)
 
 def _compile(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
     settings, model = _settings, args[0] if args else kwargs.get("model_")
-    if not settings or _local.groups or inductor_state.aot_compilation or not isinstance(model, GraphModule):
+    ahead_of_time = inductor_state.aot_compilation is True  # when unset, some versions give a placeholder
+    if not settings or _local.groups or ahead_of_time or not isinstance(model, GraphModule):
         return wrapped(*args, **kwargs)
     # The caches ignore line numbers, and would serve the lines of an earlier version of the file.
     graphs = (module.graph for module in model.modules() if isinstance(module, GraphModule))
