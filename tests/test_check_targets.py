@@ -50,7 +50,13 @@ def agrees_with_plain_python(convert, dtypes, views):
 
 
 def test_numpy():
-    agrees_with_plain_python(np.asarray, ["i1", "u1", "i2", "u2", ">i4", "u4", "i8", "u8"], VIEWS)
+    agrees_with_plain_python(np.asarray, ["i1", "u1", "i2", "u2", ">i4", "u4", "i8", "u8", "Q"], VIEWS)
+
+
+def test_masked_entries_do_not_count():
+    check_targets(np.ma.array([9], mask=[1]), 3)
+    with pytest.raises(OutOfRangeError, match="target 7"):
+        check_targets(np.ma.array([1, 99, 7], mask=[0, 1, 0]), 3)
 
 
 def test_torch(device):

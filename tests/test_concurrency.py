@@ -3,6 +3,7 @@
 import multiprocessing
 import pickle
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -35,6 +36,24 @@ def test_scopes_open_and_close_while_eight_threads_train(device):
         finally:
             done.set()
     assert sum(future.result() for future in futures) > 24
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "fork"), reason="needs TorchScript")
+def test_scopes_close_while_torchs_own_threads_work():
+    unit = torch.jit.CompilationUnit("""
+def work(ids, table):
+    for _ in range(20):
+        table = torch.embedding(table, ids)
+    return table
+def start(ids, table):
+    return torch.jit._fork(work, ids, table)
+""")
+    ids, table = torch.tensor([1, 0]), torch.eye(2)
+    for _ in range(300):
+        with gpuguard.guard():
+            future = unit.start(ids, table)
+            time.sleep(0)
+        assert torch.equal(future.wait(), table)
 
 
 def test_threads_never_get_each_others_finding(device):

@@ -59,6 +59,14 @@ def test_a_folder_that_others_could_fill_is_passed_over(homeless, flaw):
     assert not site.root.is_dir() or not any(site.root.iterdir())
 
 
+def test_a_moved_temp_folder_leaves_room_for_sockets(site):
+    site.env |= {"HOME": site.make("a-long-name/" * 8), "TMPDIR": "/proc"}
+    site.mount("-t", "tmpfs", "tmpfs", "/var/tmp")
+    site.env["SCRATCH"] = "/var/tmp"
+    caches = site.install(after="from multiprocessing.connection import Listener; Listener().close()")
+    assert str(caches["temp"][1]) == f"/var/tmp/gpuguard-{os.geteuid()}/temp"
+
+
 def test_sixteen_ranks_that_start_at_once_agree(homeless):
     with ThreadPoolExecutor(16) as pool:
         answers = list(pool.map(lambda _: homeless.install(), range(16)))

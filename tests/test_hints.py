@@ -27,7 +27,8 @@ def bce(input, target):
 INPUTS = {
     "garbage": (labels(5, [0, 2**40]), labels(5, [0, 9000])),
     "binary mask": (labels(2, [0, 255]), labels(2, [0, 1, 255])),
-    "interpolated mask": (labels(2, [0, 131, 255]), labels(2, [0, 131, 140])),
+    "interpolated mask": (labels(2, [0, 131, 255]), labels(19, [0, 3, 19, 255])),
+    "void and more": (labels(19, [0, 33, 255]), labels(19, [0, 33, 34])),
     "void": (labels(19, [0, 7, 255]), labels(1, [0, 255])),
     "signs": (labels(2, [1, -1]), labels(2, [0, 1, -1])),
     "other marker": (labels(5, [1, -100], ", ignore_index=-1"), labels(5, [1, -7])),

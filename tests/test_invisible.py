@@ -200,3 +200,31 @@ def test_a_bad_value_is_still_refused(way, device):
     # TorchScript wraps every error in its own.
     with pytest.raises(RuntimeError if way == "script" else OutOfRangeError, match=r"got \w+ 77"):
         loss(torch.zeros(2, 3, device=device), torch.tensor([0, 77], device=device))
+
+
+@gpuguard.guard()
+def decorated(ids, table):
+    return torch.embedding(table, ids)
+
+
+def test_a_decorated_function_still_compiles():
+    inputs = torch.tensor([1]), torch.eye(2)
+    with caught_warnings():
+        forms = [torch.compile(decorated, fullgraph=True, backend="eager")]
+        forms += [torch.jit.script(decorated) for _ in in_this_torch(["script"])]
+    assert all(form(*inputs).tolist() == [[0, 1]] for form in forms)
+    with pytest.raises(OutOfRangeError):
+        decorated(torch.tensor([2]), torch.eye(2))
+
+
+@pytest.mark.skipif(not in_this_torch(["script"]), reason="needs TorchScript")
+def test_a_subclass_does_not_see_the_check_when_torchscript_calls(device):
+    class Closed(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *args, **kwargs):
+            return NotImplemented
+
+    unit = torch.jit.CompilationUnit("def lookup(table, ids):\n    return torch.embedding(table, ids)\n")
+    inputs = torch.eye(2, device=device).as_subclass(Closed), torch.tensor([1], device=device)
+    with gpuguard.guard():
+        assert unit.lookup(*inputs).tolist() == [[0, 1]]

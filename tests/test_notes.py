@@ -44,7 +44,9 @@ def test_a_hook_from_later_does_not_hide_the_note():
 
 
 def test_uninstall_keeps_a_hook_that_came_later():
+    name = sys.excepthook.__name__
     gpuguard.install()
+    assert sys.excepthook.__name__ == name
     sys.excepthook = threading.excepthook = print
     gpuguard.uninstall()
     assert sys.excepthook is threading.excepthook is print

@@ -8,6 +8,7 @@ import functools
 import importlib
 import inspect
 import os
+import sys
 import threading
 from collections.abc import Callable
 from types import ModuleType, TracebackType
@@ -159,8 +160,12 @@ class guard:
             raise TypeError(f"guard() cannot decorate {function!r}. Use `with gpuguard.guard():` inside it.")
 
         def call(*args: Any, **kwargs: Any) -> Any:
+            if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+                return function(*args, **kwargs)  # a scope cannot be part of a graph
             with self:
                 return function(*args, **kwargs)
+
+        call.__prepare_scriptable__ = lambda: function  # type: ignore[attr-defined]
 
         def generate(*args: Any, **kwargs: Any) -> Any:
             with self:

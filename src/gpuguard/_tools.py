@@ -51,6 +51,7 @@ def check_targets(targets: Any, num_classes: int, *, ignore_index: int | None = 
         _require_integers(not other, targets.dtype)
     elif numpy and isinstance(targets, numpy.ndarray | numpy.generic):
         _require_integers(targets.dtype.kind in "iu", targets.dtype)
+        targets = numpy.ma.filled(targets, 0) if hasattr(targets, "mask") else targets
         if not targets.size or (targets.min() >= 0 and int(targets.max()) <= high):
             return  # without importing torch
     elif (interface := getattr(targets, "__cuda_array_interface__", None)) is not None:

@@ -21,6 +21,7 @@ from .table import Cache
 
 SCRATCH_VARIABLES = ("SCRATCH", "PSCRATCH", "SLURM_TMPDIR", "LOCAL_SCRATCH", "PBS_JOBFS")
 _LAST_RESORTS = ("XDG_RUNTIME_DIR", "ProgramData", "PUBLIC")
+_LONGEST_TEMP = 68  # DataLoader workers put sockets there, whose whole path must fit in about 104 bytes
 _SPARE_NAMES = ("", "-1", "-2")  # in case another user has taken the first
 
 
@@ -67,14 +68,14 @@ def _is_safe(root: str, shared: bool) -> bool:
     return stat.S_ISDIR(found.st_mode) and found.st_uid == UID and not found.st_mode & 0o077
 
 
-def _find(cache: Cache, cache_dir: str | None, create: bool) -> str | None:
+def _find(cache: Cache, cache_dir: str | None, create: bool, longest: int = sys.maxsize) -> str | None:
     for root, shared in _roots(cache_dir):
         root = _ascii_spelling(root) if cache.needs_ascii else root
         path = os.path.normpath(os.path.join(root, cache.name, cache.subfolder()))
         with contextlib.suppress(OSError):
             if (cache.needs_ascii and not path.isascii()) or not _is_safe(root, shared):
                 continue
-            if table.problem_of(cache, path):
+            if len(os.fsencode(path)) > longest or table.problem_of(cache, path):
                 continue
             if create:
                 os.makedirs(root, 0o700, exist_ok=True)
@@ -87,6 +88,9 @@ def _find(cache: Cache, cache_dir: str | None, create: bool) -> str | None:
 
 
 def find(cache: Cache, cache_dir: str | None, *, create: bool) -> str | None:
-    # Inductor's default follows the temp folder, and loads libraries from there.
-    preferred = _find(cache._replace(needs_exec=True), cache_dir, create) if cache.name == "temp" else None
-    return preferred or _find(cache, cache_dir, create)
+    if cache.name == "temp" and not places.WINDOWS:
+        # Inductor's default follows the temp folder, and loads libraries from there.
+        for wanted in (cache._replace(needs_exec=True), cache):
+            if path := _find(wanted, cache_dir, create, _LONGEST_TEMP):
+                return path
+    return _find(cache, cache_dir, create)

@@ -23,6 +23,9 @@ class DeviceArray:
         self.dtype, self.strides = np.dtype(interface["typestr"]), interface.get("strides")
         # The interface's 1 and 2 are also the driver's handles for the two default streams.
         self.stream = interface.get("stream") or 0
+        if self.stream > 2 and type(array).__module__.startswith("cupy"):
+            with array.device:  # CuPy names the current device's stream, wherever the array lies
+                self.stream = array.__cuda_array_interface__["stream"]
         self.size = math.prod(self.shape)
 
     @property

@@ -250,6 +250,29 @@ ENTRIES = (
         "CUDA_LAUNCH_BLOCKING=1 was passed as an argument or a command, and is an environment variable.",
         "Use `gpuguard run --launch-blocking COMMAND`, which works in any shell.",
     ),
+    Entry(
+        "unknown fault",
+        "cuda error: unknown error|cudaerrorunknown|cuda_error_unknown",
+        "The driver failed and does not say why. That follows a GPU reset, a suspend or a driver update.",
+        _HARDWARE,
+        fatal=True,
+        late=True,
+    ),
+    # Launches that the driver refuses
+    Entry(
+        "launch too large",
+        "invalid configuration argument|too many resources requested for launch",
+        "A kernel was launched with an empty grid, or with more blocks, threads or registers than the GPU allows.",
+        "Look for an empty tensor or a huge dimension, such as a batch above 65,535, and split it.",
+    ),
+    Entry(
+        "refused call",
+        "cuda error: invalid argument|cudaerrorinvalidvalue|invalid resource handle|invalid device function",
+        "CUDA refused a call. Usual causes are a size beyond its limits, a stream or event of another device, and "
+        "an extension that was built for another GPU or CUDA.",
+        "Check the sizes and devices at that line, and rebuild your extensions.",
+        near=_CUDA,
+    ),
     # Contexts and graphs
     Entry(
         "no context on this thread",

@@ -48,6 +48,7 @@ class _Hook:
     """Annotates, then calls the hook that was there before. If buried under another, it stays and is inert."""
 
     def __init__(self, previous: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, previous, updated=())
         self.previous = previous
 
     def __call__(self, *args: Any) -> Any:

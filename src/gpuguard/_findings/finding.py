@@ -22,6 +22,7 @@ class Survey(NamedTuple):
     bad_count: int
     bad: tuple[float, float]
     good: tuple[float, float] | None
+    largest_below_255: float | None = None  # of the bad values
     counts_up_from: int | None = None  # set if the row runs start, start + 1, ... to the first bad value
 
 

@@ -49,6 +49,12 @@ def _is_position_table(found: Finding) -> bool:
     return name == "wpe" or "position" in name or "pos" in name.split("_")
 
 
+def _beside_255(found: Finding) -> float:
+    """The largest other bad value, if they are all positive and end at 255. Else 0."""
+    ends_at_255 = found.bad[0] > 0 and found.bad[1] == 255
+    return (ends_at_255 and found.survey and found.survey.largest_below_255) or 0
+
+
 def _is_lone_outlier(found: Finding) -> bool:
     alone = found.survey is not None and found.survey.bad_count == 1 and found.good is not None
     return alone and found.value >= 3 * found.size
@@ -72,9 +78,16 @@ HINTS = (
     Hint(
         "interpolated mask",
         _LABELS,
-        lambda f: len(f.shape) >= 2 and f.size < 128 and 0 < f.bad[0] < f.bad[1] == 255,
+        lambda f: len(f.shape) >= 2 and f.size < 128 and _beside_255(f) >= min(128, 2 * f.size + 16),
         "Values between the labels and 255 suggest a mask that was resized with interpolation, or "
         "saved as JPEG. Resize with mode='nearest', then map its values to class numbers.",
+    ),
+    Hint(
+        "void and more",
+        _LABELS,
+        _beside_255,
+        "255 usually marks unlabelled pixels, but other labels are out of range too. Check the number of "
+        "classes, and how the mask's values are mapped to them.",
     ),
     Hint(
         "void",

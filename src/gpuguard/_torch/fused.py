@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from ctypes import c_void_p
 from typing import Any, Literal
 
 import torch
@@ -82,5 +83,8 @@ def withdraw(device: int) -> None:
     with contextlib.suppress(RuntimeError), recorded.paused():
         if launcher and not is_capturing(device):
             with driver.inside(launcher.context):
-                driver.call("cuCtxSynchronize")  # fails if an assert did come
-                launcher.mailboxes[True].clear(raw_stream(device))
+                stream, mailbox = raw_stream(device), launcher.mailboxes[True]
+                driver.call("cuStreamSynchronize", c_void_p(stream))
+                if mailbox.read():
+                    driver.call("cuCtxSynchronize")  # fails if it is another stream's, whose assert did come
+                    mailbox.clear(stream)

@@ -9,7 +9,10 @@ import ctypes
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
+
+from torch.overrides import has_torch_function
 
 from .. import _state
 from .._errors import OutOfRangeError
@@ -20,6 +23,7 @@ from . import callsite, check, operators
 from .check import Caller
 from .operators import Operator
 from .private import (
+    DisableTorchFunction,
     DispatchKey,
     backward_id,
     dispatch_library,
@@ -49,8 +53,13 @@ class _Thread:
 
 
 class _Local(threading.local):
+    native_thread_seen = False
+
     def __init__(self) -> None:
         self.thread = _Thread()  # plain attributes are quicker than thread-local ones
+        # Autograd's threads work only while a Python thread waits for them.
+        if callsite.frames()[0] is None and backward_id() == -1:
+            _Local.native_thread_seen = True
 
 
 _local = _Local()
@@ -73,6 +82,9 @@ def _call_of(name: str) -> tuple[str, int, int]:
 def _before_accelerator(
     callers: Sequence[Caller], route: str, thread: _Thread, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> OutOfRangeError | None:
+    if has_torch_function(args):  # reached from TorchScript or C++, past a subclass or a mode that must not see us
+        with DisableTorchFunction():
+            return _before_accelerator(callers, route, thread, args, kwargs)
     for caller in callers:
         if thread.covered:
             covered, thread.covered = thread.covered, None
@@ -89,11 +101,18 @@ def _before_accelerator(
     return None
 
 
+def _before_cpu(caller: Caller, args: Sequence[Any], kwargs: Mapping[str, Any]) -> OutOfRangeError | None:
+    with DisableTorchFunction():
+        return check.with_torch(caller.rule.read(args, kwargs, before_cpu=True), caller, args)
+
+
 def _after_cpu(
     callers: Sequence[Caller], refusal: Exception, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> OutOfRangeError | None:
     for caller in callers:
-        if finding := check.diagnose(caller.rule.read(args, kwargs), caller, args):
+        with DisableTorchFunction():
+            finding = check.diagnose(caller.rule.read(args, kwargs), caller, args)
+        if finding:
             # Only where torch raised one: an IndexError silently ends `for sample in dataset`.
             return message.to_error(finding, None, index_error=isinstance(refusal, IndexError))
     return None
@@ -130,7 +149,7 @@ class _Hook:
                 if route is not _CPU:
                     error = _before_accelerator(callers, route, thread, args, kwargs)
                 elif callers[0].rule.before_cpu:
-                    error = check.with_torch(callers[0].rule.read(args, kwargs, before_cpu=True), callers[0], args)
+                    error = _before_cpu(callers[0], args, kwargs)
                 else:
                     error = None
                 if error is not None:
@@ -169,11 +188,14 @@ def _switch(wanted: Mapping[str, Operator]) -> None:
 
 
 def _alone() -> bool:
-    others = sys._current_frames().keys() - {
-        threading.get_ident(),
-        recorded.watcher and recorded.watcher.ident,
-    }
-    return not others and not _local.thread.inside and backward_id() == -1
+    """Whether no other thread can be on its way into a kernel. Only Linux can say so of native threads."""
+    others = sys._current_frames().keys() - {threading.get_ident(), recorded.watcher and recorded.watcher.ident}
+    if others or _local.thread.inside or backward_id() != -1 or _Local.native_thread_seen:
+        return False
+    try:  # torch's inter-op threads are named pt_thread_pool or PTThreadPool
+        return not any(b"pool" in (task / "comm").read_bytes().lower() for task in Path("/proc/self/task").iterdir())
+    except OSError:
+        return False
 
 
 def start(settings: Settings) -> None:

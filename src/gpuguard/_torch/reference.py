@@ -91,7 +91,7 @@ def examine(operand: Operand) -> tuple[Any, tuple[int, ...], Survey] | None:
     """The first bad value, its position and a survey of the tensor, or None if all is well."""
     tensor = operand[1].detach()
     with _waits_allowed(tensor):
-        first, seen, count, bad, good = 0, 0, 0, None, None
+        first, seen, count, bad, good, below = 0, 0, 0, None, None, None
         for piece in _pieces(tensor):
             values = _widened(piece).reshape(-1)
             is_bad = _is_bad(values, operand)
@@ -100,6 +100,7 @@ def examine(operand: Operand) -> tuple[Any, tuple[int, ...], Survey] | None:
                 first = seen + int(is_bad.byte().argmax())
             seen, count = seen + values.numel(), count + found.numel()
             bad, good = _extremes(bad, found), _extremes(good, values[_in_range(values, operand)])
+            below = _extremes(below, found[found < 255])
         if bad is None:
             return None
 
@@ -108,5 +109,5 @@ def examine(operand: Operand) -> tuple[Any, tuple[int, ...], Survey] | None:
             first, index = divmod(first, size)
             position = (index, *position)
         value = tensor[position].item()
-        survey = Survey(count, bad, good, _counts_up_from(tensor, position))
+        survey = Survey(count, bad, good, below and below[1], _counts_up_from(tensor, position))
     return int(value) if isinstance(value, bool) else value, position, survey

@@ -13,10 +13,11 @@ _CALLER = check.Caller("check_targets", Rule("losses", "", lambda: (), asserts=F
 
 
 def _as_tensor(array: Any) -> torch.Tensor:
-    """torch takes neither negative strides, nor a foreign byte order, nor read-only memory."""
+    """torch takes neither negative strides, nor a foreign byte order, nor read-only memory, nor ulonglong."""
     import numpy as np
 
-    array = np.require(array, array.dtype.newbyteorder("="), ["A", "W"])
+    dtype = np.dtype(array.dtype.name)
+    array = np.require(array, dtype, ["A", "W"]).view(dtype)
     odd = any(stride < 0 or stride % array.itemsize for stride in array.strides)
     return torch.from_numpy(array.copy() if odd else array)
 
