@@ -4,7 +4,7 @@ import sys
 
 import pytest
 from helpers import needs
-from sites import NO_ACCOUNT, PROGRAM
+from sites import NO_ACCOUNT, STEPS
 
 from gpuguard._caches import places
 
@@ -111,9 +111,8 @@ def test_it_fails_on_stock_works_with_gpuguard_and_stays_warm(site, breakage):
 def test_a_cache_still_moves_after_its_library_is_imported(site):
     site.make("home/.cupy/kernel_cache")
     site.remount(site.home, "ro")
-    program = f"import sys; sys.path.insert(0, {str(PROGRAM.parent)!r}); from use_caches import *"
     rounds = f"print([outcome(step) == 'ok' for step in {IN_HOME}])"
-    done = site.run("-c", "\n".join([program, rounds, "install()", rounds]))
+    done = site.run("-c", "\n".join([STEPS, rounds, "install()", rounds]))
     assert done.stdout.splitlines() == [str([False] * 3), str([True] * 3)]
 
 

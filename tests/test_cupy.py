@@ -10,13 +10,12 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT, needs, require, run, script
-from sites import PROGRAM
+from sites import STEPS
 
 from gpuguard import _cupy
 
 pytestmark = needs("cupy")
 windows = pytest.mark.skipif(os.name != "nt", reason="runs on Windows, or with tools/wine.py")
-STEPS = f"import sys; sys.path.insert(0, {str(PROGRAM.parent)!r}); from use_caches import *\n"
 
 
 @pytest.fixture(scope="module")

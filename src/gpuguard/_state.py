@@ -36,6 +36,11 @@ class CacheStatus:
     reason: str
 
 
+def torch_has_started_cuda() -> bool:
+    """Imports no torch."""
+    return bool(getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)())
+
+
 def warn_once(message: str) -> None:
     """Warn at the user's line. This never raises, because a guard must not kill the job."""
     if message in _warned:

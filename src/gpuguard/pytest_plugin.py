@@ -7,7 +7,6 @@ and it keeps to the old style of hook wrapper, which every pytest knows.
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -67,7 +66,7 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 
 def _fault() -> BaseException | None:
     """The error that has killed a CUDA context, if one has. It waits, so that the right test is blamed."""
-    if not getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)():
+    if not _state.torch_has_started_cuda():
         return None
     from ._torch import devices
 

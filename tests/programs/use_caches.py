@@ -68,10 +68,6 @@ def torch_kernels():
     assert optional_string[4] & 0xFF, "torch has no kernel cache"
 
 
-def import_cupy():
-    import cupy  # noqa: F401
-
-
 def cupy(source='extern "C" __global__ void fill(int* x) { *x = 1; }'):
     """NVRTC and the disk cache are real. Only loading the result needs a GPU."""
     from cupy.cuda import compiler

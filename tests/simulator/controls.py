@@ -38,11 +38,6 @@ def current_context():
     return None if device < 0 else device
 
 
-def sticky_error():
-    """The error that has killed the context, or 0. A fault counts only once it has surfaced."""
-    return lib.simulator_sticky()
-
-
 def inject_fault(code=719):
     """Act as if a running kernel had faulted: the next wait fails, and so does all that follows."""
     lib.simulator_fault(code, b"")

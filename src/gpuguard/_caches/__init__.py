@@ -69,7 +69,7 @@ def _repair(cache: Cache, cache_dir: str | None) -> CacheStatus:
     before = _statuses.get(cache.name, _UNCHECKED)
     if before.state == "redirected" and not cache.variable:
         return before
-    if cache.off and table.is_switched_off(cache) and not cache.made_at_import:
+    if cache.off and table.needs_no_folder(cache):
         return before if before.state == "off" else CacheStatus("off", None, "=".join(cache.off))
     _tidy_variable(cache)
     found = table.examine(cache)

@@ -58,10 +58,6 @@ def name_the_user() -> None:
         _state.log.info("This uid has no account, so LOGNAME is now %s", os.environ["LOGNAME"])
 
 
-def torch_has_started_cuda() -> bool:
-    return bool(getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)())
-
-
 def driver_has_started() -> bool:
     from .._cuda import driver
 

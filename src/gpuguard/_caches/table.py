@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
+from .. import _state
 from . import moves, places, probe
 from .places import WINDOWS, installed
 
@@ -46,7 +47,7 @@ CACHES = (
         _with_torch,
         places.torch_kernels,
         needs_ascii=WINDOWS,
-        too_late=moves.torch_has_started_cuda,
+        too_late=_state.torch_has_started_cuda,
         off=("USE_PYTORCH_KERNEL_CACHE", "0"),
     ),
     Cache(
@@ -123,6 +124,10 @@ def tidy(value: str) -> str:
 
 def is_switched_off(cache: Cache) -> bool:
     return cache.off is not None and os.environ.get(cache.off[0]) == cache.off[1]
+
+
+def needs_no_folder(cache: Cache) -> bool:
+    return is_switched_off(cache) and not cache.made_at_import
 
 
 def problem_of(cache: Cache, folder: str) -> str | None:

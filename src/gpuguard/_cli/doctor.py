@@ -4,11 +4,9 @@ import argparse
 import contextlib
 import json
 import os
-import platform
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +45,7 @@ def _cache(cache: Cache, cache_dir: str | None) -> dict[str, Any]:
     row |= {"state": "unused", "damaged": []}
     if not cache.in_use():
         return row
-    if table.is_switched_off(cache) and not cache.made_at_import:
+    if table.needs_no_folder(cache):
         return row | {"state": "off"}
     found = table.examine(cache)
     row |= {"state": "ok", "path": found.path, "file_system": found.path and machine.file_system(found.path)}
@@ -87,8 +85,7 @@ def _problems(report: dict[str, Any]) -> Iterator[str]:
 def _report(cache_dir: str | None) -> dict[str, Any]:
     driver = machine.driver_facts()
     report: dict[str, Any] = {
-        "gpuguard": version("gpuguard"),
-        "python": f"{platform.python_version()} on {platform.system()}",
+        **machine.own_versions(),
         "torch": machine.torch_facts(),
         "cupy": machine.cupy_distributions(),
         "watchdog": {"devices": driver.pop("watched", None), "tdr": watchdog.tdr_settings()},

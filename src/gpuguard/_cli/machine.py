@@ -1,4 +1,4 @@
-"""What `doctor` learns of torch, CuPy and the driver.
+"""What `doctor` and `selftest` learn of torch, CuPy and the driver.
 
 torch and the driver are asked in child processes: either may crash or hang, and neither may write a cache.
 """
@@ -7,6 +7,7 @@ import ctypes
 import importlib.metadata
 import json
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -52,6 +53,11 @@ def _driver() -> dict[str, Any]:
         if error.code not in (34, 100):  # a stub library, or no GPU
             found["error"] = str(error)
     return found
+
+
+def own_versions() -> dict[str, str]:
+    python = f"{platform.python_version()} on {platform.system()}"
+    return {"gpuguard": importlib.metadata.version("gpuguard"), "python": python}
 
 
 def torch_facts() -> dict[str, Any]:

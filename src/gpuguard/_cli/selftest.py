@@ -5,11 +5,9 @@ import hashlib
 import json
 import multiprocessing
 import os
-import platform
 import sys
 import time
 from collections.abc import Sequence
-from importlib.metadata import version
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -61,8 +59,7 @@ def _run(name: str, device: int) -> dict[str, Any]:
 def _report() -> dict[str, Any]:
     driver = machine.driver_facts()
     report: dict[str, Any] = {
-        "gpuguard": version("gpuguard"),
-        "python": f"{platform.python_version()} on {platform.system()}",
+        **machine.own_versions(),
         "torch": None,
         "driver": driver.get("cuda"),
         "gpus": driver.get("gpus", []),

@@ -33,8 +33,10 @@ def _match_error(error: BaseException) -> Match | None:
         if isinstance(error, BaseExceptionGroup):
             pending += error.exceptions
         # An unrelated error inside an `except` block is not explained by the one that was caught.
-        if earlier := error.__cause__ or (error.__context__ if _scan(texts[0]) else None):
-            pending.append(earlier)
+        if error.__cause__:
+            pending.append(error.__cause__)
+        elif error.__context__ and _scan(texts[0]):
+            pending.append(error.__context__)
     return _scan("\n".join(texts))
 
 

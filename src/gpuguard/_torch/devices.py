@@ -30,8 +30,7 @@ def bind_context(device: Any) -> None:
 
 
 def synchronize_used() -> None:
-    """Raise any fault that is on its way. Creates no context."""
-    if torch.cuda.is_initialized():
-        for device in range(torch.cuda.device_count()):
-            if private.has_primary_context(device) and not is_capturing(device):
-                torch.cuda.synchronize(device)
+    """Raise any fault that is on its way. CUDA must have started. Creates no context."""
+    for device in range(torch.cuda.device_count()):
+        if private.has_primary_context(device) and not is_capturing(device):
+            torch.cuda.synchronize(device)
