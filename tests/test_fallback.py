@@ -84,6 +84,7 @@ def test_children_inherit_it_and_home_stays(homeless):
 def test_each_redirect_is_one_log_line_and_no_warning(homeless):
     caches = homeless.install(before=PRINT, after="gpuguard.install(mode='record')")
     moved = [name for name, (state, _) in caches.items() if state == "redirected"]
+    assert "cupy" in moved
     assert [line.split()[3] for line in homeless.stderr.splitlines()] == moved
 
 
@@ -144,6 +145,7 @@ def test_the_probes_cost_does_not_grow_with_the_cache(site):
     for size in (200, 5000):
         for number in range(size):
             (folder / f"{number}.cubin").touch()
-        site.install(before=counter, after="sys.setprofile(None); print(len(calls), file=sys.stderr)")
+        caches = site.install(before=counter, after="sys.setprofile(None); print(len(calls), file=sys.stderr)")
+        assert caches["cupy"] == ("ok", folder)
         counts.append(int(site.stderr))
     assert counts[1] < 1.05 * counts[0]

@@ -221,4 +221,5 @@ def test_memory_is_flat_when_shapes_vary(mode):
             F.embedding(ids[:length], table)
         ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/gpuguard/*")])
         sizes.append(sum(trace.size for trace in ours.traces))
+    assert gpuguard.status().guards["kernel"].state == "active"
     assert sizes[1] - sizes[0] < 10_000
