@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuguard import explain
-from gpuguard._explain import scan, words
+from gpuguard._explain import reading, scan, words
 from gpuguard._explain.catalogue import ENTRIES
 
 ASSERT = "RuntimeError: CUDA error: device-side assert triggered"
@@ -118,6 +118,20 @@ def test_a_cause_is_followed_but_an_unrelated_context_is_not():
     wrapper.__cause__.__cause__ = wrapper
     assert explain(wrapper).fatal
     assert explain(unrelated) is None
+
+
+def test_a_cuda_error_is_explained_by_the_one_it_interrupted():
+    later = RuntimeError("CUDA error: unspecified launch failure")
+    alone, earlier = explain(later), RuntimeError(ASSERT)
+    later.__context__ = earlier
+    assert explain(later) == explain(earlier) != alone
+
+
+def test_an_error_with_no_context_is_scanned_once(monkeypatch):
+    scans = []
+    monkeypatch.setattr(reading, "first_failure", lambda parts: scans.append(parts) or scan.first_failure(parts))
+    assert explain(RuntimeError(ASSERT)).fatal
+    assert len(scans) == 1
 
 
 def test_a_wrong_argument_gets_a_clear_error():

@@ -122,6 +122,21 @@ def test_a_call_that_torch_refuses_leaves_no_finding_behind():
     assert "target 77" in late_note(steps, mode="record")
 
 
+@pytest.mark.simulator
+def test_a_call_that_torch_refuses_does_not_wait_for_other_streams():
+    inputs, weight, side = batch(), torch.ones(3, device="cuda"), torch.cuda.Stream()
+    gpuguard.install(mode="record")
+    F.cross_entropy(*inputs)
+    copy = torch.zeros(3).pin_memory()
+    with torch.cuda.stream(side):
+        copy.copy_(weight, non_blocking=True)  # lands when something waits for this stream
+    with pytest.raises((RuntimeError, ValueError), match="weight"):
+        F.cross_entropy(*inputs, weight=weight)
+    assert not copy.any()
+    side.synchronize()
+    assert copy.all()
+
+
 def test_without_the_kernel_it_is_strict_and_says_so():
     gpuguard.install(mode="record", kernel="torch")
     with pytest.raises(OutOfRangeError):
