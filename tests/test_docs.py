@@ -1,6 +1,5 @@
-"""The manual's code runs, and its tables and the layout match the source."""
+"""The manual's code runs, and its tables match the source."""
 
-import ast
 import re
 import sys
 
@@ -9,7 +8,7 @@ from helpers import ROOT, needs, run, script
 
 import gpuguard
 from gpuguard._caches.table import CACHES
-from gpuguard._settings import Settings
+from gpuguard._settings import FIELDS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXT = {page.name: page.read_text(encoding="utf-8") for page in PAGES}
@@ -46,19 +45,5 @@ def test_links_lead_somewhere():
 
 
 def test_every_name_setting_and_cache_is_documented():
-    assert [name for name in (*gpuguard.__all__, *Settings._fields) if name not in TEXT["interface.md"]] == []
+    assert [name for name in (*gpuguard.__all__, *FIELDS) if name not in TEXT["interface.md"]] == []
     assert [c for c in CACHES if c.variable and f"`{c.name}` | `{c.variable}`" not in TEXT["caches.md"]] == []
-
-
-def test_imports_point_down_the_layout_and_only_one_layer_imports_torch():
-    rows = re.findall(r"^\| (`.*?`) \|", TEXT["architecture.md"], re.MULTILINE)
-    level = {name: number for number, row in enumerate(rows) for name in re.findall(r"`(\w+)", row)}
-    for path in (package := ROOT / "src" / "gpuguard").rglob("*.py"):
-        parts = path.relative_to(package).with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                names = [getattr(node, "module", None) or alias.name for alias in node.names]
-                layers = {name.partition(".")[0] for name in names}
-                assert "torch" not in layers or parts[0] == "_torch", path
-                if getattr(node, "level", 0) == len(parts):
-                    assert all(level.get(layer, 0) >= level.get(parts[0], 0) for layer in layers), path

@@ -5,10 +5,10 @@ from helpers import needs
 
 PRELUDE = """
 import sys, pytest, gpuguard
-from gpuguard import _state
+from gpuguard._session import session
 def settings(*names):
-    return _state.settings and tuple(getattr(_state.settings, name) for name in names)
-ALL = ("losses", "embeddings", "sampling", "indexing")
+    return session.settings and tuple(getattr(session.settings, name) for name in names)
+ALL = ("losses", "embeddings", "sampling", "gather", "indexing")
 """
 
 

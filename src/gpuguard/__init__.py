@@ -6,9 +6,9 @@
 PYTEST_DONT_REWRITE: pytest warns about a plugin's package that was imported before it started.
 """
 
+from ._api import guard, install, status, uninstall
 from ._errors import GuardWarning, OutOfRangeError
 from ._explain import Explanation, explain
-from ._scopes import guard, install, status, uninstall
 from ._status import Status
 from ._tools import bind_context, check_targets
 

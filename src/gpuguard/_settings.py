@@ -1,42 +1,22 @@
 """The settings: their defaults, their variables, and what counts as a valid value."""
 
+import contextlib
+import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple, TypedDict
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Self, SupportsIndex, TypedDict, TypeVar, get_args
 
-CHECKS = ("losses", "embeddings", "sampling", "indexing")
+Value = TypeVar("Value")
+ModeName = Literal["strict", "record", "deferred"]
+
+GROUPS = ("losses", "embeddings", "sampling", "gather", "indexing")
 CACHES = ("torch_kernels", "inductor", "triton", "torch_extensions", "cupy", "cuda_driver", "temp")
 
 _WORDS = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
 }
-
-
-class Settings(NamedTuple):
-    checks: tuple[str, ...] = ("losses", "embeddings")
-    mode: str = "strict"
-    compiled: bool = False
-    kernel: str = "fused"
-    caches: tuple[str, ...] = CACHES
-    cache_dir: str | None = None
-    context: bool = True
-    explain: bool = True
-    launch_blocking: bool = False
-
-
-class Arguments(TypedDict, total=False):
-    """The settings as users may spell them."""
-
-    checks: str | Iterable[str]
-    mode: Literal["strict", "record"]
-    compiled: bool
-    kernel: Literal["fused", "torch"]
-    caches: bool | str | Iterable[str]
-    cache_dir: str | os.PathLike[str] | None
-    context: bool
-    explain: bool
-    launch_blocking: bool
 
 
 class _Invalid(Exception):
@@ -87,42 +67,97 @@ def _folder(value: object) -> str | None:
     return os.path.abspath(expanded)
 
 
-_PARSERS: dict[str, Callable[[object], Any]] = {
-    "checks": _some_of(*CHECKS),
-    "mode": _one_of("strict", "record"),
-    "compiled": _switch,
-    "kernel": _one_of("fused", "torch"),
-    "caches": _some_of(*CACHES),
-    "cache_dir": _folder,
-    "context": _switch,
-    "explain": _switch,
-    "launch_blocking": _switch,
-}
+def _count(value: object) -> int:
+    if isinstance(value, str) and value.strip().isdecimal():
+        return int(value)
+    with contextlib.suppress(TypeError):
+        if isinstance(value, SupportsIndex) and not isinstance(value, bool) and operator.index(value) >= 0:
+            return operator.index(value)
+    raise _Invalid("a whole number, 0 or more")
+
+
+def _setting(default: Value, parse: Callable[[object], Value], help: str, metavar: str | None = None) -> Value:
+    """`help` and `metavar` are for `gpuguard run`."""
+    return field(default=default, metadata={"parse": parse, "help": help, "metavar": metavar})
+
+
+def _names(default: tuple[str, ...], choices: tuple[str, ...], help: str) -> tuple[str, ...]:
+    return _setting(default, _some_of(*choices), f"{help}: all, none, or some of {', '.join(choices)}", "NAMES")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field is also an argument of `install`, a variable, and an option of `gpuguard run`."""
+
+    checks: tuple[str, ...] = _names(("losses", "embeddings"), GROUPS, "what to check")
+    watch: tuple[str, ...] = _names(("sampling", "gather"), GROUPS, "what else to check, at the least cost")
+    mode: str = _setting("strict", _one_of(*get_args(ModeName)), ", ".join(get_args(ModeName)))
+    tolerate: int = _setting(0, _count, "how many loss calls may have their bad targets ignored", "N")
+    samples: bool = _setting(True, _switch, "trace a bad value to its sample in the dataset")
+    compiled: bool = _setting(False, _switch, "also check inside torch.compile")
+    kernel: str = _setting("fused", _one_of("fused", "torch"), "fused or torch")
+    caches: tuple[str, ...] = _names(CACHES, CACHES, "the caches to repair")
+    cache_dir: str | None = _setting(None, _folder, "first choice for a cache that has to move", "FOLDER")
+    context: bool = _setting(True, _switch, "bind the CUDA context on autograd's thread")
+    explain: bool = _setting(True, _switch, "add a note to CUDA errors")
+    launch_blocking: bool = _setting(False, _switch, "set CUDA_LAUNCH_BLOCKING=1")
+
+    @classmethod
+    def of(cls, chosen: Mapping[str, Any]) -> Self:
+        """From the settings that someone chose, in their normal form."""
+        # Whoever names the checks has said what to check.
+        settings = cls(**{"watch": (), **chosen} if "checks" in chosen else chosen)
+        if settings.tolerate and settings.mode == "record":
+            raise ValueError(
+                f"gpuguard: tolerate={settings.tolerate} cannot work with mode='record', which replaces no "
+                "value. Use mode='deferred', which does not wait either."
+            )
+        return settings
+
+
+FIELDS = {each.name: each for each in fields(Settings)}
+
+
+class Arguments(TypedDict, total=False):
+    """The settings as users may spell them, for type checkers."""
+
+    checks: str | Iterable[str]
+    watch: str | Iterable[str]
+    mode: ModeName
+    tolerate: int
+    samples: bool
+    compiled: bool
+    kernel: Literal["fused", "torch"]
+    caches: bool | str | Iterable[str]
+    cache_dir: str | os.PathLike[str] | None
+    context: bool
+    explain: bool
+    launch_blocking: bool
 
 
 def variable(name: str) -> str:
     return f"GPUGUARD_{name.upper()}"
 
 
-def _parse(parser: Callable[[object], Any], label: str, value: object) -> Any:
+def _parse(parser: Callable[[object], Any], spelling: str, value: object) -> Any:
     try:
         return parser(value)
     except _Invalid as valid:
-        raise ValueError(f"gpuguard: {label}={value!r} is not valid. Use {valid}.") from None
+        raise ValueError(f"gpuguard: {spelling}={value!r} is not valid. Use {valid}.") from None
 
 
 def from_arguments(arguments: Mapping[str, object]) -> dict[str, Any]:
     """The given settings in their normal form. Text is read as it would be in a variable."""
     for name in arguments:
-        if name not in _PARSERS:
-            raise ValueError(f"gpuguard has no setting {name!r}. The settings are {', '.join(_PARSERS)}.")
-    return {name: _parse(_PARSERS[name], name, value) for name, value in arguments.items()}
+        if name not in FIELDS:
+            raise ValueError(f"gpuguard has no setting {name!r}. The settings are {', '.join(FIELDS)}.")
+    return {name: _parse(FIELDS[name].metadata["parse"], name, value) for name, value in arguments.items()}
 
 
-def from_variables(names: Iterable[str] = Settings._fields) -> dict[str, Any]:
+def from_variables(names: Iterable[str] = FIELDS) -> dict[str, Any]:
     """Those of the named settings whose variables are set and not empty."""
-    texts = {name: os.environ.get(variable(name), "") for name in names}
-    return {name: _parse(_PARSERS[name], variable(name), text) for name, text in texts.items() if text.strip()}
+    texts = {name: text for name in names if (text := os.environ.get(variable(name), "")).strip()}
+    return {name: _parse(FIELDS[name].metadata["parse"], variable(name), text) for name, text in texts.items()}
 
 
 def disabled() -> bool:

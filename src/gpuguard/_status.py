@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ._state import CacheStatus, GuardStatus
+from ._guard import CacheStatus, GuardStatus
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

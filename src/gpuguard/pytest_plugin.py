@@ -12,8 +12,9 @@ from typing import Any
 
 import pytest
 
-from . import _state, explain, guard
-from ._explain import hooks
+from . import explain, guard
+from ._imports import torch_has_started_cuda
+from ._session import session
 
 __all__ = ["gpuguard_checks"]
 
@@ -66,7 +67,7 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 
 def _fault() -> BaseException | None:
     """The error that has killed a CUDA context, if one has. It waits, so that the right test is blamed."""
-    if not _state.torch_has_started_cuda():
+    if not torch_has_started_cuda():
         return None
     from ._torch import devices
 
@@ -88,7 +89,7 @@ class _Blame:
 
     @pytest.hookimpl(specname="pytest_runtest_makereport")
     def pytest_before_report(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
-        if _state.settings:
+        if session.settings:
             self.watching = item.nodeid
         if self.watching != item.nodeid:
             self.unwatched = item.nodeid if call.when == "call" else self.unwatched
@@ -101,10 +102,10 @@ class _Blame:
                 blame = f"The CUDA context was probably killed earlier, by {self.culprit}."
             if call.excinfo is None or not isinstance(call.excinfo.value, Exception):
                 call.excinfo = pytest.ExceptionInfo.from_exc_info((type(fault), fault, fault.__traceback__))  # type: ignore[arg-type]
-            hooks.annotate(call.excinfo.value)
+            session.annotate(call.excinfo.value)
             call.excinfo.value.add_note(f"{blame} Later tests that need it are skipped.")
         elif call.excinfo:
-            hooks.annotate(call.excinfo.value)
+            session.annotate(call.excinfo.value)
         self.unwatched = None
 
     @pytest.hookimpl(specname="pytest_runtest_makereport", hookwrapper=True, tryfirst=True)

@@ -14,19 +14,6 @@ from .. import _settings
 _BOOT = os.path.join(os.path.dirname(__file__), "boot")
 _CANNOT_EXECUTE, _NOT_FOUND = 126, 127  # as shells have it
 
-_SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "checks": {"metavar": "GROUPS", "help": f"all, none, or some of {','.join(_settings.CHECKS)}"},
-    "mode": {"help": "strict or record"},
-    "compiled": {**_SWITCH, "help": "also check inside torch.compile"},
-    "kernel": {"help": "fused or torch"},
-    "caches": {"metavar": "NAMES", "help": f"all, none, or some of {', '.join(_settings.CACHES)}"},
-    "cache_dir": {"metavar": "FOLDER", "help": "first choice for a cache that has to move"},
-    "context": {**_SWITCH, "help": "bind the CUDA context on autograd's thread"},
-    "explain": {**_SWITCH, "help": "add a note to CUDA errors"},
-    "launch_blocking": {**_SWITCH, "help": "set CUDA_LAUNCH_BLOCKING=1"},
-}
-
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
@@ -35,8 +22,11 @@ def _parser() -> argparse.ArgumentParser:
         description="Guard a command and all its Python children. Each option is a setting of install().",
         allow_abbrev=False,
     )
-    for name, details in _OPTIONS.items():
-        parser.add_argument("--" + name.replace("_", "-"), **details)
+    for name, setting in _settings.FIELDS.items():
+        form: dict[str, Any] = {"metavar": setting.metadata["metavar"]}
+        if setting.type is bool:
+            form = {"action": argparse.BooleanOptionalAction}
+        parser.add_argument("--" + name.replace("_", "-"), help=setting.metadata["help"], **form)
     parser.add_argument("command", nargs=argparse.REMAINDER, help="a program or a .py file, with its arguments")
     return parser
 
@@ -65,8 +55,8 @@ def main(arguments: Sequence[str]) -> int:
         parser.error("name a command, as in: gpuguard run python train.py")
     try:
         given = _settings.from_arguments({name: value for name, value in options.items() if value is not None})
-        _settings.from_variables(options.keys() - given.keys())  # fail here, not in every child
-        _settings.disabled()
+        if not _settings.disabled():  # a bad variable fails here, not in every child
+            _settings.Settings.of(_settings.from_variables(options.keys() - given.keys()) | given)
     except ValueError as error:
         parser.error(str(error).removeprefix("gpuguard: "))
 

@@ -12,7 +12,8 @@ from typing import Any
 import wrapt
 
 from .. import _state
-from .._findings import recorded
+from .._checks import recorded
+from .._guard import Guard
 from .._settings import Settings
 from .._state import GuardStatus
 from . import MARK
@@ -102,3 +103,10 @@ def status() -> GuardStatus:
     if _state.settings and _state.settings.explain:
         return GuardStatus("active", "CUDA errors that get through are given a note")
     return GuardStatus("off", "explain=False")
+
+
+class ExplainGuard(Guard):
+    start, stop, status, annotate = map(staticmethod, (start, stop, status, annotate))
+
+    def __init__(self, session: Any) -> None:
+        self._session = session

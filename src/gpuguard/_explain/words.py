@@ -1,15 +1,34 @@
 """Completes a catalogue entry with what is known of this process. Nothing here waits for the GPU."""
 
+import os
 import sys
 
 from .. import _state
-from .._cuda import watchdog
-from .._settings import CHECKS
-from . import Explanation, blocking
+from .._cuda import blocking, watchdog
+from .._settings import GROUPS
+from . import Explanation
 from .catalogue import ASSERTION_LINE, ASSERTIONS, Rank
 from .scan import Match
 
 _ALL_CHECKS = 'gpuguard.install(checks="all"), or GPUGUARD_CHECKS=all'
+
+
+def _is_blocking() -> bool:
+    return os.environ.get(blocking.VARIABLE) == "1"
+
+
+def _mistakes() -> list[str]:
+    """Attempts to set the variable that have no effect."""
+    name = blocking.VARIABLE
+    attempts = {
+        "a Python variable": hasattr(sys.modules.get("__main__"), name),
+        "an argument of the program": any(argument.startswith(name) for argument in sys.argv[1:]),
+    }
+    return [
+        f"{name} is {what} here, which has no effect: it must be an environment variable."
+        for what, tried in attempts.items()
+        if tried and not _is_blocking()
+    ]
 
 
 def _checks(in_this_process: bool, group: str | None) -> str:
@@ -20,7 +39,7 @@ def _checks(in_this_process: bool, group: str | None) -> str:
     sentences = []
     if "checks" in _state.failures:
         sentences.append("gpuguard's checks could not start: gpuguard.status() says why.")
-    if off := [name for name in CHECKS if name not in settings.checks]:
+    if off := [name for name in GROUPS if name not in (*settings.checks, "gather")]:
         sentences.append(f"These checks were off: {', '.join(off)}. Turn them on with {_ALL_CHECKS}.")
     if not settings.compiled and "torch._inductor.compile_fx" in sys.modules:
         sentences.append("Compiled code was unchecked: add compiled=True, or GPUGUARD_COMPILED=1.")
@@ -38,7 +57,7 @@ def _line(match: Match, in_this_process: bool) -> str:
         return ""
     if not match.entry.late:
         return "The traceback's line can be trusted."
-    if in_this_process and blocking.is_set():
+    if in_this_process and _is_blocking():
         return "The traceback's line can be trusted if CUDA_LAUNCH_BLOCKING=1 was set before CUDA started."
     return (
         "The traceback's line cannot be trusted: the GPU reports errors late. "
@@ -60,7 +79,7 @@ def explanation(match: Match, *, in_this_process: bool) -> Explanation:
     if "{" in entry.advice:
         advice = [entry.advice.format(checks=_checks(in_this_process, group), watchdog=_watchdog(in_this_process))]
     if entry.late and in_this_process:
-        advice += blocking.mistakes()
+        advice += _mistakes()
     if entry.fatal:
         advice.insert(0, "Restart the process: its CUDA context is lost.")
     elif entry.rank is not Rank.WARNING:

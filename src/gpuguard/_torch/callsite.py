@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from .. import _state
-from .._findings import roles
-from .._findings.finding import Site
+from .._checks import roles
+from .._checks.finding import Site
 from .private import MODULE_CALL, base_of
 from .rules import Operand
 

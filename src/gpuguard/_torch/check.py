@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import torch
 
 from .. import _cuda, _state
+from .._checks import message
+from .._checks.finding import Finding, Site
 from .._errors import OutOfRangeError
-from .._findings import message
-from .._findings.finding import Finding, Site
 from . import callsite, late, reference
 from .private import DisableTorchFunction, argument_names
 from .rules import Operand, Operands, Rule

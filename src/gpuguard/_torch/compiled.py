@@ -20,8 +20,8 @@ import wrapt
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
-from .._findings.finding import Site
-from .._findings.roles import ROLES
+from .._checks.finding import Site
+from .._checks.roles import ROLES
 from .._settings import Settings
 from .._state import GuardStatus
 from . import callsite, check, late, operators, rules

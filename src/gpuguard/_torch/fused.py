@@ -8,10 +8,10 @@ from typing import Any, Literal
 import torch
 
 from .. import _cuda
+from .._checks import recorded
 from .._cuda import driver
 from .._cuda.launcher import KernelError
 from .._cuda.layout import FORMATS, MAX_OPERANDS, MAX_RANK, Region, describe
-from .._findings import recorded
 from . import late
 from .private import raw_stream
 from .reference import is_capturing

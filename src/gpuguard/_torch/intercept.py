@@ -15,8 +15,8 @@ from typing import Any
 from torch.overrides import has_torch_function
 
 from .. import _state
+from .._checks import message, recorded
 from .._errors import OutOfRangeError
-from .._findings import message, recorded
 from .._settings import Settings
 from .._state import GuardStatus
 from . import callsite, check, operators

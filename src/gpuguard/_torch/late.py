@@ -4,10 +4,10 @@ import functools
 import itertools
 from collections.abc import Hashable
 
+from .._checks import message, recorded
+from .._checks.finding import Finding, Site
+from .._checks.roles import ROLES
 from .._cuda.launcher import Mailbox
-from .._findings import message, recorded
-from .._findings.finding import Finding, Site
-from .._findings.roles import ROLES
 
 _MOST_SITES = 10_000  # code that is generated without end must not grow the table without end
 _UNKNOWN = Site("an operator")

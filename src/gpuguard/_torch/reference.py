@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._findings.finding import Survey
+from .._checks.finding import Survey
 from .rules import Operand
 
 # Elements at a time, so that a huge tensor needs little extra memory. On a GPU each piece costs launches.

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._findings import roles
-from .._findings.roles import Role
+from .._checks import roles
+from .._checks.roles import Role
 
 #: Role, tensor, lowest and highest valid value, and one more valid value or None.
 #: A plain tuple, because one is built for every check.

@@ -1,5 +1,6 @@
 """The cases of `gpuguard selftest`. Each runs in a fresh, guarded process, and raises if it fails."""
 
+import dataclasses
 import itertools
 import math
 import statistics
@@ -13,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _state
+from .._checks import recorded, roles
 from .._errors import OutOfRangeError
-from .._findings import recorded, roles
 from . import fused, intercept, reference
 
 TORCH_VERSION = str(torch.__version__)
@@ -127,7 +128,7 @@ def _overhead(device: int) -> str:
     assert settings
 
     def microseconds(mode: str | None) -> float:
-        intercept.start(settings._replace(mode=mode)) if mode else intercept.stop()
+        intercept.start(dataclasses.replace(settings, mode=mode)) if mode else intercept.stop()
         started = time.perf_counter()
         for _ in range(50):
             F.cross_entropy(*batch)

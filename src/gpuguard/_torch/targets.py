@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from .._checks import message, roles
 from .._errors import OutOfRangeError
-from .._findings import message, roles
 from . import check, reference
 from .rules import Rule
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 INSTALL = "import gpuguard; gpuguard.install()\n"
 # Stock torch can abort if the interpreter exits while autograd's GPU thread is still tidying up.
 LINGER = "import time; time.sleep(0.3)\n"

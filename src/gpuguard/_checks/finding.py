@@ -26,6 +26,14 @@ class Survey(NamedTuple):
     counts_up_from: int | None = None  # set if the row runs start, start + 1, ... to the first bad value
 
 
+class Sample(NamedTuple):
+    """Where in a dataset the bad value came from."""
+
+    text: str  # the message's `sample` row
+    index: int | None = None  # type: ignore[assignment]  # in the loader's dataset, and only if certain
+    source: str | None = None  # its file
+
+
 class Finding(NamedTuple):
     site: Site
     role: Role
@@ -37,6 +45,7 @@ class Finding(NamedTuple):
     ignored: int | None
     tensors: str
     survey: Survey | None  # None if reported late: the tensor is gone by then
+    sample: Sample | None = None
 
     @property
     def size(self) -> float:

@@ -124,7 +124,7 @@ def test_a_forked_worker_leaves_the_parents_gpu_alone(mode):
     from simulator import controls
 
     from gpuguard import _cuda
-    from gpuguard._findings import recorded
+    from gpuguard._checks import recorded
 
     def work(index):
         with controls.count() as counted, gpuguard.guard():

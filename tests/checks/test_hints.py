@@ -4,8 +4,8 @@ import pytest
 from cases import evaluate
 
 import gpuguard
-from gpuguard._findings import message
-from gpuguard._findings.hints import HINTS, hint_for
+from gpuguard._checks import message
+from gpuguard._checks.hints import HINTS, hint_for
 
 
 def labels(classes, values, options=""):

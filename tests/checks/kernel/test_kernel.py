@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import gpuguard
 from gpuguard import OutOfRangeError
+from gpuguard._checks import roles
 from gpuguard._cuda import launcher
-from gpuguard._findings import roles
 
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]

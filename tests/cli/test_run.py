@@ -11,7 +11,7 @@ import pytest
 from helpers import ROOT, cli, needs, script
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
-SETTINGS = "import sys; print(sys.modules['gpuguard']._state.settings)"
+SETTINGS = "import sys; print(sys.modules['gpuguard._session'].session.settings)"
 
 
 def test_options_become_settings_and_beat_variables():

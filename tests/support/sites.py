@@ -10,7 +10,7 @@ from pathlib import Path
 
 from helpers import ROOT, require, run
 
-PROGRAM = ROOT / "tests" / "programs" / "use_caches.py"
+PROGRAM = ROOT / "tests" / "support" / "programs" / "use_caches.py"
 STEPS = f"import sys; sys.path.insert(0, {str(PROGRAM.parent)!r}); from use_caches import *\n"
 STRANGER, NO_ACCOUNT = 4321, 54321
 CLONE_NEWNS = 0x20000

@@ -14,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpuguard
-from gpuguard import OutOfRangeError, _state
+from gpuguard import OutOfRangeError
+from gpuguard._session import session
 
 PROBES = {
     "losses": lambda: F.cross_entropy(torch.zeros(1, 2), torch.tensor([2])),
@@ -65,9 +66,9 @@ def test_a_scope_checks_everything_strictly_and_inherits_the_rest():
     gpuguard.install(mode="record", kernel="torch")
     with gpuguard.guard():
         assert checked() == ALL
-        assert (_state.settings.mode, _state.settings.kernel) == ("strict", "torch")
+        assert (session.settings.mode, session.settings.kernel) == ("strict", "torch")
     assert checked() == DEFAULT
-    assert _state.settings.mode == "record"
+    assert session.settings.mode == "record"
 
 
 def test_the_newest_open_scope_wins_in_any_order_of_closing():
@@ -132,7 +133,7 @@ def test_an_argument_beats_its_variable_and_disable_beats_both():
         ({"caches": ["pip"]}, "'triton'"),
         ({"cache_dir": 5}, "folder"),
         ({"context": "maybe"}, "True or False"),
-        ({"check": "all"}, "checks, mode"),
+        ({"check": "all"}, "checks, watch"),
     ],
 )
 @pytest.mark.parametrize("way", [gpuguard.install, gpuguard.guard])
