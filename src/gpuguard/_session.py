@@ -93,12 +93,12 @@ def _context(session: "Session") -> Guard:
     return _Module("_torch.context")
 
 
-# Its hooks also deliver the findings that come late.
-@_row(lambda s: s.explain or s.checks or s.watch, "explain=False")
+# Even with explain=False it delivers the findings that come late, and tells explain() the settings.
+@_row(lambda s: True, "explain=False")
 def _explain(session: "Session") -> Guard:
     from ._explain.hooks import ExplainGuard
 
-    return ExplainGuard(session)
+    return ExplainGuard(session, note_makers=[])
 
 
 class _Scope(NamedTuple):

@@ -1,9 +1,38 @@
 """Explains the errors that get through. The catalogue is loaded by the first of them."""
 
 import textwrap
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+from .._guard import Guard
+from .._settings import Settings
 
 MARK = "gpuguard: "
+
+
+class Session(Protocol):
+    """What an explanation needs to know of gpuguard in this process."""
+
+    @property
+    def settings(self) -> Settings | None: ...
+
+    @property
+    def chosen(self) -> Mapping[str, Any]:
+        """The settings that someone gave."""
+
+    @property
+    def guards(self) -> Mapping[str, Guard]: ...
+
+    def late_reports(self, context_lost: bool) -> list[tuple[str, bool]]:
+        """The findings that may lie behind a late CUDA error, each with whether it surely is the cause."""
+
+
+class _Process:
+    #: Handed down when gpuguard is first turned on.
+    session: Session | None = None
+
+
+this_process = _Process()
 
 
 class Explanation(NamedTuple):

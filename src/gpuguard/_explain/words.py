@@ -3,10 +3,9 @@
 import os
 import sys
 
-from .. import _state
 from .._cuda import blocking, watchdog
 from .._settings import GROUPS
-from . import Explanation
+from . import Explanation, this_process
 from .catalogue import ASSERTION_LINE, ASSERTIONS, Rank
 from .scan import Match
 
@@ -32,12 +31,12 @@ def _mistakes() -> list[str]:
 
 
 def _checks(in_this_process: bool, group: str | None) -> str:
-    settings = _state.settings
-    if not in_this_process or not settings:
+    session = this_process.session
+    if not in_this_process or not session or not (settings := session.settings):
         covered = f'The "{group}" checks cover this. ' if group else ""
         return f"{covered}To get the value, its position and your line, run with {_ALL_CHECKS}."
     sentences = []
-    if "checks" in _state.failures:
+    if (checks := session.guards.get("checks")) and checks.failure:
         sentences.append("gpuguard's checks could not start: gpuguard.status() says why.")
     if off := [name for name in GROUPS if name not in (*settings.checks, "gather")]:
         sentences.append(f"These checks were off: {', '.join(off)}. Turn them on with {_ALL_CHECKS}.")
