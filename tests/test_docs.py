@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT, needs, run, script
 
 import gpuguard
-from gpuguard._caches.table import CACHES
+from gpuguard._caches.guard import CachesGuard
 from gpuguard._settings import FIELDS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -46,4 +46,5 @@ def test_links_lead_somewhere():
 
 def test_every_name_setting_and_cache_is_documented():
     assert [name for name in (*gpuguard.__all__, *FIELDS) if name not in TEXT["interface.md"]] == []
-    assert [c for c in CACHES if c.variable and f"`{c.name}` | `{c.variable}`" not in TEXT["caches.md"]] == []
+    caches = CachesGuard().caches
+    assert [c for c in caches if c.variable and f"`{c.name}` | `{c.variable}`" not in TEXT["caches.md"]] == []

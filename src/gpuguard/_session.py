@@ -66,7 +66,9 @@ def _caches(session: "Session") -> Guard:
 
 @_row(lambda s: "cupy" in s.caches, "'cupy' is not among the caches")
 def _cupy(session: "Session") -> Guard:
-    return _Module("_cupy")
+    from ._caches.libraries.cupy import CupyGuard
+
+    return CupyGuard()
 
 
 @_row(lambda s: s.checks, "checks=()", "torch")

@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import os
+import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self, SupportsIndex, TypedDict, TypeVar, get_args
@@ -11,7 +12,8 @@ Value = TypeVar("Value")
 ModeName = Literal["strict", "record", "deferred"]
 
 GROUPS = ("losses", "embeddings", "sampling", "gather", "indexing")
-CACHES = ("torch_kernels", "inductor", "triton", "torch_extensions", "cupy", "cuda_driver", "temp")
+_CACHE_FILES = os.path.join(os.path.dirname(__file__), "_caches", "libraries")
+CACHES = tuple(module.name for module in pkgutil.iter_modules([_CACHE_FILES]))
 
 _WORDS = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),

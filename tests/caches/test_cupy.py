@@ -12,7 +12,7 @@ import pytest
 from helpers import ROOT, needs, require, run, script
 from sites import STEPS
 
-from gpuguard import _cupy
+from gpuguard._caches.libraries.cupy import _publish
 
 pytestmark = needs("cupy")
 windows = pytest.mark.skipif(os.name != "nt", reason="runs on Windows, or with tools/wine.py")
@@ -108,7 +108,7 @@ def test_renaming_onto_an_entry_that_exists_is_tolerated(tmp_path):
     ours, theirs = script(tmp_path, "same", name="ours"), script(tmp_path, "same", name="theirs")
     with pytest.raises(OSError, match="WinError 183"):
         os.rename(ours, theirs)
-    _cupy._publish(ours, theirs)
+    _publish(ours, theirs)
     assert list(tmp_path.iterdir()) == [theirs]
 
 

@@ -1,14 +1,15 @@
 """Where a broken cache goes, what is said about it, and what is never touched."""
 
 import os
+import shutil
 import stat
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import needs
+from helpers import ROOT, needs, script
 
-from gpuguard._caches import probe
+from gpuguard._caches import places, probe
 
 pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="needs Linux"), needs("torch", "cupy")]
 PRINT = "import logging; logging.basicConfig(level='INFO')"
@@ -39,6 +40,37 @@ def test_the_order_is_cache_dir_then_the_users_cache_then_scratch_then_temp(home
     site.env["XDG_CACHE_HOME"] = site.make("xdg")
     assert site.install()["cupy"][1] == site.folder / "xdg" / "gpuguard" / "cupy"
     assert site.install("cache_dir='mine'")["cupy"][1] == site.work / "mine" / "cupy"
+
+
+def test_each_caches_folder_below_the_fallback_is_a_stored_format(homeless):
+    (homeless.temp / "torchinductor_root").touch()
+    homeless.env["LOGNAME"] = "root"
+    cuda = places.torch_build().get("cuda")
+    tag = f"py3{sys.version_info.minor}{sys.abiflags}_{'cu' + cuda.replace('.', '') if cuda else 'cpu'}"
+    names = "cuda_driver cupy inductor inductor_headers torch_kernels triton".split()
+    wanted = {name: name for name in names} | {"torch_extensions": f"torch_extensions/{tag}"}
+    caches = {name: path for name, (state, path) in homeless.install().items() if state == "redirected"}
+    assert caches == {name: homeless.root / wanted[name] for name in caches}
+    assert len(caches) >= 5
+
+
+def test_a_new_cache_takes_one_file(homeless):
+    package = shutil.copytree(ROOT / "src" / "gpuguard", homeless.work / "gpuguard")
+    source = """
+        from .. import places
+        from ..cache import Cache
+
+        class Novel(Cache):
+            name, variable, packages = "novel", "NOVEL_CACHE", ("json",)
+
+            def defaults(self):
+                return [places.home() + "/.novel"]
+    """
+    script(package / "_caches" / "libraries", source, name="novel.py")
+    moved = ("redirected", homeless.root / "novel")
+    assert homeless.install(after="assert os.environ['NOVEL_CACHE'].endswith('novel')")["novel"] == moved
+    assert [each for each in homeless.install("caches='novel'").values() if each[1]] == [moved]
+    assert "novel" in homeless.run("-m", "gpuguard", "run", "--help").stdout
 
 
 @pytest.mark.parametrize("flaw", ["symlink", "open", "another user's", "file"])
@@ -111,7 +143,7 @@ def test_it_warns_when_it_is_too_late(homeless):
     homeless.env |= {name: os.environ[name] for name in ("SIMULATOR_LIBRARY", "PYTHONPATH") if name in os.environ}
     homeless.install(before="import torch; torch.zeros(1, device='cuda')")
     late = [line for line in homeless.stderr.splitlines() if "too late" in line]
-    assert [line.split(" moved the ")[1].split()[0] for line in late] == ["torch_kernels", "cuda_driver"]
+    assert [line.split(" moved the ")[1].split()[0] for line in late] == ["cuda_driver", "torch_kernels"]
 
 
 @pytest.mark.parametrize(("value", "folder"), [("~/c", "home/c"), ("'{}/c'", "c"), (" ", "home/.cupy/kernel_cache")])

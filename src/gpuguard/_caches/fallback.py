@@ -6,6 +6,7 @@ it warm. Users' caches live at these paths: they must not change between release
 
 import contextlib
 import ctypes
+import itertools
 import os
 import stat
 import sys
@@ -15,13 +16,12 @@ from pathlib import Path
 
 import platformdirs
 
-from . import places, probe, table
+from . import places, probe
+from .cache import Cache
 from .probe import UID
-from .table import Cache
 
 SCRATCH_VARIABLES = ("SCRATCH", "PSCRATCH", "SLURM_TMPDIR", "LOCAL_SCRATCH", "PBS_JOBFS")
 _LAST_RESORTS = ("XDG_RUNTIME_DIR", "ProgramData", "PUBLIC")
-_LONGEST_TEMP = 68  # DataLoader workers put sockets there, whose whole path must fit in about 104 bytes
 _SPARE_NAMES = ("", "-1", "-2")  # in case another user has taken the first
 
 
@@ -68,14 +68,14 @@ def _is_safe(root: str, shared: bool) -> bool:
     return stat.S_ISDIR(found.st_mode) and found.st_uid == UID and not found.st_mode & 0o077
 
 
-def _find(cache: Cache, cache_dir: str | None, create: bool, longest: int = sys.maxsize) -> str | None:
-    for root, shared in _roots(cache_dir):
+def find(cache: Cache, cache_dir: str | None, *, create: bool) -> str | None:
+    for wish, (root, shared) in itertools.product((*cache.wishes, bool), _roots(cache_dir)):
         root = _ascii_spelling(root) if cache.needs_ascii else root
         path = os.path.normpath(os.path.join(root, cache.name, cache.subfolder()))
         with contextlib.suppress(OSError):
             if (cache.needs_ascii and not path.isascii()) or not _is_safe(root, shared):
                 continue
-            if len(os.fsencode(path)) > longest or table.problem_of(cache, path):
+            if not wish(path) or cache.problem_of(path):
                 continue
             if create:
                 os.makedirs(root, 0o700, exist_ok=True)
@@ -85,12 +85,3 @@ def _find(cache: Cache, cache_dir: str | None, create: bool, longest: int = sys.
                     os.makedirs(folder, 0o700, exist_ok=True)
             return path
     return None
-
-
-def find(cache: Cache, cache_dir: str | None, *, create: bool) -> str | None:
-    if cache.name == "temp" and not places.WINDOWS:
-        # Inductor's default follows the temp folder, and loads libraries from there.
-        for wanted in (cache._replace(needs_exec=True), cache):
-            if path := _find(wanted, cache_dir, create, _LONGEST_TEMP):
-                return path
-    return _find(cache, cache_dir, create)

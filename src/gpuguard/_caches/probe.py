@@ -56,19 +56,15 @@ def write_problem(path: str, *, needs_exec: bool = False) -> str | None:
     return None
 
 
-def walk(path: str) -> Iterator[os.DirEntry[str]]:
-    """Everything below a folder, nearest first and lazily. Links are not followed."""
-    folders = collections.deque([path])
+def walk(*paths: str) -> Iterator[os.DirEntry[str]]:
+    """Everything below the folders, nearest first and lazily. Links are not followed."""
+    folders = collections.deque(paths)
     while folders:
         with contextlib.suppress(OSError), os.scandir(folders.popleft()) as entries:
             for entry in entries:
                 yield entry
                 if entry.is_dir(follow_symlinks=False):
                     folders.append(entry.path)
-
-
-def has_entries(path: str) -> bool:
-    return next(walk(path), None) is not None
 
 
 def entry_problem(path: str, *, writes_inside_entries: bool) -> str | None:

@@ -1,69 +1,16 @@
 """`gpuguard doctor`: the state of this machine's caches, libraries and driver. It changes nothing."""
 
 import argparse
-import contextlib
 import json
-import os
-import shlex
-import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from .. import _settings
-from .._caches import damage, fallback, probe, table
-from .._caches.table import Cache
+from .._caches.guard import CachesGuard
+from .._caches.survey import survey
 from .._cuda import watchdog
 from .._status import table as as_table
 from . import machine
-
-
-def _removal(path: Path) -> str:
-    # Triton fails on an entry that lacks one of its files, so the whole entry must go.
-    whole_entry = any(path.parent.glob("__grp__*.json"))
-    text = str(path.parent if whole_entry else path)
-    if sys.platform == "win32":
-        quoted = "".join(2 * c if c in "'\u2018\u2019\u201a\u201b" else c for c in text)
-        return f"Remove-Item {'-Recurse ' * whole_entry}-LiteralPath '{quoted}'"
-    escaped = "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(text)) + "'"
-    return f"rm {'-r ' * whole_entry}-- {shlex.quote(text) if text.isprintable() else escaped}"
-
-
-def _contents(cache: Cache, folders: Sequence[str]) -> tuple[int, list[dict[str, str]]]:
-    size, damaged = 0, []
-    for entry in (entry for folder in folders for entry in probe.walk(folder)):
-        with contextlib.suppress(OSError):
-            if entry.is_file(follow_symlinks=False):
-                size += entry.stat().st_size
-                if kind := damage.damage_in(cache.name, path := Path(entry.path)):
-                    damaged.append({"path": entry.path, "damage": kind, "command": _removal(path)})
-    return size, damaged
-
-
-def _cache(cache: Cache, cache_dir: str | None) -> dict[str, Any]:
-    row: dict[str, Any] = dict.fromkeys(("path", "size", "problem", "fallback", "file_system"))
-    row |= {"state": "unused", "damaged": []}
-    if not cache.in_use():
-        return row
-    if table.needs_no_folder(cache):
-        return row | {"state": "off"}
-    found = table.examine(cache)
-    row |= {"state": "ok", "path": found.path, "file_system": found.path and machine.file_system(found.path)}
-    value = os.environ.get(cache.variable) if cache.variable else None
-    if found.problem:
-        target = fallback.find(cache, cache_dir, create=False)
-        row |= {"state": "broken", "problem": found.problem, "fallback": target}
-    elif table.awaits_creation(cache, found):
-        row |= {"state": "missing", "problem": "torch will not create this folder", "fallback": found.path}
-    elif value is not None and (not value or value != table.tidy(value)):
-        row |= {"state": "broken", "problem": f"{cache.variable} is {value!r}", "fallback": found.path}
-    if cache.name != "temp":  # which holds other programs' files
-        row["size"], row["damaged"] = _contents(cache, found.folders)
-        if found.problem and row["fallback"]:
-            row["damaged"] += _contents(cache, [row["fallback"]])[1]
-        if row["damaged"] and row["state"] == "ok":
-            row["state"] = "damaged"
-    return row
 
 
 def _problems(report: dict[str, Any]) -> Iterator[str]:
@@ -83,14 +30,16 @@ def _problems(report: dict[str, Any]) -> Iterator[str]:
 
 
 def _report(cache_dir: str | None) -> dict[str, Any]:
-    driver = machine.driver_facts()
+    driver, caches = machine.driver_facts(), {cache.name: survey(cache, cache_dir) for cache in CachesGuard().caches}
+    for cache in caches.values():
+        cache["file_system"] = cache["path"] and machine.file_system(cache["path"])
     report: dict[str, Any] = {
         **machine.own_versions(),
         "torch": machine.torch_facts(),
         "cupy": machine.cupy_distributions(),
         "watchdog": {"devices": driver.pop("watched", None), "tdr": watchdog.tdr_settings()},
         "driver": driver,
-        "caches": {cache.name: _cache(cache, cache_dir) for cache in table.CACHES},
+        "caches": caches,
     }
     report["problems"] = list(_problems(report))
     report["notes"] = [
