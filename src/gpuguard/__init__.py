@@ -7,16 +7,19 @@ PYTEST_DONT_REWRITE: pytest warns about a plugin's package that was imported bef
 """
 
 from ._api import guard, install, status, uninstall
+from ._data.audit import Audit, audit
 from ._errors import GuardWarning, OutOfRangeError
 from ._explain import Explanation, explain
 from ._status import Status
 from ._tools import bind_context, check_targets
 
 __all__ = [
+    "Audit",
     "Explanation",
     "GuardWarning",
     "OutOfRangeError",
     "Status",
+    "audit",
     "bind_context",
     "check_targets",
     "explain",

@@ -1,0 +1,1 @@
+"""Which sample holds a bad value: traced from a finding, or audited in a whole dataset."""

@@ -1,0 +1,249 @@
+import dataclasses
+import io
+import pickle
+import random
+import sys
+import tracemalloc
+import weakref
+from collections import Counter, namedtuple
+
+import numpy as np
+import pytest
+import torch
+from helpers import flat, needs, python
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+
+import gpuguard
+
+
+class Computed(Dataset):
+    def __init__(self, size, sample, **attributes):
+        self.size, self.sample = size, sample
+        vars(self).update(attributes)
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return self.sample(index)
+
+
+def records(report):
+    return [(each.sample, each.value, each.position, each.count) for each in report.bad]
+
+
+FORMS = [list, np.array, torch.tensor, lambda row: np.array(row, np.float64), lambda row: list(map(np.int64, row))]
+LABEL = st.integers(0, 6) | st.sampled_from([-100, -1, 255, 2**21, -(2**40)])
+
+
+@settings(max_examples=120)
+@given(
+    st.lists(st.lists(LABEL, max_size=3), max_size=80) | st.lists(st.lists(LABEL, min_size=2, max_size=2), max_size=80),
+    st.lists(st.sampled_from(FORMS), min_size=1, max_size=2),
+    st.sampled_from([None, -100, 255, 2]),
+)
+def test_it_agrees_with_a_plain_loop(rows, forms, ignored):
+    dataset = [("x", forms[index % len(forms)](row)) for index, row in enumerate(rows)]
+    report = gpuguard.audit(dataset, 5, ignore_index=ignored)
+    places = [[n for n, label in enumerate(row) if label not in (*range(5), ignored)] for row in rows]
+    assert records(report) == [(i, rows[i][bad[0]], (bad[0],), len(bad)) for i, bad in enumerate(places) if bad]
+    assert list(report.counts.items()) == sorted(Counter(label for row in rows for label in row).items())
+    assert "conclusion" in str(report)
+
+
+def test_scalars_and_masks_of_every_kind():
+    for form in (int, float, np.uint8, np.float32, torch.tensor, np.array):
+        report = gpuguard.audit([("x", form(38 if index == 70 else index % 2)) for index in range(99)], 2)
+        assert (records(report), report.counts) == ([(70, 38, (), 1)], {0: 49, 1: 49, 38: 1})
+    mask = np.zeros((4, 5), np.uint8)
+    mask[2, 3:] = 156  # as a byte, this is -100
+    palette = Image.fromarray(mask).convert("P")
+    for label in (mask, mask.astype(">u2"), mask.tolist(), torch.tensor(mask), Image.fromarray(mask), palette):
+        assert records(gpuguard.audit([("x", label)] * 40, 19))[-1] == (39, 156, (2, 3), 2)
+    assert gpuguard.audit([("x", mask > 0), ("x", True)], 2).counts == {0: 18, 1: 3}
+
+
+@dataclasses.dataclass(slots=True)
+class Item:
+    image: str
+    target: int
+
+
+def test_keys():
+    cases = [
+        *[({"image": 7, name: 9}, None) for name in ("label", "labels", "target", "mask")],
+        ((7, 9), None), ([torch.zeros(2), 9], None), ((9,), None), (9, None), ([9], None), (Item("x", 9), None),
+        (namedtuple("Row", "label x y")(9, 7, 7), None), (("x", {"boxes": 7, "labels": [9]}), None),
+        ({"y": 9, "label": 7}, "y"), ((9, 7, 7), 0), ((7, 7, 9), np.int64(-1)), (torch.tensor([7, 9]), 1),
+        (("x", {"masks": 9, "labels": 7}), "masks"), ({"a": {"b": 9}}, lambda sample: sample["a"]["b"]),
+    ]  # fmt: skip
+    for sample, key in cases:
+        assert gpuguard.audit([sample] * 3, 10, key=key).counts == {9: 3}, sample
+    assert gpuguard.audit([None, (7, 1)] * 50, 3).counts == {1: 50}
+    assert gpuguard.audit(ConcatDataset([[("x", 1)] * 99, [{"label": 2}] * 99]), 3).counts == {1: 99, 2: 99}
+
+
+def test_bad_arguments_say_what_to_do():
+    pairs, reads = [("x", 0)], []
+    endless = Computed(10**6, lambda index: reads.append(index) or {"input_ids": [1], "y": 0})
+    for dataset, arguments, kind, words in [
+        (endless, {}, ValueError, r"obviously the label: a sample has 'input_ids' \(list\), 'y' \(int\). Pass"),
+        ([{"labels": 0, "mask": 1}], {}, ValueError, "'labels' .*'mask'"),
+        ([(1, 2, 3)], {}, ValueError, r"0 \(int\), 1 \(int\), 2"),
+        ([{"label": 0}], {"key": "lable"}, ValueError, "no field 'lable': a sample has 'label'"),
+        (pairs, {"key": 2}, ValueError, "no field 2"),
+        (pairs, {"key": 1.5}, TypeError, "a name, a position or a function"),
+        (pairs, {"num_classes": 0}, ValueError, "at least 1"),
+        (pairs, {"num_classes": 2.0}, TypeError, "num_classes must be an integer"),
+        (pairs, {"num_workers": -1}, ValueError, "0 or more"),
+        (DataLoader(pairs), {}, TypeError, "Pass loader.dataset"),
+        ({"train": pairs}, {}, TypeError, "train"),
+        ("masks/", {}, TypeError, "cannot read a str"),
+    ]:
+        with pytest.raises(kind, match=words):
+            gpuguard.audit(dataset, **{"num_classes": 2, **arguments})
+    assert len(reads) < 1000
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_broken_samples_are_listed_and_the_audit_goes_on(workers):
+    odd = {3: 2.5, 40: "cat", 41: None, 42: torch.tensor([1, float("nan")]), 90: 7}
+
+    def sample(index):
+        if index == 0:
+            raise OSError("truncated file")
+        return {"x": 0} if index == 1 else {"label": odd.get(index, 1)}
+
+    dataset = Computed(300, sample, files=[f"{index}.png" for index in range(300)])
+    report = gpuguard.audit(dataset, 2, num_workers=workers)
+    assert [(each.sample, each.source) for each in report.bad] == [(n, f"{n}.png") for n in (0, 1, *odd)]
+    for record, words in zip(report.bad, ["OSError: truncated", "'x'", "2.5", "a str", "None", "nan"], strict=False):
+        assert words in record.error and words in str(report)
+    assert report.counts == {1: 293, 7: 1}
+    assert pickle.loads(pickle.dumps(report)) == report
+
+
+def test_an_iterable_dataset():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            yield from (("x", 9 if index == 33 else 0) for index in range(50))
+            raise OSError("connection lost")
+
+    report = gpuguard.audit(Stream(), 2, num_workers=2)
+    assert ([each.sample for each in report.bad], report.counts) == ([33, 50], {0: 49, 9: 1})
+    assert "read no further" in report.bad[1].error
+    assert str(gpuguard.audit(iter([0, 1, 1]), 2)).startswith("0 of 3 samples")
+
+
+def test_conclusions():
+    clean = list(range(10)) * 50
+    for labels, classes, words in [
+        (clean, 10, "Every label is in range."),
+        ([], 10, "No label was found"),
+        ([-100] * 9, 10, "No label was found"),
+        ([*clean, 38, -7, 4000], 10, "A few samples look corrupt"),
+        ([*clean, 38, 255], 10, "A few samples look corrupt"),
+        ([label + 1 for label in clean], 10, "The labels start at 1"),
+        ([*range(1, 1001)] * 2, 1000, "The labels start at 1"),
+        ([*range(1, 300), 1000], 1000, "Either the labels start at 1"),
+        ([[label, 255] for label in clean], 10, "Pass ignore_index=255"),
+        ([*clean, *[-1] * 99], 10, "Pass ignore_index=-1"),
+        ([*clean, 255], 10, "Either they are corrupt, or it is a void marker"),
+        ([*([label, 255] for label in clean), [38]], 10, "Audit again with ignore_index=255"),
+        ([[0, 255]] * 9, 2, "Map 255 to 1"),
+        ([-1, 1] * 9, 2, "map -1 to 0"),
+        (clean, 7, "more classes than the 7 given: label 9 needs num_classes=10"),
+        (clean, 9, "more classes than the 9 given"),
+        ([*range(300)] * 3, 200, "more classes than the 200 given"),
+        ([*range(1010)] * 3, 1000, "more classes than the 1000 given"),
+        ([*clean, 10], 10, "Either they are corrupt, or these are rare classes"),
+        ([0, 70, 140] * 9, 3, "or the labels are codes"),
+        ([label - 5 for label in clean], 10, "some labels are negative"),
+    ]:
+        assert words in flat(gpuguard.audit(labels, classes)).partition("conclusion")[2], words
+
+
+def test_long_lists_are_cut_in_print_only():
+    report = gpuguard.audit(TensorDataset(torch.zeros(3000), torch.arange(3000)), 1000)
+    assert (len(report.bad), len(report.counts)) == (2000, 3000)
+    assert len(str(report).splitlines()) < 25
+    assert "and 1,990 more, in .bad" in str(report) and "(976 more, in .counts)" in str(report)
+
+
+def test_it_reads_once_keeps_nothing_and_draws_no_random_number():
+    reads, alive = Counter(), weakref.WeakSet()
+
+    def sample(index):
+        reads[index] += 1
+        alive.add(label := torch.zeros(2, dtype=torch.int64))
+        assert len(alive) < 1100
+        return random.random() + np.random.rand() + torch.rand(1), label
+
+    def states():
+        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+
+    before = states()
+    assert not gpuguard.audit(Computed(9000, sample), 1).bad
+    assert (reads, states()) == (Counter(range(9000)), before)
+
+    tracemalloc.start()
+    gpuguard.audit(Computed(100_000, lambda index: ("x", index % 9)), 9)
+    assert tracemalloc.get_traced_memory()[1] < 300_000
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_the_progress_bar_needs_a_terminal(terminal, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", stream := type("Stream", (io.StringIO,), {"isatty": lambda _: terminal})())
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    gpuguard.audit([0] * 77, 1)
+    assert ("/77" in stream.getvalue()) == terminal
+
+
+def test_the_files_that_may_hold_the_label(tmp_path):
+    def listed(pattern):
+        return [pattern.format(index) for index in range(4)]
+
+    def bad(**attributes):
+        return Computed(4, lambda index: ("x", 9), **attributes)
+
+    masks = bad(images=listed("a/{}.jpg"), masks=listed("b/{}.png"))
+    for dataset, source in [
+        (masks, "b/2.png"),
+        (bad(pairs=list(zip(listed("images/{}.png"), listed("b/{}.png"), strict=True))), "b/2.png"),
+        (bad(left=listed("a/{}.png"), right=np.array(listed("b/{}.png"))), "a/2.png, b/2.png"),
+        (bad(rows=[{"image": "x.png", "seg": tmp_path / name} for name in listed("{}")]), str(tmp_path / "2")),
+        (bad(files=listed("{}.npy"), labels=[0, 1, 2, 3]), "2.npy"),
+        (bad(dataset=masks), "b/2.png"),
+        (Subset(ConcatDataset([bad(), Subset(masks, torch.tensor([3, 1]))]), [0, 1, -1]), "b/1.png"),
+        (bad(texts=listed("Go to {}.Then stop"), others=listed("{}.png")[:3]), None),
+        (bad(files=listed("{}.png"), order=np.array([3, 0, 1, 2])), None),
+        (bad(dataset=masks, order=[3, 0, 1, 2]), None),
+    ]:
+        assert gpuguard.audit(dataset, 2).bad[2].source == source
+
+
+def test_importing_gpuguard_imports_nothing_heavy():
+    python("import sys, gpuguard; gpuguard.audit; assert not {'torch', 'numpy', 'tqdm'} & set(sys.modules)")
+
+
+@needs("torchvision", "datasets")
+def test_torchvision_and_hugging_face(tmp_path):
+    import datasets
+    import torchvision
+
+    paths = [tmp_path / name / "0.png" for name in "abc"]
+    for number, path in enumerate(paths):
+        path.parent.mkdir()
+        Image.new("L", (2, 2), number).save(path)
+    report = gpuguard.audit(torchvision.datasets.ImageFolder(tmp_path), 2)
+    assert [each.source for each in report.bad] == [str(paths[2])]
+
+    table = datasets.Dataset.from_dict({"image": [str(paths[0])] * 3, "mask": list(map(str, paths))})
+    table = table.cast_column("image", datasets.Image()).cast_column("mask", datasets.Image()).select([2, 0, 1])
+    for formatted in (table, table.with_format("torch")):
+        assert [(each.sample, each.source) for each in gpuguard.audit(formatted, 2).bad] == [(0, str(paths[2]))]
+    tokens = datasets.Dataset.from_dict({"input_ids": [[1, 2], [3, 4, 50], []] * 30})
+    assert records(gpuguard.audit(tokens, 50, key="input_ids"))[-1] == (88, 50, (2,), 1)
