@@ -1,0 +1,74 @@
+"""The indices that a loader's iterator asked for last. Nothing here keeps a batch, a dataset or a loader alive."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch.utils.data.dataloader import _DatasetKind
+
+_BATCHES = 160  # trainers fetch a whole accumulation ahead, and a recorded finding comes later still
+_INDICES = 2**17  # fewer batches are kept if they are huge
+
+
+class Feed(NamedTuple):
+    """What it takes to read a loader's samples again."""
+
+    dataset: Any
+    batched: bool
+    collate: Callable[[Any], Any] | None
+    workers: int
+    start_worker: Callable[[int], object] | None
+
+
+class Batch(NamedTuple):
+    stamp: int  # orders the batches of all loaders
+    indices: Any  # as the sampler gave them
+    feed: Feed
+
+
+def _weakly(value: object) -> Callable[[], Any]:
+    try:
+        return weakref.ref(value)
+    except TypeError:  # such as a list, which only its loader can lead to
+        return lambda: None
+
+
+class History:
+    def __init__(self, iterator: Any, on_end: Callable[[object], object]) -> None:
+        self.entries: deque[tuple[int, Any]] = deque()  # stamp and indices
+        self.spent = -1  # the batches up to this stamp are known to have been used
+        self.iterable = iterator._dataset_kind == _DatasetKind.Iterable
+        self.iterator = weakref.ref(iterator, on_end)
+        # A trainer uses an epoch's last batches after their iterator is gone.
+        self.loader = _weakly(None)
+        self._dataset, self._collate = _weakly(iterator._dataset), _weakly(iterator._collate_fn)
+        self._batched, self._workers = iterator._auto_collation, iterator._num_workers
+        self._prefetched = getattr(iterator, "_prefetch_factor", 0) * self._workers
+
+    def make_room(self, indices: object) -> None:
+        """For batches like this one."""
+        size = len(indices) if type(indices) is list else 1
+        batches = 1 if self.iterable else max(4, min(_BATCHES, _INDICES // max(size, 1)))
+        self.entries = deque(maxlen=batches + self._prefetched)
+
+    def _feed(self) -> Feed:
+        if (iterator := self.iterator()) is not None:
+            dataset, collate, start = iterator._dataset, iterator._collate_fn, vars(iterator).get("_worker_init_fn")
+        elif (loader := self.loader()) is not None:
+            dataset, collate, start = loader.dataset, loader.collate_fn, loader.worker_init_fn
+        else:
+            dataset, collate, start = self._dataset(), self._collate(), None
+        return Feed(dataset, self._batched, collate, self._workers, start)
+
+    def batches(self) -> list[Batch]:
+        """Those that the program has been given, newest first."""
+        feed, iterator = self._feed(), self.iterator()
+        if self.iterable or feed.dataset is None:
+            return []
+        sent, awaited = getattr(iterator, "_send_idx", 0), getattr(iterator, "_task_info", ())
+        return [
+            Batch(stamp, indices, feed)
+            for age, (stamp, indices) in enumerate(reversed(self.entries.copy()), 1)
+            if stamp > self.spent and sent - age not in awaited
+        ]
