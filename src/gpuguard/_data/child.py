@@ -88,13 +88,15 @@ def _isolate(keep: int, seconds: float) -> None:
 
 
 def _unshare(descriptor: int) -> None:
-    """A file is opened again, to be read at an offset of its own. Anything else becomes /dev/null."""
+    """A readable file is opened again, read-only and with an offset of its own. Anything else becomes /dev/null."""
+    import fcntl  # not on Windows
+
     try:
-        kind = os.fstat(descriptor).st_mode
+        kind, flags = os.fstat(descriptor).st_mode, fcntl.fcntl(descriptor, fcntl.F_GETFL)
     except OSError:  # the listing's own
         return
     own = None
-    if stat.S_ISREG(kind) or stat.S_ISDIR(kind):
+    if (stat.S_ISREG(kind) or stat.S_ISDIR(kind)) and not flags & os.O_WRONLY:
         with contextlib.suppress(OSError):
             own = os.open(f"{_OPEN_FILES}/{descriptor}", os.O_RDONLY)
             os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)

@@ -180,7 +180,8 @@ class _Search:
 
     def _is_certain(self, suspect: _Suspect) -> bool:
         """Given that no other sample was found."""
-        if suspect.likeness:
+        # Any two batches of one or two labels are much alike, so then the place must agree too.
+        if suspect.likeness is Likeness.SAME or (suspect.likeness and len(set(self.checked or ())) >= _SURE):
             return self.complete or math.prod(self.finding.shape) >= _SURE
         if suspect.in_place is None:
             return self.complete
