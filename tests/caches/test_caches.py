@@ -1,9 +1,10 @@
 """Real libraries on broken machines: each fails without gpuguard, and works with it."""
 
+import re
 import sys
 
 import pytest
-from helpers import needs
+from helpers import needs, script
 from sites import NO_ACCOUNT, STEPS
 
 from gpuguard._caches import places
@@ -40,8 +41,9 @@ def full_home(site):
 def noexec(site):
     site.env["TRITON_CACHE_DIR"] = site.temp / "triton"
     site.env["TORCH_EXTENSIONS_DIR"] = site.temp / "extensions"
+    site.env["CUPY_CACHE_DIR"] = site.temp / "cupy"
     site.remount(site.temp, "noexec")
-    return ["extension", "inductor", *["triton"] * (places.torch_version() >= (2, 9))]
+    return ["extension", "inductor_library", "cupy_callback", *["triton"] * (places.torch_version() >= (2, 9))]
 
 
 def file_in_the_way(site):
@@ -49,7 +51,7 @@ def file_in_the_way(site):
     site.env["TORCHINDUCTOR_CACHE_DIR"] = site.folder / "file" / "inductor"
     for name in (".triton", ".cupy"):
         (site.home / name).touch()
-    return ["triton", "cupy", "optimizer" if places.torch_version() >= (2, 9) else "inductor"]
+    return ["triton", "cupy", "optimizer" if places.torch_version() >= (2, 9) else "inductor_library"]
 
 
 def headers_of_another_user(site):
@@ -79,7 +81,7 @@ def no_temp_folder(site):
     for folder in ("/var/tmp", "/tmp", site.temp):
         site.mount("--rbind", folder, folder)
         site.mount("-o", "remount,bind,ro", folder)
-    return ["cupy", "triton", "inductor"]
+    return ["cupy", "triton", "inductor_library"]
 
 
 @pytest.mark.parametrize(
@@ -126,13 +128,18 @@ def test_torchs_kernel_folder_is_created_and_not_redirected(site):
     assert site.install()["torch_kernels"] == ("ok", wanted)
 
 
-def test_an_optimizer_builds_for_a_uid_with_no_account(site):
+def test_torch_works_for_a_uid_with_no_account(site):
     site.lose_account()
-    assert site.use("install", "inductor", "optimizer") == {}
+    unguarded = ["draft_export"] * (places.torch_version() >= (2, 13))
+    assert re.search("uid not found|No username", str(site.use(*unguarded or ["inductor_library"])))
+    assert site.use("install", "inductor_library", "optimizer", *unguarded) == {}
     assert site.install()["inductor"] == ("ok", site.temp / f"torchinductor_uid_{NO_ACCOUNT}")
 
 
 def test_with_nothing_writable_it_warns_once_and_goes_on(site):
+    # torch imports dill if it can, and dill needs a temp folder even for that.
+    script(site.make("packages"), "import sys; sys.modules['dill'] = None", name="sitecustomize.py")
+    site.env["PYTHONPATH"] = site.folder / "packages"
     for folder in ("/var/tmp", "/dev/shm", "/tmp", site.folder):
         site.remount(folder, "ro")
     assert "cupy" in site.use("optimizer", "cupy")

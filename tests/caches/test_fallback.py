@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from helpers import ROOT, needs, script
+from sites import OPTIONAL
 
 from gpuguard._caches import places, probe
 
@@ -25,6 +26,7 @@ def homeless(site):
 
 
 def test_on_a_healthy_machine_nothing_moves_and_nothing_is_left_behind(site):
+    site.add_packages(*OPTIONAL)
     before = site.files()
     caches = site.install(before="variables = dict(os.environ)", after="assert variables == os.environ")
     assert {state for state, _ in caches.values()} <= {"ok", "unused"}
@@ -45,13 +47,16 @@ def test_the_order_is_cache_dir_then_the_users_cache_then_scratch_then_temp(home
 def test_each_caches_folder_below_the_fallback_is_a_stored_format(homeless):
     (homeless.temp / "torchinductor_root").touch()
     homeless.env["LOGNAME"] = "root"
+    homeless.add_packages(*OPTIONAL)
     cuda = places.torch_build().get("cuda")
     tag = f"py3{sys.version_info.minor}{sys.abiflags}_{'cu' + cuda.replace('.', '') if cuda else 'cpu'}"
-    names = "cuda_driver cupy inductor inductor_headers torch_kernels triton".split()
-    wanted = {name: name for name in names} | {"torch_extensions": f"torch_extensions/{tag}"}
+    names = "cuda_driver cupy inductor inductor_headers numba tilelang torch_kernels triton vllm warp".split()
+    wanted = {name: name for name in names}
+    wanted |= {"torch_extensions": f"torch_extensions/{tag}", "flashinfer": "flashinfer/.cache/flashinfer"}
+    if places.torch_version() < (2, 8):
+        del wanted["inductor_headers"]
     caches = {name: path for name, (state, path) in homeless.install().items() if state == "redirected"}
-    assert caches == {name: homeless.root / wanted[name] for name in caches}
-    assert len(caches) >= 5
+    assert caches == {name: homeless.root / below for name, below in wanted.items()}
 
 
 def test_a_new_cache_takes_one_file(homeless):
@@ -146,18 +151,18 @@ def test_it_warns_when_it_is_too_late(homeless):
     assert [line.split(" moved the ")[1].split()[0] for line in late] == ["cuda_driver", "torch_kernels"]
 
 
-@pytest.mark.parametrize(("value", "folder"), [("~/c", "home/c"), ("'{}/c'", "c"), (" ", "home/.cupy/kernel_cache")])
-def test_a_variable_is_read_as_it_was_meant(site, value, folder):
-    site.env["CUPY_CACHE_DIR"] = value.format(site.folder)
-    assert site.install()["cupy"] == ("ok", site.folder / folder)
-    assert site.use("install", "cupy") == {}
-    assert [path.parent for path in site.files(".cubin")] == [site.folder / folder]
-
-
 def test_no_folder_is_made_for_a_library_that_is_not_installed(homeless):
-    caches = homeless.install(before="import sys; sys.modules['cupy'] = sys.modules['triton'] = None")
-    assert caches["cupy"] == caches["triton"] == ("unused", None)
+    absent = ["cupy", "triton", "numba", "flashinfer", "vllm", "tilelang"]
+    (homeless.work / "warp.py").touch()  # the user's own
+    caches = homeless.install(before=f"import sys; sys.modules |= dict.fromkeys({absent})")
+    assert {caches[name] for name in (*absent, "warp")} == {("unused", None)}
     assert {path.name for path in homeless.root.iterdir()} == {"torch_kernels", "torch_extensions", "cuda_driver"}
+
+
+def test_a_fault_in_one_cache_spares_the_others(homeless):
+    fault = "from gpuguard._caches.libraries import cuda_driver; cuda_driver.CudaDriver.defaults = None"
+    assert homeless.install(before=fault)["cupy"][0] == "redirected"
+    assert homeless.stderr.count("gpuguard's caches guard failed (TypeError") == 1
 
 
 def test_a_file_size_limit_counts_as_a_quota(tmp_path):

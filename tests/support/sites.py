@@ -8,11 +8,12 @@ import shutil
 import sys
 from pathlib import Path
 
-from helpers import ROOT, require, run
+from helpers import ROOT, require, run, script
 
 PROGRAM = ROOT / "tests" / "support" / "programs" / "use_caches.py"
 STEPS = f"import sys; sys.path.insert(0, {str(PROGRAM.parent)!r}); from use_caches import *\n"
 STRANGER, NO_ACCOUNT = 4321, 54321
+OPTIONAL = ("triton", "numba", "flashinfer", "vllm", "warp", "tilelang")
 CLONE_NEWNS = 0x20000
 
 
@@ -37,6 +38,15 @@ class Site:
         (path := self.folder / name).mkdir(parents=True)
         path.chmod(mode)
         return path
+
+    def add_packages(self, *names):
+        """Empty ones, for tests that import none of them: install() only asks whether they exist."""
+        for name in names:
+            (self.make(self.work / name) / "__init__.py").touch()
+
+    def add_jitted_module(self):
+        """For the numba step."""
+        script(self.work, "import numba", "double = numba.njit(cache=True)(lambda x: 2 * x)", name="jitted.py")
 
     def mount(self, *arguments):
         """In a namespace of this test's own process, so nothing outlives it."""

@@ -1,10 +1,13 @@
 """What every cache is, and the examination that `install()` and `gpuguard doctor` share."""
 
+import contextlib
 import os
 from collections.abc import Callable
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from .._guard import CacheStatus, Guard, log
+from .._imports import when_imported
 from . import places, probe
 from .damage import COMPILED, Rule
 
@@ -39,6 +42,10 @@ class Cache:
     writes_inside_entries = True
     #: The library dies at import unless the folder exists or can be made.
     made_at_import = False
+    #: The library records its default where the user's choice would be.
+    writes_back_default = False
+    #: Its errors come from C++ and name neither a file nor the library.
+    fails_namelessly = False
     #: It also holds other programs' files and other caches, so it is not searched, and moves last.
     holds_others = False
 
@@ -55,9 +62,24 @@ class Cache:
         raise NotImplementedError
 
     def chosen(self) -> str:
-        return places.tidy(os.environ.get(self.variable, "") if self.variable else "")
+        return self.tidy(os.environ.get(self.variable, "") if self.variable else "")
+
+    def folders(self) -> tuple[str, ...]:
+        """Where it is now. Empty if nowhere."""
+        with contextlib.suppress(places.Nowhere, OSError):
+            return self._folders()
+        return ()
+
+    def _folders(self) -> tuple[str, ...]:
+        return tuple(map(os.path.abspath, [chosen] if (chosen := self.chosen()) else self.defaults()))
+
+    def owns(self, file: Path) -> bool:
+        return any(map(file.is_relative_to, self.folders()))
 
     def is_users_choice(self, folder: str) -> bool:
+        with contextlib.suppress(places.Nowhere):
+            if self.writes_back_default and Path(folder).is_relative_to(self.defaults()[0]):
+                return False
         return bool(self.chosen())
 
     def problem_of(self, folder: str) -> str | None:
@@ -68,22 +90,39 @@ class Cache:
         """Whether the folder would work, but the library will not create it."""
         return False
 
-    def prepare(self) -> None:
-        """Repair in place, before the examination."""
-        if self.variable and (value := os.environ.get(self.variable)) is not None:
-            if not (tidied := places.tidy(value)):
-                del os.environ[self.variable]
-            elif tidied != value:
-                os.environ[self.variable] = tidied
-            else:
-                return
-            log.info("%s was %r, and is now %s", self.variable, value, tidied or "unset")
+    def tidy(self, value: str) -> str:
+        return places.tidy(value)
+
+    def prepare(self) -> bool:
+        """Repair in place, before the examination. Returns whether the variable now names another path."""
+        value = os.environ.get(self.variable or "")
+        if not self.variable or value is None or ((tidied := self.tidy(value)) and tidied == value):
+            return False
+        if tidied:
+            os.environ[self.variable] = tidied
+        else:
+            del os.environ[self.variable]
+        log.info("%s was %r, and is now %s", self.variable, value, tidied or "unset")
+        return bool(tidied)
 
     def subfolder(self) -> str:
         return ""
 
-    def moved(self, path: str) -> None:
-        """What a move takes beyond setting the variable, for a library that reads it only once."""
+    def move(self, path: str) -> None:
+        """A library that reads its variable only once needs more, if it is imported already."""
+        if self.variable:
+            os.environ[self.variable] = path
+
+    def patch(self, module: str, change: Callable[[Any], None]) -> None:
+        """Change a module now, or when the program imports it."""
+
+        def harmlessly(imported: Any) -> None:
+            try:
+                change(imported)
+            except Exception as error:  # it would fail the user's import
+                self.guard.fail(error, f"The {self.name} cache could not be moved in this version of {module}.")
+
+        when_imported(module, harmlessly)
 
     def too_late(self) -> bool:
         return False
@@ -93,10 +132,10 @@ class Cache:
 
     def examine(self) -> Condition:
         """Changes nothing."""
-        if (chosen := self.chosen()).startswith("~"):
-            return Condition(None, f"{self.variable} is {chosen!r}, and that home folder is unknown", True)
+        if places.is_unexpanded(chosen := self.chosen()):
+            return Condition(None, f"{self.variable} gives {chosen!r}, which cannot be expanded", True)
         try:
-            folders = tuple(map(os.path.abspath, [chosen] if chosen else self.defaults()))
+            folders = self._folders()
         except (places.Nowhere, OSError) as reason:
             return Condition(None, str(reason))
         for folder in folders:

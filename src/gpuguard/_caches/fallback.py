@@ -5,7 +5,6 @@ it warm. Users' caches live at these paths: they must not change between release
 """
 
 import contextlib
-import ctypes
 import itertools
 import os
 import stat
@@ -13,8 +12,6 @@ import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-
-import platformdirs
 
 from . import places, probe
 from .cache import Cache
@@ -31,6 +28,8 @@ def _open_to_all(folder: str | Path) -> bool:
 
 def _ascii_spelling(folder: str) -> str:
     if sys.platform == "win32" and not folder.isascii():
+        import ctypes
+
         existing, short = probe.nearest_existing(folder), ctypes.create_unicode_buffer(1024)
         if 0 < ctypes.windll.kernel32.GetShortPathNameW(existing, short, len(short)) < len(short):
             return short.value + folder.removeprefix(existing)
@@ -39,6 +38,8 @@ def _ascii_spelling(folder: str) -> str:
 
 def _roots(cache_dir: str | None) -> Iterator[tuple[str, bool]]:
     """Each candidate, and whether other users can write beside it."""
+    import platformdirs  # a healthy machine never gets here, and is spared the import
+
     own = f"gpuguard-{zlib.crc32(os.fsencode(places.user_name() or '')) if UID is None else UID}"
     if cache_dir:
         yield (os.path.join(cache_dir, own), True) if _open_to_all(cache_dir) else (cache_dir, False)
@@ -70,6 +71,8 @@ def _is_safe(root: str, shared: bool) -> bool:
 
 def find(cache: Cache, cache_dir: str | None, *, create: bool) -> str | None:
     for wish, (root, shared) in itertools.product((*cache.wishes, bool), _roots(cache_dir)):
+        if places.is_unexpanded(root):
+            continue
         root = _ascii_spelling(root) if cache.needs_ascii else root
         path = os.path.normpath(os.path.join(root, cache.name, cache.subfolder()))
         with contextlib.suppress(OSError):

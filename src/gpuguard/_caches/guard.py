@@ -2,19 +2,18 @@
 
 import importlib
 import os
+from pathlib import Path
 
 from .._guard import CacheStatus, Guard, GuardStatus, log, warn_once
 from .._settings import CACHES, Settings
-from . import fallback, probe
+from . import fallback, places, probe
 from .cache import Cache, Condition
 
 _NO_FOLDER = "and no other folder will do"
 
 
 def _redirect(cache: Cache, found: Condition, path: str, cache_dir: str | None) -> CacheStatus:
-    if cache.variable:
-        os.environ[cache.variable] = path
-    cache.moved(path)
+    cache.move(path)
     news = f"gpuguard moved the {cache.name} cache to {path}, because {found.problem}."
     log.info(news)
     late, warm = cache.too_late(), not cache.holds_others and any(probe.walk(*found.folders))
@@ -48,7 +47,7 @@ def _repair(cache: Cache, cache_dir: str | None) -> CacheStatus:
         return before
     if cache.off and cache.is_switched_off() and not cache.made_at_import:
         return before if before.state == "off" else CacheStatus("off", None, "=".join(cache.off))
-    cache.prepare()
+    respelt = cache.prepare()
     found = cache.examine()
     if found.path and cache.awaits_creation(found):
         try:
@@ -59,11 +58,18 @@ def _repair(cache: Cache, cache_dir: str | None) -> CacheStatus:
             log.info("gpuguard created the %s cache, %s", cache.name, found.path)
             return CacheStatus("created", found.path, "torch would not have created it")
     if not found.problem:
-        ours = before.path == found.path and before.state in ("created", "redirected")
+        if respelt and found.path:
+            cache.move(found.path)
+        ours = before.state in ("created", "redirected") and Path(found.path or "").is_relative_to(before.path or "")
         return before if ours else CacheStatus("ok", found.path, "")
     if path := fallback.find(cache, cache_dir, create=True):
         return _redirect(cache, found, path, cache_dir)
     return _give_up(cache, found)
+
+
+def _followed(caches: list[Cache]) -> list[str]:
+    """The variables that the defaults follow. Other programs read them too, so they are not respelt."""
+    return ["HOME", "XDG_CACHE_HOME", *(name for cache in caches for name in cache.depends_on)]
 
 
 class CachesGuard(Guard):
@@ -78,12 +84,18 @@ class CachesGuard(Guard):
     def start(self, settings: Settings) -> None:
         if self._circumstances(settings) == self._examined:  # scopes open often
             return
-        homeless = []
-        for cache in self.caches:
-            if cache.setting in settings.caches:
+        wanted, homeless = [cache for cache in self.caches if cache.setting in settings.caches], []
+        for name in _followed(wanted):
+            if places.references(value := os.environ.get(name, "")):
+                warn_once(f"{name} is {value!r}, which no shell has expanded. Set it to the full path.")
+        for cache in wanted:
+            try:
                 before, cache.status = cache.status, _repair(cache, settings.cache_dir)
-                if cache.status.reason.endswith(_NO_FOLDER) and cache.status.state != before.state:
-                    homeless.append(f"{cache.name} ({'switched off' if cache.status.state == 'off' else 'will fail'})")
+            except Exception as error:  # the other caches still need their turn
+                self.fault(error)
+                continue
+            if cache.status.reason.endswith(_NO_FOLDER) and cache.status.state != before.state:
+                homeless.append(f"{cache.name} ({'switched off' if cache.status.state == 'off' else 'will fail'})")
         self._examined = self._circumstances(settings)
         if homeless:
             warn_once(
@@ -92,8 +104,8 @@ class CachesGuard(Guard):
             )
 
     def _circumstances(self, settings: Settings) -> object:
-        variables = (name for cache in self.caches for name in (cache.variable, *cache.depends_on) if name)
-        return settings.caches, settings.cache_dir, *map(os.environ.get, ("HOME", "XDG_CACHE_HOME", *variables))
+        variables = *_followed(self.caches), *(cache.variable for cache in self.caches if cache.variable)
+        return settings.caches, settings.cache_dir, *map(os.environ.get, variables)
 
     def status(self) -> GuardStatus:
         for state in ("broken", "redirected"):

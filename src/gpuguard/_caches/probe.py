@@ -49,10 +49,16 @@ def write_problem(path: str, *, needs_exec: bool = False) -> str | None:
             free = disk.f_frsize * (disk.f_bavail if UID else disk.f_bfree)
             if disk.f_blocks and free < _LEAST_FREE_BYTES:
                 return f"{folder} is on a full disk"
-            if needs_exec and disk.f_flag & getattr(os, "ST_NOEXEC", 0):
-                return f"{folder} is mounted noexec"
     except OSError as error:
         return f"{folder} cannot be written ({error.strerror})"
+    return exec_problem(folder) if needs_exec else None
+
+
+def exec_problem(path: str) -> str | None:
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            if os.statvfs(folder := nearest_existing(path)).f_flag & os.ST_NOEXEC:
+                return f"{folder} is mounted noexec"
     return None
 
 

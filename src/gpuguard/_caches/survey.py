@@ -2,24 +2,11 @@
 
 import contextlib
 import os
-import shlex
-import sys
 from pathlib import Path
 from typing import Any
 
-from . import damage, fallback, places, probe
+from . import damage, fallback, probe
 from .cache import Cache
-
-
-def _removal(path: Path) -> str:
-    # Triton fails on an entry that lacks one of its files, so the whole entry must go.
-    whole_entry = any(path.parent.glob("__grp__*.json"))
-    text = str(path.parent if whole_entry else path)
-    if sys.platform == "win32":
-        quoted = "".join(2 * c if c in "'\u2018\u2019\u201a\u201b" else c for c in text)
-        return f"Remove-Item {'-Recurse ' * whole_entry}-LiteralPath '{quoted}'"
-    escaped = "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(text)) + "'"
-    return f"rm {'-r ' * whole_entry}-- {shlex.quote(text) if text.isprintable() else escaped}"
 
 
 def _contents(cache: Cache, *folders: str) -> tuple[int, list[dict[str, str]]]:
@@ -29,7 +16,7 @@ def _contents(cache: Cache, *folders: str) -> tuple[int, list[dict[str, str]]]:
             if entry.is_file(follow_symlinks=False):
                 size += entry.stat().st_size
                 if kind := damage.damage_in(cache.damage, path := Path(entry.path)):
-                    damaged.append({"path": entry.path, "damage": kind, "command": _removal(path)})
+                    damaged.append({"path": entry.path, "damage": kind, "command": damage.removal(path)})
     return size, damaged
 
 
@@ -48,7 +35,7 @@ def survey(cache: Cache, cache_dir: str | None) -> dict[str, Any]:
         row |= {"state": "broken", "problem": found.problem, "fallback": target}
     elif cache.awaits_creation(found):
         row |= {"state": "missing", "problem": "torch will not create this folder", "fallback": found.path}
-    elif value is not None and (not value or value != places.tidy(value)):
+    elif value is not None and (not value or value != cache.tidy(value)):
         row |= {"state": "broken", "problem": f"{cache.variable} is {value!r}", "fallback": found.path}
     if not cache.holds_others:
         row["size"], row["damaged"] = _contents(cache, *found.folders)

@@ -1,11 +1,15 @@
 """use_caches.py STEP...: makes real libraries fill their caches with no GPU, and prints each step's error or "ok"."""
 
 import ctypes
+import gc
 import json
 import os
 import subprocess
 import sys
 import types
+
+ANSWER = os.path.join(os.path.dirname(__file__), "answer.cpp")
+gc.disable()  # a quarter of the time that torch takes to import
 
 
 def install():
@@ -14,12 +18,9 @@ def install():
     gpuguard.install()
 
 
-def triton():
+def triton_source():
     import triton
     import triton.language as tl
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-    from triton.runtime import build
 
     globals()["tl"] = tl
 
@@ -27,23 +28,50 @@ def triton():
     def fill(pointer):
         tl.store(pointer, 1.0)
 
-    triton.compile(ASTSource(fill, {"pointer": "*fp32"}), target=GPUTarget("cuda", 90, 32))
+    return fill
+
+
+def triton():
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+    from triton.runtime import build
+
+    kernel = triton.compile(ASTSource(triton_source(), {"pointer": "*fp32"}), target=GPUTarget("cuda", 90, 32))
     if hasattr(build, "compile_module_from_src"):  # as it builds its launchers
         definition = 'static PyModuleDef d = {PyModuleDef_HEAD_INIT, "stub"};'
         entry = "PyMODINIT_FUNC PyInit_stub(void) { return PyModule_Create(&d); }"
         build.compile_module_from_src(f"#include <Python.h>\n{definition}\n{entry}", "stub")
+    return kernel
 
 
 def extension():
     from torch.utils.cpp_extension import load
 
-    load("answer", [os.path.join(os.path.dirname(__file__), "answer.cpp")], is_python_module=False)
+    load("answer", [ANSWER], is_python_module=False)
 
 
 def optimizer():
     import torch
 
     torch.optim.SGD([torch.zeros(1)], lr=0.1)
+
+
+def inductor_library():
+    """Builds and loads through Inductor's cache, in a third of the time that torch.compile takes."""
+    import torch._inductor.config as config
+    from torch._inductor.codecache import CppCodeCache
+
+    config.cpp.vec_isa_ok, config.compile_threads = False, 1
+    assert CppCodeCache.load('extern "C" int answer() { return 42; }').answer() == 42
+
+
+def draft_export():
+    """It has one of the calls to getpass.getuser() that torch 2.14 does not guard."""
+    from torch.export._draft_export import CaptureStructuredTrace
+
+    with CaptureStructuredTrace():
+        pass
 
 
 def inductor():
@@ -101,6 +129,70 @@ def unknown_version():
     jitify.get_build_version = lambda: "<unknown>"
 
 
+def cupy_callback():
+    """Building a callback needs a GPU, so another library stands in its folder."""
+    from cupy.fft import _callback
+
+    os.makedirs(folder := _callback.get_cache_dir(), exist_ok=True)
+    if not os.path.exists(path := os.path.join(folder, "cupy_callback_0.so")):
+        subprocess.run(["g++", "-shared", "-o", path, ANSWER], check=True)
+    ctypes.CDLL(path)
+
+
+def numba():
+    """The function lies in the working folder, so the test decides whether its __pycache__ can be written."""
+    sys.path.insert(0, os.getcwd())
+    from jitted import double
+
+    assert double(21) == 42
+
+
+def warp():
+    import warp as wp
+
+    globals()["wp"] = wp
+
+    @wp.kernel
+    def fill(values: wp.array(dtype=float)):
+        values[wp.tid()] = 1.0
+
+    wp.launch(fill, 1, [values := wp.zeros(1, device="cpu")], device="cpu")
+    assert values.numpy()[0] == 1
+
+
+def tilelang():
+    import tilelang
+    import tilelang.language as T
+
+    globals()["T"] = T
+
+    @T.prim_func
+    def fill(values: T.Tensor((1,), "float32")):
+        with T.Kernel(1):
+            values[0] = 1.0
+
+    tilelang.compile(fill, target="c", execution_backend="cython")
+
+
+def flashinfer():
+    os.environ["FLASHINFER_CUDA_ARCH_LIST"] = "8.0"
+    from flashinfer import jit
+
+    if "CUDA_HOME" in os.environ:  # it links against the toolkit, and against a driver of which it uses nothing
+        subprocess.run(["g++", "-shared", "-o", "libcuda.so", "-xc++", os.devnull], check=True)
+        os.environ["FLASHINFER_EXTRA_LDFLAGS"] = f"-L{os.getcwd()}"
+        jit.gen_jit_spec("answer", [ANSWER]).build_and_load()
+
+
+def vllm():
+    """As its backend does before it compiles. The rest of that needs a model and a GPU."""
+    from vllm import envs
+    from vllm.compilation.compiler_interface import initialize_inductor_cache
+
+    initialize_inductor_cache(os.path.join(envs.VLLM_CACHE_ROOT, "torch_compile_cache"))
+    inductor_library()
+
+
 def outcome(step):
     try:
         globals()[step]()
@@ -110,4 +202,4 @@ def outcome(step):
 
 
 if __name__ == "__main__":
-    print(json.dumps({step: outcome(step) for step in sys.argv[1:]}))
+    print(json.dumps({step: outcome(step) for step in sys.argv[1:]}), flush=True)

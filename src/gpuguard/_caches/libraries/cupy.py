@@ -1,7 +1,6 @@
 """CuPy's three disk caches, and the guard that repairs them where they break on Windows and on Windows shares."""
 
 import contextlib
-import hashlib
 import os
 import re
 import sys
@@ -15,36 +14,73 @@ import wrapt
 from ..._guard import Guard, GuardStatus
 from ..._imports import when_imported
 from ..._settings import Settings
-from .. import places
-from ..cache import Cache
-from ..damage import COMPILED, KERNEL, Rule, json_is_whole
+from .. import places, probe
+from ..cache import Cache, Condition
+from ..damage import BAD_JSON, COMPILED, KERNEL, Rule, json_is_whole
 
 _REFUSED_BY_WINDOWS = re.compile(r'[<>:"/\\|?*\x00-\x1f]')
+_VARIABLE = "CUPY_CACHE_DIR"
 _SHA1_DIGITS = 40
-_HEADERS = "truncated header cache"
 
 
 def _kernel_is_whole(path: Path) -> bool:
+    import hashlib
+
     data = path.read_bytes()
     return data[:_SHA1_DIGITS] == hashlib.sha1(data[_SHA1_DIGITS:], usedforsecurity=False).hexdigest().encode()
 
 
+def _default(kind: str) -> str:
+    return os.path.join(places.home(), ".cupy", f"{kind}_cache")
+
+
 class Cupy(Cache):
-    name, variable, packages = "cupy", "CUPY_CACHE_DIR", ("cupy",)
+    name, variable, packages = "cupy", _VARIABLE, ("cupy",)
     fragments = (".cupy", "kernel_cache", "jitify_cache", "cupy/cuda/")
-    damage = (Rule("*.cubin", _kernel_is_whole, KERNEL), Rule("jitify_*.json", json_is_whole, _HEADERS), *COMPILED)
+    damage = (
+        Rule("*.cubin", _kernel_is_whole, KERNEL),  # CuPy takes it for a miss, so it fails nothing
+        Rule("jitify_*.json", json_is_whole, "truncated header cache", BAD_JSON),
+        *COMPILED,
+    )
     off = ("CUPY_CACHE_IN_MEMORY", "1")
     made_at_import = True
 
     def defaults(self) -> list[str]:
-        return [os.path.join(places.home(), ".cupy", f"{kind}_cache") for kind in ("kernel", "jitify", "callback")]
+        return [_default(kind) for kind in ("kernel", "jitify", "callback")]
 
-    def moved(self, path: str) -> None:
+    def move(self, path: str) -> None:
         """CuPy 14.1 and later read the variable at import. A backend of the user's own stays."""
+        super().move(path)
         compiler: Any = sys.modules.get("cupy.cuda.compiler")
         backend = getattr(compiler, "_kernel_cache_backend", None)
         if backend is not None and type(backend) is compiler._DiskKernelCacheBackend:
             compiler._set_kernel_cache_backend(type(backend)(path))
+
+
+class Callbacks(Cache):
+    """FFT callbacks are libraries. On a noexec mount they move alone, since the kernels work there."""
+
+    name, packages, fragments = "cupy_callbacks", ("cupy",), ("callback_cache", "cupy_callback")
+    needs_exec = holds_others = True
+
+    def in_use(self) -> bool:
+        return sys.platform == "linux" and super().in_use()
+
+    def defaults(self) -> list[str]:
+        return [places.tidy(os.environ.get(_VARIABLE, "")) or _default("callback")]
+
+    def examine(self) -> Condition:
+        """Any other problem moves all of CuPy's caches, so it is reported there."""
+        for folder in self.folders():
+            if not probe.write_problem(folder):
+                return Condition(folder, probe.exec_problem(folder))
+        return Condition(None)
+
+    def move(self, path: str) -> None:
+        def redirect(callbacks: ModuleType) -> None:
+            wrapt.wrap_function_wrapper(callbacks, "get_cache_dir", lambda *_: path)
+
+        self.patch("cupy.fft._callback", redirect)
 
 
 class _Standin:

@@ -1,13 +1,11 @@
 """torch.compile's cache, and its precompiled headers."""
 
-import contextlib
 import os
 import re
 import sys
 from typing import Any
 
 from ..._guard import log
-from ..._imports import when_imported
 from .. import places, probe
 from ..cache import Cache
 
@@ -22,22 +20,17 @@ def _default() -> str:
 
 class Inductor(Cache):
     name, variable, fragments = "inductor", "TORCHINDUCTOR_CACHE_DIR", ("torchinductor", "_inductor/")
-    needs_exec = made_at_import = True
+    needs_exec = made_at_import = writes_back_default = True
 
     def defaults(self) -> list[str]:
         return [_default()]
 
-    def is_users_choice(self, folder: str) -> bool:
-        with contextlib.suppress(places.Nowhere):  # Inductor writes its default into its variable
-            return bool(self.chosen()) and folder != _default()
-        return bool(self.chosen())
-
-    def prepare(self) -> None:
-        """Before torch 2.13, Inductor dies of a KeyError if the uid has no account."""
-        super().prepare()
-        if places.user_name() is None and (2,) < places.torch_version() < (2, 13):
-            os.environ["LOGNAME"] = f"uid_{probe.UID}"
+    def prepare(self) -> bool:
+        """getpass.getuser() raises if the uid has no account, and even torch 2.14 has unguarded calls to it."""
+        if probe.UID is not None and places.user_name() is None:
+            os.environ["LOGNAME"] = f"uid_{probe.UID}"  # Inductor's own stand-in, so its folder stays
             log.info("This uid has no account, so LOGNAME is now %s", os.environ["LOGNAME"])
+        return super().prepare()
 
 
 class Headers(Cache):
@@ -52,16 +45,13 @@ class Headers(Cache):
         frozen = getattr(sys.modules.get("torch._inductor.codecache"), "_HEADER_DIR", None)
         return [frozen or os.path.join(_default(), "precompiled_headers")]
 
-    def moved(self, path: str) -> None:
-        def move(codecache: Any) -> None:
-            try:
-                codecache._HEADER_DIR, codecache._HEADER_LOCK_DIR = path, os.path.join(path, "locks")
-                if os.environ.get(_PRECOMPILE) == _OFF_UNTIL_MOVED:
-                    codecache.config.cpp_cache_precompile_headers = True
-            except AttributeError as error:
-                self.guard.fail(error, "Inductor will compile without precompiled headers.")
+    def move(self, path: str) -> None:
+        def redirect(codecache: Any) -> None:
+            codecache._HEADER_DIR, codecache._HEADER_LOCK_DIR = path, os.path.join(path, "locks")
+            if os.environ.get(_PRECOMPILE) == _OFF_UNTIL_MOVED:
+                codecache.config.cpp_cache_precompile_headers = True
 
         # No variable can move them for a child process, so one without gpuguard does without them.
         if os.environ.get(_PRECOMPILE, "1") == "1":
             os.environ[_PRECOMPILE] = _OFF_UNTIL_MOVED
-        when_imported("torch._inductor.codecache", move)
+        self.patch("torch._inductor.codecache", redirect)

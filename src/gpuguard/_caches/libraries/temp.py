@@ -3,10 +3,9 @@
 import os
 import tempfile
 
-from .. import places
+from .. import places, probe
 from ..cache import Cache
 from ..places import TEMP_VARIABLES, WINDOWS
-from ..probe import write_problem
 
 _LONGEST = 68  # DataLoader workers put sockets there, whose whole path must fit in about 104 bytes
 
@@ -19,7 +18,7 @@ class Temp(Cache):
     name, depends_on, packages = "temp", TEMP_VARIABLES, ("torch", "triton", "cupy")
     needs_ascii, holds_others = WINDOWS, True
     # Inductor's default follows the temp folder, and loads libraries from there.
-    wishes = () if WINDOWS else (lambda path: _is_short(path) and not write_problem(path, needs_exec=True), _is_short)
+    wishes = () if WINDOWS else (lambda path: _is_short(path) and not probe.exec_problem(path), _is_short)
 
     def defaults(self) -> list[str]:
         """Python moves on from a full folder to the next, but compilers stay with the first that exists."""
@@ -32,10 +31,10 @@ class Temp(Cache):
     def problem_of(self, folder: str) -> str | None:
         if WINDOWS and not folder.isascii() and places.installed("cupy"):
             return f"NVRTC cannot open files in {folder}, whose name is not ASCII"
-        return write_problem(folder)
+        return probe.write_problem(folder)
 
-    def moved(self, path: str) -> None:
+    def move(self, path: str) -> None:
         os.environ.update(dict.fromkeys(TEMP_VARIABLES if WINDOWS else ["TMPDIR"], path))
         chosen = tempfile.tempdir and os.fsdecode(tempfile.tempdir)
-        if chosen and (write_problem(chosen) or (WINDOWS and not chosen.isascii())):
+        if chosen and (probe.write_problem(chosen) or (WINDOWS and not chosen.isascii())):
             tempfile.tempdir = path

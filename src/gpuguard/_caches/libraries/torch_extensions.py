@@ -21,14 +21,8 @@ class TorchExtensions(Cache):
     needs_exec = True
 
     def defaults(self) -> list[str]:
-        if places.WINDOWS:
-            base = os.environ.get("LOCALAPPDATA") or os.path.join(places.home(), "AppData", "Local")
-            return [os.path.join(base, "torch_extensions", "torch_extensions", "Cache", self.subfolder())]
-        if sys.platform == "darwin":
-            base = os.path.join(places.home(), "Library", "Caches")
-        else:
-            base = places.variable("XDG_CACHE_HOME") or os.path.join(places.home(), ".cache")
-        return [os.path.join(base, "torch_extensions", self.subfolder())]
+        below = ("torch_extensions", "Cache") if places.WINDOWS else ()
+        return [os.path.join(places.user_cache(), "torch_extensions", *below, self.subfolder())]
 
     def subfolder(self) -> str:
         """Keeps builds for different Pythons and CUDAs apart, as torch does until its variable is set."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..._imports import torch_has_started_cuda
 from .. import places
 from ..cache import Cache, Condition
-from ..damage import COMPILED, KERNEL, Rule, elf_is_whole, ptx_is_whole
+from ..damage import BAD_KERNEL, KERNEL, Rule, elf_is_whole, ptx_is_whole
 
 _BASE = "TEMP" if places.WINDOWS else "XDG_CACHE_HOME"
 
@@ -18,6 +18,8 @@ def _base() -> str:
 
 
 def _is_whole(path: Path) -> bool:
+    if "_tmp_" in path.name:  # being written, or abandoned: torch never loads it
+        return True
     return elf_is_whole(path) if path.read_bytes().startswith(b"\x7fELF") else ptx_is_whole(path)
 
 
@@ -25,8 +27,8 @@ class TorchKernels(Cache):
     name, variable, off = "torch_kernels", "PYTORCH_KERNEL_CACHE_PATH", ("USE_PYTORCH_KERNEL_CACHE", "0")
     fragments = ("torch/kernels", "torch_kernels")
     # The variable may name a folder that holds other files too.
-    damage = (Rule("*_arch*_nvrtc*", _is_whole, KERNEL), Rule("torch/kernels/*", _is_whole, KERNEL), *COMPILED)
-    needs_ascii = places.WINDOWS
+    damage = tuple(Rule(pattern, _is_whole, KERNEL, BAD_KERNEL) for pattern in ("*_arch*_nvrtc*", "torch/kernels/*"))
+    needs_ascii, fails_namelessly = places.WINDOWS, True
     too_late = staticmethod(torch_has_started_cuda)
 
     def defaults(self) -> list[str]:

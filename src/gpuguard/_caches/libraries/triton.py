@@ -5,7 +5,6 @@ import sys
 
 from .. import places
 from ..cache import Cache
-from ..damage import COMPILED, KERNEL, Rule, json_is_whole
 
 
 def _knobs() -> dict[str, str]:
@@ -16,7 +15,6 @@ def _knobs() -> dict[str, str]:
 class Triton(Cache):
     name, variable, depends_on, packages = "triton", "TRITON_CACHE_DIR", ("TRITON_HOME",), ("triton",)
     fragments = (".triton", "triton/runtime/", "triton/compiler/")
-    damage = (Rule("*.json", json_is_whole, KERNEL), *COMPILED)
     needs_exec, writes_inside_entries = True, False
 
     def defaults(self) -> list[str]:
@@ -25,6 +23,7 @@ class Triton(Cache):
     def chosen(self) -> str:
         return _knobs().get("dir") or super().chosen()
 
-    def moved(self, path: str) -> None:
+    def move(self, path: str) -> None:
+        super().move(path)
         if _knobs().get("dir"):
             sys.modules["triton.knobs"].cache.dir = path
