@@ -100,7 +100,12 @@ def _context(session: "Session") -> Guard:
 def _explain(session: "Session") -> Guard:
     from ._explain.hooks import ExplainGuard
 
-    return ExplainGuard(session, note_makers=[])
+    def damaged_entry(error: BaseException) -> str | None:
+        from ._caches.culprit import note
+
+        return note(error)
+
+    return ExplainGuard(session, note_makers=[damaged_entry])
 
 
 class _Scope(NamedTuple):
