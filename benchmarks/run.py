@@ -1,129 +1,73 @@
-"""What gpuguard costs: on the real GPU if there is one, else on the simulator with its kernels nulled."""
+"""What a single check costs: on the real GPU if there is one, else on the simulator with its kernels nulled."""
 
 import argparse
 import contextlib
 import functools
 import gc
-import json
-import os
-import platform
 import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from unittest import mock
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timing import Rival, print_table, race, ratio
-from torch import Tensor
-from workloads import WORKLOADS, Step, Workload
+from timing import SIMULATED, Rival, installed, machine, print_table, race, ratio, use_a_gpu
 
 import gpuguard
-from gpuguard._cuda.launcher import Launcher
-from gpuguard._torch import intercept
 
-SIMULATED = "SIMULATOR_LIBRARY" in os.environ
-if SIMULATED:
-    from simulator import controls
-
-
-def unchecked(indices: Tensor, size: int) -> None:
-    pass
+SETTINGS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "record": {"mode": "record"},
+    "deferred": {"mode": "deferred"},
+    '`checks="all"`': {"checks": "all"},
+}
 
 
-def read_back(indices: Tensor, size: int) -> None:
-    """The cheapest check that people write. It knows nothing of ignore_index."""
-    assert not ((indices < 0) | (indices >= size)).any().item()
+@contextlib.contextmanager
+def empty_hook() -> Iterator[None]:
+    """The least that any Python code in torch's dispatcher can cost."""
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    redispatch = torch.ops.aten.nll_loss_forward.default._handle.redispatch_boxed
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(
+        "nll_loss_forward", lambda keys, *args: redispatch(keys & below, *args), "BackendSelect", with_keyset=True
+    )
+    yield
+    library._destroy()
 
 
-def read_back_ignoring(indices: Tensor, size: int) -> None:
-    assert not (((indices < 0) | (indices >= size)) & (indices != -100)).any().item()
-
-
-def assert_async(indices: Tensor, size: int) -> None:
-    torch._assert_async(((indices >= 0) & (indices < size)).all())
-
-
-def rivals(workload: Workload, step: Step) -> dict[str, Rival]:
-    def guarded(**settings: str) -> Rival:
-        return Rival(lambda: step(unchecked), lambda: gpuguard.guard(checks=workload.checks, **settings))
-
+def calls() -> dict[str, Callable[[], object]]:
+    with torch.device("cuda"):
+        logits, target, table = torch.randn(64, 10), torch.randint(10, (64,)), torch.randn(1000, 64)
+        ids, offsets = torch.randint(1000, (8, 128)), torch.arange(0, 1024, 4)
+        flat, column = ids.flatten(), target[:, None]
     return {
-        "stock": Rival(lambda: step(unchecked)),
-        "hand-written, read back": Rival(lambda: step(read_back)),
-        "the same, with `ignore_index`": Rival(lambda: step(read_back_ignoring)),
-        "hand-written, `_assert_async`": Rival(lambda: step(assert_async)),
-        '`kernel="torch"`': guarded(kernel="torch"),
-        "strict": guarded(),
-        "record": guarded(mode="record"),
+        "cross_entropy": lambda: F.cross_entropy(logits, target),
+        "embedding": lambda: F.embedding(ids, table),
+        "embedding_bag": lambda: F.embedding_bag(flat, table, offsets),
+        "gather": lambda: logits.gather(1, column),
     }
 
 
-def launches_and_waits(rival: Rival) -> list[int]:
-    with rival.scope(), controls.count() as counted:
-        rival.step()
-    return [counted.driver_launches + counted.runtime_launches, counted.waits]
+def host(rounds: int) -> None:
+    steps = calls()
+    rivals = {f"{name} stock": Rival(step) for name, step in steps.items()}
+    rivals["cross_entropy hook"] = Rival(steps["cross_entropy"], empty_hook)
+    for label, settings in SETTINGS.items():
+        scope = functools.partial(installed, **settings)
+        rivals |= {f"{name} {label}": Rival(step, scope) for name, step in steps.items()}
+    times = race(rivals, 200, rounds, torch.cuda.synchronize, warm_up=100)  # past a watched line's waits
 
+    def added(name: str, label: str) -> float:
+        # Noise only ever adds time, so the quickest tenth of the rounds is the steadiest.
+        own, stock = (sorted(times[f"{name} {each}"])[rounds // 10] for each in (label, "stock"))
+        return own - stock
 
-def stock_alone(rounds: int) -> dict[str, list[float]]:
-    """Seconds, launches and waits. The driver reads CUDA_LAUNCH_BLOCKING once, so it needs a process of its own."""
-    results = {}
-    for name, workload in WORKLOADS.items():
-        stock = rivals(workload, workload.build())["stock"]
-        times = race({"stock": stock}, workload.steps_a_round, rounds, torch.cuda.synchronize)["stock"]
-        results[name] = [statistics.median(times), *(launches_and_waits(stock) if SIMULATED else ())]
-    return results
-
-
-def gpu(rounds: int) -> None:
-    child = [sys.executable, __file__, "--stock-alone", f"--rounds={rounds}"]
-    blocking = json.loads(subprocess.check_output(child, env={**os.environ, "CUDA_LAUNCH_BLOCKING": "1"}))
-    ratios, counts, stock = {}, {}, {}
-    # All are kept alive: with nulled kernels, a check's flag would read whatever a freed weight left there.
-    fields = {name: rivals(workload, workload.build()) for name, workload in WORKLOADS.items()}
-    for name, field in fields.items():
-        times = race(field, WORKLOADS[name].steps_a_round, rounds, torch.cuda.synchronize)
-        stock[name] = statistics.median(times["stock"])
-        ratios[name] = {rival: ratio(times, rival) for rival in field}
-        ratios[name]["`CUDA_LAUNCH_BLOCKING=1`"] = blocking[name][0] / stock[name]
-        if SIMULATED:
-            counts[name] = [*map(launches_and_waits, field.values()), blocking[name][1:]]
-    if failed := [guard.reason for guard in gpuguard.status().guards.values() if guard.state == "failed"]:
-        sys.exit(f"These figures would not be gpuguard's: {failed}")
-
-    single = ratios["cross_entropy"]
-    rows = [[rival, *(f"{ratios[name][rival]:.2f}" for name in WORKLOADS)] for rival in single]
-    rows.append(["stock, in microseconds", *(f"{stock[name] * 1e6:,.0f}" for name in WORKLOADS)])
-    print_table("Host time (simulator)" if SIMULATED else "Time (real GPU)", ["", *WORKLOADS], rows)
-    for mode, rival in (("strict", "hand-written, read back"), ("record", "hand-written, `_assert_async`")):
-        print(f"\ncross_entropy: {mode} adds {(single[mode] - 1) / (single[rival] - 1):.2f} of what {rival} adds")
-    if SIMULATED:
-        rows = [[rival, *("{} / {}".format(*counts[name][n]) for name in WORKLOADS)] for n, rival in enumerate(single)]
-        print_table("Launches / waits (simulator)", ["", *WORKLOADS], rows)
-
-
-def profile(rounds: int) -> None:
-    """Where a strict check's time goes, by cutting it short at each layer. A profiler would distort it."""
-
-    from gpuguard._torch import fused  # only a CUDA build of torch can import it
-
-    @contextlib.contextmanager
-    def cut(owner: object, name: str, answer: object) -> Iterator[None]:
-        with gpuguard.guard(checks="losses"), mock.patch.object(owner, name, lambda *_: answer):
-            yield
-
-    step = functools.partial(WORKLOADS["cross_entropy"].build(), unchecked)
-    field = {
-        "stock": Rival(step),
-        "+ into Python and back to torch": Rival(step, lambda: cut(intercept, "_before_accelerator", None)),
-        "+ the rule": Rival(step, lambda: cut(fused, "screen", "pass")),
-        "+ the tensor's address and layout": Rival(step, lambda: cut(Launcher, "launch", True)),
-        "+ five driver calls: strict": Rival(step, lambda: gpuguard.guard(checks="losses")),
-    }
-    times = race(field, 200, rounds, torch.cuda.synchronize)
-    print_table("cross_entropy, layer by layer", ["", "time"], [[name, f"{ratio(times, name):.2f}"] for name in field])
+    unit = added("cross_entropy", "hook")
+    rows = [[label, *(f"{added(name, label) / unit:.2f}" for name in steps)] for label in SETTINGS]
+    print_table(f"Added time, in units of an empty hook's {unit * 1e6:.1f} microseconds", ["", *steps], rows)
 
 
 def bandwidth(rounds: int) -> None:
@@ -168,9 +112,8 @@ def bert() -> Callable[[], None]:
 
 def cpu(rounds: int) -> None:
     x, rows = torch.ones(4), []
-    default = functools.partial(gpuguard.guard, checks="losses,embeddings")
     for name, step, steps in (("tiny BERT step", bert(), 1), ("unguarded operator", x.neg, 2000)):
-        field = {"stock": Rival(step), "default": Rival(step, default), "all": Rival(step, gpuguard.guard)}
+        field = {"stock": Rival(step), "default": Rival(step, installed), "all": Rival(step, gpuguard.guard)}
         times = race(field, steps, 5 * rounds)
         microseconds = f"{statistics.median(times['stock']) * 1e6:,.1f}"
         rows.append([name, microseconds, *(f"{ratio(times, rival):.3f}" for rival in ("default", "all"))])
@@ -179,9 +122,9 @@ def cpu(rounds: int) -> None:
 
 def memory(rounds: int) -> None:
     table, ids, rows = torch.zeros(5, 1, device="cuda"), torch.zeros(1000, dtype=torch.int64, device="cuda"), []
-    for mode in ("strict", "record"):
+    for mode in ("strict", "record", "deferred"):
         sizes = []
-        with gpuguard.guard(mode=mode):
+        with installed(mode=mode):
             for count in (1000, 25_000 * rounds):
                 for number in range(count):
                     F.embedding(ids[: 1 + number % 1000], table)
@@ -206,27 +149,16 @@ def start_up(rounds: int) -> None:
     print_table("Start-up (CPU)", ["", "milliseconds"], rows)
 
 
-PARTS = {part.__name__: part for part in (gpu, profile, bandwidth, memory, cpu, start_up)}
+PARTS = {part.__name__: part for part in (host, bandwidth, memory, cpu, start_up)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rounds", type=int, default=40)
-    parser.add_argument("--stock-alone", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if not torch.cuda.is_available() and not SIMULATED:
-        os.environ.update(SIMULATOR_NUMERICS="0", DISABLE_ADDMM_CUDA_LT="1")  # cuBLASLt is not simulated
-        simulator = str(Path(__file__).parents[1] / "tests" / "simulator")
-        os.execv(sys.executable, [sys.executable, simulator, sys.executable, *sys.argv])
-    torch.set_num_threads(1)
-    if options.stock_alone:
-        print(json.dumps(stock_alone(options.rounds)))
-        return
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Python {platform.python_version()}")
-    gpuguard.check_targets(torch.zeros(1, dtype=torch.int64, device="cuda"), 1)  # loads and tests the kernel
-    if SIMULATED:
-        controls.run_driver_kernels(False)
+    use_a_gpu()
+    print(machine())
     for name in options.only:
         PARTS[name](options.rounds)
 

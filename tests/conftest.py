@@ -15,12 +15,15 @@ import sys
 
 import pytest
 import simulator
+from helpers import BUG
 from simulator import build
 from sites import Site
 
+from gpuguard import _guard
+from gpuguard._checks.kernel.launcher import PTX
 from gpuguard._cli import machine
 
-TIMEOUT_SECONDS = 900
+TIMEOUT_SECONDS = 600
 simulated = {}  # the variables that put a child process on the simulator
 unavailable = {}  # why the tests with this marker cannot run
 
@@ -42,9 +45,10 @@ def pytest_configure(config):
         try:
             simulator.start(library := build.library())
             simulated.update(simulator.variables(library))
+            simulator._native.kernel_id(PTX.read_bytes(), b"gpuguard_check")  # translated once, for all forks
         except build.Unavailable as reason:
             unavailable.update(gpu=f"there is no GPU, and {reason}", simulator=str(reason))
-    importlib.import_module("torch")  # once, for all forks
+    importlib.import_module("gpuguard._checks.torch.mending")  # and so torch: once, for all forks
     if importlib.util.find_spec("hypothesis"):
         from hypothesis import HealthCheck, settings
 
@@ -87,6 +91,9 @@ def run_here(item, function, arguments):
         os.environ.update(SIMULATOR_DEVICES="0", CUDA_VISIBLE_DEVICES="")
     try:
         function(**arguments)
+        # gpuguard survives its own bugs, and that must not hide them from its tests.
+        if not item.get_closest_marker("faults"):
+            assert not [warning for warning in _guard._warned if BUG in warning]
     except pytest.skip.Exception as skipped:
         return "skip", skipped.msg
     except BaseException:

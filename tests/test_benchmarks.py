@@ -5,12 +5,24 @@ import sys
 import pytest
 from helpers import ROOT, needs, run
 
+pytestmark = [pytest.mark.gpu, needs("transformers")]
 
-@needs("transformers")
-@pytest.mark.gpu
-def test_one_command_prints_every_table():
-    outside_the_simulator = {"SIMULATOR_LIBRARY": None, "PYTHONPATH": None}
-    text = run(sys.executable, ROOT / "benchmarks" / "run.py", "--rounds=1", env=outside_the_simulator).stdout
-    for row in ("strict", "record", "`CUDA_LAUNCH_BLOCKING=1`", "+ the rule", "tiny BERT step", "`import torch`"):
+
+def benchmark(name, *arguments, path=None):
+    outside_the_simulator = {"SIMULATOR_LIBRARY": None, "PYTHONPATH": path}
+    return run(sys.executable, ROOT / "benchmarks" / name, "--rounds=1", *arguments, env=outside_the_simulator)
+
+
+def test_single_checks():
+    text = benchmark("run.py").stdout
+    for row in ("default", "deferred", "strict", "tiny BERT step", "`import torch`"):
         assert f"\n| {row} | " in text
-    assert "real GPU)" in text or "| strict | 3 / 1 | 2 / 1 |" in text
+
+
+def test_whole_models_and_a_missing_package(tmp_path):
+    (tmp_path / "torch_geometric.py").write_text("raise ModuleNotFoundError(name='torch_geometric')")
+    done = benchmark("models.py", "--small", "--models", "gpt2", "graph_attention", "recommender_bags", path=tmp_path)
+    header, _, *rows = [line.split(" | ") for line in done.stdout.splitlines() if line.startswith("|")]
+    assert {"stock again", "default", "record", "deferred", "hand-written"} < set(header)
+    assert [(row[0], len(row)) for row in rows] == [("| gpt2", len(header)), ("| recommender_bags", len(header))]
+    assert "graph_attention is skipped: it needs torch_geometric" in done.stderr

@@ -13,10 +13,13 @@ ALL = ("losses", "embeddings", "sampling", "gather", "indexing")
 
 
 @pytest.fixture
-def session(pytester):
+def session(pytester, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # the machine's other plugins may warn
+
     def run(source, *options):
         pytester.makepyfile(test_it=PRELUDE + "\n".join(line.removeprefix(" " * 8) for line in source.splitlines()))
-        return pytester.runpytest_subprocess("-W", "error", "-p", "no:cacheprovider", "-rs", *options)
+        plugins = ["-pgpuguard", "-pno:cacheprovider", *["-pxdist"] * ("-n1" in options)]
+        return pytester.runpytest_subprocess("-W", "error", *plugins, "-rs", *options)
 
     return run
 

@@ -128,7 +128,7 @@ def test_an_argument_beats_its_variable_and_disable_beats_both():
         ({"checks": "loses"}, "'losses', 'embeddings'"),
         ({"checks": [1]}, "'losses'"),
         ({"checks": None}, "'none'"),
-        ({"mode": "fast"}, "'strict' or 'record'"),
+        ({"mode": "fast"}, "'strict' or .*'record'"),
         ({"kernel": 3}, "'fused' or 'torch'"),
         ({"caches": ["pip"]}, "'triton'"),
         ({"cache_dir": 5}, "folder"),
@@ -194,19 +194,23 @@ def test_install_takes_a_small_part_of_the_time_of_importing_torch():
 @pytest.mark.parametrize(
     ("name", "failed"),
     [
-        ("_dispatch_keyset_full_after", "checks"),
-        ("_ImperativeEngine", "context"),
+        ("_dispatch_keyset_full_after", ["checks", "watch"]),
+        ("_ImperativeEngine", ["context"]),
     ],
 )
-def test_a_missing_private_name_stops_one_guard_with_one_warning(name, failed):
+def test_a_missing_private_name_stops_only_the_guards_that_need_it_with_one_warning_each(name, failed):
+    for module in [
+        module for module in sys.modules if module.startswith(("gpuguard._checks.torch", "gpuguard._cuda."))
+    ]:
+        del sys.modules[module]
     delattr(torch._C, name)
     with caught_warnings() as texts:
         gpuguard.install()
         gpuguard.install()
-    assert len(texts) == 1
+    assert len(texts) == len(failed)
     assert name in texts[0]
-    assert [name for name, guard in gpuguard.status().guards.items() if guard.state == "failed"] == [failed]
-    assert checked() == (set() if failed == "checks" else DEFAULT)
+    assert [name for name, guard in gpuguard.status().guards.items() if guard.state == "failed"] == failed
+    assert checked() == (set() if "checks" in failed else DEFAULT)
 
 
 def test_a_failing_guard_does_not_kill_the_job_even_if_warnings_are_errors():
@@ -215,7 +219,7 @@ def test_a_failing_guard_does_not_kill_the_job_even_if_warnings_are_errors():
         "import warnings; warnings.simplefilter('error')",
         INSTALL,
     )
-    assert done.stderr.count("GuardWarning") == 1
+    assert done.stderr.count("GuardWarning: gpuguard's checks guard failed") == 1
 
 
 def test_only_the_documented_names_are_public():

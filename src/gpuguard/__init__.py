@@ -6,12 +6,13 @@
 PYTEST_DONT_REWRITE: pytest warns about a plugin's package that was imported before it started.
 """
 
-from ._api import guard, install, status, uninstall
+from ._api import bind_context, check_targets, guard, install, status, uninstall
 from ._data.audit import Audit, audit
 from ._errors import GuardWarning, OutOfRangeError
 from ._explain import Explanation, explain
 from ._status import Status
-from ._tools import bind_context, check_targets
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Audit",

@@ -32,6 +32,25 @@ def status() -> Status:
     return session.status()
 
 
+def check_targets(targets: Any, num_classes: int, *, ignore_index: int | None = -100, name: object = None) -> None:
+    """Raise OutOfRangeError unless each target is in 0..num_classes-1 or equals ignore_index."""
+    __tracebackhide__ = True
+    from ._checks.targets import find
+
+    if finding := find(targets, num_classes, ignore_index, session.kernel_if_wanted(), session.inbox):
+        raise session.inbox.error(finding._replace(name=None if name is None else str(name)), None)
+
+
+def bind_context(device: Any) -> None:
+    """Make a device's primary CUDA context current on this thread, creating it if need be.
+
+    `device` is an index, a string such as "cuda:1", or a torch.device.
+    """
+    from ._cuda import devices
+
+    devices.bind_context(device)
+
+
 class guard:
     """Guard a block or a function, by default with every check and in strict mode.
 

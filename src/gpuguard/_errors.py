@@ -29,6 +29,9 @@ class OutOfRangeError(RuntimeError):
         filename: str | None = None,
         lineno: int | None = None,
         hint: str | None = None,
+        sample: int | None = None,
+        source: str | None = None,
+        caller: tuple[str, int] | None = None,
     ) -> None:
         super().__init__(message)
         self.op = op
@@ -38,6 +41,9 @@ class OutOfRangeError(RuntimeError):
         self.filename = filename
         self.lineno = lineno
         self.hint = hint
+        self.sample = sample
+        self.source = source
+        self.caller = caller
 
 
 class _PickledByFunction(type):

@@ -1,9 +1,12 @@
 """What every guard is, and how it says that it has failed."""
 
+import contextlib
 import logging
 import os
 import sys
+import traceback
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +14,7 @@ from ._errors import GuardWarning
 from ._settings import Settings
 
 PACKAGE = os.path.dirname(__file__) + os.sep
+BUG = "This is a bug in gpuguard, and not in your program."
 
 log = logging.getLogger("gpuguard")
 _warned: set[str] = set()
@@ -53,6 +57,8 @@ class Guard:
 
     def fail(self, cause: object, consequence: str = "The job goes on without it.") -> None:
         """Warn once, and show in `status()`."""
+        if isinstance(cause, BaseException) and _is_from_a_signal(cause):
+            raise cause
         if self.failure is None:
             self.failure = f"{type(cause).__name__}: {cause}" if isinstance(cause, BaseException) else str(cause)
             warn_once(f"gpuguard's {self.name} guard failed ({self.failure}). {consequence}")
@@ -60,7 +66,24 @@ class Guard:
     def fault(self, error: Exception) -> None:
         """An exception that nothing expected. The guard stays on, since its next job may go well."""
         log.debug("The %s guard raised", self.name, exc_info=error)
-        self.fail(error, "This is a bug in gpuguard, and not in your program, which goes on.")
+        self.fail(error, f"{BUG} The job goes on.")
+
+    @contextlib.contextmanager
+    def harmless(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.fault(error)
+
+
+def _is_from_a_signal(error: BaseException) -> bool:
+    """The program's signal handler may raise while gpuguard runs. It is given the frame that it interrupts."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_back and not frame.f_code.co_filename.startswith(PACKAGE):
+            given = [each for value in frame.f_locals.values() for each in (value if type(value) is tuple else [value])]
+            if any(value is frame.f_back for value in given):
+                return True
+    return False
 
 
 def warn(message: str) -> None:

@@ -1,19 +1,23 @@
 """The session: the settings in force, and the guards that they turn on and off."""
 
-import importlib
 import os
 import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _settings, _state
+from . import _settings
+from ._checks.kernel import Kernel
+from ._errors import OutOfRangeError
 from ._guard import Guard, GuardStatus
 from ._imports import when_imported
 from ._settings import Settings
 from ._status import Status
 
 if TYPE_CHECKING:
+    from ._checks.finding import Finding, Sample
+    from ._checks.inbox import Inbox
+    from ._checks.torch.hooks import Hooks
     from ._explain.hooks import ExplainGuard
 
 Chosen = dict[str, Any]  # settings that an argument or a variable gave
@@ -39,17 +43,6 @@ def _row(
     return declare
 
 
-class _Module(Guard):
-    def __init__(self, name: str) -> None:
-        self.module = importlib.import_module(f"gpuguard.{name}")
-        self.start, self.stop = self.module.start, self.module.stop  # type: ignore[method-assign]
-
-    def status(self) -> GuardStatus:
-        if self.name in _state.failures:
-            return GuardStatus("failed", _state.failures[self.name])
-        return self.module.status()  # type: ignore[no-any-return]
-
-
 @_row(lambda s: s.launch_blocking, "launch_blocking=False")
 def _launch_blocking(session: "Session") -> Guard:
     from ._cuda.blocking import BlockingGuard
@@ -73,26 +66,46 @@ def _cupy(session: "Session") -> Guard:
 
 @_row(lambda s: s.checks, "checks=()", "torch")
 def _checks(session: "Session") -> Guard:
-    return _Module("_torch.intercept")
+    from ._checks.torch.guards import ChecksGuard
+
+    return ChecksGuard(session.hooks, session.kernel, session.inbox)
 
 
-@_row(lambda s: s.checks and s.kernel == "fused", "kernel='torch', or nothing is checked")
+@_row(lambda s: s.checks and (s.mode == "deferred" or s.tolerate), "nothing is deferred or tolerated", "torch")
+def _mending(session: "Session") -> Guard:
+    from ._checks.torch.mending import MendingGuard
+
+    return MendingGuard(session.hooks, session.kernel, session.inbox)
+
+
+@_row(lambda s: s.watched, "nothing is watched that is not checked", "torch")
+def _watch(session: "Session") -> Guard:
+    from ._checks.torch.guards import WatchGuard
+
+    return WatchGuard(session.hooks, session.kernel, session.inbox)
+
+
+@_row(lambda s: (s.checks or s.watch) and s.kernel == "fused", "kernel='torch', or nothing is checked")
 def _kernel(session: "Session") -> Guard:
-    return _Module("_cuda")
+    return session.kernel
 
 
 @_row(
-    lambda s: s.checks and s.compiled,
+    lambda s: (s.checks or s.watch) and s.compiled,
     "compiled code is unchecked; compiled=True checks it",
     "torch._inductor.compile_fx",
 )
 def _compiled(session: "Session") -> Guard:
-    return _Module("_torch.compiled")
+    from ._checks.torch.compiled import CompiledGuard
+
+    return CompiledGuard(session.hooks, session.kernel, session.inbox)
 
 
 @_row(lambda s: s.context, "context=False", "torch")
 def _context(session: "Session") -> Guard:
-    return _Module("_torch.context")
+    from ._cuda.context import ContextGuard
+
+    return ContextGuard()
 
 
 # Even with explain=False it delivers the findings that come late, and tells explain() the settings.
@@ -127,6 +140,36 @@ class Session:
         self._scopes: list[_Scope] = []
         self._broken: set[str] = set()  # the guards that could not start
         self._imported: dict[str, bool] = {}  # the modules that have an import hook, and whether it has fired
+        #: check_targets uses it too, with or without install().
+        self.kernel = Kernel()
+        self._adopt("kernel", self.kernel)
+        self._inbox: Inbox | None = None
+        self._hooks: Hooks | None = None
+
+    @property
+    def inbox(self) -> "Inbox":
+        from ._checks.inbox import Inbox
+
+        with self._lock:
+            self._inbox = self._inbox or Inbox(self._trace)
+            return self._inbox
+
+    @property
+    def hooks(self) -> "Hooks":
+        from ._checks.torch.hooks import Hooks
+
+        self._hooks = self._hooks or Hooks(self.inbox)
+        return self._hooks
+
+    def kernel_if_wanted(self) -> Kernel | None:
+        if self.settings is None and _settings.disabled():
+            return None
+        settings = self.settings or Settings.of(_settings.from_variables(["kernel"]))
+        return self.kernel if settings.kernel == "fused" else None
+
+    def _trace(self, finding: "Finding", values: object) -> "Sample | None":
+        tracer = self._working("samples")
+        return tracer.trace(finding, values) if tracer and tracer.settings else None
 
     def install(self, arguments: Chosen) -> None:
         if _settings.disabled():
@@ -138,9 +181,12 @@ class Session:
             return self._apply()
 
     def uninstall(self) -> None:
-        with self._lock:
-            self._installed = None
-            self._apply()
+        try:
+            self._settle(self._installed, None)
+        finally:
+            with self._lock:
+                self._installed = None
+                self._apply()
 
     def open(self, owner: object, arguments: Chosen) -> None:
         if _settings.disabled():
@@ -155,11 +201,28 @@ class Session:
             self._apply()
 
     def close(self, owner: object, error: BaseException | None) -> None:
+        __tracebackhide__ = True
         self.annotate(error)
-        with self._lock:
-            if own := [index for index, scope in enumerate(self._scopes) if scope.owner is owner]:
-                del self._scopes[own[-1]]
+        scope = next((scope for scope in reversed(self._scopes) if scope.owner is owner), None)
+        try:
+            self._settle(scope and scope.chosen, error)
+        finally:
+            with self._lock:
+                self._scopes = [each for each in self._scopes if each is not scope]
                 self._apply()
+
+    def _settle(self, ending: Chosen | None, error: BaseException | None) -> None:
+        """Raise what deferred checks have found, or add it to the error that is on its way."""
+        __tracebackhide__ = True
+        if ending and ending.get("mode") == "deferred" and (mending := self._working("mending")):
+            try:
+                mending.barrier.settle(everyone=True, ending=error is not None)
+            except RuntimeError as late:
+                self.annotate(late)
+                if error is None or isinstance(error, GeneratorExit):
+                    raise
+                if isinstance(late, OutOfRangeError):
+                    error.add_note(f"gpuguard: {late}")
 
     def annotate(self, error: BaseException | None) -> None:
         """Add gpuguard's note to an error that is about to be shown."""
@@ -169,9 +232,7 @@ class Session:
 
     def late_reports(self, context_lost: bool) -> list[tuple[str, bool]]:
         """The findings that may lie behind a late CUDA error, each with whether it surely is the cause."""
-        from ._checks import recorded
-
-        return [(text, True) for text in recorded.poll()]
+        return self._inbox.late_reports(context_lost) if self._inbox else []
 
     def status(self) -> Status:
         from ._caches.guard import CachesGuard
@@ -199,7 +260,6 @@ class Session:
             scope = self._scopes[-1]
             chosen = (scope.without_install if chosen is None else chosen) | scope.chosen
         self.chosen, self.settings = chosen or {}, None if chosen is None else Settings.of(chosen)
-        _state.settings = self.settings
         for name, row in _ROWS.items():
             try:
                 if self.settings and row.wanted(self.settings) and self._is_imported(row.waits_for):
@@ -207,8 +267,8 @@ class Session:
                 else:
                     self._stop(name)
             except Exception as error:
-                self._broken.add(name)
                 self._adopt(name, self.guards.get(name) or Guard()).fail(error)
+                self._broken.add(name)
                 self._stop(name)
 
     def _adopt(self, name: str, guard: Guard) -> Guard:
@@ -239,8 +299,9 @@ class Session:
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
-        for guard in self.guards.values():
-            guard.after_fork()
+        for part in (self._inbox, self._hooks, *self.guards.values()):
+            if part:
+                part.after_fork()
 
 
 session = Session()

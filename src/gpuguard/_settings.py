@@ -104,6 +104,12 @@ class Settings:
     explain: bool = _setting(True, _switch, "add a note to CUDA errors")
     launch_blocking: bool = _setting(False, _switch, "set CUDA_LAUNCH_BLOCKING=1")
 
+    @property
+    def watched(self) -> tuple[str, ...]:
+        """The groups that are watched, and not checked anyway."""
+        checked = (*self.checks, "gather") if "indexing" in self.checks else self.checks
+        return tuple(group for group in self.watch if group not in checked)
+
     @classmethod
     def of(cls, chosen: Mapping[str, Any]) -> Self:
         """From the settings that someone chose, in their normal form."""
@@ -165,3 +171,12 @@ def from_variables(names: Iterable[str] = FIELDS) -> dict[str, Any]:
 def disabled() -> bool:
     name = variable("disable")
     return bool(_parse(_switch, name, os.environ.get(name, "").strip() or "0"))
+
+
+def integer(name: str, value: object) -> int:
+    """An argument of a public function that must fit torch's int64."""
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}.")
+    if not -(2**63) <= (number := operator.index(value)) < 2**63:
+        raise ValueError(f"{name} must fit in 64 bits, and {number} does not.")
+    return number

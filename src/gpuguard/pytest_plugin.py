@@ -69,7 +69,7 @@ def _fault() -> BaseException | None:
     """The error that has killed a CUDA context, if one has. It waits, so that the right test is blamed."""
     if not torch_has_started_cuda():
         return None
-    from ._torch import devices
+    from ._cuda import devices
 
     try:
         devices.synchronize_used()

@@ -85,16 +85,16 @@ def test_a_cupy_array_takes_one_launch_and_one_wait_and_is_named_by_its_device()
 
 @pytest.mark.gpu
 def test_an_array_is_checked_on_its_own_stream():
-    from gpuguard import _cuda
+    from gpuguard._session import session
 
     class Foreign:
         tensor, stream = torch.arange(3, device="cuda"), torch.cuda.Stream()
         __cuda_array_interface__ = {**tensor.__cuda_array_interface__, "stream": stream.cuda_stream, "version": 3}  # noqa: RUF012
 
     torch.cuda.synchronize()
-    launcher, streams = _cuda.load(0, 0), []
-    launch = launcher.launch
-    launcher.launch = lambda stream, regions: streams.append(stream) or launch(stream, regions)
+    launcher, streams = session.kernel.load(0), []
+    launch = launcher.check
+    launcher.check = lambda stream, regions: streams.append(stream) or launch(stream, regions)
     check_targets(Foreign(), 3)
     assert streams == [Foreign.stream.cuda_stream]
 

@@ -6,7 +6,7 @@ import json
 import pytest
 from helpers import cli, python, sabotaged
 
-from gpuguard._cuda.launcher import PTX
+from gpuguard._checks.kernel.launcher import PTX
 
 
 @pytest.mark.gpu
@@ -14,13 +14,13 @@ def test_it_passes_and_prints_a_table_with_the_hash():
     text = cli("selftest").stdout
     assert hashlib.sha256(PTX.read_bytes()).hexdigest() in text
     passed = {line.split()[0] for line in text.splitlines() if " pass " in line}
-    assert passed == {"kernel", "survival", "record", "graph", "streams", "warm-up", "overhead"}
+    assert passed == {"kernel", "survival", "record", "deferred", "graph", "streams", "warm-up", "overhead"}
 
 
 @pytest.mark.simulator
 def test_it_fails_when_the_kernel_is_sabotaged(tmp_path):
     done = python(
-        "import pathlib, sys; from gpuguard._cuda import launcher; from gpuguard import _cli",
+        "import pathlib, sys; from gpuguard._checks.kernel import launcher; from gpuguard import _cli",
         f"launcher.PTX = pathlib.Path({str(sabotaged(PTX, 'never says bad', tmp_path))!r})",
         "sys.exit(_cli.main(['selftest', '--json']))",
         status=1,

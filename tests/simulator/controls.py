@@ -56,3 +56,8 @@ def settle():
 def run_driver_kernels(enabled):
     """With False, a launch only counts and reports "ran", in native code. For timing the host."""
     _native.set_hook("simulator_on_launch", _native.on_launch if enabled else None)
+
+
+def close_context(device=0):
+    """As numba.cuda.close() does."""
+    assert lib.cuDevicePrimaryCtxReset_v2(device) == 0

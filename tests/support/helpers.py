@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+BUG = "This is a bug in gpuguard"
 INSTALL = "import gpuguard; gpuguard.install()\n"
 # Stock torch can abort if the interpreter exits while autograd's GPU thread is still tidying up.
 LINGER = "import time; time.sleep(0.3)\n"
@@ -18,12 +19,13 @@ LINGER = "import time; time.sleep(0.3)\n"
 QUICK = "import torch._inductor.config as config; config.cpp.vec_isa_ok = False; config.compile_threads = 1\n"
 
 
-def run(*command, env=None, status=0, **options):
+def run(*command, env=None, status=0, faults=False, **options):
     """`env` adds to this process's variables; None removes one. A `status` of None accepts any."""
     variables = {name: str(value) for name, value in {**os.environ, **(env or {})}.items() if value is not None}
     options = {"encoding": "utf-8", "errors": "replace", "timeout": 800, **options}
     done = subprocess.run(list(map(str, command)), env=variables, capture_output=True, **options)
     assert status is None or done.returncode == status, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+    assert faults or BUG not in str(done.stderr), done.stderr
     return done
 
 
@@ -63,7 +65,7 @@ def caught_warnings():
 #: Ways to break the kernel: a pattern in its PTX, and the replacement.
 SABOTAGE = {
     "never says ran": (r"st\.volatile\.global\.u64\s+\[%rd\d+\], %rd\d+;", ""),
-    "never says bad": (r"st\.volatile\.global\.u64\s+\[%rd\d+\+8\], %rd\d+;", ""),
+    "never says bad": (r"st\.volatile\.global\.u64[^;]+;(\s+\S+:\s+ret;)", r"\1"),
     "compares wrongly": (r"setp\.(g|l)t\.s64(\s+%p\d+, %rd\d+, %rd\d+)", r"setp.\1t.u64\2"),
 }
 

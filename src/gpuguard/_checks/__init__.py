@@ -1,1 +1,1 @@
-"""A bad value as plain data, and the words for it."""
+"""Finding a bad value, and saying so. Only `torch/` imports torch."""

@@ -5,13 +5,18 @@ from typing import NamedTuple
 from .roles import Role
 
 
+class Place(NamedTuple):
+    filename: str
+    lineno: int
+    function: str
+
+
 class Site(NamedTuple):
-    """The user's call."""
+    """A call of an operator."""
 
     op: str
-    filename: str | None = None
-    lineno: int | None = None
-    function: str | None = None
+    place: Place | None = None  # the innermost line outside torch
+    caller: Place | None = None  # the innermost line outside installed packages
     module: str | None = None  # its name in the model
     rank: str | None = None  # only in a job with several
 
@@ -43,9 +48,11 @@ class Finding(NamedTuple):
     low: float
     high: float
     ignored: int | None
-    tensors: str
-    survey: Survey | None  # None if reported late: the tensor is gone by then
+    tensors: str = ""
+    survey: Survey | None = None  # None if reported late: the tensor is gone by then
+    clean_calls: int = 0  # at this site, before this one
     sample: Sample | None = None
+    name: str | None = None  # what the user calls the array
 
     @property
     def size(self) -> float:

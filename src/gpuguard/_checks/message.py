@@ -5,17 +5,43 @@ Values appear one at a time, since token ids are people's text. The words "CUDA 
 """
 
 import math
-import os
 import textwrap
 
-from .._errors import OutOfRangeError, error_class
+from . import places
 from .finding import Finding
 from .hints import hint_for
 
 NOT_RUN = "The operation was not run."
 CUDA_SURVIVED = f"{NOT_RUN} CUDA is still usable."
+LATE = "This is reported late: the operation has run on this value, so its results cannot be trusted."
 LATE_AND_FATAL = "This is reported late: the operation ran, and its assert ends the CUDA context. Restart needed."
-LATE_AND_SILENT = "This is reported late: the operation ran out of bounds, so its results cannot be trusted."
+LATE_AND_SUSPECT = "This is reported late: the operation ran, and may be what ended the CUDA context. Restart needed."
+LATE_AND_MENDED = (
+    "This is reported late: the operation ran, and on a mended copy, but the CUDA context ended before backward "
+    "did.\nSomething else probably used the same value. Restart needed."
+)
+
+RAN = "The operation ran"
+AFTER_BACKWARD = (
+    f"{RAN} with a stand-in for each bad value. CUDA is still usable. The gradients hold that batch, so\n"
+    "zero them. An optimizer that is fused into backward, and other ranks, may have stepped on it."
+)
+NO_BACKWARD_CAME = (
+    f"{RAN} with a stand-in for each bad value, and this is reported late. CUDA is still usable.\n"
+    "Discard that batch's results, and zero any gradients that came from them."
+)
+TOLERATED = f"{RAN} with these targets ignored, and training goes on."
+
+NOT_TOLERATED = "It was not tolerated, because {}."
+NO_STAND_IN = "a stand-in for an id would train a real row of the table"
+NO_IGNORE_INDEX = "only the class targets of cross_entropy and nll_loss can be ignored"
+LIMIT_REACHED = "the limit of tolerate={} is used up"
+NOTHING_LEFT = "no valid target is left, so the mean loss would be NaN"
+NO_BACKWARD = "gradients are off here, as under no_grad, so a metric would change in silence"
+NO_HOOK = (
+    "tolerate needs an eager cross_entropy or nll_loss on plain CPU or CUDA tensors, with no\n"
+    "dispatch mode or torch.func transform, and torch 2.9 or later"
+)
 
 _ONE_RANK = "Do not skip the batch on this rank alone: the other ranks would wait for it."
 _WIDTH = 110
@@ -38,9 +64,9 @@ def _fill(template: str, found: Finding) -> str:
     )  # fmt: skip
 
 
-def _hint(found: Finding) -> str | None:
-    hint = hint_for(found)
-    return _fill(hint.text, found) if hint else None
+def hint(found: Finding) -> str | None:
+    row = hint_for(found)
+    return _fill(row.text, found) if row else None
 
 
 def _allowed(found: Finding) -> str:
@@ -49,7 +75,7 @@ def _allowed(found: Finding) -> str:
 
 
 def _found(found: Finding) -> str:
-    place = found.role.argument + (str(list(found.position)) if found.position else "")
+    place = (found.name or found.role.argument) + (str(list(found.position)) if found.position else "")
     if found.survey is None:
         return f"a bad value at {place}; there may be more"
     count, total = found.survey.bad_count, math.prod(found.shape)
@@ -59,36 +85,27 @@ def _found(found: Finding) -> str:
 
 
 def _where(found: Finding) -> str | None:
-    site = found.site
-    return site.filename and f"{os.path.basename(site.filename)}:{site.lineno} in {site.function}"
+    place, caller = found.site.place, found.site.caller
+    if not (first := caller or place):
+        return None
+    text = f"{places.short_name(first)} in {first.function}"
+    return f"{text}, through {places.short_name(place)}" if place and place != first else text
 
 
-def describe(found: Finding, outcome: str | None) -> str:
+def describe(found: Finding, hint: str | None, outcome: str | None) -> str:
     rows = {
         "allowed": _allowed(found),
         "found": _found(found),
+        "sample": found.sample and found.sample.text,
         "tensors": found.tensors,
         "module": found.site.module,
         "where": _where(found),
-        "rank": found.site.rank and f"{found.site.rank}. {_ONE_RANK}",
-        "hint": _hint(found),
+        "rank": found.site.rank and found.site.rank + f". {_ONE_RANK}" * (outcome != TOLERATED),
+        "hint": hint,
     }
     lines = [f"{found.site.op} got {_fill(found.role.problem, found)}"]
-    for label, text in rows.items():
+    for name, text in rows.items():
         if text:
-            wrapped = textwrap.wrap(text, _WIDTH, break_on_hyphens=False) if label == "hint" else [text]
-            lines.append(f"  {label:<9}" + f"\n{'':11}".join(wrapped))
+            wrapped = textwrap.wrap(text, _WIDTH, break_on_hyphens=False) if name == "hint" else [text]
+            lines.append(f"  {name:<9}" + f"\n{'':11}".join(wrapped))
     return "\n".join([*lines, outcome] if outcome else lines)
-
-
-def to_error(found: Finding, outcome: str | None, *, index_error: bool = False) -> OutOfRangeError:
-    return error_class(index_error)(
-        describe(found, outcome),
-        op=found.site.op,
-        value=found.value,
-        position=found.position,
-        count=found.survey.bad_count if found.survey else None,
-        filename=found.site.filename,
-        lineno=found.site.lineno,
-        hint=_hint(found),
-    )

@@ -1,6 +1,17 @@
 """What a checked value means to the user, and so the words for it."""
 
+from enum import IntEnum
 from typing import NamedTuple
+
+
+class Test(IntEnum):
+    """As in check.cu."""
+
+    RANGE = 0
+    #: In range, starting at 0, and never falling.
+    OFFSETS = 1
+    #: Each row has a value that is not 0.
+    ROWS = 2
 
 
 class Role(NamedTuple):
@@ -8,13 +19,14 @@ class Role(NamedTuple):
     argument: str  # as torch's public function calls it
     problem: str  # `size` is the highest valid value plus one; `s` and `es` are its plural endings
     allowed: str
+    test: Test
 
 
 ROLES: list[Role] = []
 
 
-def _role(argument: str, problem: str, allowed: str = "{low}..{high}") -> Role:
-    ROLES.append(Role(len(ROLES), argument, problem, allowed))
+def _role(argument: str, problem: str, allowed: str = "{low}..{high}", test: Test = Test.RANGE) -> Role:
+    ROLES.append(Role(len(ROLES), argument, problem, allowed, test))
     return ROLES[-1]
 
 
@@ -28,12 +40,12 @@ PREDICTION = _role("input", "input {value}, which is not a probability", _UNIT)
 SOFT_TARGET = _role("target", "target {value}, which is not a probability", _UNIT)
 
 ID = _role("input", "id {value}, but the table has {size} row{s}")
-OFFSET = _role("offsets", "offset {value}, but there are {high} ids")
+OFFSET = _role("offsets", "offset {value}, but there are {high} ids", test=Test.OFFSETS)
 FIRST_OFFSET = _role("offsets", "a first offset of {value}", "0")
 FALLING_OFFSET = _role("offsets", "offset {value} after a larger one", "offsets that never decrease")
 
 WEIGHT = _role("input", "weight {value}", "finite and not negative")
-ROW_SUM = _role("row", "a row of weights that sums to {value}", "at least one weight above 0 in each row")
+ROW_SUM = _role("row", "a row of weights that sums to {value}", "at least one weight above 0 in each row", Test.ROWS)
 PROBABILITY = _role("input", "probability {value}", _UNIT)
 RATE = _role("input", "rate {value}", "0 or more")
 

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from .. import install, status
-from .._cuda.launcher import PTX
+from .._checks.kernel.launcher import PTX
 from .._status import table
 from . import machine
 
@@ -21,7 +21,7 @@ _PATIENCE_SECONDS = 120
 
 
 def _child(name: str, device: int, answer: Connection) -> None:
-    from .._torch.selftest import CASES
+    from .selftest_cases import CASES
 
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # asserts are expected, and print a line a thread
     for variable in [variable for variable in os.environ if variable.startswith("GPUGUARD_")]:
@@ -70,11 +70,11 @@ def _report() -> dict[str, Any]:
     if not report["gpus"]:
         return report | {"error": f"there is no GPU to test ({driver.get('error', 'the NVIDIA driver finds none')})"}
     try:
-        from .._torch import selftest
+        from . import selftest_cases
     except Exception as error:
         return report | {"error": f"torch cannot use the GPU ({error})"}
-    report["torch"] = selftest.TORCH_VERSION
-    for name, case in selftest.CASES.items():
+    report["torch"] = selftest_cases.TORCH_VERSION
+    for name, case in selftest_cases.CASES.items():
         report["cases"] += [_run(name, device) for device in range(len(report["gpus"]) if case.every_device else 1)]
     return report
 

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_void_p
 
 RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+_STICKY = (214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721)
+_CAPTURE_ERRORS = range(900, 909)
 
 
 class DriverError(RuntimeError):
@@ -16,6 +18,8 @@ class DriverError(RuntimeError):
         library().cuGetErrorString(code, byref(text))
         super().__init__(f"{call} returned {code}: {(text.value or b'unknown').decode()}")
         self.code = code
+        #: Whether it only tells of the program's earlier fault, or of a capture that the program had broken.
+        self.is_inherited = code in _STICKY or code in _CAPTURE_ERRORS
 
 
 @functools.cache
@@ -65,13 +69,22 @@ def primary_context(device: int) -> c_void_p:
 
 
 @contextlib.contextmanager
-def inside(context: c_void_p) -> Iterator[None]:
-    """Work in a context, without disturbing this thread's own or another thread's graph capture."""
+def relaxed() -> Iterator[None]:
+    """Let this thread wait and allocate without breaking another thread's graph capture."""
     mode = c_int(RELAXED_CAPTURE)
-    call("cuCtxPushCurrent_v2", context)
     library().cuThreadExchangeStreamCaptureMode(byref(mode))
     try:
         yield
     finally:
         library().cuThreadExchangeStreamCaptureMode(byref(mode))
+
+
+@contextlib.contextmanager
+def inside(context: c_void_p) -> Iterator[None]:
+    """Work in a context, without disturbing this thread's own or another thread's graph capture."""
+    call("cuCtxPushCurrent_v2", context)
+    try:
+        with relaxed():
+            yield
+    finally:
         library().cuCtxPopCurrent_v2(byref(c_void_p()))

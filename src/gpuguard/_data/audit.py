@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._tools import _integer
+from .._settings import integer
 
 _SHOWN_LABELS, _SHOWN_SAMPLES, _WIDTH = 24, 10, 110
 
@@ -99,8 +99,8 @@ def audit(
 
     A sample that cannot be read, or whose label is no whole number, is listed with its error.
     """
-    classes, workers = _integer("num_classes", num_classes), _integer("num_workers", num_workers)
-    ignored = None if ignore_index is None else _integer("ignore_index", ignore_index)
+    classes, workers = integer("num_classes", num_classes), integer("num_workers", num_workers)
+    ignored = None if ignore_index is None else integer("ignore_index", ignore_index)
     if classes < 1:
         raise ValueError(f"num_classes must be at least 1, not {classes}.")
     if workers < 0:

@@ -1,6 +1,7 @@
 """compiled=True, with real Inductor on the CPU. The simulator cannot run Inductor's GPU code."""
 
 import os
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -63,6 +64,24 @@ def test_one_dynamic_graph_trains_and_names_value_line_and_module():
     assert gpuguard.status().guards["compiled"].state == "active"
 
 
+@supported
+def test_an_ignore_index_that_follows_the_shape_adds_no_graph():
+    from torch._dynamo.utils import counters
+
+    def loss(logits, target):
+        return F.cross_entropy(logits, target, ignore_index=logits.size(1))
+
+    start()
+    torch._dynamo.config.assume_static_by_default = False
+    function = without_code_generation(loss)
+    for length in (4, 5, 6):
+        inputs = torch.randn(3, length), T([0, length, 2])
+        torch.testing.assert_close(function(*inputs), loss(*inputs))
+    with pytest.raises(OutOfRangeError, match="ignore_index=7"):
+        function(torch.randn(3, 7), T([0, 8, 2]))
+    assert counters["stats"]["unique_graphs"] == 1
+
+
 def without_code_generation(function):
     """Inductor's tracing and passes, but not its code generation, which takes seconds a graph."""
     from torch._inductor import compile_fx
@@ -83,7 +102,7 @@ def without_code_generation(function):
 def test_the_same_rules_hold():
     start(checks="all")
     for case in BAD:
-        if "uint8" not in case.code and "__setitem__" not in case.code:  # stock cannot compile it; dead code
+        if not re.search("uint8|int16|__setitem__", case.code):  # stock cannot compile them; dead code
             with pytest.raises(OutOfRangeError) as caught, caught_warnings():
                 evaluate(case.code, "cpu", without_code_generation)
             assert caught.value.value == pytest.approx(case.value, nan_ok=True), case.code
@@ -191,7 +210,8 @@ def test_nothing_leaks_into_export_or_aotinductor():
 def test_on_a_gpu_the_graphs_check_is_the_fused_kernel(mode):
     start()
     function = (without_code_generation if "SIMULATOR_LIBRARY" in os.environ else torch.compile)(Model().cuda())
-    with pytest.raises(RuntimeError) as caught, gpuguard.guard(mode=mode), caught_warnings(), torch.no_grad():
+    scope = gpuguard.guard(mode=mode, checks="losses")
+    with pytest.raises(RuntimeError) as caught, scope, caught_warnings(), torch.no_grad():
         function(T([0, 1]).cuda(), T([0, 1]).cuda()).item()
         function(T([0, 1]).cuda(), T([0, 7]).cuda()).item()
     text = str(caught.value) if mode == "strict" else notes(caught.value)[0]

@@ -17,25 +17,25 @@ from gpuguard import OutOfRangeError
 
 
 def test_scopes_open_and_close_while_eight_threads_train(device):
-    done = threading.Event()
+    done, steps = threading.Event(), [0] * 8
 
-    def train():
-        table, ids, steps = torch.nn.Embedding(5, 3).to(device), torch.tensor([0, 2], device=device), 0
-        while not done.is_set() or steps < 3:
+    def train(number):
+        table, ids = torch.nn.Embedding(5, 3).to(device), torch.tensor([0, 2], device=device)
+        while not done.is_set():
             F.cross_entropy(table(ids)[ids // 2], ids).backward()
-            steps += 1
-        return steps
+            steps[number] += 1
 
     with ThreadPoolExecutor(8) as pool:
-        futures = [pool.submit(train) for _ in range(8)]
+        futures, scopes = [pool.submit(train, number) for number in range(8)], 0
         try:
-            for _ in range(300):
-                with gpuguard.guard():
+            while (scopes < 150 or min(steps) < 4) and not any(future.done() for future in futures):
+                with gpuguard.guard(mode=("strict", "deferred")[scopes % 2]):
                     done.wait(0.001)
                 done.wait(0.001)
+                scopes += 1
         finally:
             done.set()
-    assert sum(future.result() for future in futures) > 24
+    assert [future.exception() for future in futures] == [None] * 8
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "fork"), reason="needs TorchScript")
@@ -123,14 +123,13 @@ def test_on_a_gpu_it_is_never_an_index_error():
 def test_a_forked_worker_leaves_the_parents_gpu_alone(mode):
     from simulator import controls
 
-    from gpuguard import _cuda
-    from gpuguard._checks import recorded
+    from gpuguard._session import session
 
     def work(index):
         with controls.count() as counted, gpuguard.guard():
             lookup(index * 0)
             gpuguard.check_targets(index, 4)
-        return sum(vars(counted).values()) + len(_cuda.launchers) + len(recorded._sources)
+        return sum(vars(counted).values()) + len(session.kernel.launchers) + len(session.inbox.watched)
 
     gpuguard.install(mode=mode)
     F.embedding(torch.tensor([0]).cuda(), torch.zeros(1, 1).cuda())

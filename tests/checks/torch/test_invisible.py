@@ -147,7 +147,7 @@ def test_the_result_is_that_of_stock_torch(use, device):
         return comparable([result, torch.get_rng_state(), torch.rand(1, device=device)])
 
     expected = outcome()
-    for settings in ({"kernel": "torch"}, {}, {"mode": "record"}):
+    for settings in ({"kernel": "torch"}, {}, {"mode": "record"}, {"mode": "deferred"}, {"tolerate": 1}):
         with gpuguard.guard(**settings):
             assert outcome() == expected
 

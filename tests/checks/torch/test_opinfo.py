@@ -1,4 +1,4 @@
-"""PyTorch's own samples, with every check off and on: forward, backward, in place and with out=.
+"""PyTorch's own samples, with gpuguard off and on: forward, backward, in place and with out=.
 
 Results, gradients, mutated inputs and RNG state must match bit for bit.
 """
@@ -18,6 +18,11 @@ OTHERS = """__getitem__ bernoulli gather index_add index_copy index_fill index_p
 DTYPES = {
     "cpu": (torch.float32, torch.bfloat16, torch.complex64, torch.int64, torch.bool),
     "cuda": (torch.float32, torch.int64),  # the interpreter is slow, and index checks do not depend on these
+}
+RETRIES = 20
+SETTINGS = {
+    "cpu": [{"checks": "all", "tolerate": 1}],
+    "cuda": [{}, {"checks": "all"}, {"checks": "all", "mode": "deferred"}],
 }
 
 
@@ -60,7 +65,8 @@ def with_backward(op, sample):
     inputs = [t for t in tensors_in(sample.input, sample.args, sample.kwargs) if t.requires_grad]
     if not outputs:
         return result
-    seeds = [torch.randn_like(t) for t in outputs]
+    # Small whole numbers add up to the same in any order.
+    seeds = [(4 * torch.randn_like(t.real if t.is_complex() else t)).round().to(t.dtype) for t in outputs]
     return result, torch.autograd.grad(outputs, inputs, seeds, allow_unused=True)
 
 
@@ -101,13 +107,18 @@ def test_every_sample_is_bit_identical(device, names):
     samples, mismatches = 0, []
     for op in ops:
         expected = outcomes_of(op, device, DTYPES[device])
-        with gpuguard.guard():
+        samples += sum(isinstance(outcome, list) for outcome in expected.values())
+        for settings in SETTINGS[device]:
+            gpuguard.install(**settings)
             actual = outcomes_of(op, device, DTYPES[device])
-        # Some CUDA kernels add in any order, and so differ from themselves.
-        again = expected if actual == expected or device == "cpu" else outcomes_of(op, device, DTYPES[device])
-        stable = [label for label in expected if expected[label] == again[label]]
-        samples += sum(isinstance(expected[label], list) for label in stable)
-        mismatches += [f"{label}: {str(actual[label])[:200]}" for label in stable if actual[label] != expected[label]]
+            gpuguard.uninstall()
+            differing = [label for label in expected if actual[label] != expected[label]]
+            # Some CUDA kernels add in any order, so stock torch must agree with itself before it is believed.
+            for _ in range(RETRIES if device == "cuda" else 0):
+                if differing:
+                    again = outcomes_of(op, device, DTYPES[device])
+                    differing = [label for label in differing if again[label] == expected[label]]
+            mismatches += [f"{settings} {label}: {str(actual[label])[:200]}" for label in differing]
     print(samples, "samples")
     assert samples > 500
     assert mismatches == []

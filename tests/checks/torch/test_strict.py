@@ -81,6 +81,9 @@ def test_the_whole_message_and_every_field():
         "filename": __file__,
         "lineno": line,
         "hint": "255 usually marks unlabelled pixels. If so, pass ignore_index=255.",
+        "sample": None,
+        "source": None,
+        "caller": (__file__, line),
     }
 
 
@@ -92,6 +95,10 @@ CALLS = {
     "binary_cross_entropy": lambda x, ids: F.binary_cross_entropy(x, x.detach()),
     "one_hot": lambda x, ids: F.one_hot(ids, 10) * x,
     "two indices": lambda x, ids: x[ids, ids],
+    "bags": lambda x, ids: F.embedding_bag(ids, x, ids[:-1] - 1 + torch.arange(63, device="cuda")),
+    "rows as bags": lambda x, ids: F.embedding_bag(ids.view(8, 8), x),
+    "smoothing with weights": lambda x, ids: F.cross_entropy(x, ids, x[0].detach() + 1, label_smoothing=0.1),
+    "multinomial": lambda x, ids: torch.multinomial(x + 1, 1) * x,
     "gather": lambda x, ids: x.gather(1, ids[:, None]),
 }
 
@@ -216,7 +223,7 @@ def test_memory_is_flat_when_shapes_vary(mode):
     controls.run_driver_kernels(False)
     tracemalloc.start()
     sizes = []
-    for lengths in (range(1, 1000), range(1000, 3000)):
+    for lengths in (range(1, 1500), range(1500, 3000)):
         for length in lengths:
             F.embedding(ids[:length], table)
         ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/gpuguard/*")])

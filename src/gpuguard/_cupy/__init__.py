@@ -1,1 +1,0 @@
-"""CuPy's arrays."""

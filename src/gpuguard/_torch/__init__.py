@@ -1,1 +1,0 @@
-"""Everything that imports torch. Loaded only after the user has imported it."""

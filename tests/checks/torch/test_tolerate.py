@@ -1,0 +1,142 @@
+"""tolerate=N: bad targets are ignored with a warning, N times."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import caught_warnings, flat, python
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
+
+import gpuguard
+from gpuguard import OutOfRangeError
+
+everywhere = pytest.mark.parametrize("mode", ["strict", "deferred"])
+
+
+def step(device, targets, wrap=lambda loss, x: loss(x), **options):
+    """The loss and its gradient."""
+    target = torch.as_tensor(targets, device=device)
+    shape = (target.shape[0], 3, *target.shape[1:])
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device).requires_grad_()
+    loss = wrap(lambda x: F.cross_entropy(x, target, **options).sum(), x)
+    loss.backward()
+    assert torch.equal(target.cpu(), torch.as_tensor(targets))
+    return loss.item(), x.grad.tolist()
+
+
+@everywhere
+def test_the_gradients_are_those_with_the_targets_ignored(device, mode):
+    gpuguard.install(mode=mode, tolerate=1000)
+
+    @settings(max_examples=25)
+    @given(
+        st.lists(st.sampled_from([0, 1, 2, 3, -1, -100, 255, 2**40]), min_size=3, max_size=3),
+        st.sampled_from([(4,), (2, 2), (1, 2, 2)]),
+        st.sampled_from([-100, 255, 0]),
+        st.sampled_from(["mean", "none"]),
+        st.sampled_from([0.0, 0.1]),
+        st.sampled_from([None, [1.0, 2.0, 4.0]]),
+    )
+    def check(values, shape, ignored, reduction, smoothing, weight):
+        targets = torch.tensor([1, *values]).view(shape)
+        bad = ((targets < 0) | (targets > 2)) & (targets != ignored)
+        options = {"ignore_index": ignored, "reduction": reduction, "label_smoothing": smoothing}
+        options["weight"] = weight and torch.tensor(weight, device=device)
+        with caught_warnings() as texts:
+            assert step(device, targets, **options) == step(device, targets.masked_fill(bad, ignored), **options)
+        assert len(texts) == bad.any()
+
+    check()
+
+
+@everywhere
+def test_each_warning_is_numbered_and_whole_and_then_it_raises(device, mode):
+    gpuguard.install(mode=mode, tolerate=2)
+    with caught_warnings() as texts:
+        for targets in ([0, 7], [0, 1], [0, 7]):
+            step(device, targets)
+    for number, text in enumerate(texts, 1):
+        assert text.startswith(f"gpuguard tolerated bad targets ({number} of 2): cross_entropy got target 7")
+        assert "1 of 2 values is bad: target[1]" in text
+        assert "test_tolerate.py" in text
+    assert len(texts) == 2
+    assert "tolerated 2 of 2" in gpuguard.status().guards["checks"].reason
+    with pytest.raises(OutOfRangeError, match="limit of tolerate=2 is used up"):
+        step(device, [0, 7])
+    step(device, [0, 1])
+
+
+@everywhere
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_recomputation_is_mended_and_not_counted(device, mode, reentrant):
+    expected = step(device, [0, -100])
+    gpuguard.install(mode=mode, tolerate=1)
+    with caught_warnings() as texts:
+        assert step(device, [0, 7], lambda loss, x: checkpoint(loss, x, use_reentrant=reentrant)) == expected
+    assert len(texts) == 1
+
+
+@everywhere
+def test_where_it_still_raises_it_says_why(device, mode):
+    def ids():
+        F.embedding(torch.tensor([5], device=device), x).sum().backward()
+
+    def metric():
+        with torch.no_grad():
+            F.cross_entropy(x, torch.tensor([0, 7], device=device))
+
+    x = torch.zeros(2, 3, device=device, requires_grad=True)
+    gpuguard.install(mode=mode, tolerate=5)
+    for action, why in (
+        (ids, "would train a real row"),
+        (metric, "a metric would change in silence"),
+        (lambda: step(device, [7, -100]), "no valid target is left"),
+        (lambda: F.multi_margin_loss(x, torch.tensor([0, 7], device=device)), "only the class targets"),
+    ):
+        with pytest.raises(OutOfRangeError) as caught:
+            action()
+        assert why in flat(caught.value).partition("It was not tolerated, because")[2]
+    assert "tolerated 0 of 5" in gpuguard.status().guards["checks"].reason
+
+
+@everywhere
+def test_uint8_targets(device, mode):
+    expected = step(device, [1, -100])
+    gpuguard.install(mode=mode, tolerate=1)
+    with caught_warnings():
+        assert step(device, torch.tensor([1, 200], dtype=torch.uint8)) == expected
+
+
+def test_the_warning_is_printed_and_never_raised_even_when_warnings_are_errors():
+    program = """
+        import warnings; warnings.simplefilter("error", __import__("gpuguard").GuardWarning)
+        import gpuguard.auto, torch
+        for _ in range(2):
+            torch.nn.functional.cross_entropy(torch.zeros(2, 3, requires_grad=True), torch.tensor([0, 7])).backward()
+    """
+    stderr = python(program, env={"GPUGUARD_TOLERATE": 2}).stderr
+    assert "(1 of 2)" in stderr
+    assert "(2 of 2)" in stderr
+
+
+def test_a_scope_tolerates_nothing_unless_it_says_so(monkeypatch):
+    monkeypatch.setenv("GPUGUARD_TOLERATE", "9")
+    gpuguard.install()
+    with gpuguard.guard(), pytest.raises(OutOfRangeError):
+        step("cpu", [0, 7])
+    with gpuguard.guard(tolerate=1), caught_warnings() as texts:
+        step("cpu", [0, 7])
+    assert len(texts) == 1
+
+
+@pytest.mark.parametrize("value", [-1, 1.5, 2.0, True, "some", None])
+def test_a_bad_value_is_refused(value):
+    with pytest.raises(ValueError, match="a whole number, 0 or more"):
+        gpuguard.install(tolerate=value)
+
+
+def test_record_mode_refuses_it():
+    with pytest.raises(ValueError, match="Use mode='deferred'"):
+        gpuguard.install(mode="record", tolerate=1)
+    assert gpuguard.status().guards["checks"].state == "off"
