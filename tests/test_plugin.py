@@ -121,7 +121,7 @@ def test_without_the_plugin_an_innocent_test_takes_the_blame(session):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("settings", "options", "words"),
-    [("checks=()", ["--gpuguard"], "checks were off"), ("mode='record'", ["-n1"], "index got index 5")],
+    [("checks=()", ["--gpuguard"], 'watch="all"'), ("mode='record'", ["-n1"], "index got index 5")],
 )
 def test_the_test_that_kills_the_context_is_blamed_and_later_ones_are_skipped(session, settings, options, words):
     result = session(KILLER.format(settings), *options)

@@ -224,6 +224,10 @@ class Session:
                 if isinstance(late, OutOfRangeError):
                     error.add_note(f"gpuguard: {late}")
 
+    @property
+    def in_scope(self) -> bool:
+        return bool(self._scopes)
+
     def annotate(self, error: BaseException | None) -> None:
         """Add gpuguard's note to an error that is about to be shown."""
         explainer: ExplainGuard | None = self._working("explain")

@@ -123,7 +123,7 @@ class _Blame:
 
 
 def _needed_the_context(error: BaseException) -> bool:
-    from ._explain import reading
+    from ._explain import errors
 
-    match = reading.match(error)
-    return bool(match and match.entry.late)
+    match = errors.match(error)
+    return bool(match and (match.entry.late or match.entry.fatal))

@@ -1,14 +1,24 @@
 """Explanations reach the user as one note on their own exception, and launch_blocking."""
 
+import multiprocessing
+import operator
 import os
+import re
 import sys
 import threading
+import traceback
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import INSTALL, caught_warnings, flat, needs, notes, python, run, script
+from helpers import INSTALL, QUICK, caught_warnings, flat, needs, notes, python, run, script
+from sample_logs import ASSERT, CUBLAS, ILLEGAL
 
 import gpuguard
+from gpuguard._explain import words
+from gpuguard._explain.hooks import ExplainGuard
+from gpuguard._session import session
+from gpuguard._settings import Settings
 
 RAISE = "raise RuntimeError('CUDA error: an illegal memory access was encountered')"
 MARK = "gpuguard: illegal memory access"
@@ -18,10 +28,6 @@ def note_of(action, **settings):
     with pytest.raises(RuntimeError) as caught, gpuguard.guard(**settings):
         action()
     return flat(" ".join(notes(caught.value)))
-
-
-def bad_index():
-    torch.zeros(2, device="cuda")[torch.tensor([5], device="cuda")].item()
 
 
 @pytest.mark.parametrize("place", [RAISE, f"import threading\ndef f(): {RAISE}\nthreading.Thread(target=f).start()"])
@@ -85,31 +91,173 @@ def test_in_a_real_jupyter_kernel(tmp_path):
     assert ["".join(reply["traceback"]).count(MARK) for reply in replies[::2]] == [0, 1]
 
 
+def calls_in(note):
+    return re.findall(r"gpuguard\.(?:install|guard)\(.*?\)", note)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "error", "call"),
+    [
+        ({}, ASSERT, 'watch="all"'),
+        ({"checks": ()}, ASSERT, 'checks=[], watch="all"'),
+        ({"mode": "record", "caches": "triton"}, CUBLAS, 'mode="record", caches=["triton"], watch="all"'),
+        ({"kernel": "torch", "watch": "all"}, ASSERT, 'kernel="torch", watch="all", checks="all"'),
+        ({"watch": "all"}, ASSERT, 'watch="all", launch_blocking=True'),
+        ({"checks": "all"}, "Assertion `index out of bounds: 0 <= tmp4 < 9` failed.", 'checks="all", compiled=True'),
+        ({"mode": "record"}, ILLEGAL, 'mode="record", launch_blocking=True'),
+    ],
+)
+def test_the_advice_is_one_call_that_keeps_what_was_chosen(chosen, error, call):
+    gpuguard.install(**chosen)
+    assert calls_in(str(gpuguard.explain(RuntimeError(error)))) == [f"gpuguard.install({call})"]
+
+
+def compiled_lookup():
+    """Inductor's passes, with the graph run as it then stands, since the simulator cannot run generated code."""
+    from torch._inductor import compile_fx
+
+    def inner(graph, inputs, **_):
+        with compile_fx.V.set_fake_mode(torch._guards.detect_fake_mode(inputs)):
+            compile_fx._recursive_post_grad_passes(graph, is_inference=True)
+        return torch._functorch.aot_autograd.make_boxed_func(graph)
+
+    def backend(*graph):
+        return compile_fx.compile_fx(*graph, inner_compile=inner)
+
+    torch._inductor.config.force_disable_caches = True
+    return torch.compile(lambda table, index: table[index], backend=backend)
+
+
+def late_lookup():
+    """Its bad value comes after a watched call site has stopped waiting."""
+
+    def look_up(table, index):
+        return [table[each] for each in [index * 0] * 101 + [index]][-1]
+
+    return look_up
+
+
+def last_words(call, make_lookup):
+    """What a fresh process says as it dies of a bad index, after this call."""
+
+    def fail(connection):
+        eval(call)
+        try:
+            make_lookup()(torch.zeros(2, device="cuda"), torch.tensor([5], device="cuda")).item()
+        except RuntimeError as error:
+            session.annotate(error)
+            connection.send("".join(traceback.format_exception(error)))
+
+    reader, writer = multiprocessing.Pipe(duplex=False)
+    (child := multiprocessing.get_context("fork").Process(target=fail, args=[writer])).start()
+    writer.close()
+    text = reader.recv()
+    child.join()
+    return text
+
+
 @pytest.mark.gpu
-def test_an_assert_that_got_through_names_the_checks_that_were_off():
-    note = note_of(bad_index, checks=["losses", "embeddings"])
-    assert "These checks were off: sampling, indexing" in note
-    assert 'checks="all"' in note
-    assert "cannot be trusted" in note
+@pytest.mark.parametrize(
+    ("arguments", "make_lookup", "wanted"),
+    [
+        ("", lambda: operator.getitem, 'watch="all"'),
+        ("", late_lookup, 'watch="all"'),
+        ('checks="losses", mode="deferred"', late_lookup, 'checks=["losses"], mode="deferred", watch="all"'),
+        ('kernel="torch"', late_lookup, 'kernel="torch", checks="all"'),
+        ("", compiled_lookup, 'watch="all", compiled=True'),
+    ],
+)
+def test_following_the_advice_names_the_value(arguments, make_lookup, wanted):
+    if make_lookup is compiled_lookup:  # once, for both processes
+        exec(f"{QUICK}import torch._inductor.compile_fx")
+    before = last_words(f"gpuguard.install({arguments})", make_lookup)
+    assert (calls_in(before), "got index 5" in before) == ([f"gpuguard.install({wanted})"], False)
+    after = last_words(calls_in(before)[0], make_lookup)
+    assert not calls_in(after)
+    assert re.search(r"(?s)got index 5.*where +\S*test_notes\.py", gpuguard.explain(after).cause)
+
+
+def test_a_variable_is_offered_only_where_no_argument_would_beat_it():
+    gpuguard.install()
+    assert "GPUGUARD_WATCH=all" in gpuguard.explain(RuntimeError(ASSERT)).advice
+    gpuguard.install(watch="sampling")
+    assert "GPUGUARD_WATCH" not in gpuguard.explain(RuntimeError(ASSERT)).advice
+
+
+def test_in_a_scope_the_advice_is_for_the_scope():
+    def fail():
+        raise RuntimeError(ASSERT)
+
+    assert calls_in(note_of(fail, checks="losses")) == ['gpuguard.guard(checks=["losses"], mode="strict", watch="all")']
+    assert "GPUGUARD_LAUNCH_BLOCKING=1" in note_of(fail)  # a scope opens after CUDA has started
+
+
+def test_a_note_is_printed_once_in_a_chain_of_errors():
+    def fail_again():
+        try:
+            gpuguard.guard()(lambda: exec(RAISE))()
+        finally:
+            exec(RAISE)
+
+    with pytest.raises(RuntimeError) as caught, gpuguard.guard():
+        fail_again()
+    text = "".join(traceback.format_exception(caught.value))
+    assert text.count(MARK) == 1
+
+    with pytest.raises(RuntimeError) as caught, gpuguard.guard():
+        raise RuntimeError(f"A worker failed:\n{text}")
+    assert not notes(caught.value)
+
+
+@pytest.mark.faults
+def test_a_fault_while_explaining_is_told_and_hides_nothing(monkeypatch):
+    monkeypatch.setattr(words, "explanation", lambda match: 1 / 0)
+    gpuguard.install()
+    with caught_warnings() as texts:
+        assert note_of(lambda: exec(RAISE)) == ""
+    assert ["ZeroDivisionError" in text for text in texts] == [True]
+    assert gpuguard.status().guards["explain"].state == "failed"
+
+
+def test_findings_and_other_notes_are_delivered():
+    def annotated(text, sure, **settings):
+        session = SimpleNamespace(settings=None, chosen={}, guards={}, in_scope=False)
+        session.late_reports = lambda _: [("gpuguard: 38", sure)]
+        guard = ExplainGuard(session, [lambda error: "gpuguard: a file" if "json" in str(error) else None])
+        guard.settings = Settings(**settings)
+        return re.findall("gpuguard: (.*)", guard.annotate(RuntimeError(text)))
+
+    assert annotated(ASSERT, True) == annotated(ASSERT, False, explain=False) == ["38"]
+    assert annotated(ASSERT, False) == ["38", "device-side assert"]
+    assert annotated(ILLEGAL, True) == ["38", "illegal memory access"]
+    assert annotated("bad json", True) == ["a file"]
 
 
 @pytest.mark.simulator
 @pytest.mark.parametrize("watchdog", ["on", "off"])
-def test_error_719_in_an_lstm(watchdog):
+def test_error_719(watchdog):
     from simulator import controls
 
     os.environ.update({"SIMULATOR_WATCHDOG": "1"} if watchdog == "on" else {})
 
     def train():
-        lstm, sequence = torch.nn.LSTM(8, 10, 5).cuda(), torch.randn(1024, 1, 8, device="cuda")
-        loss = torch.nn.functional.mse_loss(lstm(sequence)[0], torch.zeros(1024, 1, 10, device="cuda"))
+        loss = torch.ones(2, device="cuda").sum()
         controls.inject_fault(719)
         loss.item()
 
     note = note_of(train)
-    facts = ["719", "only noticed it", "Restart", f"watchdog is {watchdog}", "No cure is certain", "update the NVIDIA"]
-    places = [note.index(fact) for fact in [*facts, "cudnn.enabled", "CUDA_LAUNCH_BLOCKING", "TdrDelay"]]
+    facts = [
+        "719",
+        "only noticed it",
+        "Restart",
+        f"watchdog is {watchdog}",
+        "No cure is certain",
+        "Xid",
+        "cudnn.enabled",
+    ]
+    places = [note.index(fact) for fact in facts]
     assert places == sorted(places)
+    assert "Windows" not in note
 
 
 @pytest.mark.gpu
@@ -136,9 +284,9 @@ def test_launch_blocking_is_undone():
 
 
 @pytest.mark.parametrize(
-    ("line", "arguments", "words"),
+    ("line", "arguments", "what"),
     [("CUDA_LAUNCH_BLOCKING = 1", [], "a Python variable"), ("pass", ["CUDA_LAUNCH_BLOCKING=1"], "an argument")],
 )
-def test_both_ways_to_misplace_the_variable_are_recognised(tmp_path, line, arguments, words):
+def test_both_ways_to_misplace_the_variable_are_recognised(tmp_path, line, arguments, what):
     stderr = run(sys.executable, script(tmp_path, INSTALL, line, RAISE), *arguments, status=1).stderr
-    assert f"CUDA_LAUNCH_BLOCKING is {words}" in flat(stderr)
+    assert f"CUDA_LAUNCH_BLOCKING is {what}" in flat(stderr)

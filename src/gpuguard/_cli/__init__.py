@@ -3,15 +3,17 @@
 import argparse
 import importlib
 import io
+import os
 import sys
 from collections.abc import Sequence
 
 from .._status import table
 
+_CLOSED_PIPE = 141  # as shells have it
 _COMMANDS = {
     "run": "guard a command and all its Python children",
     "doctor": "check this machine's caches, libraries and driver",
-    "explain": "explain the first failure in a log",
+    "explain": "explain the failure that ended a job, from its log",
     "selftest": "verify gpuguard on this machine's GPUs",
 }
 
@@ -30,4 +32,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = parser.parse_args(arguments[:1]).command
     if isinstance(sys.stdout, io.TextIOWrapper):  # logs and paths may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="replace")
-    return int(importlib.import_module(f"{__name__}.{command}").main(arguments[1:]))
+    try:
+        status = int(importlib.import_module(f"{__name__}.{command}").main(arguments[1:]))
+        print(end="", flush=True)
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains again when it flushes at exit
+        return _CLOSED_PIPE
+    return status

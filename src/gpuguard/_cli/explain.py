@@ -1,21 +1,25 @@
-"""`gpuguard explain`: the first real failure in a log."""
+"""`gpuguard explain`: the failure that ended a job, from its log."""
 
 import argparse
-import contextlib
-import functools
 import sys
 from collections.abc import Sequence
 
-from .._explain import scan, words
+from .._explain import logs, words
 
 _NO_MATCH, _UNREADABLE = 1, 2
 _LONGEST_QUOTE = 300
 
 
+def _shortened(line: str) -> str:
+    half = _LONGEST_QUOTE // 2
+    line = line.lstrip("\ufeff ").rstrip()
+    return line if len(line) <= _LONGEST_QUOTE else f"{line[:half]} ... {line[-half:]}"
+
+
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="gpuguard explain",
-        description="Explain the first real failure in a log.",
+        description="Explain the failure that ended a job, from its log or notebook.",
         epilog=f"Exit status: 0 if explained, {_NO_MATCH} if nothing matched, {_UNREADABLE} if unreadable.",
     )
     parser.add_argument("log", nargs="?", default="-", metavar="LOG", help="a file; by default, standard input")
@@ -23,18 +27,18 @@ def main(arguments: Sequence[str]) -> int:
     name = "standard input" if path == "-" else repr(path)
     try:
         with open(0 if path == "-" else path, "rb") as log:
-            chunks = iter(functools.partial(log.read, scan.CHUNK_BYTES), b"")
-            match = scan.first_failure(chunks)
-            if match and not (log.seekable() or log.isatty()):  # or the job that writes it gets SIGPIPE
-                with contextlib.suppress(KeyboardInterrupt):
-                    for _ in chunks:
-                        pass
-    except OSError as error:
-        print(f"gpuguard explain: cannot read {name}: {error.strerror}.", file=sys.stderr)
+            verdict = logs.read(log)
+    except (OSError, logs.UnreadableLog) as error:
+        print(f"gpuguard explain: cannot read {name}: {getattr(error, 'strerror', error)}.", file=sys.stderr)
         return _UNREADABLE
-    if match is None:
-        print(f"gpuguard explain: {name} holds no CUDA or cache failure that gpuguard knows.", file=sys.stderr)
+    if not (match := verdict.best):
+        text = f"{name} holds no CUDA or cache failure that gpuguard knows."
+        if outlived := verdict.outlived:
+            text = (
+                f"no CUDA or cache failure that gpuguard knows ended the job in {name}. It went on after "
+                f"{outlived.place} ({outlived.entry.name})."
+            ) + " Pipe that line in alone to have it explained." * (not outlived.report)
+        print(f"gpuguard explain: {text}", file=sys.stderr)
         return _NO_MATCH
-    print(f"line {match.line_number}: {match.line[-_LONGEST_QUOTE:]}\n")
-    print(words.explanation(match, in_this_process=False))
+    print(f"{match.place}: {_shortened(match.evidence.line)}\n\n{words.explanation(match)}")
     return 0

@@ -1,5 +1,7 @@
 """Explains the errors that get through. The catalogue is loaded by the first of them."""
 
+import io
+import re
 import textwrap
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
@@ -21,6 +23,10 @@ class Session(Protocol):
         """The settings that someone gave."""
 
     @property
+    def in_scope(self) -> bool:
+        """Whether a `guard()` block is open."""
+
+    @property
     def guards(self) -> Mapping[str, Guard]: ...
 
     def late_reports(self, context_lost: bool) -> list[tuple[str, bool]]:
@@ -28,11 +34,19 @@ class Session(Protocol):
 
 
 class _Process:
-    #: Handed down when gpuguard is first turned on.
+    """Filled in when gpuguard is first turned on."""
+
     session: Session | None = None
 
 
 this_process = _Process()
+
+
+def _row(label: str, text: str) -> str:
+    # What is there to be pasted stays on one line.
+    text = re.sub(r"gpuguard\.\w+\(.*?\)|`.*?`", lambda found: found[0].replace(" ", "\0"), text)
+    wrapper = textwrap.TextWrapper(110, f"  {label:<9}", " " * 11, break_on_hyphens=False, break_long_words=False)
+    return wrapper.fill(text).replace("\0", " ")
 
 
 class Explanation(NamedTuple):
@@ -44,22 +58,24 @@ class Explanation(NamedTuple):
     advice: str
 
     def __str__(self) -> str:
-        rows = (
-            textwrap.fill(text, 110, initial_indent=f"  {label:<9}", subsequent_indent=" " * 11, break_on_hyphens=False)
-            for label, text in (("cause", self.cause), ("advice", self.advice))
-        )
-        return "\n".join([MARK + self.name, *rows])
+        cause, gap, report = self.cause.partition("\n\n")
+        return "\n".join([MARK + self.name, _row("cause", cause), _row("advice", self.advice)]) + gap + report
 
 
 Explanation.__module__ = "gpuguard"
 
 
 def explain(error_or_text: BaseException | str | bytes) -> Explanation | None:
-    """Explain a CUDA error, or the first real failure in a log's text. None if there is none that it knows."""
-    from . import reading, words
+    """Explain a CUDA error, or the failure that ended the job in a log's text. None if it knows none there."""
+    from . import errors, words
 
-    if not isinstance(error_or_text, BaseException | str | bytes):
+    if isinstance(error_or_text, BaseException):
+        match = errors.match(error_or_text)
+    elif isinstance(error_or_text, str | bytes):
+        from . import logs
+
+        data = error_or_text.encode(errors="replace") if isinstance(error_or_text, str) else error_or_text
+        match = logs.read(io.BufferedReader(io.BytesIO(data))).best
+    else:
         raise TypeError(f"explain takes an exception or a log's text, not {type(error_or_text).__name__}.")
-    is_error = isinstance(error_or_text, BaseException)
-    match = reading.match(error_or_text)
-    return match and words.explanation(match, in_this_process=is_error)
+    return words.explanation(match) if match else None

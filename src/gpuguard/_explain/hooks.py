@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
-import wrapt
-
 from .._guard import Guard, GuardStatus
 from .._imports import when_imported
 from .._settings import Settings
@@ -30,6 +28,14 @@ class _Hook:
     def __call__(self, *args: Any) -> Any:
         self.annotate(args[1] if len(args) > 1 else args[0].exc_value)
         return self.previous(*args)
+
+
+def _not_yet_said(parts: list[str], error: BaseException) -> list[str]:
+    """An error that this one follows from may have its note already, and so may a worker's, inside the message."""
+    from . import errors
+
+    said = errors.already_said(error)
+    return [part for part in parts if part.partition("\n")[0] not in said]
 
 
 class ExplainGuard(Guard):
@@ -75,6 +81,8 @@ class ExplainGuard(Guard):
         for make in self._note_makers if settings.explain else ():
             with self._harmless():
                 parts.append(make(error) or "")
+        with self._harmless():
+            parts = _not_yet_said(parts, error) if any(parts) else []
         if note := "\n".join(filter(None, parts)):
             with contextlib.suppress(AttributeError):  # a frozen dataclass takes no note
                 error.add_note(note)
@@ -88,21 +96,24 @@ class ExplainGuard(Guard):
             self.fault(fault)
 
     def _from_catalogue(self, error: BaseException, settings: Settings) -> Iterator[str]:
-        from . import catalogue, reading, words
+        from . import errors, words
+        from .catalogue.asserts import ASSERT
+        from .catalogue.entry import Rank
 
-        match = reading.match(error)
-        if match is None or match.entry in catalogue.REPORTS:
+        match = errors.match(error)
+        if match is None or match.report:
             return
         entry = match.entry
         reports = self._session.late_reports(entry.fatal) if entry.late else []
         yield from (text for text, _ in reports)
         # The finding says all that can be said of the assert, and of whatever the assert broke.
-        follows_an_assert = entry.name == catalogue.ASSERT.name or entry.rank is catalogue.Rank.SYMPTOM
+        follows_an_assert = entry.name == ASSERT.name or entry.rank is Rank.SYMPTOM
         if settings.explain and not (follows_an_assert and any(sure for _, sure in reports)):
-            yield str(words.explanation(match, in_this_process=True))
+            yield str(words.explanation(match))
 
     def _hook_ipython(self, module: ModuleType) -> None:
         """IPython never calls sys.excepthook, and set_custom_exc holds only one handler."""
+        import wrapt
 
         def before_showing(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
             given = args[0] if args else kwargs.get("exc_tuple")

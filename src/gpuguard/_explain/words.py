@@ -1,19 +1,25 @@
-"""Completes a catalogue entry with what is known of this process. Nothing here waits for the GPU."""
+"""Completes a catalogue entry with the evidence. Nothing here waits for the GPU."""
 
 import os
 import sys
 
-from .._cuda import blocking, watchdog
-from .._settings import GROUPS
-from . import Explanation, this_process
-from .catalogue import ASSERTION_LINE, ASSERTIONS, Rank
-from .scan import Match
+from .._cuda import blocking
+from . import Explanation, rerun
+from .catalogue.entry import Rank, Words
+from .evidence import Evidence
+from .verdict import Match
 
-_ALL_CHECKS = 'gpuguard.install(checks="all"), or GPUGUARD_CHECKS=all'
+_BY_SYSTEM = {
+    "{system_log}": ("Xid lines in dmesg", "display resets in the Windows event log"),
+    "{library_path}": ("LD_LIBRARY_PATH", "PATH"),
+}
 
 
-def _is_blocking() -> bool:
-    return os.environ.get(blocking.VARIABLE) == "1"
+def _fill(words: Words, evidence: Evidence) -> str:
+    text = words if isinstance(words, str) else words(evidence)
+    for blank, fillings in _BY_SYSTEM.items():
+        text = text.replace(blank, fillings[evidence.on_windows]) if blank in text else text
+    return text
 
 
 def _mistakes() -> list[str]:
@@ -26,61 +32,27 @@ def _mistakes() -> list[str]:
     return [
         f"{name} is {what} here, which has no effect: it must be an environment variable."
         for what, tried in attempts.items()
-        if tried and not _is_blocking()
+        if tried and os.environ.get(name) != "1"
     ]
 
 
-def _checks(in_this_process: bool, group: str | None) -> str:
-    session = this_process.session
-    if not in_this_process or not session or not (settings := session.settings):
-        covered = f'The "{group}" checks cover this. ' if group else ""
-        return f"{covered}To get the value, its position and your line, run with {_ALL_CHECKS}."
-    sentences = []
-    if (checks := session.guards.get("checks")) and checks.failure:
-        sentences.append("gpuguard's checks could not start: gpuguard.status() says why.")
-    if off := [name for name in GROUPS if name not in (*settings.checks, "gather")]:
-        sentences.append(f"These checks were off: {', '.join(off)}. Turn them on with {_ALL_CHECKS}.")
-    if not settings.compiled and "torch._inductor.compile_fx" in sys.modules:
-        sentences.append("Compiled code was unchecked: add compiled=True, or GPUGUARD_COMPILED=1.")
-    return " ".join(sentences) or "Every check was on, so it came from a kernel that gpuguard does not check."
-
-
-def _watchdog(in_this_process: bool) -> str:
-    if in_this_process and (devices := watchdog.watched_devices()) is not None:
-        return f"The display watchdog is {watchdog.describe(devices)}."
-    return "`gpuguard doctor`, on that machine, says whether a display watchdog is on."
-
-
-def _line(match: Match, in_this_process: bool) -> str:
-    if match.entry.rank is Rank.WARNING:
-        return ""
-    if not match.entry.late:
-        return "The traceback's line can be trusted."
-    if in_this_process and _is_blocking():
-        return "The traceback's line can be trusted if CUDA_LAUNCH_BLOCKING=1 was set before CUDA started."
-    return (
-        "The traceback's line cannot be trusted: the GPU reports errors late. "
-        "gpuguard.install(launch_blocking=True) finds the real one."
-    )
-
-
-def explanation(match: Match, *, in_this_process: bool) -> Explanation:
-    entry = match.entry
-    cause, advice, group = [entry.cause], [entry.advice], None
-    if entry is ASSERTION_LINE:
-        for words, covered_by, meaning in ASSERTIONS:
-            if any(word in match.line.lower() for word in words.split("|")):
-                cause.append(f"Here {meaning}.")
-                group = covered_by
-                break
-    cause.append(_line(match, in_this_process))
-
-    if "{" in entry.advice:
-        advice = [entry.advice.format(checks=_checks(in_this_process, group), watchdog=_watchdog(in_this_process))]
-    if entry.late and in_this_process:
-        advice += _mistakes()
+def explanation(match: Match) -> Explanation:
+    entry, evidence = match.entry, match.evidence
+    cause, advice = [_fill(entry.cause, evidence)], [_fill(entry.advice, evidence)]
+    # A report has its own line, and a warning or another program's message has no traceback.
+    of_a_traceback = not match.report and entry.rank is not Rank.WARNING and (entry.fatal or not entry.printed)
+    if of_a_traceback and entry.late:
+        if rerun.is_blocking(evidence):
+            cause.append("The traceback's line can be trusted if CUDA_LAUNCH_BLOCKING=1 was set before CUDA started.")
+        else:
+            cause.append("The traceback's line cannot be trusted: the GPU reports errors late.")
+        advice.append((entry.rerun or rerun.to_find_the_line)(evidence))
+        advice += _mistakes() if evidence.in_this_process else []
+    elif of_a_traceback:
+        cause.append("The traceback's line can be trusted.")
     if entry.fatal:
         advice.insert(0, "Restart the process: its CUDA context is lost.")
-    elif entry.rank is not Rank.WARNING:
+    elif of_a_traceback:
         advice.append("This error alone does not end the CUDA context.")
-    return Explanation(entry.name, entry.fatal, " ".join(cause).strip(), " ".join(advice))
+    report = f"\n\n{match.report}" if match.report else ""
+    return Explanation(entry.name, entry.fatal, " ".join(cause) + report, " ".join(filter(None, advice)).strip())

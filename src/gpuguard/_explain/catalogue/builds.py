@@ -1,0 +1,172 @@
+"""Headers and compilers that a build lacks, and libraries that cannot be loaded."""
+
+import re
+
+from .. import host
+from ..evidence import Evidence
+from .entry import Entry, Rank
+
+_NOT_FOUND = "no such file or directory|not open source file|cannot open include file|not found"
+_CUDA_HEADER = (
+    r"(?<!\w)((cuda|cublas|cudnn|cusparse|cusolver|curand|cufft|nccl|nvrtc)\w*|vector_types|mma|crt/\w+)\.h(pp)?\b"
+    r"|\b(cub|thrust|cuda/std)/[\w./]+|nv/target"
+)
+_NVIDIA = r"cuda|cublas|cudnn|cusparse|cusolver|curand|cufft|cufile|cupti|nccl|nvrtc|nvjitlink|nvshmem|nvtoolsext"
+_GPU_LIBRARY = rf"\b(lib)?({_NVIDIA}|torch_|c10)[\w-]*\.(so|dll)"
+
+
+def _python_headers(evidence: Evidence) -> str:
+    if evidence.on_windows:
+        return "Use a full Python. An embedded one needs the `include` and `libs` folders of the same version."
+    version = re.search(r"python(3\.\d+)", evidence.traceback + evidence.after)
+    package = host.PYTHON_HEADERS if evidence.in_this_process else f"python{version[1] if version else 3}-dev"
+    return f"Install Python's headers: the package {package} on Debian and Ubuntu, python3-devel on Red Hat."
+
+
+def _why_triton_failed(evidence: Evidence) -> str:
+    if evidence.in_this_process and (header := host.missing_python_header()):
+        return f"Triton could not compile its launcher. It needs {header}, which is missing."
+    return "Triton could not compile its launcher. Usually Python's headers or libcuda.so are missing."
+
+
+def _let_triton_compile(evidence: Evidence) -> str:
+    if evidence.in_this_process and host.missing_python_header():
+        return _python_headers(evidence)
+    return "Read the compiler's own message, above the traceback. `gpuguard doctor` checks the headers."
+
+
+def _find_the_library(evidence: Evidence) -> str:
+    if re.search(r"libcuda\.so|-lcuda\b|nvcuda\.dll", evidence.text):
+        return (
+            "That one comes with the NVIDIA driver. Check nvidia-smi, and that the container has --gpus all. If only "
+            "libcuda.so.1 exists, link libcuda.so to it."
+        )
+    package = evidence.package if evidence.package not in (None, "torch") else None
+    if package:
+        return (
+            f"Install a build of {package} for your torch and its CUDA (torch.version.cuda). If the library is "
+            "installed, add its folder to {library_path}."
+        )
+    return (
+        "Reinstall the package that needs it, with its dependencies, for the CUDA version in the library's name. If "
+        "the library is installed, add its folder to {library_path}."
+    )
+
+
+def _is_torchs_symbol(evidence: Evidence) -> bool:
+    return bool(re.search(r"symbol: _z\w*?(3c10|2at|5torch|6caffe2)", evidence.text))
+
+
+def _extension(evidence: Evidence) -> str:
+    return evidence.package if evidence.package and evidence.package != "torch" else "the extension"
+
+
+def _why_mismatched(evidence: Evidence) -> str:
+    if _is_torchs_symbol(evidence):
+        return f"The build of {_extension(evidence)} is for another version of torch than the installed one."
+    return "Two CUDA libraries of different versions were loaded together."
+
+
+def _match_the_versions(evidence: Evidence) -> str:
+    if _is_torchs_symbol(evidence):
+        return f"Install a build of {_extension(evidence)} for this torch, or rebuild it with no cached wheel."
+    return "Take other CUDA, cuDNN and NCCL versions out of {library_path}. Then reinstall torch with its dependencies."
+
+
+_MISSING_LIBRARY = Entry(
+    "library not found",
+    "cannot open shared object file|unable to load any of|could not load library|could not locate"
+    "|is not found or cannot be loaded|nvrtc: error: failed to open",
+    "A library that torch or another GPU package needs could not be found. The line names it.",
+    _find_the_library,
+    near=_GPU_LIBRARY,
+    unless="undefined symbol|link time reference",
+)
+
+ENTRIES = (
+    Entry(
+        "Python headers missing",
+        _NOT_FOUND,
+        "A compiler needs Python's headers, as Triton and torch.compile do at run time, and they are not installed.",
+        _python_headers,
+        near=r"\b(python|pyconfig)\.h\b",
+        printed=True,
+    ),
+    Entry(
+        "CUDA headers missing",
+        _NOT_FOUND,
+        "A kernel is compiled at run time, and the CUDA headers that it includes cannot be found.",
+        "Install the CUDA toolkit in the version of your torch or CuPy build, as a container's `devel` image has it. "
+        "Point CUDA_HOME at it, or CUDA_PATH for CuPy.",
+        near=rf"(error|file)\W.*({_CUDA_HEADER})",
+        printed=True,
+    ),
+    Entry(
+        "CUDA toolkit missing",
+        "cuda_home environment variable is not set|cuda_home does not exist|/nvcc: not found|/nvcc: no such file"
+        "|nvcc: command not found|/bin/nvcc'|could not find nvcc",
+        "An extension is compiled with nvcc, which torch does not bring.",
+        "Install the CUDA toolkit in the version of torch.version.cuda, and point CUDA_HOME at it.",
+        near="cuda_home|not found|no such file",
+    ),
+    Entry(
+        "CUDA toolkit mismatch",
+        "mismatches the version that was used to compile",
+        "An extension is compiled with an nvcc of another major version than torch's CUDA.",
+        "Point CUDA_HOME at a toolkit in the version of torch.version.cuda, or install a torch for this toolkit.",
+        near="detected cuda version",
+    ),
+    Entry(
+        "ninja missing",
+        "ninja is required to load",
+        "torch builds extensions with ninja, which is not on PATH.",
+        "Run `pip install ninja`, and activate the environment, so that its programs are on PATH.",
+    ),
+    Entry(
+        "compiler missing",
+        "failed to find c compiler|failed to find c++ compiler|no working c++ compiler found|compiler: cl is not found",
+        "Triton and torch.compile need a C and C++ compiler at run time, and there is none.",
+        lambda evidence: (
+            "Install "
+            + ("Visual Studio's build tools" if evidence.on_windows else "gcc and g++")
+            + ", or name a compiler in CC and CXX."
+        ),
+    ),
+    Entry(
+        "Triton cannot compile",
+        "returned non-zero exit status",
+        _why_triton_failed,
+        _let_triton_compile,
+        near=r"cuda_utils\.|__triton_launcher|triton/backends/nvidia/include",
+        rank=Rank.SYMPTOM,
+    ),
+    _MISSING_LIBRARY,
+    _MISSING_LIBRARY._replace(
+        spellings="libcuda.so cannot found|cannot find -lcuda|not found in the system path|failure finding",
+        near=f"-lcuda|lib({_NVIDIA})",
+        printed=True,
+    ),
+    _MISSING_LIBRARY._replace(
+        spellings="[winerror 126]|[winerror 127]|dll load failed",
+        cause="A DLL that torch or another GPU package needs is missing, or has another version than it was built for.",
+        advice="Install the Visual C++ runtime, and a build of that package for your torch and CUDA. Take other CUDA "
+        "versions out of PATH.",
+        near=f"/torch|cupy|flash_attn|xformers|triton|{_GPU_LIBRARY}",
+        or_raised_in=True,
+    ),
+    Entry(
+        "library mismatch",
+        "undefined symbol|with link time reference|cudnn version incompatibility",
+        _why_mismatched,
+        _match_the_versions,
+        near=rf"symbol: (_z\w*?(3c10|2at|5torch|6caffe2)|_*({_NVIDIA}))|{_GPU_LIBRARY}|cudnn version",
+    ),
+    Entry(
+        "system library too old",
+        "version `glibc",
+        "A compiled GPU package needs a newer libstdc++ or glibc than the one that was loaded.",
+        "For GLIBCXX, update libstdc++, in the conda environment if there is one. For GLIBC, use an older build of "
+        "the package, or build it on this machine.",
+        near=r"\(required by .*(torch|triton|cuda|cupy|flash|xformers|vllm|bitsandbytes)[^/]*(/[^/]*){0,4}\.so",
+    ),
+)

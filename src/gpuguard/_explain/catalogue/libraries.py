@@ -1,0 +1,84 @@
+"""The statuses of cuBLAS, cuDNN, cuFFT and NCCL, which mostly follow from something else."""
+
+from .. import rerun
+from ..evidence import Evidence
+from .entry import Entry, Rank, Words
+
+
+def _mask(name: str, spellings: str, cause: str, advice: str) -> Entry:
+    cause += " It often hides an earlier device-side assert, such as a bad index or label."
+    advice = f"Look for an earlier Assertion line, or call torch.cuda.synchronize() to see the real error. {advice}"
+    return Entry(name, spellings, cause, advice, late=True, rank=Rank.SYMPTOM, rerun=_if_an_assert)
+
+
+def _if_an_assert(evidence: Evidence) -> str:
+    return rerun.to_name_the_value(evidence, lead="If it is an assert, to get")
+
+
+def _between_ranks(name: str, spellings: str, cause: str, advice: Words) -> Entry:
+    def with_earlier_error(evidence: Evidence) -> str:
+        earlier = evidence.earlier_error
+        return f"{cause} This error came first, and may be the reason: {earlier}" if earlier else cause
+
+    return Entry(name, spellings, with_earlier_error, advice, late=True, rank=Rank.SYMPTOM, rerun=lambda _: "")
+
+
+ENTRIES = (
+    _mask(
+        "cuBLAS failure",
+        "cublas_status_not_initialized|cublas_status_alloc_failed|cublas_status_execution_failed"
+        "|cublas_status_internal_error|cublas_status_mapping_error|cublas runtime error",
+        "cuBLAS could not start or run.",
+        "If there is none, the GPU's memory may be full.",
+    ),
+    _mask(
+        "cuDNN failure",
+        "cudnn_status_internal_error|cudnn_status_execution_failed|cudnn_status_not_initialized"
+        "|cudnn_status_mapping_error|cudnn_status_alloc_failed|unable to find a valid cudnn algorithm"
+        "|unable to find an engine to execute this computation",
+        "cuDNN could not start or run.",
+        "If there is none, the GPU's memory may be full, or another cuDNN is on {library_path}.",
+    ),
+    _mask(
+        "cuFFT failure",
+        "cufft_internal_error|cufft_exec_failed|cufft_alloc_failed|cufft error:",
+        "cuFFT could not plan or run.",
+        "If there is none, the GPU's memory may be full, or this CUDA is too old for the GPU.",
+    ),
+    Entry(
+        "unsupported by cuDNN",
+        "cudnn_status_not_supported|cudnn_status_bad_param",
+        "cuDNN refuses this shape or layout. An RNN of more than 65,535 steps is one such case.",
+        "Make the input contiguous, split it, or set torch.backends.cudnn.enabled = False for this call.",
+        rank=Rank.SYMPTOM,
+    ),
+    Entry(
+        "unsupported by cuBLAS",
+        "cublas_status_not_supported|cublas_status_invalid_value|cublas_status_arch_mismatch",
+        "cuBLAS refuses these sizes or this dtype on this GPU, or it is not the cuBLAS that torch came with.",
+        "Check the shapes, try float32, and take other CUDA versions out of {library_path}.",
+        rank=Rank.SYMPTOM,
+    ),
+    _between_ranks(
+        "NCCL timeout",
+        "watchdog caught collective operation timeout|processgroupnccl's watchdog got stuck",
+        "This rank waited too long in a collective. Another rank died, skipped the call, or is only slow.",
+        "If a rank failed first, its error is the cause. If one works alone for long, as in evaluating, saving or "
+        "preparing data, pass a longer timeout to init_process_group. Otherwise, check that every rank makes the "
+        "same collective calls, and has as many batches.",
+    ),
+    _between_ranks(
+        "NCCL failure",
+        "nccl error|ncclsystemerror|ncclinternalerror|ncclunhandledcudaerror|ncclremoteerror"
+        "|watchdog thread terminated with exception|we are taking the entire process down",
+        "Communication between ranks failed: one of them failed first, or NCCL cannot use the network or a GPU.",
+        "Find the rank that failed first. If none did, rerun with NCCL_DEBUG=INFO, and read its first warning.",
+    )._replace(unless="collective operation timeout|duplicate gpu"),
+    Entry(
+        "ranks share a GPU",
+        "duplicate gpu detected",
+        "Two ranks used the same GPU, and NCCL needs one for each.",
+        "Call torch.cuda.set_device(local_rank) before the first collective. Start no more ranks than GPUs.",
+        printed=True,
+    ),
+)

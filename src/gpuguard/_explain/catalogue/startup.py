@@ -1,0 +1,156 @@
+"""CUDA cannot start, or the installed builds do not fit the driver or the GPU."""
+
+import re
+
+from ..evidence import Evidence
+from .entry import CUDA, Entry, Rank
+
+#: Packages that bring kernels of their own, as their folders and their sources are named.
+_WITH_KERNELS = (
+    r"\b(xformers|flash.attn|flash.attention|flashinfer|sageattention|bitsandbytes|vllm|sgl.kernel|apex|deepspeed|mmcv"
+    r"|detectron2|pytorch3d|spconv|mamba.ssm|causal.conv1d|transformer.engine|torch.(?:scatter|sparse|cluster)|cupy"
+    r"|torchvision(?=/(?:ops|csrc)))(?=[/\\_.])"
+)
+
+
+def _lacks_the_kernel(evidence: Evidence) -> str | None:
+    inside = next((path for path in evidence.frames if evidence.package and f"/{evidence.package}" in path), "")
+    found = re.search(_WITH_KERNELS, evidence.text) or re.search(_WITH_KERNELS, inside.rpartition("-packages")[2])
+    return found and found[1]
+
+
+def _whose_build(evidence: Evidence) -> str:
+    if package := _lacks_the_kernel(evidence):
+        return f"The error comes from {package}, whose build has no code for this GPU's architecture."
+    return "This build of torch, or of an extension, has no code for this GPU's architecture."
+
+
+def _which_build(evidence: Evidence) -> str:
+    if package := _lacks_the_kernel(evidence):
+        return (
+            f"Install a build of {package} that covers this GPU, or build it from source for this GPU, as with "
+            "TORCH_CUDA_ARCH_LIST. Some packages support only certain GPUs."
+        )
+    suspect = evidence.package if evidence.package not in (None, "torch") else "the extension that was called"
+    return (
+        "`gpuguard doctor` says whether torch's build covers this GPU. If not, install one that does. If so, the "
+        f"kernel belongs to another package, such as {suspect}: rebuild that."
+    )
+
+
+_NO_GPU = Entry(
+    "no GPU",
+    "found no nvidia driver on your system|no cuda gpus are available|no cuda-capable device is detected"
+    "|cudaerrornodevice|cuda_error_no_device|cuda driver is a stub library|cuda_error_stub_library",
+    "This process sees no NVIDIA driver, or no GPU.",
+    "Check nvidia-smi and CUDA_VISIBLE_DEVICES, and that the job or container asked for a GPU.",
+)
+_CANNOT_START = Entry(
+    "CUDA cannot start",
+    "cuda unknown error|cuda driver initialization failed",
+    "The driver would not start. That follows a suspend, a driver update or a GPU fault.",
+    lambda evidence: (
+        "Set CUDA_VISIBLE_DEVICES before the program starts. Then "
+        + ("reboot." if evidence.on_windows or evidence.on_wsl else "reload nvidia_uvm, or reboot.")
+    ),
+)
+
+ENTRIES = (
+    Entry(
+        "no kernel for this GPU",
+        "no kernel image is available|cudaerrornokernelimagefordevice|cuda_error_no_binary_for_gpu",
+        _whose_build,
+        _which_build,
+    ),
+    Entry(
+        "compiler lacks this GPU",
+        "invalid value for --gpu-architecture|unsupported gpu architecture",
+        "The CUDA compiler does not know the architecture that it was asked for: it is too old for it, or too new.",
+        "Use a build of torch or CuPy, and a toolkit, whose CUDA version supports this GPU. Check "
+        "TORCH_CUDA_ARCH_LIST, if it is set.",
+        near="nvrtc|nvcc",
+        printed=True,
+    ),
+    Entry(
+        "PTX too new",
+        "ptx was compiled with an unsupported toolchain|cudaerrorunsupportedptxversion"
+        "|cuda_error_unsupported_ptx_version",
+        "A kernel was built by a CUDA toolkit that is newer than the driver.",
+        "Update the driver, or build with the CUDA version that nvidia-smi shows.",
+    ),
+    Entry(
+        "driver too old or missing",
+        "driver version is insufficient|cudaerrorinsufficientdriver|nvidia driver on your system is too old"
+        "|api call is not supported in the installed cuda driver",
+        "The NVIDIA driver is older than this CUDA build needs, or there is none at all.",
+        "Run nvidia-smi. Update the driver, or install a build for an older CUDA. A container needs --gpus all.",
+    ),
+    _NO_GPU,
+    _NO_GPU._replace(
+        spellings="on a cuda device but torch.cuda.is_available() is false|only supported with gpus, no gpus found",
+        advice="`gpuguard doctor` says whether the driver or torch's build is at fault. Check that the job or "
+        "container asked for a GPU. To load a checkpoint without one, pass map_location='cpu'.",
+        cause="The program needs a GPU, and torch cannot use one.",
+        rank=Rank.SYMPTOM,
+    ),
+    Entry(
+        "CPU build of torch",
+        "torch not compiled with cuda enabled",
+        "The installed torch has no CUDA support.",
+        "Install a CUDA build of torch.",
+    ),
+    Entry(
+        "fabric manager",
+        "system not yet initialized|cudaerrorsystemnotready|cuda_error_system_not_ready",
+        "This machine's GPUs are joined by NVSwitch, and its fabric manager is not running.",
+        "Ask the administrator to start nvidia-fabricmanager, in the driver's version.",
+        near=f"{CUDA}|error 802",
+    ),
+    Entry(
+        "driver mismatch",
+        "unsupported display driver / cuda driver combination|cudaerrorsystemdrivermismatch"
+        "|cuda_error_system_driver_mismatch|driver/library version mismatch",
+        "libcuda and the kernel's NVIDIA module have different versions, as happens after an update.",
+        "Reboot, and take any cuda/compat folder out of {library_path}.",
+    ),
+    Entry(
+        "compatibility driver",
+        "forward compatibility was attempted on non supported hw|cudaerrorcompatnotsupportedondevice"
+        "|cuda_error_compat_not_supported_on_device",
+        "A forward-compatibility libcuda was loaded, and this GPU does not support that.",
+        "Update the host's driver and reboot, or remove the cuda-compat package.",
+    ),
+    Entry(
+        "no such device",
+        "invalid device ordinal",
+        "The program asked for a GPU number beyond those that it can see.",
+        "Visible GPUs are numbered from 0, whatever CUDA_VISIBLE_DEVICES lists. Start no more ranks than GPUs.",
+        unless="cudagetdevicecount|cuinit",
+    ),
+    Entry(
+        "GPU busy",
+        "busy or unavailable|cudaerrordevicesunavailable|cuda_error_device_unavailable",
+        "The GPU is in exclusive mode and another process holds it, or it needs a reset.",
+        "Look in nvidia-smi for that process and for the compute mode, or choose another GPU.",
+        near=f"{CUDA}|cuda-capable",
+    ),
+    Entry(
+        "CUDA after fork",
+        "cannot re-initialize cuda in forked subprocess|: initialization error|cudaerrorinitializationerror",
+        "CUDA could not start, usually because this process was forked from one that had started it.",
+        "Use the 'spawn' start method, or keep CUDA tensors out of datasets and other forked workers.",
+        near=f"{CUDA}|forked",
+    ),
+    _CANNOT_START,
+    _CANNOT_START._replace(
+        spellings="unknown error|cuda_error_unknown|cudaerrorunknown|invalid device ordinal|: out of memory",
+        near="cuinit|cudagetdevicecount",
+        unless="cuda_error_out_of_memory",
+    ),
+    Entry(
+        "blocking as an argument",
+        "unrecognized arguments: cuda_launch_blocking|'cuda_launch_blocking' is not recognized",
+        "CUDA_LAUNCH_BLOCKING=1 was passed as an argument or a command, and is an environment variable.",
+        "Use `gpuguard run --launch-blocking COMMAND`, which works in any shell.",
+    ),
+)

@@ -1,0 +1,364 @@
+"""Each failure that the catalogue knows, and the advice that it gives."""
+
+import ctypes
+import errno
+import importlib.util
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import needs
+from sample_logs import (
+    ASSERT,
+    CUBLAS,
+    NCCL,
+    OOM,
+    PACKAGES,
+    THC_719,
+    THREAD,
+    WARNING,
+    uncaught,
+)
+
+from gpuguard import explain
+from gpuguard._caches.guard import CachesGuard
+from gpuguard._explain import host, words
+from gpuguard._explain.catalogue import ENTRIES, asserts
+from gpuguard._explain.evidence import Evidence
+from gpuguard._explain.verdict import Match
+
+NO_IMAGE = "RuntimeError: CUDA error: no kernel image is available for execution on the device"
+DENIED = "PermissionError: [Errno 13] Permission denied"
+GCC = "subprocess.CalledProcessError: Command '['gcc', '/tmp/a/cuda_utils.c']' returned non-zero exit status 1."
+
+SPELLINGS = [
+    (ASSERT, "device-side assert", True),
+    (THREAD, "device-side assert", True),
+    ("cuda runtime error (59) : device-side assert triggered at THCTensorCopy.c:20", "device-side assert", True),
+    ("CUDARuntimeError: cudaErrorAssert: device-side assert triggered", "device-side assert", True),
+    ("RuntimeError: Triton Error [CUDA]: an illegal memory access was encountered", "illegal memory access", True),
+    ("CUDADriverError: CUDA_ERROR_ILLEGAL_ADDRESS", "illegal memory access", True),
+    (THC_719, "launch failure", True),
+    ("cuda runtime error (4) : unspecified launch failure", "launch failure", True),
+    ("cuda runtime error (6) : the launch timed out and was terminated", "launch timeout", True),
+    ("torch.AcceleratorError: CUDA error: misaligned address", "misaligned access", True),
+    ("CUDA error: an illegal instruction was encountered", "illegal instruction", True),
+    ("CUDA error: uncorrectable ECC error encountered", "memory hardware error", True),
+    ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 8.00 GiB.", "GPU memory exhausted", False),
+    ("Out of memory allocating 1,073,741,824 bytes (allocated so far: 0 bytes).", "GPU memory exhausted", False),
+    ("CUDA error: no kernel image is available for execution on the device", "no kernel for this GPU", False),
+    ("CUDA error: the provided PTX was compiled with an unsupported toolchain.", "PTX too new", False),
+    ("The NVIDIA driver on your system is too old (found version 11040).", "driver too old or missing", False),
+    ("RuntimeError: No CUDA GPUs are available", "no GPU", False),
+    ("Unexpected error from cudaGetDeviceCount(). Error 802: system not yet initialized", "fabric manager", False),
+    ("Error 803: system has unsupported display driver / cuda driver combination", "driver mismatch", False),
+    ("Error 804: forward compatibility was attempted on non supported HW", "compatibility driver", False),
+    ("CUDA error: invalid device ordinal", "no such device", False),
+    ("CUDA error: CUDA-capable device(s) is/are busy or unavailable", "GPU busy", False),
+    ("Cannot re-initialize CUDA in forked subprocess.", "CUDA after fork", False),
+    ("Triton Error [CUDA]: invalid device context", "no context on this thread", False),
+    ("CUDA error: operation not permitted when stream is capturing", "wait during graph capture", False),
+    ("RuntimeError: CUDA error: unknown error", "unknown fault", True),
+    ("CUDA error: invalid configuration argument", "launch too large", False),
+    ("CUDA error: invalid resource handle", "refused call", False),
+    (CUBLAS, "cuBLAS failure", False),
+    ("cublas runtime error : library not initialized at THCGeneral.cpp:383", "cuBLAS failure", False),
+    ("RuntimeError: cuDNN error: CUDNN_STATUS_EXECUTION_FAILED", "cuDNN failure", False),
+    ("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED. This error may appear", "unsupported by cuDNN", False),
+    (NCCL, "NCCL timeout", False),
+    ("DistBackendError: NCCL error in: ProcessGroupNCCL.cpp:1275, unhandled system error", "NCCL failure", False),
+    (r"OSError: [WinError 123] 'C:\\me/.cupy/jitify_cache/jitify_<unknown>_2.json'", "jitify cache name", False),
+    ("PermissionError: [Errno 13] Permission denied: '/.triton'", "unwritable cache", False),
+    ("OSError: [Errno 122] Disk quota exceeded: '/home/a/.cache/torch_extensions'", "unwritable cache", False),
+    ("ImportError: /tmp/x/launcher.so: failed to map segment from shared object", "noexec cache", False),
+    ("KeyError: 'getpwuid(): uid not found: 1000650000'", "uid without an account", False),
+    ("OSError: /tmp/torchinductor_a/x.so: invalid ELF header", "damaged cache entry", False),
+    ("train.py: error: unrecognized arguments: CUDA_LAUNCH_BLOCKING=1", "blocking as an argument", False),
+    (WARNING, "kernel cache unavailable", False),
+    ("Attempting to run cuBLAS, but there was no current CUDA context!", "context warning", False),
+    ("RuntimeError: Triton Error [CUDA]: context is destroyed", "context destroyed", True),
+    ("failed call to cuInit: CUDA_ERROR_UNKNOWN: unknown error", "CUDA cannot start", False),
+    ("Unexpected error from cudaGetDeviceCount(). Error 2: out of memory", "CUDA cannot start", False),
+    ("RuntimeError: CUDA driver error: unknown error", "driver call failed", False),
+    (f"Process group watchdog thread terminated with exception: {ASSERT[14:]}", "device-side assert", True),
+    ("ImportError: libcudnn.so.9: cannot open shared object file: No such file", "library not found", False),
+    ("Could not load library cudnn_ops64_9.dll. Error code 126", "library not found", False),
+    (r'OSError: [WinError 126] Error loading "C:\env\torch\lib\fbgemm.dll"', "library not found", False),
+    ("ImportError: libcusparse.so.12: undefined symbol: __nvJitLinkAddData_12_1", "library mismatch", False),
+    ("libc.so.6: version `GLIBC_2.32' not found (required by /a/flash.so)", "system library too old", False),
+    ("ImportError: libtorch_cuda.so: failed to map segment from shared object", "library cannot be mapped", False),
+    ("OSError: CUDA_HOME environment variable is not set.", "CUDA toolkit missing", False),
+    ("RuntimeError: Failed to find C compiler. Please specify via CC", "compiler missing", False),
+    ("RuntimeError: Ninja is required to load C++ extensions", "ninja missing", False),
+    ("detected CUDA version (11.8) mismatches the version that was used to compile", "CUDA toolkit mismatch", False),
+    ("RuntimeError: Library libcublas.so.12 is not found or cannot be loaded", "library not found", False),
+    ("RuntimeError: nvrtc: error: failed to open libnvrtc-builtins.so.12.1.", "library not found", False),
+    (GCC, "Triton cannot compile", False),
+    ("RuntimeError: cannot cache function 'f': no locator available for file '/a/b.py'", "unwritable cache", False),
+    (r'Catastrophic error: cannot open source file "C:\Users\Ünal\Temp\a.cubin.cu"', "non-ASCII temp folder", False),
+    ("RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed.", "host memory exhausted", False),
+]  # fmt: skip
+#: These come from a compiler, a library or the system.
+PRINTED = [
+    ('/tmp/a/b.cubin.cu(2): catastrophic error: cannot open source file "cuda_runtime.h"', "CUDA headers missing"),
+    (r'C:\Temp\b.cubin.cu(2): catastrophic error: cannot open source file "cuda_fp16.h"', "CUDA headers missing"),
+    ('program(18): catastrophic error: could not open source file "cuda_fp16.h"', "CUDA headers missing"),
+    ("nvcc fatal   : Unsupported gpu architecture 'compute_120'", "compiler lacks this GPU"),
+    ("a.h:5:10: fatal error: cusparse.h: No such file or directory", "CUDA headers missing"),
+    ("/tmp/a/cuda_utils.c:5:10: fatal error: Python.h: No such file or directory", "Python headers missing"),
+    ("C:/Temp/a/cuda_utils.c:14: error: include file 'Python.h' not found", "Python headers missing"),
+    ("/usr/bin/ld: cannot find -lcuda: No such file or directory", "library not found"),
+    ("n1:7:9 [0] NCCL WARN Call to posix_fallocate failed : No space left on device", "shared memory too small"),
+    ("NCCL WARN Error: failed to extend /dev/shm/nccl-a to 9637892 bytes", "shared memory too small"),
+    ("RuntimeError: DataLoader worker (pid 7) is killed by signal: Bus error.", "shared memory too small"),
+    ("RuntimeError: unable to write to file </torch_1_2_0>: No space left on device (28)", "shared memory too small"),
+    ("srun: error: cuda-node-03: task 0: Out Of Memory", "host memory exhausted"),
+    ("srun: error: triton: tasks 0-3: Out Of Memory", "host memory exhausted"),
+    ("slurmstepd-cuda01: error: Detected 1 oom_kill event in StepId=7.batch.", "host memory exhausted"),
+    ("ncclInvalidUsage: Duplicate GPU detected : rank 1 and rank 0 both on CUDA device 1000", "ranks share a GPU"),
+]  # fmt: skip
+
+
+def test_each_spelling_is_known():
+    for text, name, fatal in [*SPELLINGS, *((text, name, False) for text, name in PRINTED)]:
+        for found in explain(text), explain(RuntimeError(text)):
+            assert found and (found.name, found.fatal) == (name, fatal), text
+            assert ("Restart the process" in found.advice) == fatal
+            assert (text, name) in PRINTED or "trusted" in found.cause or "not affected" in found.cause
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "ValueError: loss is 719",
+        f"{DENIED}: '/data/train.csv'",
+        uncaught(f"{DENIED}: '/data/a.csv'", f"{PACKAGES}/gpuguard/_api.py", "/home/a/data.py"),
+        uncaught(f"{DENIED}: '/data/a.csv'", f"{PACKAGES}/torch/_inductor/utils.py", "/home/a/data.py"),
+        "MemoryError: out of memory",
+        "cuda-node-03 sqlite3.OperationalError: out of memory",
+        "/home/a/cuda/build/tool: misaligned address",
+        "triton-07 mount: device is busy or unavailable",
+        "a.out: main.c:3: main: Assertion `x > 0' failed.",
+        "Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.",
+        "ImportError: libcurl.so.4: cannot open shared object file: No such file or directory",
+        "FileNotFoundError: [Errno 2] No such file or directory: '/data/cuda.hdf5'",
+        "triton.runtime.errors.OutOfResources: out of resource: shared memory, Required: 131072",
+        "tensorflow.python.framework.errors_impl.OutOfRangeError: End of sequence",
+    ],
+)
+def test_other_text_is_not_explained(text):
+    assert explain(text) is None
+
+
+def test_no_explanation_reads_as_a_failure_itself():
+    made = [words.explanation(Match(entry, Evidence(path))) for entry in ENTRIES for path in ("/home/a", r"C:\me")]
+    for found in [*made, *(explain(text) for text, *_ in SPELLINGS + PRINTED)]:
+        assert explain(str(found)) is None, found.name
+        assert "{" not in str(found)
+
+
+@needs("nvidia.cu13")
+def test_every_error_that_nvidias_headers_call_sticky_is_fatal_in_each_spelling():
+    folder = Path(importlib.util.find_spec("nvidia.cu13").submodule_search_locations[0])
+    runtime = ctypes.CDLL(str(next(folder.glob("lib/libcudart.so*"))))
+    runtime.cudaGetErrorString.restype = ctypes.c_char_p
+    headers = "".join((folder / "include" / name).read_text() for name in ("cuda.h", "driver_types.h"))
+    errors = re.findall(r"/\*\*((?:(?!\*/).)*)\*/\s*((?:CUDA_ERROR_|cudaError)\w+)\s*=\s*(\d+)", headers, re.DOTALL)
+    codes = {int(code) for comment, _, code in errors if "relaunched" in comment} | {214, 220, 709}
+    assert len(codes) > 14
+    for name, code in ((name, int(code)) for _, name, code in errors if int(code) in codes):
+        for text in name, f"CUDA driver error: {runtime.cudaGetErrorString(code).decode()}":
+            assert explain(RuntimeError(text)).fatal, text
+
+
+#: What torch's kernels assert, and a word of its meaning.
+ASSERTED = {
+    "t >= 0 && t < n_classes": "class label",
+    "cur_target >= 0 && cur_target < n_classes": "class label",
+    'target_k >= 0 && target_k < dim && "target index is out of bounds"': "class label",
+    "input_val >= zero && input_val <= one": "binary_cross_entropy",
+    "target_val >= zero && target_val <= one": "binary_cross_entropy",
+    'index >= 0 && index < num_weights && "embedding_renorm_: index out of bounds"': "embedding id",
+    '!has_invalid_index && "Invalid input index in EmbeddingBag: index out of range [0, numRows)"': "embedding id",
+    "end >= begin": "offsets",
+    "srcIndex < srcSelectDimSize": "embedding id, or an index",
+    'ind >=0 && ind < ind_dim_size && "vectorized gather kernel index out of bounds"': "embedding id, or an index",
+    "probability tensor contains either `inf`, `nan` or element < 0": "probability",
+    "invalid multinomial distribution (sum of probabilities <= 0)": "probability",
+    "0 <= p4 && p4 <= 1": "probability",
+    "0 <= p1 && p1 <= 1": "probability",
+    "!(val < zero)": "probability",
+    "sum > accZero": "probability",
+    'lambda >= 0 && "invalid Poisson rate, expected rate to be non-negative"': "Poisson",
+    'idx_dim >= 0 && idx_dim < index_size && "index out of bounds"': "gather or scatter",
+    'ind >= 0 && ind < self_dim_size && "tma scatter add index out of bounds"': "gather or scatter",
+    '-sizes[i] <= index && index < sizes[i] && "index out of bounds"': "Here an index is",
+    'idx < numel && idx >= -numel && "cuda_take_put_kernel() index out of bounds"': "Here an index is",
+    'idx >= -self_dim_size && idx < self_dim_size && "index out of bounds"': "Here an index is",
+    'idx >= 0 && idx < self_dim_size && "index_copy_(): index out of bounds"': "Here an index is",
+    'idx >= -size && idx < size && "index_select(): index out of bounds"': "Here an index is",
+    "dstIndex < dstAddDimSize": "Here an index is",
+    "totalElements <= srcSize": "masked_scatter",
+    "maxind >= 0 && maxind < outputImageSize": "max_unpool",
+    "repeat >= 0 && start >= 0 && end <= result_size": "repeat_interleave",
+    "result_size == cumsum_ptr[size - 1]": "repeat_interleave",
+    "index out of bounds: 0 <= tmp4 < 32000": "compiled graph",
+}
+
+
+def test_each_assertion_has_one_meaning_whatever_the_kernels_signature_says():
+    kernel = "a.cu:9: lambda [](int)->auto::operator()(embedding, nll_loss): block: [0,0,0], thread: [1,0,0] "
+    for expression, meaning in ASSERTED.items():
+        for line in (f"{start}Assertion `{expression}` failed." for start in ("", kernel)):
+            assert len(asserts.assertions(Evidence(line))) == 1, line
+            assert meaning in explain(f"{ASSERT}\n{line}").cause, line
+    assert "Here" not in explain(f"{kernel}Assertion `boxes > 0` failed.").cause
+
+
+@pytest.mark.parametrize(
+    ("expression", "call"),
+    [
+        ("t >= 0 && t < n_classes", "gpuguard.install()"),
+        ("0 <= p4 && p4 <= 1", "gpuguard.install()"),
+        ("dstIndex < dstAddDimSize", 'gpuguard.install(watch="all")'),
+        ("index out of bounds: 0 <= tmp4 < 32000", 'gpuguard.install(watch="all", compiled=True)'),
+    ],
+)
+def test_an_assertion_line_gives_one_call(expression, call):
+    assert re.findall(r"gpuguard\.install\(.*?\)", str(explain(f"Assertion `{expression}` failed."))) == [call]
+
+
+def test_a_status_that_can_hide_an_assert_says_so():
+    assert "hides an earlier device-side assert" in explain(CUBLAS).cause
+
+
+def full(free, own, allocated, idle, wanted="2.00 GiB"):
+    return (
+        f"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {wanted}. GPU 0 has a total capacity of "
+        f"40.00 GiB of which {free} is free. {own} memory in use. Of the allocated memory {allocated} is allocated "
+        f"by PyTorch, and {idle} is reserved by PyTorch but unallocated."
+    )
+
+
+OWN = "Including non-PyTorch memory, this process has"
+FRAGMENTED = full("1.00 GiB", f"{OWN} 39.00 GiB", "28.00 GiB", "10.00 GiB")
+OLD_FORM = (
+    "RuntimeError: CUDA out of memory. Tried to allocate 20.00 MiB (GPU 0; 16.00 GiB total capacity; 1.00 GiB "
+    "already allocated; 5.00 MiB free; 1.20 GiB reserved in total by PyTorch)"
+)
+WINDOWS_FILE = r"C:\Users\a\train.py"
+ADVICE = {
+    "a neighbour": (full("2.00 MiB", f"{OWN} 4.00 GiB", "3.00 GiB", "9.00 MiB"), "Another process holds 36.0", "batch"),
+    "a neighbour, in old words": (OLD_FORM, "holds 14.8", "batch"),
+    "its pid in a container": (full("1.00 GiB", "Process 7 has 39.00 GiB", "38.00 GiB", "9.00 MiB"), "batch", "holds"),
+    "no fragments": (full("1.00 GiB", f"{OWN} 39.00 GiB", "38.00 GiB", "9.00 MiB"), "batch", "expandable"),
+    "fragments": (uncaught(FRAGMENTED), "expandable_segments:True", "Another"),
+    "fragments on WSL": (uncaught(FRAGMENTED, "/mnt/c/a/train.py"), "batch", "expandable"),
+    "fragments on Windows": (FRAGMENTED + f"\n{WINDOWS_FILE}", "batch", "expandable"),
+    "a huge tensor": (full("9.00 GiB", f"{OWN} 1.00 GiB", "0 bytes", "0 bytes", "512.00 GiB"), "shapes", "Another"),
+    "no sizes": (OOM, "nvidia-smi", "expandable"),
+    "719 on Linux": (uncaught("RuntimeError: CUDA error: unspecified launch failure"), "Xid", "Windows"),
+    "719 on Windows": (THC_719, "TdrDelay", "dmesg"),
+    "cuDNN on Windows": (rf'File "{WINDOWS_FILE}"' + "\nRuntimeError: CUDNN_STATUS_INTERNAL_ERROR", " PATH", "LD_"),
+    "WSL": ("RuntimeError: CUDA driver error: unknown error", "unset it", "Restart"),
+    "xformers' frame": (
+        uncaught(NO_IMAGE, f"{PACKAGES}/xformers/ops/fmha/flash.py", f"{PACKAGES}/torch/_ops.py"),
+        "build of xformers",
+        "torch's build",
+    ),
+    "xformers' source": (f"CUDA error (/b/xformers/csrc/a.h:9): {NO_IMAGE[26:]}", "build of xformers", "torch's"),
+    "torch, called by xformers": (
+        uncaught(NO_IMAGE, f"{PACKAGES}/xformers/a.py", f"{PACKAGES}/torch/nn/functional.py"),
+        "torch's build",
+        "xformers",
+    ),
+    "a folder named after a package": (
+        uncaught(NO_IMAGE, "/opt/vllm/lib/python3.12/site-packages/torch/nn/init.py"),
+        "torch's build",
+        "vllm",
+    ),
+    "another torch": (
+        f"ImportError: {PACKAGES}/flash_attn_2_cuda.cpython-312.so: undefined symbol: _ZN3c105ErrorC2E",
+        "flash_attn_2_cuda is for another version of torch",
+        "LD_",
+    ),
+    "the driver's library": ("OSError: libcuda.so.1: cannot open shared object file", "NVIDIA driver", "Reinstall"),
+    "a slow rank": (NCCL, "only slow", "launch_blocking"),
+    "a dead rank": (f"{uncaught('KeyError: 7')}\n{NCCL}", "may be the reason: KeyError: 7", "Restart"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("case", ADVICE)
+def test_the_advice_fits_the_evidence(case):
+    text, wanted, unwanted = ADVICE[case]
+    found = explain(text)
+    assert wanted in f"{found.cause} {found.advice}"
+    assert unwanted not in f"{found.cause} {found.advice}"
+
+
+def test_in_this_process_the_environment_is_evidence_too():
+    error = RuntimeError("CUDA driver error: unknown error")
+    assert "unset" not in explain(error).advice
+    os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    assert "PYTORCH_ALLOC_CONF holds" in explain(error).advice
+    assert "expandable" not in explain(RuntimeError(FRAGMENTED)).advice
+
+
+@needs("triton")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs to mount")
+def test_a_real_build_without_pythons_headers(site, capfd):
+    import subprocess
+    import sysconfig
+
+    from triton.runtime.build import _build
+
+    assert "which is missing" not in explain(RuntimeError(GCC)).cause
+    site.mount("-t", "tmpfs", "tmpfs", sysconfig.get_path("include"))
+    (source := site.work / "cuda_utils.c").write_text("#include <Python.h>\n")
+    with pytest.raises(subprocess.CalledProcessError) as failed:
+        _build("cuda_utils", str(source), str(site.work), [], [], [], [])
+    assert host.PYTHON_HEADERS in explain(failed.value).advice
+    assert (
+        explain(capfd.readouterr().err + uncaught(f"CalledProcessError: {failed.value}")).name
+        == "Python headers missing"
+    )
+
+
+def test_a_permission_error_on_any_known_cache():
+    for fragment in (fragment for cache in CachesGuard().caches for fragment in cache.fragments):
+        assert explain(PermissionError(errno.EACCES, "Permission denied", f"/home/a/{fragment}")), fragment
+    for path in ".cache/flashinfer .cache/vllm .cache/warp .cache/numba .tilelang .nv".split():
+        assert explain(f"{DENIED}: '/home/a/{path}'").name == "unwritable cache"
+    frames = f"{PACKAGES}/flashinfer/jit/core.py", "<frozen os>", "/usr/lib/python3.12/pathlib.py"
+    assert explain(uncaught(f"{DENIED}: '/.cache'", *frames)).name == "unwritable cache"
+
+
+def test_a_cause_is_followed_but_an_unrelated_context_is_not():
+    wrapper, unrelated = ValueError("the step failed"), KeyError("x")
+    wrapper.__cause__ = unrelated.__context__ = RuntimeError(ASSERT)
+    wrapper.__cause__.__cause__ = wrapper
+    assert explain(wrapper).fatal
+    assert explain(unrelated) is None
+
+
+def test_a_cuda_error_is_explained_by_the_one_it_interrupted():
+    later = RuntimeError("CUDA error: unspecified launch failure")
+    alone, earlier = explain(later), RuntimeError(ASSERT)
+    later.__context__ = earlier
+    assert explain(later) == explain(earlier) != alone
+
+
+def test_a_wrong_argument_gets_a_clear_error():
+    with pytest.raises(TypeError, match="not int"):
+        explain(719)
+
+
+@needs("cupy")
+def test_cupys_own_exceptions():
+    import cupy
+
+    assert explain(cupy.cuda.runtime.CUDARuntimeError(719)).name == "launch failure"
+    assert explain(cupy.cuda.memory.OutOfMemoryError(2**30, 0, 0)).name == "GPU memory exhausted"

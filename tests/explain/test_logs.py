@@ -1,0 +1,385 @@
+"""Which failure ended the job, in logs as people have them."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import os
+import subprocess
+import sys
+import time
+import traceback
+import tracemalloc
+
+import pytest
+from helpers import cli, flat, needs
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sample_logs import (
+    ASSERT,
+    CUBLAS,
+    ILLEGAL,
+    NCCL,
+    OOM,
+    STEPS,
+    THC_719,
+    THREAD,
+    WARNING,
+    caught,
+    prefixed,
+    uncaught,
+)
+
+import gpuguard
+from gpuguard import _cli, explain
+from gpuguard._checks import message
+from gpuguard._explain import logs, scan
+from gpuguard._explain.verdict import Verdict
+
+ROWS = """cross_entropy got target 38, but the input has 19 classes
+  allowed  0..18, or ignore_index=255
+  found    12 of 2,097,152 values are bad; the first is target[3, 4, 4]
+  sample   dataset[137], masks/mask_0137.png
+  where    train.py:88 in main
+  hint     Few values are bad and 412 earlier batches were clean, so look at this sample first. If 38 is a real
+           class, the head is too small."""
+REPORT = f"{ROWS}\nThe operation was not run. CUDA is still usable."
+RAISED = f"gpuguard.OutOfRangeError: {REPORT}"
+LATE, RESTART, SUSPECT = (
+    f"gpuguard: {ROWS}\n{outcome}" for outcome in (message.LATE, message.LATE_AND_FATAL, message.LATE_AND_SUSPECT)
+)
+TOLERATED = f"train.py:88: GuardWarning: gpuguard tolerated bad targets (3 of 10): {ROWS}\n{message.TOLERATED}"
+#: As the first release words it.
+SILENT = f"gpuguard: {ROWS}\nThis is reported late: the operation ran out of bounds, so its results cannot be trusted."
+KEY_ERROR = uncaught("KeyError: 'label'")
+LAUNCHER = uncaught("torch.distributed.elastic.multiprocessing.errors.ChildFailedError: ")
+SHM = "n1:7:9 [0] include/shm.h:28 NCCL WARN Call to posix_fallocate failed : No space left on device"
+NCCL_ERROR = "DistBackendError: NCCL error in: a.cpp, unhandled system error"
+SEGMENT = "Error while creating shared memory segment /dev/shm/nccl-a (size 9637888)"
+DURING = "\nDuring handling of the above exception, another exception occurred:\n"
+DRIVER = "a.py:9: UserWarning: CUDA initialization: The NVIDIA driver on your system is too old (found version 11040)."
+
+#: None of these ends a job.
+NOISE = [
+    "2025-01-01 10:00:00.1: E external/local_xla/cuda_driver.cc:266] failed call to cuInit: CUDA_ERROR_NO_DEVICE",
+    "E0000 00:00:1.1 7 cuda_platform.cc:51] failed call to cuInit: INTERNAL: CUDA_ERROR_UNKNOWN: unknown error",
+    "W tensorflow/a.cc:64] Could not load 'libcudart.so.11.0': cannot open shared object file: No such file",
+    "image.py:13: UserWarning: Failed to load image Python extension: a.so: undefined symbol: _ZN3c1017Register",
+    "CUDA SETUP: libcudart.so.12: cannot open shared object file",
+    WARNING,
+    DRIVER,
+    "WARNING: CUDA out of memory, halving the batch",
+    f"{OOM}\n{STEPS}",
+    f"{caught(OOM)}\n{STEPS}",
+    f"{uncaught(OOM)}\nRetrying with batch size 16",
+    f"{caught(RAISED)}\n{STEPS}",
+    f"{LATE}\n{STEPS}",
+    f"{SILENT}\n{STEPS}",
+    TOLERATED,
+    f"{caught(OOM)}\nBatch size 512 is too large, trying 256",
+    "train.py:1: GuardWarning: gpuguard moved a cache: Permission denied: '/.triton'",
+    '    if "CUDA error: device-side assert triggered" in str(error):',
+    '+ grep -c "CUDA error: an illegal memory access was encountered" old.log',
+    "# fixes RuntimeError: CUDA error: device-side assert triggered",
+    '     12     except RuntimeError:  # CUDA error: unspecified launch failure\n---> 13     log("CUDA out of memory")',
+    '[rank1]:   File "a.py", line 3, in f\n[rank1]:     check(error, CUDA_ERROR_ILLEGAL_ADDRESS)',
+    "If you see CUDA error: device-side assert triggered, check your labels.",
+    f"{'ConnectionError: the hub is down'}\n{STEPS}",
+]
+ENDINGS = [
+    (KEY_ERROR, None),
+    (f"{STEPS}\nTraining finished.", None),
+    (f"{STEPS}\nslurmstepd: error: *** JOB 7 ON n1 CANCELLED DUE TO TIME LIMIT ***", None),
+    (uncaught(OOM), "GPU memory exhausted"),
+    (uncaught(CUBLAS), "cuBLAS failure"),
+    (uncaught(ILLEGAL), "illegal memory access"),
+    (f"{THREAD}\n{uncaught(ASSERT)}", "device-side assert"),
+    (uncaught(RAISED), "bad value"),
+    (NCCL, "NCCL timeout"),
+    ("srun: error: cuda-node-03: task 0: Out Of Memory", "host memory exhausted"),
+]
+
+
+def best(*parts):
+    return logs.read(io.BufferedReader(io.BytesIO("\n".join(parts).encode()))).best
+
+
+def test_what_the_job_outlived_does_not_win():
+    for noise in NOISE:
+        for ending, name in ENDINGS:
+            match = best(noise, ending)
+            if noise == WARNING and "finished" in ending:  # a harmless warning is explained where nothing failed
+                name = "kernel cache unavailable"
+            assert (match and match.entry.name) == name, f"{noise}\n{ending}"
+            assert name in (None, "kernel cache unavailable") or int(match.place[5:]) > noise.count("\n") + 1
+
+
+AFTERMATH = [
+    STEPS,  # standard output is flushed at exit
+    f"{STEPS}\n{NCCL}\n{LAUNCHER}",
+    f"{uncaught('RuntimeError: Connection closed by peer')}\n{STEPS}\n{LAUNCHER}",
+    uncaught("torch.distributed.DistBackendError: NCCL error in: a.cpp:1, remote process exited"),
+    "wandb: Run summary:\nwandb: epoch 3\nwandb: loss 0.5\nsrun: Terminating job step 7.0\nJob finished at 10:00",
+    f"{STEPS}\nException ignored in: <function Loader.__del__>\n{caught('AttributeError: gone')}",
+    "[TRT] [E] Error Code 1: Cuda Driver (context is destroyed)",
+    f"{DURING}\n{KEY_ERROR}",
+]
+
+
+def test_an_error_that_was_only_logged_does_not_beat_the_one_that_ended_the_program():
+    logged = f"{caught(OOM)}\nLoading the validation set"
+    assert best(logged, KEY_ERROR) is None
+    assert best(logged, "ImportError: libnccl.so.2: cannot open shared object file").entry.name == "library not found"
+
+
+def test_what_follows_from_the_failure_does_not_win():
+    for ending, name in ENDINGS[3:8]:
+        for aftermath in AFTERMATH:
+            match = best(STEPS, ending, aftermath)
+            assert match and (match.entry.name, match.place) == (name, best(STEPS, ending).place), aftermath
+
+
+@pytest.mark.parametrize(
+    ("parts", "name", "fatal"),
+    [
+        ([SHM, uncaught(NCCL_ERROR)], "shared memory too small", 0),
+        (["a.c:5:10: fatal error: Python.h: No such file or directory", KEY_ERROR, STEPS], "Python headers missing", 0),
+        ([DRIVER, uncaught("RuntimeError: No CUDA GPUs are available")], "driver too old or missing", 0),
+        ([caught(OOM), uncaught("RuntimeError: Engine core initialization failed.")], "GPU memory exhausted", 0),
+        ([caught(OOM), DURING, KEY_ERROR], "GPU memory exhausted", 0),
+        ([uncaught(f"{NCCL_ERROR}\nLast error:\n{SEGMENT}")], "shared memory too small", 0),
+        (["ld: cannot find -lcuda: No such file or directory", uncaught(OOM)], "GPU memory exhausted", 0),  # a probe
+        ([THREAD, STEPS, uncaught(CUBLAS)], "device-side assert", 1),
+        ([uncaught(ASSERT), STEPS, uncaught(OOM)], "GPU memory exhausted", 0),  # the next run of a sweep
+        ([LATE], "bad value", 0),
+        ([LATE, THREAD, uncaught(ASSERT), LATE, STEPS], "device-side assert", 1),
+        ([LATE, uncaught(CUBLAS)], "bad value", 0),
+        ([LATE, uncaught(CUBLAS), RESTART], "device-side assert", 1),
+        ([LATE, uncaught(ILLEGAL), SUSPECT], "illegal memory access", 1),
+        ([THREAD, uncaught(ASSERT), LATE], "device-side assert", 1),
+        ([RESTART, STEPS], "device-side assert", 1),
+        ([SILENT], "bad value", 0),
+    ],
+)
+def test_a_cause_beats_its_effect(parts, name, fatal):
+    found = explain("\n".join(parts))
+    assert (found.name, found.fatal) == (name, fatal)
+    assert (ROWS in found.cause) == any(ROWS in part for part in parts)
+
+
+def in_a_group(report):
+    try:
+        raise ExceptionGroup("workers", [gpuguard.OutOfRangeError(report)])
+    except ExceptionGroup:
+        return traceback.format_exc()
+
+
+def two_ranks(raised):
+    ranks = prefixed("[rank0]: ", raised), prefixed("[rank1]: ", raised.replace("38", "44"))
+    return "\n".join(map("\n".join, zip(*(text.split("\n") for text in ranks), strict=True)))
+
+
+def forms_of(report):
+    raised = f"gpuguard.OutOfRangeError: {report}"
+    return {
+        "Python": uncaught(raised),
+        "Jupyter": f"OutOfRangeError  Traceback (most recent call last)\nCell In[3]\n\nOutOfRangeError: {report}",
+        "colour": f"\x1b[31mOutOfRangeError\x1b[39m: {report}",
+        "CRLF": raised.replace("\n", "\r\n"),
+        "pytest": prefixed("E       ", raised),
+        "a group": in_a_group(report),
+        "two ranks": two_ranks(raised),
+        "times": "\n".join(f"2025-01-01T10:00:{n:02}Z {line}" for n, line in enumerate(raised.split("\n"))),
+        "a logger": prefixed("3: ", f"ERROR:root:step failed: {raised}"),
+        "a progress bar": f" 5%|#|\r 6%|#|{raised}",
+        "a worker": uncaught(f"gpuguard.OutOfRangeError: Caught OutOfRangeError in worker.\nOriginal {caught(raised)}"),
+        "repr": repr(gpuguard.OutOfRangeError(report)),
+        "JSON": json.dumps({"level": "error", "message": raised, "rank": 0}),
+        "a note": f"gpuguard: {report}",
+    }  # fmt: skip
+
+
+NOT_TOLERATED = message.NOT_TOLERATED.format(message.NO_HOOK)
+#: Each that the checks can write, so that a new one cannot go unread.
+OUTCOMES = [
+    *(text for text in vars(message).values() if isinstance(text, str) and text.startswith(("The op", "This is"))),
+    NOT_TOLERATED,
+    f"{message.CUDA_SURVIVED}\n{NOT_TOLERATED}",
+    f"{message.AFTER_BACKWARD}\n{NOT_TOLERATED}" + f"\ngpuguard also found: {ROWS}" * 2,
+    SILENT.rpartition("\n")[2],
+]
+
+
+def test_gpuguards_own_report_is_repeated_whole_in_each_form():
+    for report in (ROWS, *(f"{ROWS}\n{outcome}" for outcome in OUTCOMES if outcome != message.RAN)):
+        for form, text in forms_of(report).items():
+            found = explain(f"{STEPS}\n{text}\nSaving the logs.\n  tokenizer saved\n")
+            assert str(found).endswith(f"\n\n{report}"), form
+            assert found.fatal == ("Restart needed" in report)
+            assert found.name == ("device-side assert" if found.fatal else "bad value")
+
+
+@needs("rich")
+def test_a_report_that_a_terminal_has_wrapped():
+    from rich.console import Console
+    from rich.traceback import Traceback
+
+    report = f"{ROWS}\n{message.AFTER_BACKWARD}"
+    try:
+        raise gpuguard.OutOfRangeError(report)
+    except RuntimeError:
+        Console(file=(log := io.StringIO()), width=80).print(Traceback())
+    assert flat(explain(f"{log.getvalue()}Saving the logs.")).endswith(flat(report))
+
+
+def test_a_real_report_is_read_back():
+    with pytest.raises(gpuguard.OutOfRangeError) as raised:
+        gpuguard.check_targets(pytest.importorskip("numpy").array([0, 255]), 3)
+    assert str(explain("".join(traceback.format_exception(raised.value)))).endswith(f"\n\n{raised.value}")
+
+
+def test_the_answer_does_not_depend_on_noise_or_on_where_the_chunks_end(monkeypatch):
+    monkeypatch.setattr(scan, "CHUNK_BYTES", 64)
+    noise = st.text("abc \r\n\t\x1b[;0m%|\u2588\u4e0a", max_size=50)
+
+    @settings(max_examples=40, derandomize=True, deadline=None, database=None)
+    @given(st.sampled_from(ENDINGS[3:]), noise, st.integers(15_000, 18_000), st.integers(50, 5000))
+    def check(ending, before, padding, size):
+        before += "\n" + "padding\n" * (padding // 16) + "\x1b[1mx\x1b[0m" * (padding // 2) + "\n"
+        data, verdict = f"{before}{ending[0]}\n{before}".encode(), Verdict()
+        scan.scan((data[at : at + size] for at in range(0, len(data), size)), verdict)
+        match, alone = verdict.end(), best(ending[0])
+        assert (match.entry, match.report, match.evidence.line) == (alone.entry, alone.report, alone.evidence.line)
+        assert int(match.place[5:]) == int(alone.place[5:]) + before.count("\n")
+
+    check()
+
+
+@pytest.fixture
+def command(tmp_path, capfd):
+    def run(data):
+        (log := tmp_path / "job.log").write_bytes(data)
+        return _cli.main(["explain", str(log)]), *capfd.readouterr()
+
+    return run
+
+
+LOG = f"{WARNING}\nepoch 1 \u4e0a\u010a\n{NCCL}\n{CUBLAS}\n{THC_719}\n{ASSERT}\n"
+FORMS = {
+    "plain": LOG.encode(),
+    "crlf": LOG.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16": LOG.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 big-endian": LOG.encode("utf-16-be"),
+    "utf-16 appended": LOG[:200].encode() + LOG[200:].encode("utf-16-le"),
+    "truncated in place": bytes(100) + LOG.encode(),
+    "ranks": LOG.replace("\n", "\n[rank3]: ").encode(),
+    "colour": LOG.replace("launch", "\x1b[1;31mlaunch\x1b[0m").encode(),
+    "progress bar": LOG.replace("THCudaCheck", " 5%|#|\r 6%|#|\rTHCudaCheck").encode(),
+    "undecodable": LOG.encode().replace(b"FAIL ", b"FAIL \xff\xc3 \x07\x1b]0;title\x07 \xc2\x9b "),
+    "wrapped": LOG.replace("launch ", "launch\n    ").encode(),
+    "gz": gzip.compress(LOG.encode("utf-16")),
+    "bz2": bz2.compress(LOG.encode()),
+    "xz": lzma.compress(LOG.encode()),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_a_log_gets_the_same_answer(form, command):
+    status, text, _ = command(FORMS[form])
+    assert status == 0
+    assert text.replace("[rank3]: ", "").startswith("line 5: THCudaCheck FAIL")
+    assert "gpuguard: launch failure" in text
+    assert text.replace("\n", "").isprintable()
+    assert explain(FORMS[form]).name == "launch failure"
+
+
+@needs("IPython")
+def test_a_notebooks_outputs_are_read_and_its_inputs_are_not(command):
+    from IPython.core.ultratb import AutoFormattedTB
+
+    def cell(count, source, *outputs):
+        return {"cell_type": "code", "execution_count": count, "source": [source], "outputs": outputs}
+
+    def failing(error):
+        try:
+            raise error
+        except Exception:
+            return {
+                "output_type": "error",
+                "traceback": AutoFormattedTB("Context").structured_traceback(*sys.exc_info()),
+            }
+
+    cells = [
+        {"cell_type": "markdown", "source": [ASSERT]},
+        cell(3, "train()", {"output_type": "stream", "text": [STEPS]}, failing(gpuguard.OutOfRangeError(REPORT))),
+        cell(2, ILLEGAL, failing(RuntimeError(OOM))),
+    ]
+    for indent in (None, 1):
+        status, text, _ = command(json.dumps({"cells": cells, "nbformat": 4}, indent=indent).encode())
+        assert (status, text[:13], text.endswith(f"{REPORT}\n")) == (0, "cell 2, line ", True)
+    assert command(json.dumps({"cells": cells[:1]}).encode())[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("data", "status", "words"),
+    [
+        (b"all is well", 1, "holds no CUDA or cache failure"),
+        (f"{OOM}\n{STEPS}".encode(), 1, "went on after line 1 (GPU memory exhausted)"),
+        (TOLERATED.encode(), 1, "went on after line 1 (bad value)"),
+        (FORMS["gz"][:-30], 2, "gzip cannot unpack it"),
+        (FORMS["xz"][:20] + bytes(50), 2, "lzma cannot unpack it"),
+        (b"\x28\xb5\x2f\xfd....", 2, "compressed with zstd"),
+        (b'{"cells": [{"source": ', 2, "notebook"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_no_answer_gets_one_line_and_its_own_status(command, data, status, words):
+    found, text, complaint = command(data)
+    assert (found, text, complaint.count("\n")) == (status, "", 1)
+    assert words in complaint
+
+
+def test_a_missing_file(tmp_path, capfd):
+    assert _cli.main(["explain", str(tmp_path / "gone")]) == 2
+    assert "No such file" in capfd.readouterr().err
+
+
+def test_the_command_reads_standard_input():
+    assert "a class label is out of range" in flat(cli("explain", input=f"{THREAD}\n{CUBLAS}").stdout)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
+def test_a_closed_pipe_is_no_traceback():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "gpuguard", "explain"]
+    done = subprocess.run(command, input=ASSERT.encode(), stdout=writer, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_ctrl_c_ends_the_log_and_still_gives_the_answer():
+    class Hanging(io.BytesIO):
+        def readinto(self, buffer):
+            return super().readinto(buffer) or exec("raise KeyboardInterrupt")
+
+    assert logs.read(io.BufferedReader(Hanging(ASSERT.encode()))).best.entry.fatal
+
+
+@pytest.mark.parametrize(
+    "filler",
+    [b"step 1 loss 0.5 cuda:0 ", b"\x1b[ out of Permission denied Error ", THREAD.encode() + b"\n"],
+    ids=["an endless line", "a hard one", "a flood"],
+)
+def test_time_is_linear_and_memory_constant(filler):
+    def cost(chunks):
+        chunk, verdict, started = filler * (2**18 // len(filler)), Verdict(), time.process_time()
+        tracemalloc.reset_peak()
+        scan.scan([*[chunk] * chunks, f"\n{ASSERT}".encode()], verdict)
+        assert verdict.end().entry.fatal
+        return time.process_time() - started, tracemalloc.get_traced_memory()[1]
+
+    tracemalloc.start()
+    (short, small), (long, large) = cost(6), cost(15)
+    assert large < small + 2**20
+    assert long < 2.5 * short * 2
