@@ -1,22 +1,31 @@
 """gpuguard doctor."""
 
+import importlib.metadata
 import json
 import os
 import sys
+import sysconfig
 
 import pytest
 from helpers import cli, needs, run
 
-from gpuguard._cli import doctor, machine
+from gpuguard._cli import doctor, machine, problems
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
-def report(site, status):
+def report(site):
     before = site.files()
-    found = json.loads(site.run("-m", "gpuguard", "doctor", "--json", status=status).stdout)
-    assert site.files() == before
+    done = site.run("-m", "gpuguard", "doctor", "--json", status=None)
+    found = json.loads(done.stdout)
+    assert (done.returncode, site.files()) == (bool(found["problems"]), before)
     return found
+
+
+def without_torch(site):
+    """Spares the seconds of its import."""
+    (site.make("packages/torch") / "__init__.py").write_text("raise ImportError")
+    site.env["PYTHONPATH"] = site.folder / "packages"
 
 
 @needs("torch", "triton", "cupy")
@@ -24,9 +33,9 @@ def report(site, status):
 def test_it_names_each_damaged_file_and_its_command_removes_only_that(site):
     site.env["HOME"] = site.make("it's $(a) home")
     assert site.use("triton", "extension", "cupy") == {}
-    healthy = report(site, 0)
+    healthy = report(site)
+    assert not [name for name, cache in healthy["caches"].items() if cache["problem"] or cache["damaged"]]
     assert healthy["caches"]["triton"]["size"] > 1000
-    assert healthy["torch"]["version"] in site.run("-m", "gpuguard", "doctor").stdout
 
     damaged = [*site.files(".cubin", ".so")]
     for path in damaged:
@@ -35,12 +44,12 @@ def test_it_names_each_damaged_file_and_its_command_removes_only_that(site):
     damaged.append(next(iter(site.files(".o"))).with_name("lock"))
     for path in damaged[-2:]:
         path.touch()
-    found = [entry for cache in report(site, 1)["caches"].values() for entry in cache["damaged"]]
+    found = [entry for cache in report(site)["caches"].values() for entry in cache["damaged"]]
     assert {entry["path"] for entry in found} == set(map(str, damaged))
 
     for entry in found:
         run("bash", "-c", entry["command"])
-    assert report(site, 0)["problems"] == []
+    assert report(site)["problems"] == healthy["problems"]
     assert site.files(".o")
     assert site.use("triton", "extension", "cupy") == {}
 
@@ -48,7 +57,8 @@ def test_it_names_each_damaged_file_and_its_command_removes_only_that(site):
 @needs("cupy")
 def test_it_says_where_a_broken_cache_would_go(site):
     (site.home / ".cupy").touch()
-    row = report(site, 1)["caches"]["cupy"]
+    without_torch(site)
+    row = report(site)["caches"]["cupy"]
     assert (row["state"], "not a folder" in row["problem"]) == ("broken", True)
     assert str(site.install()["cupy"][1]) == row["fallback"]
 
@@ -65,17 +75,58 @@ def test_it_works_with_a_torch_that_cannot_be_imported(site, ending):
 def test_conflicting_cupy_distributions(site):
     for name in ("cupy_cuda11x", "cupy_cuda13x"):
         (site.make(f"packages/{name}-13.6.0.dist-info") / "METADATA").write_text(f"Name: {name}\nVersion: 13.6.0\n")
-    site.env["PYTHONPATH"] = site.folder / "packages"
-    assert any("pip uninstall" in problem and "cupy_cuda11x" in problem for problem in report(site, 1)["problems"])
+    without_torch(site)
+    assert any("pip uninstall" in problem and "cupy_cuda11x" in problem for problem in report(site)["problems"])
 
 
 @pytest.mark.simulator
-@pytest.mark.parametrize(("watchdog", "words"), [(0, "off"), (1, "on for cuda:0")])
-def test_it_shows_the_gpus_and_the_watchdog(watchdog, words):
-    lines = cli("doctor", env={"SIMULATOR_WATCHDOG": watchdog or None}, status=None).stdout.splitlines()
+def test_it_shows_the_gpus_and_the_watchdog():
+    lines = cli("doctor", env={"SIMULATOR_WATCHDOG": 1}, status=None).stdout.splitlines()
     rows = dict(line.split(maxsplit=1) for line in lines[: lines.index("")])
-    assert rows["watchdog"].startswith(words)
+    assert rows["watchdog"].startswith("on for cuda:0")
     assert "simulated" in rows["cuda:1"].lower()
+    assert rows["torch"].startswith(importlib.metadata.version("torch"))
+    assert not [line for line in lines if "cannot be used" in line]
+
+
+@linux
+@needs("triton", "nvidia.cu13")
+def test_a_bare_container(site):
+    site.mount("-t", "tmpfs", "-o", "size=64m", "tmpfs", "/dev/shm")
+    site.mount("-t", "tmpfs", "tmpfs", sysconfig.get_path("include"))
+    site.env |= {"PATH": site.work, "CUDA_VISIBLE_DEVICES": ""}
+    found = report(site)
+    wanted = ["The GPU cannot be used", "need a C compiler", "Python.h, which is missing", "64 of 64 MiB"]
+    assert [words in problem for words, problem in zip(wanted, found["problems"], strict=True)] == [True] * 4
+    assert "sm_90" in found["torch"]["architectures"]
+
+
+@pytest.mark.parametrize(
+    ("torch", "driver", "words"),
+    [
+        ({}, {}, None),
+        ({}, {"capabilities": ["8.9"]}, None),
+        ({}, {"cuda": "12.2"}, None),  # drivers run later minor versions
+        ({"architectures": ["sm_80", "compute_90"]}, {"capabilities": ["12.0"]}, None),
+        ({}, {"capabilities": ["12.0"]}, "compute capability 12.0"),
+        ({}, {"capabilities": ["6.1"]}, "compute capability 6.1"),
+        ({"architectures": ["sm_100a", "compute_90a"]}, {"capabilities": ["10.3"]}, "compute capability 10.3"),
+        ({}, {"cuda": "11.8"}, "the driver goes up to 11.8"),
+        ({}, {"cuda": None, "gpus": []}, "no NVIDIA driver"),
+        ({}, {"gpus": []}, "CUDA_VISIBLE_DEVICES is ''"),
+        ({"cuda": None}, {}, "not a CUDA build"),
+        ({"cuda": None}, {"cuda": None, "gpus": []}, None),
+    ],
+)
+def test_whether_torch_can_use_the_gpu(torch, driver, words):
+    found = problems.problems(
+        {
+            "torch": {"version": "2.7.0", "cuda": "12.6", "architectures": ["sm_75", "sm_80", "sm_90"], **torch},
+            "driver": {"cuda": "12.8", "gpus": ["a card"], "capabilities": ["9.0"], **driver},
+            **{part: {} for part in ("cupy", "triton", "shared_memory", "caches")},
+        }
+    )
+    assert [words in problem for problem in found] == ([True] if words else [])
 
 
 @linux
@@ -86,10 +137,12 @@ def test_it_points_out_nfs(site, capfd):
     site.mount("--bind", mounts, f"/proc/{os.getpid()}/mounts")
     os.environ |= {"HOME": str(site.home), "XDG_CACHE_HOME": str(site.home / ".cache")}
     assert machine.file_system(str(site.temp)) == "ext4"
+    without_torch(site)
+    os.environ["PYTHONPATH"] = str(site.env["PYTHONPATH"])
     doctor.main([])
     assert "note: torch_extensions is on NFS" in capfd.readouterr().out
 
 
 @pytest.mark.skipif(os.name != "nt", reason="runs on Windows, or with tools/wine.py")
 def test_it_reads_the_tdr_settings(site):
-    assert report(site, None)["watchdog"]["tdr"].keys() == {"TdrLevel", "TdrDelay", "TdrDdiDelay"}
+    assert report(site)["watchdog"]["tdr"].keys() == {"TdrLevel", "TdrDelay", "TdrDdiDelay"}

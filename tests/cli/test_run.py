@@ -10,6 +10,8 @@ import venv
 import pytest
 from helpers import ROOT, cli, needs, script
 
+from gpuguard._settings import GROUPS
+
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 SETTINGS = "import sys; print(sys.modules['gpuguard._session'].session.settings)"
 
@@ -19,6 +21,20 @@ def test_options_become_settings_and_beat_variables():
     text = cli("run", *options, sys.executable, "-c", SETTINGS, env={"GPUGUARD_MODE": "strict"}).stdout
     for setting in ("mode='record'", "checks=('losses', 'indexing')", "context=False", "caches=()", "explain=True"):
         assert setting in text
+
+
+def test_the_options_for_watching_deferring_and_tolerating():
+    options = "--watch all --mode deferred --tolerate 3 --no-samples".split()
+    text = cli("run", *options, sys.executable, "-c", SETTINGS).stdout
+    for setting in (f"watch={GROUPS}", "mode='deferred'", "tolerate=3", "samples=False"):
+        assert setting in text
+
+
+def test_disable_beats_a_bad_variable():
+    bad = {"GPUGUARD_MODE": "fast", "GPUGUARD_CHECKS": "some"}
+    assert "GPUGUARD_" in cli("run", sys.executable, "-c", "", env=bad, status=2).stderr
+    done = cli("run", sys.executable, "-c", "print('fine')", env={**bad, "GPUGUARD_DISABLE": 1})
+    assert (done.stdout, done.stderr) == ("fine\n", "")
 
 
 def test_arguments_streams_and_exit_status_pass_through_with_no_shell(tmp_path):
@@ -54,7 +70,14 @@ def test_spawned_workers_are_guarded(tmp_path):
 @needs("torch")
 @posix
 def test_torchruns_workers_are_guarded(tmp_path):
-    launcher = ["torchrun", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+    ]
     done = cli("run", "--mode=record", *launcher, "--local-addr=127.0.0.1", script(tmp_path, SETTINGS))
     assert done.stdout.count("mode='record'") == 2
 
@@ -79,6 +102,7 @@ def test_a_python_without_gpuguard_runs_unharmed(tmp_path):
     [
         ([], 2, "name a command"),
         (["--mode=fast", "python"], 2, "'strict' or 'record'"),
+        (["--mode=record", "--tolerate=1", "python"], 2, "Use mode='deferred'"),
         (["no-such-program"], 127, "cannot run 'no-such-program'"),
         (["A=1", "python"], 127, "Put variables before"),
     ],

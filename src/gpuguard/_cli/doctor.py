@@ -10,23 +10,7 @@ from .._caches.guard import CachesGuard
 from .._caches.survey import survey
 from .._cuda import watchdog
 from .._status import table as as_table
-from . import machine
-
-
-def _problems(report: dict[str, Any]) -> Iterator[str]:
-    for part, failure in (("torch", "torch cannot be imported"), ("driver", "CUDA cannot start")):
-        if "error" in report[part]:
-            yield f"{failure}: {report[part]['error']}"
-    if len(report["cupy"]) > 1:
-        names = " ".join(report["cupy"])
-        yield f"CuPy's distributions conflict. Run `pip uninstall {names}`, then install one of them."
-    for name, cache in report["caches"].items():
-        if cache["problem"]:
-            cure = f"gpuguard.install() would use {cache['fallback']}"
-            none = "No other folder will do: set GPUGUARD_CACHE_DIR"
-            yield f"{name}: {cache['problem']}. {cure if cache['fallback'] else none}"
-        for entry in cache["damaged"]:
-            yield f"{name}: {entry['path']} is a {entry['damage']}. To remove it: {entry['command']}"
+from . import machine, problems
 
 
 def _report(cache_dir: str | None) -> dict[str, Any]:
@@ -37,16 +21,13 @@ def _report(cache_dir: str | None) -> dict[str, Any]:
         **machine.own_versions(),
         "torch": machine.torch_facts(),
         "cupy": machine.cupy_distributions(),
+        "triton": machine.triton_facts(),
+        "shared_memory": machine.shared_memory(),
         "watchdog": {"devices": driver.pop("watched", None), "tdr": watchdog.tdr_settings()},
         "driver": driver,
         "caches": caches,
     }
-    report["problems"] = list(_problems(report))
-    report["notes"] = [
-        f"{name} is on NFS, where locks are slow and nodes can race. A local disk is safer."
-        for name, cache in report["caches"].items()
-        if (cache["file_system"] or "").startswith("nfs")
-    ]
+    report["problems"], report["notes"] = problems.problems(report), list(problems.notes(report))
     return report
 
 
@@ -58,12 +39,14 @@ def _size(size: float | None) -> str:
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
-    torch, driver = report["torch"], report["driver"]
+    torch, driver, triton, shared = (report[part] for part in ("torch", "driver", "triton", "shared_memory"))
     facts = [
         ("gpuguard", report["gpuguard"]),
         ("python", report["python"]),
         ("torch", torch.get("version", "cannot be imported")),
         ("cupy", ", ".join(map(" ".join, report["cupy"].items())) or "not installed"),
+        *([("triton", f"compiles with {triton['compiler'] or 'no compiler'}")] if triton else ()),
+        *([("/dev/shm", f"{_size(shared['free'])} free of {_size(shared['size'])}")] if shared else ()),
         ("driver", f"for CUDA {driver['cuda']}" if driver.get("cuda") else "none found"),
         *((f"cuda:{index}", name) for index, name in enumerate(driver.get("gpus", ()))),
         ("watchdog", watchdog.describe(report["watchdog"]["devices"])),
