@@ -219,7 +219,8 @@ def test_the_files_that_may_hold_the_label(tmp_path):
         (bad(dataset=masks), "b/2.png"),
         (Subset(ConcatDataset([bad(), Subset(masks, torch.tensor([3, 1]))]), [0, 1, -1]), "b/1.png"),
         (bad(texts=listed("Go to {}.Then stop"), others=listed("{}.png")[:3]), None),
-        (bad(files=listed("{}.png"), order=np.array([3, 0, 1, 2])), None),
+        (bad(files=listed("{}.png"), mixed=np.array([3, 0, 1, 2])), None),
+        (bad(files=listed("{}.png"), indices=[3, 3, 1, 0]), None),
         (bad(dataset=masks, order=[3, 0, 1, 2]), None),
     ]:
         assert gpuguard.audit(dataset, 2).bad[2].source == source

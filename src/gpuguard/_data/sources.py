@@ -13,6 +13,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 _FILE = re.compile(r"[^\n\0]*\w\.[A-Za-z][A-Za-z0-9]{0,7}")
 _LABEL = re.compile(r"label|mask|target|annot|seg|(?<![a-z])(gts?|anns?)(?![a-z])", re.IGNORECASE)
 _INPUT = re.compile(r"image|img|input|frame|photo|rgb", re.IGNORECASE)
+_ORDER = re.compile(r"_*(sample_)?(index|indexes|indices|idxs?|order)")
 
 Row = Callable[[int], Any]  # from an index to all that is listed for it, in nested dicts and lists
 
@@ -54,7 +55,7 @@ def _rows(dataset: Any) -> Row:
 
     size = len(dataset)
     columns = {name: each for name, each in getattr(dataset, "__dict__", {}).items() if _has_rows(each, size)}
-    if any(map(_is_shuffle, columns.values())):  # then a sample's index may not be its file's
+    if any(_reorders(name, each) for name, each in columns.items()):  # then a sample's index may not be its file's
         columns = {}
     rows = {name: _rows(each) for name, each in columns.items()}
     return lambda index: {name: row(index) for name, row in rows.items()}
@@ -75,13 +76,15 @@ def _has_rows(value: Any, size: int) -> bool:
     return (is_table or is_dataset or _is_list(value)) and len(value) == size
 
 
-def _is_shuffle(column: Any) -> bool:
-    """Whether it holds the indices in another order."""
+def _reorders(name: str, column: Any) -> bool:
+    """Whether it holds the indices, shuffled or resampled."""
     if not _is_list(column) or getattr(column, "ndim", 1) != 1:
         return False
     numbers = column.tolist() if hasattr(column, "tolist") else list(column)
     in_order = list(range(len(numbers)))
-    return all(isinstance(each, Integral) for each in numbers) and numbers != in_order == sorted(numbers)
+    if numbers == in_order or not all(isinstance(each, Integral) for each in numbers):
+        return False
+    return bool(_ORDER.fullmatch(name)) or sorted(numbers) == in_order
 
 
 def _paths(value: Any, name: str) -> Iterator[tuple[str, str]]:
