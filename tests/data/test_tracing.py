@@ -39,6 +39,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from gpuguard._checks import roles
 from gpuguard._checks.finding import Finding, Site, Survey
 from gpuguard._data import child, guard, search
+from gpuguard._guard import PACKAGE
 from gpuguard._settings import Settings
 
 pytestmark = pytest.mark.skipif(not child.AVAILABLE, reason="needs Linux")
@@ -165,13 +166,13 @@ def masked(rows):
 @pytest.mark.parametrize("late", [False, True])
 def test_padded_shifted_and_flattened_tokens(late):
     trace = Tracer()
+    placeless = [pad_sequence, torch.cat]  # a position in these says nothing of the sample
     for collate in [
         lambda rows: pad_sequence(rows, True, -100)[:, 1:].reshape(-1),
         lambda rows: pad_sequence(rows, True)[:, :-1],
-        lambda rows: pad_sequence(rows),
         lambda rows: pad_sequence([row[:14] for row in rows], True),
-        torch.cat,
         masked,
+        *placeless,
     ]:
         dataset = [
             {"meta": {"number": index + 60}, "text": {"ids": row.tolist()}} for index, row in enumerate(texts([22]))
@@ -179,7 +180,8 @@ def test_padded_shifted_and_flattened_tokens(late):
         loader = DataLoader(
             dataset, 4, collate_fn=lambda batch, f=collate: f([torch.tensor(s["text"]["ids"]) for s in batch])
         )
-        assert trace.indices(ahead(loader, 64), 50, late=late) == [22]
+        (sample,) = [trace(ids, 50, late=late) for ids in ahead(loader, 64) if is_bad(ids, 50).any()]
+        assert "dataset[22]" in sample.text and sample.index == (None if late and collate in placeless else 22)
 
 
 def test_the_same_token_in_several_samples():
@@ -216,6 +218,8 @@ def test_a_value_made_after_loading_names_no_sample(late):
     batch["label"][3] = 11
     assert trace(batch["label"], late=late) is None
     assert trace(batch["label"] + 20, late=late) is None
+    image, mask = next(iter(loader := DataLoader([(torch.arange(256).reshape(16, 16), torch.zeros(16, 16))])))
+    assert loader and trace(mask.long().masked_fill(image < 9, 255), late=late) is None
 
 
 def test_another_loaders_sample_is_not_blamed():
@@ -250,6 +254,13 @@ def test_a_late_finding_in_another_place_is_only_a_perhaps():
     trace, dataset = Tracer(), labelled(8, {1: 38})
     sample = trace(next(labels_of(DataLoader(dataset, 8))).flip(0), late=True)
     assert sample.index is None and sample.text.startswith("perhaps dataset[1],")
+
+
+def test_fields_of_any_kind_are_passed_over():
+    odd = [torch.eye(1).to_sparse(), torch.ones(1, dtype=torch.bfloat16), 1j, 2**70, np.array(["a"]), b"", [], object()]
+    trace, dataset = Tracer(), Computed(8, lambda index: {"odd": (*odd,), "boxes": [{"class": 38 * (index == 5)}]})
+    loader = DataLoader(dataset, 4, collate_fn=lambda batch: torch.tensor([s["boxes"][0]["class"] for s in batch]))
+    assert trace.indices(loader) == [5]
 
 
 def test_random_crops_are_traced_and_random_faults_are_not():
@@ -316,6 +327,22 @@ def test_a_correct_program_is_unchanged():
     assert [each() for each in watched] == [None] * 4
     trace.stop()
     assert (_BaseDataLoaderIter._next_index, DataLoader._get_iterator) == stock
+
+
+def test_an_iterator_that_outlives_a_stop_is_traced_again():
+    trace, iterator = Tracer(), labels_of(DataLoader(labelled(32, {21: 38}), 4))
+    next(iterator)
+    trace.stop()
+    next(iterator)
+    trace.start(Settings())
+    assert trace.indices(iterator) == [21]
+
+
+def test_torch_compile_sees_none_of_it():
+    trace = Tracer()
+    torch.compile(lambda loader: [y + 1 for _, y in loader], backend="eager")(DataLoader(labelled(8, {}), 4))
+    files = {code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen if code()}
+    assert trace._ended and __file__ in files and not [name for name in files if name.startswith(PACKAGE)]
 
 
 def test_what_is_remembered_is_bounded():
@@ -410,6 +437,18 @@ def test_a_slow_dataset_is_not_read_to_the_end(monkeypatch):
     assert time.monotonic() - started < 4
 
 
+def test_a_common_value_is_not_pinned_on_a_twin_when_time_runs_out(monkeypatch):
+    monkeypatch.setattr(guard, "_SECONDS_EACH", 1.0)
+    monkeypatch.setattr(search, "_THOROUGH_SECONDS", 0.1)
+    labels = [1, 10, 2, 3, *[0, 10] * 124, 1, 10, 2, 3]
+    trace, dataset = Tracer(), Computed(256, lambda index: (0, labels[index]))
+    first, *_ = labels_of(DataLoader(dataset, 4))
+    dataset.sample = lambda index, quick=dataset.sample: time.sleep(0.01) or quick(index)
+    sample = trace(first)
+    assert sample.index is None and sample.text.startswith("perhaps dataset[253]")
+
+
+@pytest.mark.faults
 def test_failures(monkeypatch):
     trace, dataset = Tracer(), Computed(4, lambda index: (0, 38 * (index == 1)))
     labels = next(labels_of(DataLoader(dataset, 4)))
@@ -417,12 +456,12 @@ def test_failures(monkeypatch):
         assert trace(labels) is None
 
     monkeypatch.setattr(search, "search", lambda *_: 1 / 0)
-    with pytest.raises(RuntimeError, match="ZeroDivisionError"):  # the session reports it
-        trace(labels)
-    monkeypatch.setattr(guard, "History", None)
     with caught_warnings() as texts:
+        assert trace(labels) is None
+        trace.failure = None
+        monkeypatch.setattr(guard, "History", None)
         assert len(list(DataLoader(range(9), 3))) == 3
-    assert len(texts) == 1 and "samples guard failed" in texts[0]
+    assert len(texts) == 2 and "ZeroDivisionError" in texts[0] and "samples guard failed" in texts[1]
 
 
 def test_without_linux_nothing_is_patched(monkeypatch):

@@ -47,7 +47,7 @@ def run(work: Callable[[], Result], seconds: float) -> Result | None:
         except (EOFError, pickle.UnpicklingError):
             return None
     if failure:
-        raise RuntimeError(f"the search for the sample raised {failure}")
+        raise RuntimeError(f"the search for the sample raised {failure.splitlines()[-1]}") from RuntimeError(failure)
     return cast("Result | None", result)
 
 

@@ -54,9 +54,11 @@ def to_tensor(value: Any) -> Tensor:
         return torch.tensor(value, dtype=torch.int64 if isinstance(value, int) else torch.float64, device="cpu")
     else:
         raise TypeError(f"the label is {'None' if value is None else f'a {type(value).__name__}'}, not a whole number")
-    if tensor.is_complex():
-        raise TypeError("the label is complex, not a whole number")
-    return tensor if tensor.is_floating_point() or tensor.dtype == torch.uint8 else tensor.long()
+    if tensor.is_complex() or tensor.is_nested or tensor.layout != torch.strided:
+        raise TypeError("the label is not a dense tensor of whole numbers")
+    if tensor.dtype in (torch.uint8, torch.float64):
+        return tensor
+    return tensor.float() if tensor.is_floating_point() else tensor.long()
 
 
 def read_many(dataset: Any, indices: list[Any]) -> list[Any] | None:

@@ -15,6 +15,7 @@ from .._checks import roles
 from .._checks.finding import Finding, Sample
 from .._guard import Guard, GuardStatus
 from .._settings import Settings
+from .._torch_compat import hidden_from_dynamo
 from . import child
 from .history import History
 
@@ -57,6 +58,8 @@ class SamplesGuard(Guard):
         self.after_fork()
 
     def after_fork(self) -> None:
+        for history in self._open.copy().values():
+            getattr(history.iterator(), "__dict__", {}).pop("_gpuguard_entries", None)
         self._open.clear()
         self._ended.clear()
         self._blamed = None
@@ -69,21 +72,19 @@ class SamplesGuard(Guard):
     def _patch(self, owner: type, name: str, wrap: Callable[[Any], Any]) -> None:
         if (owner, name) not in self._patches:
             original = getattr(owner, name)
-            self._patches[owner, name] = functools.wraps(original)(wrap(original))
+            self._patches[owner, name] = functools.wraps(original)(hidden_from_dynamo(wrap(original)))
             setattr(owner, name, self._patches[owner, name])
 
     def _noting_indices(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        histories, stamps = self._open, self._stamps
+        stamps = self._stamps
 
         def _next_index(iterator: Any) -> Any:
             indices = original(iterator)
-            try:
-                history = histories.get(id(iterator)) or self._history(iterator)
-                if not history.entries:
-                    history.make_room(indices)
-                history.entries.append((next(stamps), indices))
-            except Exception as error:
-                self.fault(error)
+            try:  # a look-up by the iterator's id would double the cost
+                iterator._gpuguard_entries.append((next(stamps), indices))
+            except AttributeError:
+                with self.harmless():
+                    iterator._gpuguard_entries = self._history(iterator).begin(next(stamps), indices)
             return indices
 
         return _next_index
@@ -91,15 +92,14 @@ class SamplesGuard(Guard):
     def _noting_loader(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def _get_iterator(loader: Any) -> Any:
             iterator = original(loader)
-            try:
+            with self.harmless():
                 self._history(iterator).loader = weakref.ref(loader)
-            except Exception as error:
-                self.fault(error)
             return iterator
 
         return _get_iterator
 
     def _history(self, iterator: object) -> History:
+        @hidden_from_dynamo
         def on_end(_: object) -> None:
             if (history := self._open.pop(key, None)) and history.entries:
                 self._ended.append(history)
@@ -112,9 +112,11 @@ class SamplesGuard(Guard):
         """`values` is the checked tensor, on the CPU, if it is still at hand."""
         if finding.role not in _ROLES:
             return None
-        histories = [each for each in (*self._open.copy().values(), *self._ended.copy()) if each.entries]
-        histories.sort(key=lambda each: each.entries[-1][0], reverse=True)
-        return self._search(finding, values, histories) or _batch_number(histories)
+        with self.harmless():
+            histories = [each for each in (*self._open.copy().values(), *self._ended.copy()) if each.entries]
+            histories.sort(key=lambda each: each.entries[-1][0], reverse=True)
+            return self._search(finding, values, histories) or _batch_number(histories)
+        return None
 
     def _search(self, finding: Finding, values: torch.Tensor | None, histories: list[History]) -> Sample | None:
         from .search import search

@@ -1,11 +1,12 @@
 """The indices that a loader's iterator asked for last. Nothing here keeps a batch, a dataset or a loader alive."""
 
+import operator
 import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch.utils.data.dataloader import _DatasetKind
+from torch.utils.data import IterableDataset
 
 _BATCHES = 160  # trainers fetch a whole accumulation ahead, and a recorded finding comes later still
 _INDICES = 2**17  # fewer batches are kept if they are huge
@@ -38,7 +39,7 @@ class History:
     def __init__(self, iterator: Any, on_end: Callable[[object], object]) -> None:
         self.entries: deque[tuple[int, Any]] = deque()  # stamp and indices
         self.spent = -1  # the batches up to this stamp are known to have been used
-        self.iterable = iterator._dataset_kind == _DatasetKind.Iterable
+        self.iterable = isinstance(iterator._dataset, IterableDataset)
         self.iterator = weakref.ref(iterator, on_end)
         # A trainer uses an epoch's last batches after their iterator is gone.
         self.loader = _weakly(None)
@@ -46,11 +47,11 @@ class History:
         self._batched, self._workers = iterator._auto_collation, iterator._num_workers
         self._prefetched = getattr(iterator, "_prefetch_factor", 0) * self._workers
 
-    def make_room(self, indices: object) -> None:
-        """For batches like this one."""
-        size = len(indices) if type(indices) is list else 1
-        batches = 1 if self.iterable else max(4, min(_BATCHES, _INDICES // max(size, 1)))
-        self.entries = deque(maxlen=batches + self._prefetched)
+    def begin(self, stamp: int, indices: object) -> deque[tuple[int, Any]]:
+        """Note the first batch, and make room for others of its size."""
+        batches = 1 if self.iterable else max(4, min(_BATCHES, _INDICES // (operator.length_hint(indices) or 1)))
+        self.entries = deque([(stamp, indices)], batches + self._prefetched)
+        return self.entries
 
     def _feed(self) -> Feed:
         if (iterator := self.iterator()) is not None:

@@ -7,6 +7,7 @@ import itertools
 from collections import Counter
 from enum import IntEnum
 
+VARIED = 4  # with fewer distinct values, two batches are often alike by chance
 _STRETCH = 32  # how far a model may scale a mask's area, or a loop cut up a batch
 
 
@@ -40,7 +41,8 @@ def compare(checked: list[float], field: list[float], bad: float, sequences: int
         checked, field = ([each for each in values if each != padding] for values in (checked, field))
         del has[padding], offered[padding]
     # A shift drops one token from each sequence, and a tokenizer adds two.
-    if has[bad] == offered[bad] and (_within(checked, field, sequences) or _within(field, checked, 2 * sequences)):
+    slack = sequences if len(has) >= VARIED else 0
+    if has[bad] == offered[bad] and (_within(checked, field, slack) or _within(field, checked, 2 * slack)):
         return Likeness.SAME
     if has <= offered or offered <= has:
         return Likeness.SHARED

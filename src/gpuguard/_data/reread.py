@@ -26,9 +26,12 @@ def act_as_worker(feed: Feed) -> None:
 
 
 def keys_of(batch: Batch) -> list[Any]:
-    indices = batch.indices.tolist() if hasattr(batch.indices, "tolist") else batch.indices
-    keys = indices if batch.feed.batched or isinstance(indices, list) else [indices]
-    return [key.tolist() if hasattr(key, "tolist") else key for key in keys]
+    try:
+        indices = batch.indices.tolist() if hasattr(batch.indices, "tolist") else batch.indices
+        keys = indices if batch.feed.batched or isinstance(indices, list) else [indices]
+        return [key.tolist() if hasattr(key, "tolist") else key for key in keys]
+    except Exception:  # a sampler may give anything that its dataset takes
+        return []
 
 
 def read(batch: Batch, keys: list[Any]) -> Iterator[dict[Path, Tensor] | None]:

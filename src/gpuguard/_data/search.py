@@ -12,11 +12,11 @@ from torch import Tensor
 from .._checks.finding import Finding, Sample
 from . import reread
 from .history import Batch
-from .likeness import Likeness, compare, sizes_fit
+from .likeness import VARIED, Likeness, compare, sizes_fit
 from .sources import locator
 
 _THOROUGH_SECONDS = 1.0  # even a sure match might have a twin, so the search goes on for this long
-_SURE = 4  # values, for a match that chance does not explain
+_SURE, _SURE_IF_RARE = 16, 4  # values, for a match that chance does not explain
 _FEW = 5  # the most samples worth listing
 _REREADS = 8
 
@@ -29,7 +29,7 @@ class _Suspect(NamedTuple):
     path: reread.Path
     values: Tensor
     likeness: Likeness | None  # of its batch to the checked tensor
-    in_place: bool | None  # whether it is where the bad value was, if the tensor's shape tells
+    in_place: bool  # whether the tensor's shape puts the bad value in this sample
 
 
 def search(
@@ -56,7 +56,7 @@ class _Search:
         for feed in {id(batch.feed.dataset): batch.feed for batch in batches}.values():
             reread.act_as_worker(feed)
         for batch in batches:
-            if (self._past(_THOROUGH_SECONDS) and any(map(self._is_sure, self.suspects))) or not self._read(batch):
+            if (self._past(_THOROUGH_SECONDS) and self._has_found_it()) or not self._read(batch):
                 self.complete = False
                 break
         plausible = [each for each in self.suspects if self._is_labels(each)]
@@ -75,6 +75,9 @@ class _Search:
                 confirmed.append(suspect)
         return self._name(confirmed) if confirmed else None
 
+    def _has_found_it(self) -> bool:
+        return any(each.likeness is Likeness.SAME and self._is_sure(each) for each in self.suspects)
+
     def _past(self, seconds: float) -> bool:
         return time.monotonic() - self.started > seconds
 
@@ -89,6 +92,7 @@ class _Search:
     def _read(self, batch: Batch) -> bool:
         """False if the time ran out."""
         keys = reread.keys_of(batch)
+        self.complete &= bool(keys)
         columns: defaultdict[reread.Path, dict[int, Tensor]] = defaultdict(dict)
         for slot, fields in enumerate(reread.read(batch, keys)):
             self.complete &= fields is not None
@@ -127,22 +131,26 @@ class _Search:
         likeness: Likeness | None = Likeness.UNKNOWN
         if self.checked is not None:
             likeness = compare(self.checked, self._listed(joined), self.value, len(rows) * sequences)
-        place = self._place(len(keys))
         for slot, row in holders.items():
-            in_place = None if place is None else place == slot
+            in_place = slot == self._place(len(keys), row.numel())
             self.suspects.append(_Suspect(batch, keys[slot], path, row.clone(), likeness, in_place))
             if likeness is Likeness.SAME and finding.survey:  # the finding is the tensor's first bad value
                 break
 
-    def _place(self, samples: int) -> int | None:
-        """Which sample the bad value would be in, if the batch kept its order."""
-        shape, position = self.finding.shape, self.finding.position
-        if shape and (shape[0] == samples or (len(shape) == 1 and shape[0] % samples == 0)):
-            return position[0] * samples // shape[0]
-        return None
+    def _place(self, samples: int, size: int) -> int | None:
+        """Which sample the bad value would be in, if the batch kept its order. This one has `size` values."""
+        shape, position = self.finding.shape or (1,), self.finding.position or (0,)
+        by_sample = shape[0] == samples or (len(shape) == 1 and shape[0] % samples == 0)
+        return position[0] * samples // shape[0] if by_sample and (size > 1 or math.prod(shape) == samples) else None
 
     def _is_sure(self, suspect: _Suspect) -> bool:
-        return suspect.likeness is Likeness.SAME and len(self.checked or ()) >= _SURE
+        """Whether it matches so well that the unread batches can hardly do so too."""
+        rare = all(each.batch is suspect.batch for each in self.suspects if each.path == suspect.path)
+        return self._matches(suspect) and len(self.checked or ()) >= (_SURE_IF_RARE if rare else _SURE)
+
+    def _matches(self, suspect: _Suspect) -> bool:
+        loosely = suspect.likeness is Likeness.SHARED and len(set(self.checked or ())) >= VARIED
+        return loosely or suspect.likeness is Likeness.SAME
 
     def _is_labels(self, suspect: _Suspect) -> bool:
         """An image or an id may hold the same number, but then most samples are out of range there."""
@@ -150,7 +158,8 @@ class _Search:
             return True
         census = self.census[id(suspect.batch.feed.dataset), suspect.path]
         is_index = census["index"] == census["clean"] + census["hold"] + census["other"]
-        return 3 * census["other"] <= census["clean"] and census["hold"] <= max(1, census["clean"]) and not is_index
+        most_holders = max(census["clean"], 1 if suspect.likeness else 0)
+        return 3 * census["other"] <= census["clean"] and census["hold"] <= most_holders and not is_index
 
     def _read_again(self, suspect: _Suspect) -> list[Tensor]:
         found: list[Tensor] = []
@@ -180,11 +189,8 @@ class _Search:
 
     def _is_certain(self, suspect: _Suspect) -> bool:
         """Given that no other sample was found."""
-        # Any two batches of one or two labels are much alike, so then the place must agree too.
-        if suspect.likeness is Likeness.SAME or (suspect.likeness and len(set(self.checked or ())) >= _SURE):
-            return self.complete or math.prod(self.finding.shape) >= _SURE
-        if suspect.in_place is None:
-            return self.complete
+        if self._matches(suspect):
+            return self.complete or self._is_sure(suspect)
         return suspect.in_place and (self.complete or len(reread.keys_of(suspect.batch)) > 1)
 
 
