@@ -101,6 +101,13 @@ def _compiled(session: "Session") -> Guard:
     return CompiledGuard(session.hooks, session.kernel, session.inbox)
 
 
+@_row(lambda s: s.samples and (s.checks or s.watch), "samples=False, or nothing is checked", "torch")
+def _samples(session: "Session") -> Guard:
+    from ._data.guard import SamplesGuard
+
+    return SamplesGuard()
+
+
 @_row(lambda s: s.context, "context=False", "torch")
 def _context(session: "Session") -> Guard:
     from ._cuda.context import ContextGuard
