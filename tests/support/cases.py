@@ -85,6 +85,8 @@ OTHER_GROUPS = [
     Bad("Z(4,3)[T([0,1]), T([-3,-4])]", "index", -4, (1,)),
     Bad("Z(4)[[0,4]]", "index", 4, (1,)),
     Bad("Z(4).__setitem__(T([0,4]), Z(2))", "index_put_", 4, (1,)),
+    Bad("Z(2,13,13).__setitem__((T([0,0,1]), T([6,4,9]), T([1,13,6])), 1)", "index_put_", 13, (1,), "far edge, as"),
+    Bad("Z(4,19).scatter_(1, T([[0],[18],[255],[255]]), 1)", "scatter_", 255, (2, 0), "void"),
     Bad("Z(4).index_put((T([9]),), T([1.]), accumulate=True)", "index_put", 9, (0,)),
     Bad("T([.3,.7]).gather(0, T([0,4]))", "gather", 4, (1,), "two classes"),
     Bad("Z(1,1,3).gather(1, T([[[0,1,1]]]))", "gather", 1, (0, 0, 1), "two output channels"),

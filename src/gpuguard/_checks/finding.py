@@ -17,7 +17,7 @@ class Site(NamedTuple):
     op: str
     place: Place | None = None  # the innermost line outside torch
     caller: Place | None = None  # the innermost line outside installed packages
-    module: str | None = None  # its name in the model
+    module: str | None = None  # its name in the model, or its class if it is the model
     rank: str | None = None  # only in a job with several
 
 
@@ -29,6 +29,16 @@ class Survey(NamedTuple):
     good: tuple[float, float] | None
     largest_below_255: float | None = None  # of the bad values
     counts_up_from: int | None = None  # set if the row runs start, start + 1, ... to the first bad value
+    has_ignored: bool = False
+
+
+class Model(NamedTuple):
+    """The state of the model that made a value which is not finite."""
+
+    name: str
+    dtype: str
+    not_finite: str | None  # the first such parameter
+    is_finite: bool  # False too if some parameters could not be read
 
 
 class Sample(NamedTuple):
@@ -53,6 +63,8 @@ class Finding(NamedTuple):
     clean_calls: int = 0  # at this site, before this one
     sample: Sample | None = None
     name: str | None = None  # what the user calls the array
+    model: Model | None = None
+    in_graph_layer: bool = False  # the code that made the call works on an edge list
 
     @property
     def size(self) -> float:

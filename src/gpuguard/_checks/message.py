@@ -5,9 +5,10 @@ Values appear one at a time, since token ids are people's text. The words "CUDA 
 """
 
 import math
+import re
 import textwrap
 
-from . import places
+from . import places, roles
 from .finding import Finding
 from .hints import hint_for
 
@@ -55,11 +56,22 @@ def _number(found: Finding) -> str:
     return next((text for text in spellings if not found.low <= float(text) <= found.high), str(found.value))
 
 
+def _audit(found: Finding) -> str:
+    ignored = "" if found.ignored in (None, -100) else f", ignore_index={found.ignored}"
+    return f"gpuguard.audit(dataset, {found.size}{ignored})"
+
+
 def _fill(template: str, found: Finding) -> str:
     s, es, are = ("", "", "is") if found.size == 1 else ("s", "es", "are")
+    largest, needed, model = found.bad[1], found.bad[1] + 1, found.model
+    head, needs = "the head", f"label {largest} needs {needed} outputs"
+    if found.role in (roles.CLASS, roles.LABEL):
+        head, needs = "num_classes", f"class {largest} needs num_classes={needed}"
     return template.format(
         op=found.site.op, value=_number(found), low=found.low, high=found.high, ignored=found.ignored,
-        size=found.size, usable=found.size - 2, largest=found.bad[1], needed=found.bad[1] + 1,
+        size=found.size, usable=found.size - 2, largest=largest, needed=needed, head=head, needs=needs,
+        column=found.position and found.position[-1], clean=found.clean_calls, audit=_audit(found),
+        model=model, finite=", and its parameters are finite" if model and model.is_finite else "",
         s=s, es=es, are=are,
     )  # fmt: skip
 
@@ -92,6 +104,13 @@ def _where(found: Finding) -> str | None:
     return f"{text}, through {places.short_name(place)}" if place and place != first else text
 
 
+def _wrapped(text: str) -> list[str]:
+    """A call stays on one line, so that it can be pasted."""
+    glued = re.sub(r"\w\(.*?\)", lambda call: call[0].replace(" ", "\0"), text)
+    lines = textwrap.wrap(glued, _WIDTH, break_on_hyphens=False, break_long_words=False)
+    return [line.replace("\0", " ") for line in lines]
+
+
 def describe(found: Finding, hint: str | None, outcome: str | None) -> str:
     rows = {
         "allowed": _allowed(found),
@@ -106,6 +125,6 @@ def describe(found: Finding, hint: str | None, outcome: str | None) -> str:
     lines = [f"{found.site.op} got {_fill(found.role.problem, found)}"]
     for name, text in rows.items():
         if text:
-            wrapped = textwrap.wrap(text, _WIDTH, break_on_hyphens=False) if name == "hint" else [text]
+            wrapped = _wrapped(text) if name == "hint" else [text]
             lines.append(f"  {name:<9}" + f"\n{'':11}".join(wrapped))
     return "\n".join([*lines, outcome] if outcome else lines)

@@ -1,6 +1,7 @@
 """Tells the user's code from installed packages, and names a line of either."""
 
 import functools
+import linecache
 import os
 import re
 import sys
@@ -13,6 +14,8 @@ from .finding import Place
 _PACKAGES = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _GENERATED = ("<frozen", "<eval_with_key>")
+# Libraries' code outside their packages: Inductor's and PyTorch Geometric's output, and models from the Hub.
+_ELSEWHERE = re.compile(r"torchinductor_|[/\\](torch_geometric\.[^/\\]+\.py$|transformers_modules[/\\])")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -20,7 +23,7 @@ def is_users(filename: str) -> bool:
     if filename.startswith((PACKAGE, _STANDARD_LIBRARY, *_GENERATED)) or _PACKAGES.match(filename):
         return False
     torch = getattr(sys.modules.get("torch"), "__path__", ())  # it may be built from source
-    return not filename.startswith(tuple(folder + os.sep for folder in torch)) and "torchinductor_" not in filename
+    return not filename.startswith(tuple(folder + os.sep for folder in torch)) and not _ELSEWHERE.search(filename)
 
 
 def outward(frame: FrameType | None) -> Iterator[FrameType]:
@@ -41,6 +44,11 @@ def place_in(code: CodeType, instruction: int) -> Place:
 def caller_of(frame: FrameType | None) -> Place | None:
     """The innermost line of the user's own code."""
     return place_of(next((each for each in outward(frame) if is_users(each.f_code.co_filename)), None))
+
+
+def source(place: Place | None) -> str:
+    """The line's text, if it is at hand."""
+    return linecache.getline(place.filename, place.lineno) if place else ""
 
 
 def _cell(filename: str) -> int | None:

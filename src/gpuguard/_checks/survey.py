@@ -52,6 +52,7 @@ def examine(bound: Bound, site: Site, widened: Callable[[Any], Any]) -> Finding 
     """The array must be on the host."""
     array = bound.array
     first, seen, count, bad, good, below = 0, 0, 0, None, None, None
+    has_ignored = False
     for piece in pieces(array):
         values = widened(piece).reshape(-1)
         is_good, is_bad = good_and_bad(values, bound)
@@ -61,6 +62,7 @@ def examine(bound: Bound, site: Site, widened: Callable[[Any], Any]) -> Finding 
         seen, count = seen + len(values), count + len(found)
         bad, good = _extremes(bad, found), _extremes(good, values[is_good])
         below = _extremes(below, found[found < 255])
+        has_ignored = has_ignored or not (is_good | is_bad).all()
     if bad is None:
         return None
 
@@ -69,6 +71,6 @@ def examine(bound: Bound, site: Site, widened: Callable[[Any], Any]) -> Finding 
         first, index = divmod(first, size)
         position = (index, *position)
     value = array[position].item()
-    survey = Survey(count, bad, good, below and below[1], _counts_up_from(array, position))
+    survey = Survey(count, bad, good, below and below[1], _counts_up_from(array, position), has_ignored)
     facts = position, tuple(array.shape), bound.low, bound.high, bound.ignored
     return Finding(site, bound.role, int(value) if isinstance(value, bool) else value, *facts, survey=survey)

@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from ..._guard import PACKAGE
-from ..._torch_compat import MODULE_CALL, argument_names, base_of
+from ..._torch_compat import argument_names, base_of
 from .. import places, roles
 from ..bound import Bound, Bounds
 from ..finding import Site
 from ..inbox import CallSite, Inbox
+from .evidence import running_modules
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
 _INTERNAL = (TORCH, PACKAGE, "<eval_with_key>")
@@ -78,19 +79,13 @@ def op_name(operator: str, bounds: Bounds, user: FrameType | None, public: Frame
     return operator.lstrip("_").removesuffix("_only").removesuffix("_forward").replace("entropy_loss", "entropy")
 
 
-def running_modules(frame: FrameType | None) -> list[torch.nn.Module]:
-    """The innermost first."""
-    calls = (f for f in places.outward(frame) if f.f_code.co_name == MODULE_CALL)
-    return [f.f_locals["self"] for f in calls if f.f_code.co_filename.startswith(TORCH)]
-
-
 def module_name(running: Sequence[torch.nn.Module]) -> str | None:
-    """The name of the innermost running module, within the outermost that owns it."""
+    """The name of the innermost running module, within the outermost that owns it. Else its class, unless torch's."""
     for owner in reversed(running[1:]):
         for name, module in owner.named_modules():
             if name and module is running[0]:
                 return str(name)
-    return None
+    return next((type(each).__name__ for each in running[:1] if not type(each).__module__.startswith("torch.")), None)
 
 
 def _in_group() -> bool:

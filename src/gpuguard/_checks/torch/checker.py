@@ -19,7 +19,7 @@ from ..kernel import Kernel, layout
 from ..kernel.launcher import Capturing, Launcher
 from ..kernel.layout import Description, Region, Report
 from ..roles import ROLES
-from . import reference
+from . import evidence, reference
 
 _FORMATS = {getattr(torch, name): element for name, element in layout.FORMATS.items()}
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -198,6 +198,8 @@ class Checker:
         if site:
             found = found._replace(clean_calls=site.clean_calls)
             site.findings += 1
+        with self.inbox.guard.harmless(), DisableTorchFunction():
+            found = evidence.gathered(found)
         return self.inbox.traced(found, values)
 
     def _examine(self, origin: Origin, bound: Bound, args: Sequence[Any]) -> tuple[Finding, Tensor] | None:

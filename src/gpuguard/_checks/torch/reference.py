@@ -36,7 +36,7 @@ def _ranges(bound: Bound) -> list[Bound]:
 
 
 @contextlib.contextmanager
-def _waits_allowed(tensor: Tensor) -> Iterator[None]:
+def waits_allowed(tensor: Tensor) -> Iterator[None]:
     """Our waits must neither trip the user's set_sync_debug_mode, nor break a graph that another thread captures."""
     with contextlib.ExitStack() as undo:
         if tensor.is_cuda and not torch.version.hip:
@@ -49,7 +49,7 @@ def _waits_allowed(tensor: Tensor) -> Iterator[None]:
 
 def on_host(bound: Bound) -> Bound:
     tensor = bound.array.detach()
-    with _waits_allowed(tensor):
+    with waits_allowed(tensor):
         try:
             copy = tensor.cpu()
         except torch.cuda.OutOfMemoryError:  # torch gathers a strided tensor on the GPU first
@@ -59,7 +59,7 @@ def on_host(bound: Bound) -> Bound:
 
 
 def is_clean(bound: Bound) -> bool:
-    with _waits_allowed(bound.array), contextlib.suppress(torch.cuda.OutOfMemoryError):
+    with waits_allowed(bound.array), contextlib.suppress(torch.cuda.OutOfMemoryError):
         pieces = ((each, piece) for each in _ranges(bound) for piece in survey.pieces(each.array, _PIECE))
         flags = (survey.good_and_bad(_widened(piece), each)[1].any() for each, piece in pieces)
         return not functools.reduce(torch.logical_or, flags).item()
