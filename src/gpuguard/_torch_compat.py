@@ -18,6 +18,7 @@ _NAMES = {
     "DispatchKey": "_C:DispatchKey",
     "DispatchKeySet": "_C:DispatchKeySet",
     "DisableTorchFunction": "_C:DisableTorchFunction",
+    "without_dispatch_modes": "_C:_DisableTorchDispatch",
     "all_operator_names": "_C:_dispatch_get_all_op_names",
     "has_kernel": "_C:_dispatch_has_kernel_for_dispatch_key",
     "keys_after": "_C:_dispatch_keyset_full_after",

@@ -13,6 +13,7 @@ from ..kernel import Kernel
 from . import operators
 from .checker import Checker
 from .eager import Check, EagerHook
+from .fused import FusedLosses
 from .hooks import Hooks, Spot
 from .modes import MODES, WAITS, Mode, Watched
 from .operators import Operator
@@ -44,9 +45,21 @@ class CheckingGuard(Guard):
 
 
 class ChecksGuard(CheckingGuard):
+    def __init__(self, hooks: Hooks, kernel: Kernel, inbox: Inbox) -> None:
+        super().__init__(hooks, kernel, inbox)
+        self.fused = FusedLosses(self)
+
     def start(self, settings: Settings) -> None:
         self.inbox.guard = self
-        self.claim(operators.checked(settings.checks), self.mode(settings))
+        self.claim(operators.checked(settings.checks), mode := self.mode(settings))
+        self.fused.start(mode) if "losses" in settings.checks else self.fused.stop()
+
+    def stop(self) -> None:
+        super().stop()
+        self.fused.stop()
+
+    def after_fork(self) -> None:
+        self.fused.after_fork()
 
     def status(self) -> GuardStatus:
         settings = self.settings or Settings()
@@ -57,6 +70,7 @@ class ChecksGuard(CheckingGuard):
             facts.append(f"tolerated {self.inbox.tolerated} of {settings.tolerate}")
         if self.hooks.taken:
             facts.append(f"another library intercepts {', '.join(sorted(self.hooks.taken))}")
+        facts += [f"this version of {name} is unchecked" for name in sorted(self.fused.unknown)]
         return GuardStatus("active", "; ".join(facts))
 
 
