@@ -109,6 +109,7 @@ CASES = {
     "void and more": Case(labels(19, [0, 33, 255]), labels(19, [0, 33, 34])),
     "signs": Case(labels(2, [1, -1]), labels(2, [0, 1, -1]), labels(2, [1, 0])),
     "unlabelled": Case(labels(3, [-1, -1, -1]), labels(3, [-1, 2, -1])),
+    "perhaps unlabelled": Case(late(roles.TARGET, -1, 3, ignored=-100), labels(3, [-1, 2, -1])),
     "two markers": Case(labels(5, [1, -100, 255]), labels(5, [1, 255]), labels(5, [1, -100, -100])),
     "marker or shift": Case(labels(3, [-1, 0, 1]), labels(3, [-1, 0, 2]), labels(3, [0, 1, 2])),
     "void": Case(labels(19, [0, 7, 255]), labels(254, [0, 255]), labels(19, [0, 7, 255], ", ignore_index=255")),

@@ -89,6 +89,12 @@ HINTS = (
         "data out of the loss: with every label ignored, its mean would be NaN.",
     ),
     Hint(
+        "perhaps unlabelled",
+        lambda f: f.survey is None and f.value == -1 and _can_ignore(f),
+        "If -1 marks some labels to skip, pass ignore_index=-1. If a whole split has no labels, leave it out of the "
+        "loss, whose mean would be NaN. If -1 is a class, add 1 to every label. {audit} tells which.",
+    ),
+    Hint(
         "two markers",
         lambda f: is_marker(f) and f.survey and f.survey.has_ignored,
         "{value} usually marks labels to skip, and this batch also has {ignored} for that. Only one value can be "
@@ -96,7 +102,7 @@ HINTS = (
     ),
     Hint(
         "marker or shift",
-        lambda f: all_bad_are(f, -1) and _can_ignore(f) and (f.good is None or f.good[1] < f.high),
+        lambda f: all_bad_are(f, -1) and _can_ignore(f) and f.good and f.good[1] < f.high,
         "Either -1 marks labels to skip, which takes ignore_index=-1, or it is a class and every label needs 1 "
         "added. {audit} tells which: in the second case, {high} never occurs.",
     ),
