@@ -32,5 +32,5 @@ for title, classes, mask in [
         print(f"# {title}\n{error}\n")
 
 # Better still, find it when the mask is loaded, where you know the file's name.
-gpuguard.check_targets(street.numpy(), 19, ignore_index=255)
+gpuguard.check_targets(street.numpy(), 19, ignore_index=255, name="street.png")
 print("With ignore_index=255, the first mask is fine.")
