@@ -153,6 +153,7 @@ CASES = {
     "two-class table": Case("Z(2).gather(0, T([0,4]))", "Z(3).gather(0, T([0,4]))", "Z(5).gather(0, T([0,4]))"),
     "indices from 1": Case("Z(3)[T([1,3])]", "Z(13)[T([1,13,6])]", "Z(3)[T([1,3]) - 1]"),
     "one past the end": Case("Z(13)[T([1,13,6])]", "Z(13)[T([1,14,6])]", "Z(13)[T([1,13,6]).clamp(max=12)]"),
+    "perhaps labels": Case("Z(3).gather(0, T([0,4]))", "Z(3)[T([0,4])]", "Z(5).gather(0, T([0,4]))"),
     # Probabilities
     "all filtered": Case("torch.multinomial(Z(2), 1)", "torch.multinomial(T([0,nan]), 1)"),
     "missing target": Case(bce(0.5, "nan"), bce("nan", 0.0)),
@@ -238,12 +239,13 @@ def test_an_unlabelled_split_is_not_told_to_ignore_every_label():
     assert "no labels at all" in hint and "ignore_index" not in hint
 
 
-def test_a_gather_by_label_gets_a_labels_hint_and_one_by_action_does_not():
+def test_a_gather_by_label_gets_a_labels_hint_and_others_do_not():
     scores, targets = torch.zeros(3, 4), torch.tensor([[0], [6], [5]])
     target_net, actions = (lambda: scores), targets
     assert "label 6 needs 7 outputs" in error_of(lambda: scores.gather(dim=-1, index=targets)).hint
     assert "label 6 needs 7 outputs" in error_of(lambda: torch.gather(scores, 1, targets.long())).hint
-    assert error_of(lambda: target_net().gather(1, actions)).hint is None
+    assert error_of(lambda: target_net().gather(1, actions)).hint.startswith("If the indices are")
+    assert error_of(lambda: scores.long().scatter(1, actions, targets)).hint.startswith("If the indices are")
 
 
 @given(st.integers(1, 20), st.lists(st.sampled_from([-100, -1, 0, 1, 2, 3, 19, 20, 44, 255]), min_size=1, max_size=6))

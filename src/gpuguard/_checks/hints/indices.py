@@ -4,7 +4,7 @@ import math
 
 from .. import roles
 from ..finding import Finding
-from .row import Hint, all_bad_are, counts_up_from, is_marker, is_one_past, may_be_binary_mask
+from .row import BY_CLASS, Hint, all_bad_are, counts_up_from, is_marker, is_one_past, may_be_binary_mask
 
 _SHORTEST_SEQUENCE = 8
 
@@ -81,7 +81,7 @@ HINTS = (
     ),
     Hint(
         "one channel",
-        lambda f: f.site.op in ("gather", "scatter", "scatter_") and f.size == 1 and all_bad_are(f, 1),
+        lambda f: f.site.op in BY_CLASS and f.size == 1 and all_bad_are(f, 1),
         "If this is a 0/1 mask, it needs two output channels, and there is one. Give the model two, or use a binary "
         "loss.",
     ),
@@ -102,5 +102,11 @@ HINTS = (
         is_one_past,
         "Index {value} is one past the end. If it is computed from a coordinate on the far edge, as of an image, "
         "clamp it to {high}. If it is a length, subtract 1. If it is an id, the dimension may be one short.",
+    ),
+    Hint(
+        "perhaps labels",
+        lambda f: f.site.op in BY_CLASS and f.bad[0] > 0,
+        "If the indices are class labels, either there are more classes than {size}, or some labels are corrupt. "
+        "{audit} tells which.",
     ),
 )

@@ -5,16 +5,16 @@ import re
 
 from .. import places, roles
 from ..finding import Finding
-from .row import Hint, all_bad_are, has_run_clean, has_zero, is_marker, is_one_past, may_be_binary_mask
+from .row import BY_CLASS, Hint, all_bad_are, has_run_clean, has_zero, is_marker, is_one_past, may_be_binary_mask
 
 _ROLES = (roles.TARGET, roles.LABEL, roles.CTC_LABEL, roles.CLASS)
-# Label smoothing, focal and Dice losses and metrics gather or scatter by label.
-_BY_LABEL = re.compile(r"\.(gather|scatter_?)\((.*,)?\s*(index=)?(\w*(label|target)s?|y|y_true)\b(?!\()")
+# Label smoothing, focal and Dice losses and metrics gather or scatter by label. The index follows the dimension.
+_BY_LABEL = re.compile(r"""(gather|scatter).*([(,]\s*-?\d,\s*|index=)[\w.\["']*(label|target|y_true)s?\b(?!\()""")
 
 
 def covers(found: Finding) -> bool:
-    if found.role is roles.INDEX and found.site.op in ("gather", "scatter", "scatter_"):
-        return bool(_BY_LABEL.search(places.source(found.site.place)))
+    if found.role is roles.INDEX and found.site.op in BY_CLASS:
+        return not found.in_graph_layer and bool(_BY_LABEL.search(places.source(found.site.place)))
     return found.role in _ROLES
 
 

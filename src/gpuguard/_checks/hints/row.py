@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from ..finding import Finding
 
+#: The operators that losses and metrics give labels to as indices.
+BY_CLASS = ("gather", "scatter", "scatter_")
+
 _MANY_CALLS = 5
 _LONG_RUN = 32
 
