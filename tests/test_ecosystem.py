@@ -78,15 +78,17 @@ def test_transformers(tmp_path):
     llama.model.norm.weight.data[0] = torch.nan
     assert "model.norm.weight is already not finite" in error_of(lambda: generate(torch.bfloat16)).hint
 
-    def train(classes):
+    def train(classes, smoothing=0.1):
         model = transformers.BertForSequenceClassification(transformers.BertConfig(num_labels=classes, **small))
         options = {"max_steps": 1, "report_to": [], "disable_tqdm": True, "save_strategy": "no"}
-        arguments = transformers.TrainingArguments(tmp_path, label_smoothing_factor=0.1, **options)
+        arguments = transformers.TrainingArguments(tmp_path, label_smoothing_factor=smoothing, **options)
         rows = [{"input_ids": [1, 2], "labels": label} for label in (0, 1, 4)]
         return transformers.Trainer(model, arguments, train_dataset=rows).train().training_loss
 
     error = error_of(lambda: train(2))
     check(error, 4, ".train()", "transformers/trainer_pt_utils", None, "more classes than 2, and label 4 needs 5")
+    error, source = error_of(lambda: train(2, smoothing=0)), r"transformers/\S+"
+    check(error, 4, ".train()", source, "BertForSequenceClassification", "label 4 needs 5")
     assert 0 < train(5) < 10
     fails_without_gpuguard(lambda: encode(513))
 

@@ -130,6 +130,7 @@ CASES = {
     "token types": Case(ids(1, [0, 0, 1]), table("shop", 1, [0, 0, 1]), ids(1, [0, 0, 0])),
     "offset positions": Case(ids(6, [2, 3, 4, 5, 6]), ids(6, [2, 4, 3, 5, 6]), ids(6, [2, 3, 4, 5])),
     "positions": Case(table("wpe", 4, [[4]]), table("pos_embedding", 4, [[2, 0, 1, 4]]), table("wpe", 4, [[3]])),
+    "perhaps positions": Case(table("wpe", 3, [[0, 0, 0, 1, 2, 3]]), table("wpe", 3, [[0, 1, 2, 3]])),
     "counting ids": Case(ids(4, [0, 1, 2, 3, 4]), table("wte", 4, [0, 1, 2, 3, 4]), ids(4, [0, 1, 2, 3])),
     "added tokens": Case(table("wte", 999, [7, 1001]), table("shop", 999, [7, 1001]), table("wte", 1002, [7, 1001])),
     "larger vocabulary": Case(table("embed_tokens", 40, [3, 57]), table("embed_tokens", 40, [3, 40])),

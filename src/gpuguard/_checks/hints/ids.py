@@ -88,6 +88,12 @@ HINTS = (
         "tokens that are generated.",
     ),
     Hint(
+        "perhaps positions",
+        lambda f: _kind(f) == "positions",
+        "If this table holds positions, the sequence is longer than its {size} rows allow: truncate the input. If it "
+        "holds coordinates or tags, they must be scaled or mapped to 0..{high}.",
+    ),
+    Hint(
         "counting ids",
         lambda f: _kind(f) is None and counts_up_from(f) in (0, 1),
         "The ids seem to count up. If they are positions, the sequence is longer than the position table allows: "

@@ -80,12 +80,14 @@ def op_name(operator: str, bounds: Bounds, user: FrameType | None, public: Frame
 
 
 def module_name(running: Sequence[torch.nn.Module]) -> str | None:
-    """The name of the innermost running module, within the outermost that owns it. Else its class, unless torch's."""
+    """The name of the innermost running module, within the outermost that owns it, or else its class."""
     for owner in reversed(running[1:]):
         for name, module in owner.named_modules():
             if name and module is running[0]:
                 return str(name)
-    return next((type(each).__name__ for each in running[:1] if not type(each).__module__.startswith("torch.")), None)
+    if running and type(running[0]).__module__.startswith("torch."):  # such as a loss that was made on the spot
+        return module_name(running[1:])
+    return type(running[0]).__name__ if running else None
 
 
 def _in_group() -> bool:
