@@ -4,14 +4,14 @@ import collections
 import threading
 import time
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from ctypes import c_void_p
 from typing import Any, Protocol
 
 from .._cuda import driver
 from .finding import Finding
 from .kernel.launcher import Launcher, Slot
-from .kernel.layout import Report
+from .kernel.layout import LATEST_LAUNCH, Report
 
 # Beyond these, a check waits for the ones before it, as it must in a program that never calls backward.
 _MOST_WAITING, _MOST_FOUND, _MOST_LANES = 1024, 16, 64
@@ -19,7 +19,10 @@ _NO_TIMING, _NOT_READY = 2, 600
 
 
 class Deferred(Protocol):
-    copies: Sequence[Any]
+    #: Each original and its copy.
+    arrays: list[tuple[Any, Any]]
+    #: The slot goes back to its `slots`.
+    plan: Any
     withdrawn: bool
 
     def as_reported(self, report: Report) -> Finding:
@@ -39,7 +42,7 @@ class Lane:
         slot, call = self.waiting.popleft()
         if report := slot.report():
             self.found.append((report, call))
-        self.launcher.idle.append(slot)
+        call.plan.slots.append(slot)
 
     def mark(self) -> None:
         """Note how far the stream has come, so that `finish` does not wait for what is queued later."""
@@ -79,7 +82,8 @@ class Backlog:
             lane = self.lanes.get(key) or self.lanes.setdefault(key, Lane(launcher, stream))
             waiting = lane.waiting
             waiting.append((slot, call))
-            while len(waiting) > 1 and waiting[1][0].has_begun():  # so the one before it has finished
+            # Once a launch has begun, the one before it has finished.
+            while len(waiting) > 1 and (after := waiting[1][0]).words[LATEST_LAUNCH] == after.launch:
                 lane.answer_oldest()
             if len(waiting) >= _MOST_WAITING or len(lane.found) >= _MOST_FOUND or len(self.lanes) > _MOST_LANES:
                 self.is_full = True
@@ -88,7 +92,7 @@ class Backlog:
         """torch refused the call that got this copy, so its finding is moot."""
         with self._lock:
             for lane in self.lanes.values():
-                if lane.waiting and lane.waiting[-1][1].copies[0] is copy:
+                if lane.waiting and lane.waiting[-1][1].arrays[0][1] is copy:
                     lane.waiting[-1][1].withdrawn = True
 
     def take(self, *, everyone: bool) -> list[Lane]:

@@ -18,8 +18,8 @@ class Bound:
     high: Any
     #: One more valid value.
     ignored: int | None = None
-    #: The array's place among the operator's arguments, where a mended copy can take it. None if it is derived.
-    argument: int | None = None
 
 
 Bounds = Sequence[Bound]
+#: Of each array as the user passed it, where torch has reshaped it on the way to the operator.
+Shapes = Sequence[Sequence[int] | None]

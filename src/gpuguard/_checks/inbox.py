@@ -147,6 +147,8 @@ class Inbox:
 
     def watch(self, launcher: Launcher) -> None:
         """Print its findings as they come, since NCCL's watchdog aborts past every hook."""
+        if launcher in self.watched:
+            return
         with self._lock:
             if not self.watched:
                 atexit.register(self.poll)

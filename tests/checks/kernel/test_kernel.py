@@ -59,7 +59,9 @@ def bad_positions(bound):
 
 
 def report_of(*drawn, copies=()):
-    regions = checker.regions_of(drawn, 0, copies=copies)
+    regions = checker.regions_of(drawn, 0, copy_types=[copy.dtype for copy in copies])
+    if copies and regions:
+        regions = [(address, copy.data_ptr(), facts) for (address, _, facts), copy in zip(regions, copies, strict=True)]
     return session.kernel.load(0).check(0, regions) if regions else None
 
 

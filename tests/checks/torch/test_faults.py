@@ -18,9 +18,9 @@ from gpuguard._checks.torch import rules
 pytestmark = [pytest.mark.gpu, pytest.mark.faults]
 
 # With these broken, a bad value cannot be found.
-ON_THE_WAY_IN = ["torch.rules:Rule.read", "torch.callsite:Caller.locate", "torch.checker:Checker._load"]
+ON_THE_WAY_IN = ["torch.rules:Rule.read", "torch.callsite:Caller.locate", "torch.checker:Checker.launcher"]
 # With these, plain torch finds it.
-KERNEL = ["kernel:Kernel.load", "torch.checker:regions_of", "kernel.launcher:Launcher.launch"]
+KERNEL = ["kernel:Kernel.load", "kernel.layout:describe", "kernel.launcher:Launcher.run"]
 # These run only once it has been found.
 ON_THE_WAY_OUT = [
     "torch.reference:on_host",
@@ -55,7 +55,7 @@ def step(target):
 MORE = {
     "strict": [],
     "record": ["inbox:Inbox.watch"],
-    "deferred": ["torch.checker:Checker.room_for_copies", "backlog:Backlog.add", "backlog:Lane.mark"],
+    "deferred": ["torch.deferred:DeferringPlan.mended", "backlog:Backlog.add", "backlog:Lane.mark"],
 }
 
 

@@ -1,6 +1,7 @@
 """Launches the fused kernel on one device."""
 
 import ctypes
+import functools
 import itertools
 from collections.abc import Sequence
 from ctypes import byref, c_int, c_void_p
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from ..._cuda import driver
 from . import layout
-from .layout import FIRST_REPORT, LATEST_LAUNCH, Region, Report
+from .layout import FIRST_REPORT, LATEST_LAUNCH, LAUNCH_WORD, Region, Report
 from .mailbox import Mailbox, mailboxes
 
 PTX = Path(__file__).with_name("check.ptx")
@@ -16,8 +17,7 @@ PTX = Path(__file__).with_name("check.ptx")
 _NON_BLOCKING = 1
 _SLOTS_AT_A_TIME = 64
 _RING = 14  # reports; the most that fit 4,096 bytes
-_pack_header, _pack_operand = layout.HEADER.pack_into, layout.OPERAND.pack_into
-_HEADER_SIZE, _OPERAND_SIZE = layout.HEADER.size, layout.OPERAND.size
+_converted = functools.cache(c_int.from_param)  # ctypes would otherwise convert each number at each call
 
 
 class KernelError(RuntimeError):
@@ -32,35 +32,38 @@ class Slot:
     """What one check owns until it has been answered: a mailbox, its arguments, and room for the driver's answers."""
 
     def __init__(self, mailbox: Mailbox) -> None:
-        self.mailbox, self.words, self.launch = mailbox, mailbox.words, 0
+        self.mailbox, self.launch, self.reports_here = mailbox, 0, True
         self.arguments = ctypes.create_string_buffer(layout.ARGUMENTS_SIZE)
+        self.words, self.argument_words = (
+            memoryview(each).cast("B").cast("q") for each in (mailbox.words, self.arguments)
+        )
         self.parameters = (c_void_p * 1)(ctypes.addressof(self.arguments))
-        self.context, self.capturing, self.mode = c_void_p(), c_int(), c_int(driver.RELAXED_CAPTURE)
-        self.to_context, self.to_capturing, self.to_mode = map(byref, (self.context, self.capturing, self.mode))
-
-    def has_begun(self) -> bool:
-        # Launches are numbered, so a mailbox needs no clearing and a stale answer is never believed.
-        return self.words[LATEST_LAUNCH] == self.launch  # type: ignore[no-any-return]
+        self.capturing, self.mode = c_int(), c_int(driver.RELAXED_CAPTURE)
+        self.to_capturing, self.to_mode = byref(self.capturing), byref(self.mode)
+        #: cuLaunchKernel's arguments before the stream, and all of them for the default stream.
+        self.grid: tuple[object, ...] = ()
+        self.on_default_stream: tuple[object, ...] = ()
 
     def report(self) -> Report | None:
-        """Once the launch has finished."""
+        """Once the launch has finished. Launches are numbered, so a stale answer is never believed."""
         words = self.words
         if words[LATEST_LAUNCH] != self.launch:
             raise KernelError("the kernel was launched but did not run")
-        return layout.unpack_report(words[FIRST_REPORT:]) if words[FIRST_REPORT] == self.launch else None
+        return layout.unpack_report(words[FIRST_REPORT:].tolist()) if words[FIRST_REPORT] == self.launch else None
 
 
 class Launcher:
     def __init__(self, device: int) -> None:
         self.device, self.context = device, driver.primary_context(device)
-        self._context_address = self.context.value
         self._numbers = itertools.count(1)
         #: The slots that no check owns.
         self.idle: list[Slot] = []
+        #: Whether a check has come from outside the device's context. Until one does, a repeated launch need not ask.
+        self._has_strayed = False
         self._bins: dict[int, Mailbox] = {}
         with driver.inside(self.context):
             module = driver.pointer("cuModuleLoadData", PTX.read_bytes())
-            self._function = driver.pointer("cuModuleGetFunction", module, b"gpuguard_check")
+            self._function = c_void_p.from_param(driver.pointer("cuModuleGetFunction", module, b"gpuguard_check").value)
             #: For setting up. A wait for one of the program's streams could hang a pipeline.
             self.own_stream = driver.pointer("cuStreamCreate", _NON_BLOCKING)
             #: For the launches that nobody waits for.
@@ -85,52 +88,70 @@ class Launcher:
             self._bins[stream] = (self.idle.pop() if self.idle else self._new_slot()).mailbox
         return self._bins[stream]
 
-    def launch(
-        self, stream: int, regions: Sequence[Region], *, ring: Mailbox | None = None, site: int = 0, wait: bool = False
-    ) -> Slot:
-        """Check the regions in one launch. The caller puts the slot back in `idle` when it has its answer.
+    def _is_current(self) -> bool:
+        self._get_context(byref(current := c_void_p()))
+        return current.value == self.context.value
+
+    def pack(self, regions: Sequence[Region], ring: Mailbox | None = None, site: int = 0) -> Slot:
+        """A slot that checks the regions in one launch. The caller puts it back in `idle` when it has its answer.
 
         A report goes to the slot, unless a ring is given. Only a launch with a ring can be captured.
         """
-        # One flat function: between torch's operators, each Python call costs half a microsecond.
         try:
             slot = self.idle.pop()
         except IndexError:
             slot = self._new_slot()
-        self._get_context(slot.to_context)
-        if slot.context.value != self._context_address:
-            self.idle.append(slot)
+        self._has_strayed = self._has_strayed or not self._is_current()
+        mailbox, slot.reports_here = ring or slot.mailbox, not ring
+        layout.HEADER.pack_into(slot.arguments, 0, mailbox.address, 0, site, mailbox.scratch, mailbox.capacity)
+        blocks = threads = 0
+        for index, (address, copy, facts) in enumerate(regions):
+            layout.OPERAND.pack_into(slot.arguments, 8 * layout.address_word(index), address, copy, facts.packed)
+            blocks, threads = max(blocks, facts.blocks), max(threads, facts.threads)
+        slot.grid = self._function, *map(_converted, (blocks, len(regions), 1, threads, 1, 1, 0))
+        slot.on_default_stream = *slot.grid, None, byref(slot.parameters), None
+        return slot
+
+    def run(self, slot: Slot, stream: int, wait: bool) -> bool:
+        """Returns False if it has waited, and the answer is not that all is well."""
+        if self._has_strayed and not self._is_current():
             with driver.inside(self.context):
-                return self.launch(stream, regions, ring=ring, site=site, wait=wait)
-
-        handle = c_void_p(stream) if stream else None
-        if stream and not ring:  # the default stream cannot be captured
-            if code := self._is_capturing(handle, slot.to_capturing):
-                raise driver.DriverError("cuStreamIsCapturing", code)
-            if slot.capturing.value:
-                self.idle.append(slot)
+                return self.run(slot, stream, wait)
+        slot.launch = slot.argument_words[LAUNCH_WORD] = number = next(self._numbers)
+        if stream:
+            handle = c_void_p(stream)
+            code = slot.reports_here and self._is_capturing(handle, slot.to_capturing)
+            if not code and slot.reports_here and slot.capturing.value:
                 raise Capturing
+            code = code or self._launch(*slot.grid, handle, slot.parameters, None)
+        else:  # it cannot be captured
+            handle, code = None, self._launch(*slot.on_default_stream)
+        if code:
+            if self._is_current():
+                raise driver.DriverError("cuLaunchKernel", code)
+            self._has_strayed = True  # the driver refuses a launch from any other context
+            return self.run(slot, stream, wait)
+        if not wait:
+            return True
+        swap_mode, synchronize = self._swap_mode, self._wait
+        swap_mode(slot.to_mode)  # an ordinary wait would invalidate a graph that another thread is capturing
+        try:
+            code = synchronize(handle)
+        finally:
+            swap_mode(slot.to_mode)
+        if code:
+            raise driver.DriverError("cuStreamSynchronize", code)
+        return slot.words[LATEST_LAUNCH] == number != slot.words[FIRST_REPORT]
 
-        arguments, mailbox = slot.arguments, ring or slot.mailbox
-        slot.launch = number = next(self._numbers)
-        _pack_header(arguments, 0, mailbox.address, number, site, mailbox.scratch, mailbox.capacity)
-        rows = blocks = threads = 0
-        for address, copy, (packed, _, its_blocks, its_threads) in regions:
-            _pack_operand(arguments, _HEADER_SIZE + rows * _OPERAND_SIZE, address, copy, packed)
-            rows += 1
-            blocks = its_blocks if its_blocks > blocks else blocks
-            threads = its_threads if its_threads > threads else threads
-        if code := self._launch(self._function, blocks, rows, 1, threads, 1, 1, 0, handle, slot.parameters, None):
-            raise driver.DriverError("cuLaunchKernel", code)
-
-        if wait:  # an ordinary wait would invalidate a graph that another thread is capturing
-            self._swap_mode(slot.to_mode)
-            try:
-                code = self._wait(handle)
-            finally:
-                self._swap_mode(slot.to_mode)
-            if code:
-                raise driver.DriverError("cuStreamSynchronize", code)
+    def launch(
+        self, stream: int, regions: Sequence[Region], *, ring: Mailbox | None = None, site: int = 0, wait: bool = False
+    ) -> Slot:
+        slot = self.pack(regions, ring, site)
+        try:
+            self.run(slot, stream, wait)
+        except Capturing:
+            self.idle.append(slot)
+            raise
         return slot
 
     def check(self, stream: int, regions: Sequence[Region]) -> Report | None:

@@ -16,6 +16,7 @@ _DESCRIPTION = struct.Struct(f"{13 + 2 * MAX_RANK}q")  # an Operand after its tw
 HEADER = struct.Struct("QqqQq")
 OPERAND = struct.Struct(f"QQ{_DESCRIPTION.size}s")
 ARGUMENTS_SIZE = HEADER.size + MAX_OPERANDS * OPERAND.size
+LAUNCH_WORD = 1  # of the arguments
 SCRATCH_SIZE = 8 * (2 * MAX_OPERANDS + 2)
 # A Mailbox, in words.
 LATEST_LAUNCH, SIGNATURE, FIRST_REPORT = range(3)
@@ -55,7 +56,7 @@ class Description(NamedTuple):
     threads: int
 
 
-#: Memory to check: its address, its copy's address or 0, and its description. One is built for every check.
+#: Memory to check: its address, its copy's address or 0, and its description.
 Region = tuple[int, int, Description]
 
 
@@ -73,6 +74,11 @@ class Report(NamedTuple):
     low: float
     high: float
     ignored: int | None
+
+
+def address_word(operand: int) -> int:
+    """Where the arguments hold an operand's address. That of its copy comes next."""
+    return (HEADER.size + operand * OPERAND.size) // 8
 
 
 def _to_ordinal(bound: float, element: Format) -> int:

@@ -151,9 +151,9 @@ class Barrier:
     def _verdict(self, report: Report, call: DeferredCall, outcome: str) -> OutOfRangeError | None:
         if call.withdrawn:
             return None
-        finding, values, any_left = from_report(report, call.site.site, call.copies[0].get_device()), None, False
+        finding, values, any_left = from_report(report, call.plan.site.site, call.plan.launcher.device), None, False
         with self._guard.harmless(), DisableTorchFunction():
             any_left = call.any_target_left()
             finding, values = call.diagnosed(report)
-        call.site.findings += 1
-        return call.mode.settle(self.inbox.traced(finding, values), any_left, outcome)
+        call.plan.site.findings += 1
+        return call.plan.mode.settle(self.inbox.traced(finding, values), any_left, outcome)

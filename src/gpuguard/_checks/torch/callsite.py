@@ -17,16 +17,18 @@ from torch import Tensor
 from ..._guard import PACKAGE
 from ..._torch_compat import argument_names, base_of
 from .. import places, roles
-from ..bound import Bound, Bounds
+from ..bound import Bound, Bounds, Shapes
 from ..finding import Site
 from ..inbox import CallSite, Inbox
 from .evidence import running_modules
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
-_INTERNAL = (TORCH, PACKAGE, "<eval_with_key>")
+_INTERNAL, _GENERATED = (TORCH, PACKAGE), "<eval_with_key>"
 _OVERRIDES = ("__torch_function__", "__torch_dispatch__")
 _FUNCTIONAL = torch.nn.functional.__file__
 _MOST_TENSORS = 3
+#: Those that have been seen on a stack.
+INTERNAL_FILES = {_FUNCTIONAL}
 # What torchrun, Slurm and the MPI launchers call the number of processes.
 _SIZES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
@@ -38,7 +40,9 @@ def frames(frame: FrameType | None) -> tuple[FrameType | None, FrameType | None]
         code = frame.f_code
         if code.co_filename == _FUNCTIONAL:
             public = frame
-        elif not code.co_filename.startswith(_INTERNAL) and code.co_name not in _OVERRIDES:
+        elif code.co_filename.startswith(_INTERNAL):
+            INTERNAL_FILES.add(code.co_filename)
+        elif not code.co_filename.startswith(_GENERATED) and code.co_name not in _OVERRIDES:
             break
         frame = frame.f_back
     return frame, public
@@ -168,8 +172,8 @@ class Caller:
     def __init__(self, name: str, group: str, asserts: bool, reshaped: bool = False, overload: Any = None) -> None:
         self.name, self.group, self.asserts, self._reshaped, self._overload = name, group, asserts, reshaped, overload
 
-    def locate(self, inbox: Inbox, frame: FrameType | None, bounds: Bounds = ()) -> CallSite:
-        """Count this call at its site."""
+    def locate(self, inbox: Inbox, frame: FrameType | None, bounds: Bounds = (), calls: int = 1) -> CallSite:
+        """The call's site, at which it is counted."""
         user, public = frames(frame)
         code = user and user.f_code
         # By id, because hashing a code object hashes all of its contents.
@@ -183,10 +187,10 @@ class Caller:
                 return Site(op_name(self.name, bounds, user, public), place, caller, rank=rank())
 
             site = inbox.add_site(key, describe, self.asserts, code)
-        site.calls += 1
+        site.calls += calls
         return site
 
-    def shapes(self, bounds: Bounds) -> Sequence[Sequence[int] | None] | None:
+    def shapes(self, bounds: Bounds) -> Shapes | None:
         if not self._reshaped:
             return None
         _, public = frames(sys._getframe())

@@ -11,8 +11,7 @@ from ... import _torch_compat
 from ..._cuda import driver
 from ..._cuda.devices import is_capturing
 from ..._torch_compat import DisableTorchFunction
-from ..backlog import Deferred
-from ..bound import Bound, Bounds
+from ..bound import Bound, Bounds, Shapes
 from ..finding import Finding, Site
 from ..inbox import CallSite, Inbox, from_report
 from ..kernel import Kernel, layout
@@ -22,7 +21,6 @@ from ..roles import ROLES
 from . import evidence, reference
 
 _FORMATS = {getattr(torch, name): element for name, element in layout.FORMATS.items()}
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class Origin(Protocol):
@@ -33,8 +31,8 @@ class Origin(Protocol):
     #: Whether torch's CUDA kernel asserts on a bad value.
     asserts: bool
 
-    def shapes(self, bounds: Bounds) -> Sequence[Sequence[int] | None] | None:
-        """Of the arrays as the user passed them, where torch has reshaped them on the way here."""
+    def shapes(self, bounds: Bounds) -> Shapes | None:
+        """None if torch has reshaped nothing."""
 
     def describe(self, bound: Bound, args: Sequence[Any]) -> tuple[Site, Bound, str]:
         """The call, the bound as the user passed it, and the text that lists the call's tensors."""
@@ -47,7 +45,7 @@ def _describe(role: int, dtype: torch.dtype, shape: Sequence[int], *rest: Any) -
 
 
 def regions_of(
-    bounds: Bounds, device: int, shapes: Sequence[Sequence[int] | None] | None = None, copies: Sequence[Tensor] = ()
+    bounds: Bounds, device: int, shapes: Shapes | None = None, copy_types: Sequence[torch.dtype] = ()
 ) -> list[Region] | None:
     """None unless every array is plain memory on the operator's own device."""
     regions = []
@@ -61,7 +59,7 @@ def regions_of(
                 shape = shapes[index] or shape
         except RuntimeError:  # sparse or nested
             return None
-        copy, copy_width = (copies[index].data_ptr(), copies[index].itemsize) if copies else (0, 0)
+        copy_width = copy_types[index].itemsize if copy_types else 0
         facts = _describe(
             bound.role.number, tensor.dtype, shape, strides, bound.low, bound.high, bound.ignored, copy_width
         )
@@ -70,7 +68,7 @@ def regions_of(
         if facts.blocks:
             if not address or address % facts.width:
                 return None
-            regions.append((address, copy, facts))
+            regions.append((address, 0, facts))
     return regions if len(regions) <= layout.MAX_OPERANDS else None
 
 
@@ -79,14 +77,16 @@ class Checker:
 
     def __init__(self, kernel: Kernel | None, inbox: Inbox) -> None:
         self.kernel, self.inbox = kernel, inbox
-        self._launchers = kernel.launchers if kernel else {}
+        self.launchers = kernel.launchers if kernel else {}
 
     @functools.cached_property
     def _stream(self) -> Callable[[int], int]:
         """Only a CUDA build of torch has it."""
         return _torch_compat.raw_stream  # type: ignore[no-any-return]
 
-    def _load(self, device: int) -> Launcher | None:
+    def launcher(self, device: int) -> Launcher | None:
+        if launcher := self.launchers.get(device):
+            return launcher
         if device < 0 or self.kernel is None or self.kernel.failure or is_capturing(device):
             return None
         try:
@@ -94,10 +94,10 @@ class Checker:
                 raise ImportError("it is CUDA code, and this is a ROCm build of torch")
             return self.kernel.load(device)
         except Exception as error:
-            self._blame(error)
+            self.blame(error)
             return None
 
-    def _blame(self, error: Exception) -> None:
+    def blame(self, error: Exception) -> None:
         """Give the kernel up, unless the program had already lost its context or broken its capture."""
         if isinstance(error, driver.DriverError) and error.is_inherited:
             raise error
@@ -109,7 +109,7 @@ class Checker:
     ) -> Finding | None:
         """Raises Capturing if nothing may wait."""
         report = None
-        if launcher := self._launchers.get(device) or self._load(device):
+        if launcher := self.launcher(device):
             try:
                 regions = regions_of(bounds, device)
                 if regions is not None and not (regions and (report := launcher.check(self._stream(device), regions))):
@@ -117,17 +117,16 @@ class Checker:
             except Capturing:
                 raise
             except Exception as error:
-                self._blame(error)
+                self.blame(error)
         if device >= 0 and is_capturing(device):
             raise Capturing
         return self.diagnose(origin, site, bounds, args, report)
 
     def record(self, origin: Origin, site: CallSite, bounds: Bounds, device: int) -> bool:
         """Launch, and leave any finding to the inbox. Returns False if the kernel cannot do it."""
-        if not (launcher := self._launchers.get(device) or self._load(device)):
+        if not (launcher := self.launcher(device)):
             return False
-        if launcher not in self.inbox.watched:
-            self.inbox.watch(launcher)
+        self.inbox.watch(launcher)
         shapes = origin.shapes(bounds)
         try:
             if regions := regions_of(bounds, device, shapes):
@@ -135,45 +134,7 @@ class Checker:
                 site.latest_launch = slot.launch
                 launcher.idle.append(slot)
         except Exception as error:
-            self._blame(error)
-            return False
-        return regions is not None
-
-    def room_for_copies(self, bounds: Bounds, args: Sequence[Any], device: int) -> list[Tensor]:
-        """Empty where a copy could not stand in for the original."""
-        copies = []
-        for bound in bounds if device >= 0 and bounds[0].high >= 0 else ():
-            tensor = bound.array
-            if type(tensor) is not Tensor or type(args[0]) not in _PLAIN:
-                return []
-            dtype = tensor.dtype
-            if dtype is not torch.int64 and dtype is not torch.int32:
-                # Label smoothing takes a uint8 target of 156 for the ignored -100, and must go on doing so.
-                if bound.ignored is not None and len(args) > 5 and bound.ignored != bound.ignored % 256 <= bound.high:
-                    return []
-                dtype, self.inbox.has_mended = torch.int32 if bound.ignored is None else torch.int64, True
-            try:
-                copies.append(torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format))
-            except torch.cuda.OutOfMemoryError:
-                return []
-        return copies
-
-    def mend(self, origin: Origin, bounds: Bounds, copies: list[Tensor], device: int, call: Deferred | None) -> bool:
-        """Launch, and fill the copies. A finding is left to the backlog, or with no call is dropped."""
-        if not (launcher := self._launchers.get(device) or self._load(device)):
-            return False
-        shapes = origin.shapes(bounds) if call else None
-        try:
-            if regions := regions_of(bounds, device, shapes, copies):
-                stream = self._stream(device)
-                if call:
-                    self.inbox.backlog.add(launcher, stream, launcher.launch(stream, regions), call)
-                else:
-                    launcher.idle.append(launcher.launch(stream, regions, ring=launcher.bin(stream)))
-        except Capturing:
-            raise
-        except Exception as error:
-            self._blame(error)
+            self.blame(error)
             return False
         return regions is not None
 

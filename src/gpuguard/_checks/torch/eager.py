@@ -25,19 +25,23 @@ from ..._torch_compat import (
     keyset_identity,
     redispatcher,
 )
+from ..bound import Bounds, Shapes
 from ..inbox import CallSite
-from .callsite import Caller
+from ..kernel.launcher import Launcher
+from .checker import regions_of
 from .hooks import Hook, Taken, Threads, ThreadState
 from .modes import Mode, Watched
 from .operators import Operator
+from .plans import Plan, Planner
 from .rules import Rule
 
-_NO_VALUES, _CPU, _CUDA, _OTHER = range(4)
+_NO_VALUES, _CPU, _CUDA, _SPARSE_CUDA, _OTHER = _ALL_ROUTES = range(5)
 # By the kernel that would run next. Meta, lazy and XLA tensors have no values to read yet, and
 # nested ones come back as dense calls.
 _ROUTES = {
     **dict.fromkeys(("CPU", "SparseCPU"), _CPU),
-    **dict.fromkeys(("CUDA", "SparseCUDA"), _CUDA),
+    "CUDA": _CUDA,
+    "SparseCUDA": _SPARSE_CUDA,
     **dict.fromkeys(("MPS", "XPU", "MTIA", "PrivateUse1"), _OTHER),
 }
 
@@ -49,12 +53,22 @@ def is_inherited(error: Exception) -> bool:
     return bool((found := explain(error)) and found.fatal)
 
 
-class Check(Caller):
+class Check(Planner):
     """One rule on one operator, for one guard."""
 
     def __init__(self, op: Operator, rule: Rule, mode: Mode, guard: Guard) -> None:
-        super().__init__(op.name, rule.group, rule.asserts, rule.reshaped, op.overload)
-        self.rule, self.mode, self.guard = rule, mode, guard
+        super().__init__(op, rule, mode.checker)
+        self.mode, self.guard = mode, guard
+
+    def new_plan(
+        self, launcher: Launcher, site: CallSite, bounds: Bounds, shapes: Shapes | None, args: Sequence[Any]
+    ) -> Plan | None:
+        regions = self.mode.is_settled(site) and regions_of(bounds, launcher.device, shapes)
+        if not regions or len(regions) != len(bounds):
+            return None
+        if not (waits := self.mode.waits(self)):
+            self.mode.inbox.watch(launcher)
+        return Plan(self.rule, launcher, site, regions, waits)
 
     def harmless(self, fault: Exception) -> None:
         if not is_inherited(fault):
@@ -89,7 +103,7 @@ def _before(
     if not (bounds := rule.read(args, kwargs)):
         return None, None
     site = check.locate(check.mode.inbox, frame, bounds)
-    error = check.mode.check(check, site, bounds, args, args[0].get_device() if route is _CUDA else -1)
+    error = check.mode.check(check, site, bounds, args, -1 if route is _OTHER else args[0].get_device())
     if rule.followed_by and error is None:
         thread.covered = rule.followed_by(args, frame)
     return site, error
@@ -110,12 +124,12 @@ class EagerHook(Hook):
         # A check that was asked for comes first. Watching is for the GPU alone.
         asked = [check for check in checks if not isinstance(check.mode, Watched)]
         self.checks = [*asked, *(check for check in checks if check not in asked)]
-        self._by_route[:] = (), asked, self.checks, asked
+        self._by_route[:] = (), asked, self.checks, self.checks, asked
 
     def kernel(self, op: Operator, key: Any, threads: Threads) -> Callable[..., Any]:
         if has_kernel(op.qualified, key):
             raise Taken
-        self._by_route: list[Sequence[Check]] = [()] * 4
+        self._by_route: list[Sequence[Check]] = [() for _ in _ALL_ROUTES]
         # All that an unchecked call needs is in the closure: a __del__ may get here when modules are already empty.
         by_route, known, routes = self._by_route, _ROUTES, dict[object, tuple[Any, int]]()
         redispatch, identity, lower = (
@@ -123,7 +137,7 @@ class EagerHook(Hook):
             keyset_identity(),
             keys_after(DispatchKey.BackendSelect),
         )
-        current_backward, current_frame, is_finalizing = backward_id, sys._getframe, sys.is_finalizing
+        current_backward, outer_frame, is_finalizing = backward_id, sys._getframe, sys.is_finalizing
 
         def guarded_operator(keys: Any, *args: Any, **kwargs: Any) -> Any:
             try:
@@ -131,20 +145,29 @@ class EagerHook(Hook):
             except KeyError:
                 below = keys & lower
                 _, route = routes[identity(keys)] = below, known.get(below.highestPriorityTypeId().name, 0)
-            checks, thread, site, error = by_route[route], threads.state, None, None
+            thread, site, error = threads.state, None, None
             was_inside = thread.inside
             try:
                 # Backward only repeats what forward has checked.
-                if was_inside or not checks or current_backward() != -1 or is_finalizing():
+                if was_inside or not (checks := by_route[route]) or current_backward() != -1:
                     return redispatch(below, *args, **kwargs)
                 thread.inside = True
                 try:
+                    frame = outer_frame(1)
+                except ValueError:  # one of torch's own threads
+                    frame = None
+                try:
                     for check in checks:
-                        site, error = _before(check, route, thread, current_frame().f_back, args, kwargs)
+                        plain = route is _CUDA and not thread.covered and not has_torch_function(args)
+                        if plain and (plan := check.plan_for(frame, args)) and plan.passes(args):
+                            site, thread.covered = plan.site, plan.followed_by and plan.followed_by(args, frame)
+                        elif not is_finalizing():
+                            site, error = _before(check, route, thread, frame, args, kwargs)
                         if site:
                             break
                 except Exception as fault:
-                    check.harmless(fault)
+                    if not is_finalizing():
+                        check.harmless(fault)
                 if error is not None:
                     raise error
                 try:

@@ -4,6 +4,7 @@ import ctypes
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,9 +15,10 @@ from . import callsite
 from .operators import Operator
 
 
+@dataclass(slots=True)
 class ThreadState:
     #: A guarded call is running, and the calls that it makes are covered.
-    inside = False
+    inside: bool = False
     #: The operator that comes next with values that are known to be good, and the id of the frame that calls it.
     covered: tuple[str, int] | None = None
 

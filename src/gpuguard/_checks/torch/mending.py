@@ -10,22 +10,27 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch import is_grad_enabled
 from torch.overrides import has_torch_function
 
+from ..._cuda.driver import DriverError
 from ..._errors import OutOfRangeError
 from ..._guard import Guard, GuardStatus
 from ..._settings import Settings
-from ..._torch_compat import DispatchKey, in_backward, keys_after, keyset_identity
-from ..inbox import Inbox
+from ..._torch_compat import DispatchKey, backward_id, keys_after, keyset_identity
+from ..bound import Bounds, Shapes
+from ..inbox import CallSite, Inbox
 from ..kernel import Kernel
-from ..kernel.launcher import Capturing
+from ..kernel.launcher import Capturing, Launcher
 from . import operators, training
 from .barrier import Barrier
+from .deferred import deferring_plan
 from .eager import Check, is_inherited
 from .guards import CheckingGuard
 from .hooks import Hook, Hooks, Spot, Threads
 from .modes import Arguments, Mode
 from .operators import Operator
+from .plans import Plan
 from .rules import Rule
 
 
@@ -37,20 +42,35 @@ class _Mend(Check):
         super().__init__(op, rule, mode, guard)
         self._barrier = barrier
 
-    def run(self, frame: FrameType | None, args: Arguments) -> Arguments | OutOfRangeError | None:
+    def new_plan(
+        self, launcher: Launcher, site: CallSite, bounds: Bounds, shapes: Shapes | None, args: Arguments
+    ) -> Plan | None:
+        return deferring_plan(self.rule, self.mode, launcher, site, bounds, shapes, args)
+
+    def run(self, frame: FrameType | None, args: Arguments, on_gpu: bool) -> Arguments | OutOfRangeError | None:
         """The arguments to use, or the error to raise. None leaves the call to the check below autograd."""
-        recomputing = in_backward()
-        if not (training.is_recomputing() if recomputing else not self.retired and training.backward_will_come()):
+        if again := backward_id() != -1:
+            if not training.is_recomputing():
+                return None
+        elif self.retired or not (is_grad_enabled() or training.backward_will_come()):
             return None
-        if has_torch_function(args) or not (bounds := self.rule.read(args, {})):
+        if has_torch_function(args):
             return None
-        mode, device = self.mode, args[0].get_device()
+        mode = self.mode
         try:
-            if recomputing:
-                return mode.mend_again(self, bounds, args, device)
             if mode.inbox.backlog.is_full:
                 self._barrier.settle(everyone=False)
-            return mode.mend(self, self.locate(mode.inbox, frame, bounds), frame, bounds, args, device)
+            if on_gpu and mode.defers and (plan := self.plan_for(frame, args)):
+                try:
+                    if mended := plan.mended(frame, args, again):
+                        return mended  # type: ignore[no-any-return]
+                except DriverError as error:
+                    self.checker.blame(error)
+            if not (bounds := self.rule.read(args, {})):
+                return None
+            if again:
+                return mode.mend_again(bounds, args)
+            return mode.mend(self, self.locate(mode.inbox, frame, bounds), bounds, args, args[0].get_device())
         except Capturing:
             return None
         except OutOfRangeError as earlier:
@@ -62,7 +82,7 @@ class _MendingHook(Hook):
         call, identity = torch.library.get_kernel(op.overload, key).call_boxed, keyset_identity()
         below = keys_after(DispatchKey.AutogradOther).remove(DispatchKey.ADInplaceOrView)
         ours, routes = DispatchKey.BackendSelect, dict[object, tuple[Any, bool]]()
-        current_frame, is_finalizing = sys._getframe, sys.is_finalizing
+        outer_frame, is_finalizing, on_gpu = sys._getframe, sys.is_finalizing, key == DispatchKey.AutogradCUDA
 
         def mending_operator(keys: Any, *args: Any) -> Any:
             try:
@@ -79,7 +99,11 @@ class _MendingHook(Hook):
                 for check in self.checks if plain and not is_finalizing() else ():
                     thread.inside = True
                     try:
-                        mended = check.run(current_frame().f_back, args)
+                        frame = outer_frame(1)
+                    except ValueError:  # one of torch's own threads
+                        frame = None
+                    try:
+                        mended = check.run(frame, args, on_gpu)
                     except Exception as fault:
                         check.harmless(fault)
                 if mended is None:

@@ -1,7 +1,6 @@
 """The modes: what waits, what is recorded, what is mended, and what becomes of a finding."""
 
 from collections.abc import Sequence
-from types import FrameType
 from typing import Any
 
 import torch
@@ -16,7 +15,6 @@ from ..inbox import CallSite
 from ..kernel.launcher import Capturing
 from . import callsite, reference, training
 from .checker import Checker, Origin
-from .deferred import DeferredCall
 
 #: How many of a watched site's calls wait. A mistake in the code or the set-up shows within these.
 WAITS = 100
@@ -26,24 +24,33 @@ Arguments = Sequence[Any]
 Verdict = OutOfRangeError | None
 
 
-def _with(args: Arguments, bounds: Bounds, copies: Sequence[torch.Tensor]) -> Arguments:
-    mended = list(args)
-    for bound, copy in zip(bounds, copies, strict=True):
-        mended[bound.argument] = copy  # type: ignore[index]
-    return mended
+def _with_target(args: Arguments, target: torch.Tensor) -> Arguments:
+    return args[0], target, *args[2:]
 
 
 class Mode:
     """Strict mode, from which the others differ."""
 
-    lets_watch_wait = True
+    lets_watch_wait, defers = True, False
 
     def __init__(self, settings: Settings, checker: Checker) -> None:
         self.checker, self.inbox, self.tolerate = checker, checker.inbox, settings.tolerate
 
     # Below autograd, where every guarded operator passes.
 
+    def waits(self, origin: Origin) -> bool:
+        return True
+
+    def is_settled(self, site: CallSite) -> bool:
+        """Whether the site's later calls will be treated as this one is."""
+        return True
+
     def check(self, origin: Origin, site: CallSite, bounds: Bounds, args: Arguments, device: int) -> Verdict:
+        if not self.waits(origin) and self.checker.record(origin, site, bounds, device):
+            return None
+        return self.check_now(origin, site, bounds, args, device)
+
+    def check_now(self, origin: Origin, site: CallSite, bounds: Bounds, args: Arguments, device: int) -> Verdict:
         try:
             finding = self.checker.wait(origin, site, bounds, args, device)
         except Capturing:
@@ -77,20 +84,20 @@ class Mode:
         return bool(self.tolerate) and group == "losses"
 
     def mend(
-        self, origin: Origin, site: CallSite, frame: FrameType | None, bounds: Bounds, args: Arguments, device: int
+        self, origin: Origin, site: CallSite, bounds: Bounds, args: Arguments, device: int
     ) -> Arguments | OutOfRangeError:
-        """The arguments to run the operator on."""
+        """Wait, and give the arguments to run the operator on."""
         if not (finding := self.checker.wait(origin, site, bounds, args, device)):
             return args
         outcome = message.CUDA_SURVIVED if device >= 0 else None
         # On the CPU, torch's own error is an IndexError.
         error = self.settle(finding, finding.good is not None, outcome, index_error=device < 0)
-        return error or _with(args, bounds, [reference.mended(bounds[0])])
+        return error or _with_target(args, reference.mended(bounds[0]))
 
-    def mend_again(self, origin: Origin, bounds: Bounds, args: Arguments, device: int) -> Arguments:
+    def mend_again(self, bounds: Bounds, args: Arguments) -> Arguments:
         """For a checkpoint, whose first run has been counted."""
         if self.inbox.has_mended and bounds[0].role is roles.TARGET and not reference.is_clean(bounds[0]):
-            return _with(args, bounds, [reference.mended(bounds[0])])
+            return _with_target(args, reference.mended(bounds[0]))
         return args
 
     def settle(self, finding: Finding, any_left: bool, outcome: str | None, *, index_error: bool = False) -> Verdict:
@@ -116,40 +123,26 @@ class Mode:
 class Record(Mode):
     lets_watch_wait = False
 
-    def check(self, origin: Origin, site: CallSite, bounds: Bounds, args: Arguments, device: int) -> Verdict:
-        # With no assert to follow, the operator would go out of bounds in silence.
-        if origin.asserts and self.checker.record(origin, site, bounds, device):
-            return None
-        return super().check(origin, site, bounds, args, device)
+    def waits(self, origin: Origin) -> bool:
+        """With no assert to follow, the operator would go out of bounds in silence."""
+        return not origin.asserts
 
 
 class Deferred(Record):
+    defers = True
     _MENDED = ("losses", "embeddings")
 
-    def check(self, origin: Origin, site: CallSite, bounds: Bounds, args: Arguments, device: int) -> Verdict:
-        """A target or an id that gets this far could not be made safe, so it waits."""
-        return (Mode if origin.group in self._MENDED else Record).check(self, origin, site, bounds, args, device)
+    def waits(self, origin: Origin) -> bool:
+        """A target or an id that gets below autograd could not be made safe."""
+        return origin.group in self._MENDED or not origin.asserts
 
     def check_compiled(self, origin: Origin, site: CallSite, bounds: Bounds, device: int) -> Verdict:
-        return Record.check(self, origin, site, bounds, (), device)
+        if origin.asserts and self.checker.record(origin, site, bounds, device):
+            return None
+        return self.check_now(origin, site, bounds, (), device)
 
     def mends(self, group: str, on_gpu: bool) -> bool:
         return (on_gpu and group in self._MENDED) or super().mends(group, on_gpu)
-
-    def mend(
-        self, origin: Origin, site: CallSite, frame: FrameType | None, bounds: Bounds, args: Arguments, device: int
-    ) -> Arguments | OutOfRangeError:
-        if copies := self.checker.room_for_copies(bounds, args, device):
-            call = DeferredCall(self, site, frame, bounds, copies, args[0])
-            if self.checker.mend(origin, bounds, copies, device, call):
-                return _with(args, bounds, copies)
-        return super().mend(origin, site, frame, bounds, args, device)
-
-    def mend_again(self, origin: Origin, bounds: Bounds, args: Arguments, device: int) -> Arguments:
-        copies = self.checker.room_for_copies(bounds, args, device)
-        if copies and self.checker.mend(origin, bounds, copies, device, None):
-            return _with(args, bounds, copies)
-        return super().mend_again(origin, bounds, args, device)
 
 
 class Watched(Mode):
@@ -162,9 +155,15 @@ class Watched(Mode):
     def may_wait(self) -> bool:
         return self._lets_wait and not callsite.is_one_of_several()  # a new wait could hang a pipeline
 
+    def waits(self, origin: Origin) -> bool:
+        return False
+
+    def is_settled(self, site: CallSite) -> bool:
+        return site.asserts and (site.calls >= WAITS or not self.may_wait())
+
     def check(self, origin: Origin, site: CallSite, bounds: Bounds, args: Arguments, device: int) -> Verdict:
         if site.calls <= WAITS and self.may_wait():
-            return super().check(origin, site, bounds, args, device)
+            return self.check_now(origin, site, bounds, args, device)
         if origin.asserts:
             self.checker.record(origin, site, bounds, device)
         return None

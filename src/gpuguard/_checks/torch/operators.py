@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..._torch_compat import CHUNKED_LOSS_MODULE, DispatchKey, all_operator_names, has_kernel
-from .rules import RULES, Rule, class_targets
+from .rules import RULES, Rule
 
 # index_select, and so embedding, runs this on a GPU. Watching it would put a hook on every call of theirs.
 _INSIDE_INDEXING = "aten::gather.out"
@@ -70,6 +70,6 @@ def watched(groups: tuple[str, ...], checks: tuple[str, ...]) -> dict[Operator, 
 @functools.cache
 def mendable() -> list[Operator]:
     """cross_entropy_loss is composite, but its label smoothing must see the copy too."""
-    whole_loss = named("aten::cross_entropy_loss", Rule("losses", class_targets))
+    whole_loss = named("aten::cross_entropy_loss", RULES["aten::nll_loss_forward"])
     leaves = (op for op in _all_operators() if op.rules[0].mendable and op.qualified == f"aten::{op.name}")
     return [whole_loss, *leaves]

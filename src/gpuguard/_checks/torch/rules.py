@@ -8,7 +8,7 @@ no wait either. Rules also run on symbolic shapes, so they read no values.
 import math
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -40,6 +40,10 @@ class Rule:
     reshaped: bool = False
     #: Whether the operator, and its backward, are safe on a copy with a stand-in for each bad value.
     mendable: bool = False
+    #: The argument that each bound checks. Given only if the bounds follow from nothing but those arrays' layouts,
+    #: the first argument's shape, and the arguments in `numbers`. Then a repeated call can take a shortcut.
+    arrays: tuple[int, ...] = ()
+    numbers: slice = field(default_factory=lambda: slice(0))
     #: Given the arguments and the calling frame, the operator that is sure to get the same values next, and the id of
     #: the frame that will call it.
     followed_by: Callable[[Sequence[Any], FrameType | None], tuple[str, int] | None] | None = None
@@ -87,19 +91,27 @@ def _floats(role: Role, values: Tensor, high: float) -> list[Bound]:
 
 def _smoothing(args: Sequence[Any], frame: FrameType | None) -> tuple[str, int] | None:
     """With class weights, label smoothing gathers each target's weight."""
-    if args[2] is not None and frame and callsite.is_running(frame, "cross_entropy"):
+    if len(args) > 2 and args[2] is not None and frame and callsite.is_running(frame, "cross_entropy"):
         return ("gather", id(frame)) if frame.f_locals["label_smoothing"] else None
     return None
 
 
-@rule("losses", "nll_loss_forward", mendable=True, followed_by=_smoothing)
-@rule("losses", "nll_loss2d_forward", mendable=True, followed_by=_smoothing, reshaped=True)
+@rule("losses", "nll_loss_forward", arrays=(1,), numbers=slice(4, None), mendable=True, followed_by=_smoothing)
+@rule(
+    "losses",
+    "nll_loss2d_forward",
+    arrays=(1,),
+    numbers=slice(4, None),
+    mendable=True,
+    followed_by=_smoothing,
+    reshaped=True,
+)
 def class_targets(
     input: Tensor, target: Tensor, weight: Any = None, reduction: int = 1, ignore: int = -100, *_: Any, **__: Any
 ) -> Bounds:
     dtype, shape = target.dtype, input.shape
     if dtype is torch.int64 or (dtype is torch.uint8 and len(shape) <= 2):
-        return (Bound(roles.TARGET, target, 0, shape[len(shape) > 1] - 1, ignore, 1),)
+        return (Bound(roles.TARGET, target, 0, shape[len(shape) > 1] - 1, ignore),)
     return ()
 
 
@@ -126,7 +138,7 @@ def classes(tensor: Tensor, num_classes: int) -> Bounds:
     return _indices(roles.CLASS, tensor, num_classes)
 
 
-@rule("losses", "binary_cross_entropy")
+@rule("losses", "binary_cross_entropy", arrays=(0, 1))
 def _binary_targets(input: Tensor, target: Tensor, *_: Any, **__: Any) -> Bounds:
     return _floats(roles.PREDICTION, input, 1) + _floats(roles.SOFT_TARGET, target, 1)
 
@@ -162,10 +174,10 @@ rule(
 # Embeddings
 
 
-@rule("embeddings", "embedding", mendable=True)
+@rule("embeddings", "embedding", arrays=(1,), mendable=True)
 def _ids(weight: Tensor, ids: Tensor, *_: Any, **__: Any) -> Bounds:
     rows, width = weight.shape
-    return (Bound(roles.ID, ids, 0, rows - 1, None, 1),) if ids.dtype in _INDEX_TYPES and not _is_zero(width) else ()
+    return (Bound(roles.ID, ids, 0, rows - 1),) if ids.dtype in _INDEX_TYPES and not _is_zero(width) else ()
 
 
 def _lookup(args: Sequence[Any], frame: FrameType | None) -> tuple[str, int] | None:
@@ -186,9 +198,10 @@ def _bag_offsets(weight: Tensor, ids: Tensor, offsets: Tensor, *_: Any, **__: An
     return _bags(weight, ids, offsets)[1:]
 
 
-@rule(
-    "embeddings", "_embedding_bag", "_embedding_bag_forward_only", before_cpu=_bag_offsets, reshaped=True, mendable=True
-)
+_BAGS = "_embedding_bag", "_embedding_bag_forward_only"
+
+
+@rule("embeddings", *_BAGS, arrays=(1, 2), before_cpu=_bag_offsets, reshaped=True, mendable=True)
 def _bags(weight: Tensor, ids: Tensor, offsets: Tensor, *_: Any, **__: Any) -> Bounds:
     """torch widens the narrower of ids and offsets to the other's dtype."""
     wide, other = (ids.dtype, offsets.dtype) if ids.dtype in _INDEX_TYPES else (offsets.dtype, ids.dtype)
@@ -197,13 +210,13 @@ def _bags(weight: Tensor, ids: Tensor, offsets: Tensor, *_: Any, **__: Any) -> B
         return ()
     if _is_zero(count) or _is_zero(offsets.numel()):
         return ()
-    return Bound(roles.ID, ids, 0, rows - 1, None, 1), Bound(roles.OFFSET, offsets, 0, count, None, 2)
+    return Bound(roles.ID, ids, 0, rows - 1), Bound(roles.OFFSET, offsets, 0, count)
 
 
 # Sampling
 
 
-@rule("sampling", "multinomial")
+@rule("sampling", "multinomial", arrays=(0, 0))
 def _weights(input: Tensor, *_: Any, **__: Any) -> Bounds:
     if not input.is_floating_point() or _is_zero(input.numel()) or not input.dim():
         return ()
@@ -216,7 +229,7 @@ def _probabilities(self: Tensor, p: Any = None, **_: Any) -> Bounds:
     return _floats(roles.PROBABILITY, p, 1) if isinstance(p, Tensor) and not _is_zero(self.numel()) else ()
 
 
-@rule("sampling", "poisson")
+@rule("sampling", "poisson", arrays=(0,))
 def _rates(input: Tensor, *_: Any, **__: Any) -> Bounds:
     return _floats(roles.RATE, input, math.inf)
 
@@ -224,8 +237,8 @@ def _rates(input: Tensor, *_: Any, **__: Any) -> Bounds:
 # Indexing
 
 
-@rule("gather", "gather", "scatter", "scatter_add", "scatter_reduce")
-@rule("indexing", "index_select", "index_add", "index_copy", "index_reduce")
+@rule("gather", "gather", "scatter", "scatter_add", "scatter_reduce", arrays=(2,), numbers=slice(1, 2))
+@rule("indexing", "index_select", "index_add", "index_copy", "index_reduce", arrays=(2,), numbers=slice(1, 2))
 def _along(self: Tensor, dim: int, index: Tensor, *_: Any, **__: Any) -> Bounds:
     shape = self.shape
     size = shape[dim] if shape else 1
