@@ -1,6 +1,7 @@
 """What a single check costs: on the real GPU if there is one, else on the simulator with its kernels nulled."""
 
 import argparse
+import compileall
 import contextlib
 import functools
 import gc
@@ -142,6 +143,7 @@ def resident_kilobytes() -> int:
 
 def start_up(rounds: int) -> None:
     timer = "import time; started = time.perf_counter(); {}; print(time.perf_counter() - started)"
+    compileall.compile_dir(Path(gpuguard.__file__).parent, quiet=2)  # as pip does, but not for an editable install
     rows = []
     for code in ("import torch", "import gpuguard; gpuguard.install()"):
         times = [float(subprocess.check_output([sys.executable, "-c", timer.format(code)])) for _ in range(3)]

@@ -3,6 +3,7 @@
 gpuguard's state is process-wide and many tests kill the CUDA context, so no two tests share a process.
 """
 
+import compileall
 import contextlib
 import faulthandler
 import functools
@@ -15,7 +16,7 @@ import sys
 
 import pytest
 import simulator
-from helpers import BUG
+from helpers import BUG, ROOT
 from simulator import build
 from sites import Site
 
@@ -36,6 +37,8 @@ def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith("GPUGUARD_")]:
         del os.environ[name]
     os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]  # ninja, torchrun
+    for folder in ("src", "tests/simulator"):  # once, for all forks and children, even if they may not write bytecode
+        compileall.compile_dir(ROOT / folder, quiet=2)
     if importlib.util.find_spec("torch") is None:
         unavailable.update(gpu="torch is not installed", simulator="torch is not installed")
         return

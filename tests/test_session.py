@@ -165,7 +165,7 @@ def test_install_imports_nothing_heavy_and_waits_for_torch():
         """
         import sys
         import gpuguard.auto
-        assert not {"torch", "cupy", "numpy", "triton"} & sys.modules.keys()
+        assert not {"torch", "cupy", "numpy", "triton", "wrapt", "tqdm"} & sys.modules.keys()
         assert gpuguard.status().guards["checks"].state == "waiting"
         import torch
         assert gpuguard.status().guards["checks"].state == "active"

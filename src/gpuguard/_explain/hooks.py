@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from .._guard import Guard, GuardStatus
-from .._imports import when_imported
+from .._imports import when_imported, wrap
 from .._settings import Settings
 from . import MARK, Session, this_process
 
@@ -113,7 +113,6 @@ class ExplainGuard(Guard):
 
     def _hook_ipython(self, module: ModuleType) -> None:
         """IPython never calls sys.excepthook, and set_custom_exc holds only one handler."""
-        import wrapt
 
         def before_showing(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
             given = args[0] if args else kwargs.get("exc_tuple")
@@ -121,7 +120,7 @@ class ExplainGuard(Guard):
             return wrapped(*args, **kwargs)
 
         try:
-            wrapt.wrap_function_wrapper(module, "InteractiveShell.showtraceback", before_showing)
+            wrap(module, "InteractiveShell.showtraceback", before_showing)
         except AttributeError as error:
             self.fail(error, "It adds no notes in this version of IPython.")
 

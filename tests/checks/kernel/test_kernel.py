@@ -205,8 +205,8 @@ def test_when_the_known_answer_test_fails_torch_takes_over(sabotage, tmp_path):
 
 @pytest.mark.gpu
 def test_a_false_alarm_cannot_stop_a_good_job():
+    session.kernel.load(0)
     gpuguard.install()
-    loss(2)
     describe = checker._describe
     checker._describe = lambda *facts: describe(*facts[:5], 0, *facts[6:])  # the highest valid value
     assert_torch_takes_over("torch finds none")

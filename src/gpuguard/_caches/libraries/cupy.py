@@ -9,10 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import wrapt
-
 from ..._guard import Guard, GuardStatus
-from ..._imports import when_imported
+from ..._imports import when_imported, wrap
 from ..._settings import Settings
 from .. import places, probe
 from ..cache import Cache, Condition
@@ -78,7 +76,7 @@ class Callbacks(Cache):
 
     def move(self, path: str) -> None:
         def redirect(callbacks: ModuleType) -> None:
-            wrapt.wrap_function_wrapper(callbacks, "get_cache_dir", lambda *_: path)
+            wrap(callbacks, "get_cache_dir", lambda *_: path)
 
         self.patch("cupy.fft._callback", redirect)
 
@@ -129,10 +127,10 @@ def _open_or_miss(path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
 
 def _patch_jitify(jitify: Any) -> None:
     # Compiled code looks these up in the module's globals at each use.
-    wrapt.wrap_function_wrapper(jitify, "get_build_version", _clean_version)
+    wrap(jitify, "get_build_version", _clean_version)
     if hasattr(getattr(jitify, "cub", None), "get_build_version"):
-        cub_version = wrapt.FunctionWrapper(jitify.cub.get_build_version, _clean_version)
-        jitify.cub = _Standin(jitify.cub, get_build_version=cub_version)
+        jitify.cub = _Standin(jitify.cub, get_build_version=jitify.cub.get_build_version)
+        wrap(jitify.cub, "get_build_version", _clean_version)
     jitify.os = _Standin(jitify.os, replace=_publish)
 
 
@@ -143,7 +141,7 @@ def _patch_compiler(compiler: Any) -> None:
 
 
 def _patch_backend(backend: Any) -> None:
-    wrapt.wrap_function_wrapper(backend, "DiskKernelCacheBackend.load", _miss_if_busy)
+    wrap(backend, "DiskKernelCacheBackend.load", _miss_if_busy)
     backend.os = _Standin(backend.os, replace=_publish)
 
 

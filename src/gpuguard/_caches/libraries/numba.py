@@ -10,8 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import wrapt
-
+from ..._imports import wrap
 from .. import places, probe
 from ..cache import Cache
 from ..damage import KERNEL, Rule
@@ -57,5 +56,5 @@ class Numba(Cache):
                 writable.add(folder)
             return wrapped(*args, **kwargs)
 
-        wrapt.wrap_function_wrapper(caching, "AppDirs", lambda *_: SimpleNamespace(user_cache_dir=self._last_resort))
-        wrapt.wrap_function_wrapper(caching, "_CacheLocator.ensure_cache_path", ensure_cache_path)
+        wrap(caching, "AppDirs", lambda *_: SimpleNamespace(user_cache_dir=self._last_resort))
+        wrap(caching, "_CacheLocator.ensure_cache_path", ensure_cache_path)

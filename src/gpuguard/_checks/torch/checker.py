@@ -80,7 +80,7 @@ class Checker:
         self.launchers = kernel.launchers if kernel else {}
 
     @functools.cached_property
-    def _stream(self) -> Callable[[int], int]:
+    def stream(self) -> Callable[[int], int]:
         """Only a CUDA build of torch has it."""
         return _torch_compat.raw_stream  # type: ignore[no-any-return]
 
@@ -92,6 +92,7 @@ class Checker:
         try:
             if torch.version.hip:
                 raise ImportError("it is CUDA code, and this is a ROCm build of torch")
+            self.stream(device)
             return self.kernel.load(device)
         except Exception as error:
             self.blame(error)
@@ -112,7 +113,7 @@ class Checker:
         if launcher := self.launcher(device):
             try:
                 regions = regions_of(bounds, device)
-                if regions is not None and not (regions and (report := launcher.check(self._stream(device), regions))):
+                if regions is not None and not (regions and (report := launcher.check(self.stream(device), regions))):
                     return None
             except Capturing:
                 raise
@@ -130,7 +131,7 @@ class Checker:
         shapes = origin.shapes(bounds)
         try:
             if regions := regions_of(bounds, device, shapes):
-                slot = launcher.launch(self._stream(device), regions, ring=launcher.ring, site=site.number)
+                slot = launcher.launch(self.stream(device), regions, ring=launcher.ring, site=site.number)
                 site.latest_launch = slot.launch
                 launcher.idle.append(slot)
         except Exception as error:

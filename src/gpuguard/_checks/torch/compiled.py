@@ -17,11 +17,11 @@ from types import FrameType
 from typing import Any
 
 import torch
-import wrapt
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
 from ..._guard import GuardStatus
+from ..._imports import wrap
 from ..._settings import Settings
 from ..._torch_compat import (
     HigherOrderOperator,
@@ -171,8 +171,8 @@ class CompiledGuard(CheckingGuard):
         }
         if self._library is None:  # once and for good: graphs that call the operator may outlive the setting
             self._compiling = _Compiling()
-            wrapt.wrap_function_wrapper(proxy_tensor_module, "maybe_handle_decomp", self._decompose)
-            wrapt.wrap_function_wrapper(compile_fx_module, "compile_fx", self._compile)
+            wrap(proxy_tensor_module, "maybe_handle_decomp", self._decompose)
+            wrap(compile_fx_module, "compile_fx", self._compile)
             self._library = library = torch.library.Library("gpuguard", "DEF")
             library.define("check(Tensor[] tensors, SymInt[] integers, str origin) -> Tensor")
             library.impl("check", functools.partial(_run_check, self), "CompositeExplicitAutograd")
