@@ -53,8 +53,9 @@ def _rows(dataset: Any) -> Row:
     if _is_list(dataset):
         return getattr(dataset, "iloc", dataset).__getitem__  # type: ignore[no-any-return]
 
-    size = len(dataset)
-    columns = {name: each for name, each in getattr(dataset, "__dict__", {}).items() if _has_rows(each, size)}
+    owners = *reversed(type(dataset).__mro__), dataset
+    attributes = {name: each for owner in owners for name, each in getattr(owner, "__dict__", {}).items()}
+    columns = {name: each for name, each in attributes.items() if _has_rows(each, len(dataset))}
     if any(_reorders(name, each) for name, each in columns.items()):  # then a sample's index may not be its file's
         columns = {}
     rows = {name: _rows(each) for name, each in columns.items()}
