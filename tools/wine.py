@@ -14,7 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PYTHON = "3.11"
 WHEELS = """cupy-cuda12x==13.0.0 numpy==1.26.4 nvidia-cuda-nvrtc-cu12==12.3.107 nvidia-cuda-runtime-cu12==12.3.101
-    pytest colorama hypothesis platformdirs typing-extensions wrapt""".split()
+    pytest colorama hypothesis platformdirs tqdm typing-extensions wrapt""".split()
 
 
 def windows_path(path: Path) -> str:
