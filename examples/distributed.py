@@ -1,12 +1,13 @@
-"""A job with several ranks, in record mode.
+"""A job with several ranks, in deferred mode.
 
-    torchrun --standalone --nproc-per-node 2 examples/distributed.py [--fsdp] [--bad-rank 1]
+    torchrun --standalone --nproc-per-node 2 examples/distributed.py [--fsdp] [--bad-rank 1] [--tolerate 3]
 
 It uses NCCL if there is a GPU for each rank, and else gloo on the CPU.
 """
 
 import argparse
 import os
+import sys
 
 import torch
 import torch.distributed as dist
@@ -17,9 +18,11 @@ import gpuguard
 parser = argparse.ArgumentParser()
 parser.add_argument("--fsdp", action="store_true", help="shard the model with FSDP2 (torch 2.6 or later)")
 parser.add_argument("--bad-rank", type=int, help="give this rank a bad label")
+parser.add_argument("--tolerate", type=int, default=0, help="how many bad batches each rank may ignore")
+parser.add_argument("--label", type=int, default=10, help="the bad label")
 options = parser.parse_args()
 
-gpuguard.install(mode="record")
+gpuguard.install(mode="deferred", tolerate=options.tolerate)
 
 on_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
 device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpus else "cpu")
@@ -42,14 +45,17 @@ for step in range(10):
     ids = torch.randint(50, (32,))
     labels = ids % 10
     if step == 5 and dist.get_rank() == options.bad_rank:
-        labels[7] = 10
+        labels[7] = options.label
     # Do not catch the error: the other ranks would wait for this one. torchrun ends them when it exits.
     loss = F.cross_entropy(model(ids.to(device)), labels.to(device))
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
     if dist.get_rank() == 0:
-        print(f"step {step}: loss {loss.item()}")
+        sys.stdout.write(f"step {step}: loss {loss.item()}\n")  # in one piece, so that the ranks' lines do not mix
 
+weights = [weight.full_tensor() if options.fsdp else weight for weight in model.parameters()]
+total = sum(weight.sum().item() for weight in weights)
+sys.stdout.write(f"rank {dist.get_rank()} ends with weights that sum to {total}\n")
 dist.barrier()
 dist.destroy_process_group()

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, flat, needs, run
+from helpers import ROOT, flat, free_port, needs, run
 
 EXAMPLES = ROOT / "examples"
 
@@ -40,8 +40,7 @@ def test_hugging_face(device):
 
 
 def torchrun(*arguments, env=None, status=0):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else None, **(env or {})}
     return run(
@@ -57,10 +56,13 @@ class TestSeveralRanks:
         if wrapper and torch.__version__ < "2.6":
             pytest.skip("needs torch 2.6")
 
-    def test_a_good_run_is_bit_identical(self, wrapper):
-        stock = torchrun(*wrapper, env={"GPUGUARD_DISABLE": 1}).stdout
-        assert stock.count("loss") == 10
-        assert torchrun(*wrapper, env={"GPUGUARD_CHECKS": "all"}).stdout == stock
+    def test_a_tolerated_label_on_one_rank_gives_every_rank_stock_torchs_weights_with_it_ignored(self, wrapper):
+        stock = torchrun(*wrapper, "--bad-rank=1", "--label=-100", env={"GPUGUARD_DISABLE": 1}).stdout
+        ours = torchrun(*wrapper, "--bad-rank=1", "--tolerate=1", env={"GPUGUARD_CHECKS": "all"})
+        assert sorted(ours.stdout.splitlines()) == sorted(stock.splitlines())
+        first, second = re.findall("sum to (.*)", ours.stdout)
+        assert (first, stock.count("loss")) == (second, 10)
+        assert ours.stderr.count("tolerated bad targets (1 of 1)") == 1
 
     def test_one_bad_rank_is_named_and_ends_the_job(self, wrapper):
         stderr = torchrun(*wrapper, "--bad-rank=1", status=1).stderr

@@ -2,6 +2,7 @@ import contextlib
 import importlib.util
 import os
 import re
+import socket
 import subprocess
 import sys
 import textwrap
@@ -41,6 +42,11 @@ def python(*parts, **options):
 
 def cli(*arguments, **options):
     return run(sys.executable, "-m", "gpuguard", *arguments, **options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 def flat(text):
