@@ -1,10 +1,13 @@
 """The manual's code runs, and its tables match the source."""
 
+import os
 import re
+import runpy
+import shlex
 import sys
 
 import pytest
-from helpers import ROOT, needs, run, script
+from helpers import QUICK, ROOT, free_port, needs, run, script
 
 import gpuguard
 from gpuguard._caches.guard import CachesGuard
@@ -12,6 +15,8 @@ from gpuguard._settings import FIELDS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXT = {page.name: page.read_text(encoding="utf-8") for page in PAGES}
+OWN_TESTS = ("README.md", "recipes.md")
+RECIPES = {section.partition("\n")[0]: section for section in TEXT["recipes.md"].split("\n## ")[1:]}
 
 
 def blocks(page, language):
@@ -20,17 +25,54 @@ def blocks(page, language):
 
 @pytest.mark.gpu
 def test_the_readmes_error_before_and_after(tmp_path):
-    program, (before, after) = blocks("README.md", "python")[0], blocks("README.md", "text")
-    assert run(sys.executable, script(tmp_path, program), status=1).stderr.endswith(after)
-    assert before in run(sys.executable, script(tmp_path, program.partition("\n")[2]), status=1).stderr
+    (program,), (report,) = blocks("README.md", "python"), blocks("README.md", "text")
+    assert run(sys.executable, script(tmp_path, program), status=1).stderr.endswith(report)
+    stock = run(sys.executable, script(tmp_path, program.partition("\n")[2]), status=1).stderr
+    assert re.search(r"you get `(.*?)`", TEXT["README.md"])[1] in stock
 
 
 @needs("torch")
-@pytest.mark.parametrize("page", [page for page in TEXT if blocks(page, "python")])
+@pytest.mark.parametrize("page", [page for page in TEXT if blocks(page, "python") and page not in OWN_TESTS])
 def test_the_other_code_runs(page, tmp_path):
-    for code in blocks(page, "python")[page == "README.md" :]:
+    for code in blocks(page, "python"):
         runner = ["-m", "pytest"] if "def test_" in code else []
         run(sys.executable, *runner, script(tmp_path, code, name="test_page.py"), cwd=tmp_path)
+
+
+@needs("transformers", "lightning")
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::UserWarning", "default::gpuguard.GuardWarning")
+@pytest.mark.parametrize("title", [title for title, text in RECIPES.items() if "```python" in text])
+def test_a_recipe_prints_what_the_page_says(title, tmp_path, capsys):
+    code, printed = re.findall(r"^```\w+\n(.*?)^```", RECIPES[title], re.MULTILINE | re.DOTALL)
+    # With two simulated GPUs Trainer would need NCCL, and with one Inductor would need a real driver.
+    os.environ["SIMULATOR_DEVICES"] = "0" if "torch.compile" in code else "1"
+    exec(QUICK)
+    os.chdir(tmp_path)
+    runpy.run_path(str(script(tmp_path, code)), run_name="__main__")
+    assert capsys.readouterr().out.endswith(printed)
+
+
+@needs("torch")
+@pytest.mark.skipif(sys.platform != "linux", reason="torchrun's store needs libuv")
+def test_the_recipe_for_torchrun_and_slurm(tmp_path):
+    launch, ask = (shlex.split(command) for command in blocks("recipes.md", "sh"))
+    program = """
+        import os, torch
+        for label in [7, 1] if os.environ["RANK"] == "0" else [1]:
+            torch.nn.functional.cross_entropy(torch.zeros(2, 3, requires_grad=True), torch.tensor([0, label]))
+        if os.environ["RANK"] == "0":
+            torch.nn.functional.embedding(torch.tensor([99]), torch.zeros(2, 3))
+    """
+    script(tmp_path, program)
+    env = {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": free_port(), "PET_RDZV_BACKEND": "static"}
+    launch[launch.index("torchrun") : launch.index("torchrun") + 1] = [sys.executable, "-m", "torch.distributed.run"]
+    log = run(*launch, cwd=tmp_path, env=env, status=1).stderr
+    assert "tolerated bad targets (1 of 10)" in log
+    (tmp_path / ask[-1]).write_text(log, encoding="utf-8")
+    answer = run(*ask, cwd=tmp_path).stdout
+    assert "embedding got id 99" in answer
+    assert "tolerated" not in answer.partition("embedding got")[0]
 
 
 def test_ci_runs_the_readmes_test_command():
@@ -46,5 +88,7 @@ def test_links_lead_somewhere():
 
 def test_every_name_setting_and_cache_is_documented():
     assert [name for name in (*gpuguard.__all__, *FIELDS) if name not in TEXT["interface.md"]] == []
+    status = TEXT["interface.md"].partition("## `status()`")[2]
+    assert [name for name in gpuguard.status().guards if f"`{name}`" not in status] == []
     caches = CachesGuard().caches
     assert [c for c in caches if c.variable and f"`{c.name}` | `{c.variable}`" not in TEXT["caches.md"]] == []

@@ -66,7 +66,14 @@ Explanation.__module__ = "gpuguard"
 
 
 def explain(error_or_text: BaseException | str | bytes) -> Explanation | None:
-    """Explain a CUDA error, or the failure that ended the job in a log's text. None if it knows none there."""
+    """Explain a CUDA error, or the failure that ended a job. Returns None if it knows no failure there.
+
+        if (found := gpuguard.explain(error)) and found.fatal:
+            sys.exit(str(found))
+
+    Args:
+        error_or_text: An exception, or a log as text or bytes.
+    """
     from . import errors, words
 
     if isinstance(error_or_text, BaseException):
