@@ -144,9 +144,9 @@ def resident_kilobytes() -> int:
 def start_up(rounds: int) -> None:
     timer = "import time; started = time.perf_counter(); {}; print(time.perf_counter() - started)"
     compileall.compile_dir(Path(gpuguard.__file__).parent, quiet=2)  # as pip does, but not for an editable install
-    rows = []
+    rows, runs = [], min(rounds, 5)
     for code in ("import torch", "import gpuguard; gpuguard.install()"):
-        times = [float(subprocess.check_output([sys.executable, "-c", timer.format(code)])) for _ in range(3)]
+        times = [float(subprocess.check_output([sys.executable, "-c", timer.format(code)])) for _ in range(runs)]
         rows.append([f"`{code}`", f"{1000 * statistics.median(times):,.0f}"])
     print_table("Start-up (CPU)", ["", "milliseconds"], rows)
 

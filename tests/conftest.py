@@ -7,12 +7,14 @@ import compileall
 import contextlib
 import faulthandler
 import functools
+import gc
 import importlib
 import importlib.util
 import os
 import pickle
 import re
 import sys
+from unittest import mock
 
 import pytest
 import simulator
@@ -25,6 +27,8 @@ from gpuguard._checks.kernel.launcher import PTX
 from gpuguard._cli import machine
 
 TIMEOUT_SECONDS = 600
+# Once, for all forks. Any optimizer or checkpoint imports Dynamo.
+PRELOADED = ["gpuguard._checks.torch.mending", "torch._dynamo"]
 simulated = {}  # the variables that put a child process on the simulator
 unavailable = {}  # why the tests with this marker cannot run
 
@@ -51,7 +55,9 @@ def pytest_configure(config):
             simulator._native.kernel_id(PTX.read_bytes(), b"gpuguard_check")  # translated once, for all forks
         except build.Unavailable as reason:
             unavailable.update(gpu=f"there is no GPU, and {reason}", simulator=str(reason))
-    importlib.import_module("gpuguard._checks.torch.mending")  # and so torch: once, for all forks
+    with mock.patch.dict(os.environ):  # Dynamo sets Inductor's cache variable
+        for name in PRELOADED:
+            importlib.import_module(name)
     if importlib.util.find_spec("hypothesis"):
         from hypothesis import HealthCheck, settings
 
@@ -108,6 +114,7 @@ def run_here(item, function, arguments):
 
 def run_forked(item, function, /, **arguments):
     reader, writer = os.pipe()
+    gc.freeze()  # or the child's first collection would copy every page
     if (child := os.fork()) == 0:
         try:
             outcome = run_here(item, function, arguments)

@@ -161,7 +161,7 @@ def test_no_folder_is_made_for_a_library_that_is_not_installed(homeless):
 
 def test_a_fault_in_one_cache_spares_the_others(homeless):
     fault = "from gpuguard._caches.libraries import cuda_driver; cuda_driver.CudaDriver.defaults = None"
-    assert homeless.install(before=fault)["cupy"][0] == "redirected"
+    assert homeless.install(before=fault, faults=True)["cupy"][0] == "redirected"
     assert homeless.stderr.count("gpuguard's caches guard failed (TypeError") == 1
 
 

@@ -118,3 +118,16 @@ def test_a_good_numpy_array_does_not_import_torch():
 def test_a_wrong_argument_gets_a_clear_error(arguments, kind, words):
     with pytest.raises(kind, match=words):
         check_targets(*arguments)
+
+
+def test_a_bad_numpy_array_is_called_by_its_name_and_imports_no_torch():
+    program = """
+        import gpuguard, numpy, pathlib, sys
+        try:
+            gpuguard.check_targets(numpy.array([[0, 7]]), 3, name=pathlib.PurePosixPath("masks/{0}.png"))
+        except gpuguard.OutOfRangeError as error:
+            print(error, "torch" in sys.modules)
+    """
+    text = python(program).stdout
+    assert "1 of 2 values is bad: masks/{0}.png[0, 1]" in text
+    assert text.endswith(" False\n")

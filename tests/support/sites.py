@@ -88,10 +88,11 @@ class Site:
         self.stderr = done.stderr
         return {step: text for step, text in json.loads(done.stdout.splitlines()[-1]).items() if text != "ok"}
 
-    def install(self, settings="", before="", after=""):
+    def install(self, settings="", before="", after="", **options):
         """Each cache's state and path after install()."""
         report = "print(json.dumps({n: (c.state, c.path) for n, c in gpuguard.status().caches.items()}))"
-        done = self.run("-c", f"import gpuguard, json, os\n{before}\ngpuguard.install({settings})\n{after}\n{report}")
+        program = f"import gpuguard, json, os\n{before}\ngpuguard.install({settings})\n{after}\n{report}"
+        done = self.run("-c", program, **options)
         self.stderr = done.stderr
         return {name: (state, path and Path(path)) for name, (state, path) in json.loads(done.stdout).items()}
 

@@ -18,6 +18,7 @@ from gpuguard import OutOfRangeError
 
 def test_scopes_open_and_close_while_eight_threads_train(device):
     done, steps = threading.Event(), [0] * 8
+    enough = 150 if device == "cpu" else 20  # the simulator holds the GIL for long
 
     def train(number):
         table, ids = torch.nn.Embedding(5, 3).to(device), torch.tensor([0, 2], device=device)
@@ -28,7 +29,7 @@ def test_scopes_open_and_close_while_eight_threads_train(device):
     with ThreadPoolExecutor(8) as pool:
         futures, scopes = [pool.submit(train, number) for number in range(8)], 0
         try:
-            while (scopes < 150 or min(steps) < 4) and not any(future.done() for future in futures):
+            while (scopes < enough or min(steps) < 4) and not any(future.done() for future in futures):
                 with gpuguard.guard(mode=("strict", "deferred")[scopes % 2]):
                     done.wait(0.001)
                 done.wait(0.001)
