@@ -35,7 +35,8 @@ def unchecked(indices: Tensor, size: int) -> None:
 
 
 def by_hand(indices: Tensor, size: int) -> None:
-    assert not ((indices < 0) | (indices >= size)).any().item()
+    is_bad = ((indices < 0) | (indices >= size)).any().item()
+    assert SIMULATED or not is_bad  # a nulled kernel leaves whatever was in that memory
 
 
 def training(model: nn.Module, loss: Callable[..., Tensor], *makers: Callable[[], Tensor], sgd: bool = False) -> Step:
@@ -65,6 +66,7 @@ def classifying(classes: int, forward: Callable[..., Tensor]) -> Callable[..., T
 def transformer(kind: str, name: str, **options: Any) -> Any:
     import transformers
 
+    transformers.logging.set_verbosity_error()
     with torch.device("cuda"):
         return getattr(transformers, kind).from_config(transformers.AutoConfig.for_model(name, **options)).train()
 
@@ -218,13 +220,15 @@ def measure(name: str, small: bool, rounds: int, alone: bool = False) -> dict[st
 
 def each_model(options: argparse.Namespace) -> Iterator[tuple[str, dict[str, list[float]]]]:
     for name in options.models:
+        if SIMULATED and name == "gpt2_sampling":  # generate() reads from the GPU whether it has finished
+            print(f"{name} is skipped: it needs a real GPU", file=sys.stderr)
+            continue
         try:
             yield name, measure(name, options.small, options.rounds, options.stock_alone)
         except ModuleNotFoundError as missing:
             print(f"{name} is skipped: it needs {missing.name}", file=sys.stderr)
         gc.collect()
-        if not SIMULATED:  # with nulled kernels, a hand-written check would read whatever was left in that memory
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()
 
 
 def main() -> None:

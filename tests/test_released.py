@@ -44,7 +44,10 @@ CACHES = """torch_kernels inductor inductor_headers triton torch_extensions cupy
 DOCTOR = "gpuguard python torch cupy watchdog driver caches problems notes triton shared_memory".split()
 
 # As 0.1.0 wrote them.
-FIELDS = b"Vop\nVembedding\nsVvalue\nI7\nsVposition\n(I1\ntsVcount\nI1\nsVfilename\nVtrain.py\nsVlineno\nI3\nsVhint\nVLook.\n"
+FIELDS = (
+    b"Vop\nVembedding\nsVvalue\nI7\nsVposition\n(I1\ntsVcount\nI1\n"
+    b"sVfilename\nVtrain.py\nsVlineno\nI3\nsVhint\nVLook.\n"
+)
 PICKLES = {
     False: b"cgpuguard\nOutOfRangeError\n(Vgot 7\ntR(d" + FIELDS + b"sb.",
     True: b"cgpuguard._errors\nerror_class\n(I01\ntR(Vgot 7\ntR(d" + FIELDS + b"sb.",
