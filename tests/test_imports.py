@@ -15,7 +15,8 @@ from gpuguard._imports import when_imported
 def seen(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "guarded.py").write_text("whole = True")
-    return []
+    yield []
+    sys.modules.pop("guarded", None)  # on Windows the tests share a process
 
 
 def test_it_calls_back_once_and_leaves_no_trace_on_the_module(seen):
