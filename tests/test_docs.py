@@ -7,7 +7,7 @@ import shlex
 import sys
 
 import pytest
-from helpers import QUICK, ROOT, free_port, needs, run, script
+from helpers import QUICK, ROOT, free_port, mends, needs, run, script
 
 import gpuguard
 from gpuguard._caches.guard import CachesGuard
@@ -53,7 +53,7 @@ def test_a_recipe_prints_what_the_page_says(title, tmp_path, capsys):
     assert capsys.readouterr().out.endswith(printed)
 
 
-@needs("torch")
+@mends
 @pytest.mark.skipif(sys.platform != "linux", reason="torchrun's store needs libuv")
 def test_the_recipe_for_torchrun_and_slurm(tmp_path):
     launch, ask = (shlex.split(command) for command in blocks("recipes.md", "sh"))

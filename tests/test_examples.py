@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, flat, free_port, needs, run
+from helpers import ROOT, flat, free_port, mends, needs, run
 
 EXAMPLES = ROOT / "examples"
 
@@ -56,6 +56,7 @@ class TestSeveralRanks:
         if wrapper and torch.__version__ < "2.6":
             pytest.skip("needs torch 2.6")
 
+    @mends
     def test_a_tolerated_label_on_one_rank_gives_every_rank_stock_torchs_weights_with_it_ignored(self, wrapper):
         stock = torchrun(*wrapper, "--bad-rank=1", "--label=-100", env={"GPUGUARD_DISABLE": 1}).stdout
         ours = torchrun(*wrapper, "--bad-rank=1", "--tolerate=1", env={"GPUGUARD_CHECKS": "all"})

@@ -8,7 +8,7 @@ import sys
 import time
 
 import pytest
-from helpers import needs, run
+from helpers import needs, needs_version, run
 from sites import STEPS
 
 from gpuguard._caches import culprit
@@ -61,7 +61,7 @@ def test_the_note_names_the_file_and_its_command_cures_the_job(site, step, patte
     site.run(*job)
 
 
-@needs("triton")
+@needs_version("triton", "3.5")
 def test_a_truncated_cubin_is_named_when_the_driver_refuses_it(site):
     """Triton's own code loads the entry and asks the driver, which is a stand-in with the real one's words."""
     program = """
@@ -133,7 +133,7 @@ def test_a_library_is_not_blamed_on_a_cache_that_merely_shares_its_folder(here):
     assert named(culprit.note(RuntimeError(from_a_worker(library))))[0] == str(library)
 
 
-@needs("triton")
+@needs_version("triton", "3.5")
 def test_an_empty_autotuning_result_is_named(site):
     """Only the question of which GPU there is gets a stand-in."""
     program = """

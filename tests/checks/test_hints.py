@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases import evaluate
-from helpers import caught_warnings, flat, notes
+from helpers import caught_warnings, flat, mends, notes
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -337,6 +337,7 @@ def test_a_correct_program_gathers_no_evidence_and_a_fault_there_costs_only_deta
     assert len(texts) == 1
 
 
+@mends
 def test_a_tolerated_finding_keeps_none_of_the_training_loops_tensors_alive():
     class Loop:
         def fit(self):

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, caught_warnings, flat, needs, notes, run, script
+from helpers import CAN_MEND, ROOT, caught_warnings, flat, mends, needs, notes, run, script
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 import gpuguard
@@ -56,10 +56,11 @@ def assert_named_in_every_mode(expected, device, function, *arguments):
     for mode in ("strict", "deferred")[: 1 + (device == "cuda")]:
         gpuguard.install(mode=mode)
         assert samples_in([str(failure(function, *arguments))]) == [expected], mode
-        gpuguard.install(mode=mode, tolerate=2)
-        with caught_warnings() as texts:
-            function(*arguments)
-        assert samples_in(texts) == [expected], mode
+        if CAN_MEND:
+            gpuguard.install(mode=mode, tolerate=2)
+            with caught_warnings() as texts:
+                function(*arguments)
+            assert samples_in(texts) == [expected], mode
     if device == "cuda":
         with pytest.raises(RuntimeError, match="device-side assert") as caught, gpuguard.guard(mode="record"):
             function(*arguments)
@@ -103,6 +104,7 @@ def test_a_fault_in_tracing_does_not_hide_the_finding(monkeypatch):
 
 
 @pytest.mark.parametrize("mode", ["strict", "deferred"])
+@mends
 def test_each_tolerated_sample_is_named(device, mode):
     gpuguard.install(mode=mode, tolerate=2)
     with caught_warnings() as texts:

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import needs
+from helpers import needs, needs_version
 from sample_logs import (
     ASSERT,
     CUBLAS,
@@ -307,7 +307,7 @@ def test_in_this_process_the_environment_is_evidence_too():
     assert "expandable" not in explain(RuntimeError(FRAGMENTED)).advice
 
 
-@needs("triton")
+@needs_version("triton", "3.5")
 @pytest.mark.skipif(sys.platform != "linux", reason="needs to mount")
 def test_a_real_build_without_pythons_headers(site, capfd):
     import subprocess

@@ -1,4 +1,5 @@
 import contextlib
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -10,6 +11,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 ROOT = Path(__file__).parents[2]
 BUG = "This is a bug in gpuguard"
@@ -91,3 +93,15 @@ def require(condition, reason):
 def needs(*modules):
     missing = [name for name in modules if importlib.util.find_spec(name) is None]
     return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
+
+
+def is_at_least(package, version):
+    return bool(importlib.util.find_spec(package)) and Version(importlib.metadata.version(package)) >= Version(version)
+
+
+def needs_version(package, version):
+    return pytest.mark.skipif(not is_at_least(package, version), reason=f"needs {package} {version}")
+
+
+CAN_MEND = is_at_least("torch", "2.9")
+mends = needs_version("torch", "2.9")

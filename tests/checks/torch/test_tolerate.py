@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import caught_warnings, flat, python
+from helpers import caught_warnings, flat, mends, python
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
@@ -26,6 +26,7 @@ def step(device, targets, wrap=lambda loss, x: loss(x), **options):
 
 
 @everywhere
+@mends
 def test_the_gradients_are_those_with_the_targets_ignored(device, mode):
     gpuguard.install(mode=mode, tolerate=1000)
 
@@ -51,6 +52,7 @@ def test_the_gradients_are_those_with_the_targets_ignored(device, mode):
 
 
 @everywhere
+@mends
 def test_each_warning_is_numbered_and_whole_and_then_it_raises(device, mode):
     gpuguard.install(mode=mode, tolerate=2)
     with caught_warnings() as texts:
@@ -69,6 +71,7 @@ def test_each_warning_is_numbered_and_whole_and_then_it_raises(device, mode):
 
 @everywhere
 @pytest.mark.parametrize("reentrant", [True, False])
+@mends
 def test_a_recomputation_is_mended_and_not_counted(device, mode, reentrant):
     expected = step(device, [0, -100])
     gpuguard.install(mode=mode, tolerate=1)
@@ -101,6 +104,7 @@ def test_where_it_still_raises_it_says_why(device, mode):
 
 
 @everywhere
+@mends
 def test_uint8_targets(device, mode):
     expected = step(device, [1, -100])
     gpuguard.install(mode=mode, tolerate=1)
@@ -108,6 +112,7 @@ def test_uint8_targets(device, mode):
         assert step(device, torch.tensor([1, 200], dtype=torch.uint8)) == expected
 
 
+@mends
 def test_the_warning_is_printed_and_never_raised_even_when_warnings_are_errors():
     program = """
         import warnings; warnings.simplefilter("error", __import__("gpuguard").GuardWarning)
@@ -120,6 +125,7 @@ def test_the_warning_is_printed_and_never_raised_even_when_warnings_are_errors()
     assert "(2 of 2)" in stderr
 
 
+@mends
 def test_a_scope_tolerates_nothing_unless_it_says_so(monkeypatch):
     monkeypatch.setenv("GPUGUARD_TOLERATE", "9")
     gpuguard.install()

@@ -1,12 +1,17 @@
 """Where a call stands in a training step."""
 
 import sys
+from types import FrameType
 
 import torch
-from torch.utils import checkpoint
 
 from ..._torch_compat import is_forward_ad_enabled
 from .. import places
+
+
+def _is_checkpoints(frame: FrameType) -> bool:
+    """By name, because importing that module takes a second on torch 2.4."""
+    return frame.f_globals.get("__name__") == "torch.utils.checkpoint"
 
 
 def backward_will_come() -> bool:
@@ -19,11 +24,11 @@ def backward_will_come() -> bool:
     for frame in places.outward(sys._getframe()):
         code = frame.f_code
         if code.co_name == "forward" and code.co_varnames[:1] != ("self",):  # a Function's is a static method
-            is_checkpoint = code is checkpoint.CheckpointFunction.forward.__code__
+            is_checkpoint = _is_checkpoints(frame) and code.co_qualname == "CheckpointFunction.forward"
             return is_checkpoint and bool(frame.f_locals["ctx"].next_functions)
     return False
 
 
 def is_recomputing() -> bool:
     """Asked during backward."""
-    return any(frame.f_code.co_filename == checkpoint.__file__ for frame in places.outward(sys._getframe()))
+    return any(map(_is_checkpoints, places.outward(sys._getframe())))
