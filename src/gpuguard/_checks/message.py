@@ -40,8 +40,8 @@ LIMIT_REACHED = "the limit of tolerate={} is used up"
 NOTHING_LEFT = "no valid target is left, so the mean loss would be NaN"
 NO_BACKWARD = "gradients are off here, as under no_grad, so a metric would change in silence"
 NO_HOOK = (
-    "tolerate needs an eager cross_entropy or nll_loss on plain CPU or CUDA tensors, with no\n"
-    "dispatch mode or torch.func transform, and torch 2.9 or later"
+    "tolerate needs an eager cross_entropy or nll_loss on plain CPU or CUDA tensors, outside\n"
+    "torch.compile, torch.func, dispatch modes and custom autograd functions, and torch 2.9 or later"
 )
 
 _ONE_RANK = "Do not skip the batch on this rank alone: the other ranks would wait for it."

@@ -434,3 +434,21 @@ def test_what_is_pending_is_bounded_when_the_gpu_lags(monkeypatch):
         for done in range(100):
             F.embedding(good if done else bad, table)
     assert done == 8
+
+
+def test_a_table_is_named_when_a_helper_method_calls_it():
+    class Tables(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tables = nn.ModuleDict({"shop": nn.Embedding(5, 2), "user": nn.Embedding(5, 2)})
+
+        def look_up(self, name, ids):
+            return self.tables[name](ids)
+
+        def forward(self, **ids):
+            return sum(self.look_up(*each) for each in ids.items()).sum()
+
+    model = Tables().cuda()
+    gpuguard.install(mode="deferred")
+    with pytest.raises(OutOfRangeError, match=r"module +tables\.user"):
+        model(shop=T([1]), user=T([9])).backward()

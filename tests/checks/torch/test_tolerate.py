@@ -1,5 +1,7 @@
 """tolerate=N: bad targets are ignored with a warning, N times."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from helpers import caught_warnings, flat, mends, python
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import gpuguard
 from gpuguard import OutOfRangeError
@@ -70,14 +73,55 @@ def test_each_warning_is_numbered_and_whole_and_then_it_raises(device, mode):
 
 
 @everywhere
-@pytest.mark.parametrize("reentrant", [True, False])
 @mends
-def test_a_recomputation_is_mended_and_not_counted(device, mode, reentrant):
+def test_a_recomputation_is_mended_and_not_counted(device, mode):
+    def checkpointed(reentrant, inner=lambda loss, x: loss(x)):
+        return lambda loss, x: checkpoint(inner, loss, x, use_reentrant=reentrant)
+
     expected = step(device, [0, -100])
+    gpuguard.install(mode=mode, tolerate=3)
+    for wrap in (checkpointed(True), checkpointed(False), checkpointed(True, checkpointed(True))):
+        with caught_warnings() as texts:
+            assert step(device, [0, 7], wrap) == expected
+        assert sum("tolerated bad targets" in text for text in texts) == 1
+
+
+@everywhere
+@mends
+def test_a_recomputation_matches_its_first_run_under_a_mode_that_starts_in_backward(device, mode):
+    def gradient(labels, dtype=torch.int64, forward=contextlib.nullcontext):
+        x = torch.zeros(2, 3, device=device, requires_grad=True)
+        with forward():
+            loss = checkpoint(F.cross_entropy, x, torch.tensor(labels, dtype=dtype).to(device), use_reentrant=False)
+        with FlopCounterMode(display=False):
+            loss.backward()
+        return x.grad.tolist()
+
+    clean, ignored = gradient([0, 2]), gradient([0, -100])
     gpuguard.install(mode=mode, tolerate=1)
+    with caught_warnings():
+        assert gradient([0, 7]) == ignored
+    assert gradient([0, 2], torch.uint8) == clean  # its deferred copy is wider
+    assert gradient([0, 2], torch.uint8, lambda: FlopCounterMode(display=False)) == clean
+
+
+@everywhere
+@mends
+def test_a_transform_that_has_saved_the_original_gets_no_copy(device, mode):
+    x, bad = torch.zeros(2, 3, 1, 2, device=device), torch.tensor([[[1, 3]], [[1, 1]]], device=device)
+    gpuguard.install(mode=mode, tolerate=5)
+    for loss, why in (
+        (lambda x: F.cross_entropy(x, bad, reduction="none").sum(), "torch.func"),
+        (lambda x: F.nll_loss(x[:, :, 0, 0], bad[0, 0]), "torch.func"),
+        (lambda x: F.embedding(bad, x.flatten(1)).sum(), "a real row"),
+    ):
+        for transform in (torch.func.grad, lambda f: torch.func.grad(lambda x: torch.func.grad(f)(x).sum())):
+            with pytest.raises(OutOfRangeError) as caught:
+                transform(loss)(x)
+            assert why in flat(caught.value).partition("It was not tolerated, because")[2]
     with caught_warnings() as texts:
-        assert step(device, [0, 7], lambda loss, x: checkpoint(loss, x, use_reentrant=reentrant)) == expected
-    assert len(texts) == 1
+        step(device, [0, 7])
+    assert "(1 of 5)" in texts[0]
 
 
 @everywhere
@@ -89,11 +133,18 @@ def test_where_it_still_raises_it_says_why(device, mode):
         with torch.no_grad():
             F.cross_entropy(x, torch.tensor([0, 7], device=device))
 
+    class Custom(torch.autograd.Function):  # as compiled code runs, too
+        @staticmethod
+        def forward(ctx, x):
+            return F.cross_entropy(x, torch.tensor([0, 7], device=device))
+
     x = torch.zeros(2, 3, device=device, requires_grad=True)
     gpuguard.install(mode=mode, tolerate=5)
     for action, why in (
         (ids, "would train a real row"),
         (metric, "a metric would change in silence"),
+        (torch.inference_mode()(metric), "a metric would change in silence"),
+        (lambda: Custom.apply(x), "custom autograd functions"),
         (lambda: step(device, [7, -100]), "no valid target is left"),
         (lambda: F.multi_margin_loss(x, torch.tensor([0, 7], device=device)), "only the class targets"),
     ):

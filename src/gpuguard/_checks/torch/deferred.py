@@ -111,14 +111,14 @@ class DeferredCall:
         self.calls, self.withdrawn, self.caller = plan.site.calls, False, None
         plan.site.calls += 1
         self.modules: list[weakref.ref[torch.nn.Module]] = []
-        # The stack is read only as far as the model's own frames go.
+        # A module is named by its owner. Without one, the stack is read only as far as the user's forward goes.
         while frame is not None:
             code = frame.f_code
             if code.co_name == MODULE_CALL:
                 self.modules.append(weakref.ref(frame.f_locals["self"]))
             elif code.co_filename not in callsite.INTERNAL_FILES and places.is_users(code.co_filename):
                 self.caller = self.caller or (code, frame.f_lasti)
-                if code.co_name != "forward":
+                if code.co_name != "forward" and not self.modules:
                     break
             frame = frame.f_back
 

@@ -19,6 +19,8 @@ from .operators import Operator
 class ThreadState:
     #: A guarded call is running, and the calls that it makes are covered.
     inside: bool = False
+    #: A call has gone on with its original indices, which autograd may have saved. Its inner calls get no copy.
+    unmended: bool = False
     #: The operator that comes next with values that are known to be good, and the id of the frame that calls it.
     covered: tuple[str, int] | None = None
 

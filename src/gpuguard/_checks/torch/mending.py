@@ -17,7 +17,7 @@ from ..._cuda.driver import DriverError
 from ..._errors import OutOfRangeError
 from ..._guard import Guard, GuardStatus
 from ..._settings import Settings
-from ..._torch_compat import DispatchKey, backward_id, keys_after, keyset_identity
+from ..._torch_compat import DispatchKey, backward_id, keys_after, keyset_identity, without_dispatch_modes
 from ..bound import Bounds, Shapes
 from ..inbox import CallSite, Inbox
 from ..kernel import Kernel
@@ -37,6 +37,8 @@ from .rules import Rule
 class _Mend(Check):
     #: Its mode is over, but a checkpoint may still run a mended call again.
     retired = False
+    #: Whether its latest forward call could have had a copy.
+    _was_plain = False
 
     def __init__(self, op: Operator, rule: Rule, mode: Mode, guard: Guard, barrier: Barrier) -> None:
         super().__init__(op, rule, mode, guard)
@@ -54,6 +56,8 @@ class _Mend(Check):
                 return None
         elif self.retired or not (is_grad_enabled() or training.backward_will_come()):
             return None
+        else:
+            self._was_plain = True
         if has_torch_function(args):
             return None
         mode = self.mode
@@ -76,6 +80,17 @@ class _Mend(Check):
         except OutOfRangeError as earlier:
             return earlier
 
+    def run_observed(
+        self, frame: FrameType | None, args: Arguments, on_gpu: bool
+    ) -> Arguments | OutOfRangeError | None:
+        """A mode, a subclass or a transform must not see a copy, unless a checkpoint's first run had one."""
+        if backward_id() == -1:
+            self._was_plain = False
+        if not self._was_plain:
+            return None
+        with without_dispatch_modes():
+            return self.run(frame, args, on_gpu)
+
 
 class _MendingHook(Hook):
     def kernel(self, op: Operator, key: Any, threads: Threads) -> Callable[..., Any]:
@@ -87,27 +102,29 @@ class _MendingHook(Hook):
         def mending_operator(keys: Any, *args: Any) -> Any:
             try:
                 checked, plain = routes[identity(keys)]
-            except KeyError:  # a mode, a subclass or a tracer would come next, and must not see a copy
+            except KeyError:
                 checked = keys.remove(ours)
+                # Or else a mode, a subclass or a transform comes next.
                 plain = (checked & below).highestPriorityTypeId().name in ("CPU", "CUDA")
                 routes[identity(keys)] = checked, plain
             thread, mended = threads.state, None
-            was_inside = thread.inside
+            was_inside, was_unmended = thread.inside, thread.unmended
             try:
                 if was_inside:
                     return call(checked, *args)
-                for check in self.checks if plain and not is_finalizing() else ():
+                plain = plain and not was_unmended  # torch.func comes here again for each of its levels
+                for check in () if is_finalizing() else self.checks:
                     thread.inside = True
                     try:
                         frame = outer_frame(1)
                     except ValueError:  # one of torch's own threads
                         frame = None
                     try:
-                        mended = check.run(frame, args, on_gpu)
+                        mended = check.run(frame, args, on_gpu) if plain else check.run_observed(frame, args, on_gpu)
                     except Exception as fault:
                         check.harmless(fault)
                 if mended is None:
-                    thread.inside = False
+                    thread.inside, thread.unmended = False, not plain
                     return call(keys, *args)
                 if isinstance(mended, OutOfRangeError):
                     raise mended
@@ -122,7 +139,7 @@ class _MendingHook(Hook):
                 passing.__traceback__ = passing.__traceback__ and passing.__traceback__.tb_next
                 raise
             finally:
-                thread.inside, mended = was_inside, None
+                thread.inside, thread.unmended, mended = was_inside, was_unmended, None
 
         return mending_operator
 

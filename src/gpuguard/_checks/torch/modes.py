@@ -74,7 +74,7 @@ class Mode:
     ) -> OutOfRangeError:
         if self.tolerate:
             why = why or self._why_not(finding, finding.good is not None)
-            why = why or (message.NO_HOOK if training.backward_will_come() else message.NO_BACKWARD)
+            why = why or (message.NO_BACKWARD if training.gradients_are_off() else message.NO_HOOK)
             outcome = "\n".join(filter(None, [outcome, message.NOT_TOLERATED.format(why)]))
         return self.inbox.error(finding, outcome, index_error=index_error)
 

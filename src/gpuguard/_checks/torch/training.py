@@ -14,18 +14,22 @@ def _is_checkpoints(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__") == "torch.utils.checkpoint"
 
 
+def gradients_are_off() -> bool:
+    """At the program's wish. A custom Function's forward turns off both kinds of gradient, and no_grad only one."""
+    return not torch.is_grad_enabled() and (is_forward_ad_enabled() or torch.is_inference_mode_enabled())
+
+
 def backward_will_come() -> bool:
     """And will get what autograd saves, or run this call again."""
-    if torch.is_grad_enabled():
-        return True
-    if is_forward_ad_enabled():  # a custom Function's forward turns off both kinds of gradient
-        return False
-    # Any other Function may keep the original for a backward of its own.
+    if torch.is_grad_enabled() or gradients_are_off():
+        return torch.is_grad_enabled()
     for frame in places.outward(sys._getframe()):
         code = frame.f_code
         if code.co_name == "forward" and code.co_varnames[:1] != ("self",):  # a Function's is a static method
-            is_checkpoint = _is_checkpoints(frame) and code.co_qualname == "CheckpointFunction.forward"
-            return is_checkpoint and bool(frame.f_locals["ctx"].next_functions)
+            if not _is_checkpoints(frame):  # any other Function may keep the original for a backward of its own
+                return False
+            if frame.f_locals["ctx"].next_functions:  # a nested checkpoint has none
+                return True
     return False
 
 
