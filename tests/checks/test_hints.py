@@ -350,3 +350,17 @@ def test_a_tolerated_finding_keeps_none_of_the_training_loops_tensors_alive():
     with caught_warnings() as texts, gpuguard.guard(tolerate=1):
         assert Loop().fit()
     assert len(texts) == 1
+
+
+@pytest.mark.parametrize(
+    ("program", "words"),
+    [
+        (table("pos_emb", 17, [[17, 9, 1, 4]]), "If it holds coordinates or tags"),
+        (bce(".5,.5,.5", "1.,2.,255."), "If it holds labels"),
+        (bce(".5,.5,.5", "1.,200.,255."), "looks like an image"),
+    ],
+)
+def test_what_only_resembles_a_cause_gets_the_alternative_too(program, words):
+    with gpuguard.guard(), pytest.raises(OutOfRangeError) as caught:
+        run(program)
+    assert words in caught.value.hint

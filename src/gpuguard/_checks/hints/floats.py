@@ -13,6 +13,14 @@ def covers(found: Finding) -> bool:
     )  # fmt: skip
 
 
+def _may_be_labels_and_void(found: Finding) -> bool:
+    """An image would have shades all the way up to 255, or nothing but 0 and 255."""
+    if found.survey is None:
+        return all_bad_are(found, 255)
+    beside = found.survey.largest_below_255 or (found.good and found.good[1]) or 0
+    return found.bad[1] == 255 and 0 < beside < 128
+
+
 HINTS = (
     Hint(
         "all filtered",
@@ -64,9 +72,9 @@ HINTS = (
     ),
     Hint(
         "void or unscaled mask",
-        lambda f: f.role is roles.SOFT_TARGET and all_bad_are(f, 255) and (f.survey is None or (f.good and f.good[1])),
-        "Divide by 255 only if the target is an image that runs from 0 to 255. If its labels are 0 and 1, then 255 "
-        "marks void entries, which must be left out of the loss.",
+        lambda f: f.role is roles.SOFT_TARGET and _may_be_labels_and_void(f),
+        "Divide by 255 only if the target is an image that runs from 0 to 255. If it holds labels, then 255 "
+        "marks void entries, which must be left out of the loss, and the others must be 0 or 1.",
     ),
     Hint(
         "unscaled mask",

@@ -47,7 +47,8 @@ def _are_just_past(found: Finding) -> bool:
 
 def _are_positions(found: Finding) -> bool:
     """A table called `pos` may hold parts of speech, so its ids must also count up, if enough of them are known."""
-    cannot_tell = found.survey is None or not found.position or found.position[-1] < 2
+    length = found.shape[-1] if found.shape else 1
+    cannot_tell = length == 1 or (found.survey is None and length > found.size)  # generation looks up one at a time
     return _kind(found) == "positions" and (cannot_tell or counts_up_from(found) is not None)
 
 
