@@ -92,6 +92,7 @@ def test_bad_arguments_say_what_to_do():
     for dataset, arguments, kind, words in [
         (endless, {}, ValueError, r"obviously the label: a sample has 'input_ids' \(list\), 'y' \(int\). Pass"),
         ([{"labels": 0, "mask": 1}], {}, ValueError, "'labels' .*'mask'"),
+        ([{"targets": 0, "mask": 1}], {}, ValueError, "'targets' .*'mask'"),
         ([(1, 2, 3)], {}, ValueError, r"0 \(int\), 1 \(int\), 2"),
         ([{"label": 0}], {"key": "lable"}, ValueError, "no field 'lable': a sample has 'label'"),
         (pairs, {"key": 2}, ValueError, "no field 2"),
@@ -154,7 +155,12 @@ def test_conclusions():
         ([*clean, 255], 10, "Either they are corrupt, or it is a void marker"),
         ([*([label, 255] for label in clean), [38]], 10, "Audit again with ignore_index=255"),
         ([[0, 255]] * 9, 2, "Map 255 to 1"),
+        ([[0, 255], *[[0, 0]] * 99], 2, "Map 255 to 1"),
         ([-1, 1] * 9, 2, "map -1 to 0"),
+        ([-1, 0, 1] * 9, 3, "may start at -1"),
+        ([-1] * 9, 3, "Leave this data out"),
+        ([[255, -100]] * 9, 19, "Leave this data out"),
+        ([[label, 255, -100] for label in clean], 10, "map it to -100"),
         (clean, 7, "more classes than the 7 given: label 9 needs num_classes=10"),
         (clean, 9, "more classes than the 9 given"),
         ([*range(300)] * 3, 200, "more classes than the 200 given"),
@@ -164,6 +170,50 @@ def test_conclusions():
         ([label - 5 for label in clean], 10, "some labels are negative"),
     ]:
         assert words in flat(gpuguard.audit(labels, classes)).partition("conclusion")[2], words
+    assert "needs num_classes=4" in flat(gpuguard.audit([0, 1, 2, 3] * 9, 3, ignore_index=0))
+
+
+def test_a_dataset_that_refills_one_object():
+    def rows():
+        for index in range(200):
+            row["label"] = 9 if index == 100 else 1
+            yield row
+
+    def sample(index):
+        mask[:] = 9 if index == 100 else 1
+        return "x", mask
+
+    row, mask = {}, np.zeros(2, int)
+    for dataset in (rows(), Computed(200, sample)):
+        assert [each.sample for each in gpuguard.audit(dataset, 3).bad] == [100]
+
+
+def test_an_unlabelled_split_that_comes_first():
+    report = gpuguard.audit([{"x": 1}] * 90 + [{"x": 1, "label": 2}] * 10, 3)
+    assert (len(report.bad), report.counts) == (90, {2: 10})
+
+
+@needs("pandas")
+def test_a_shuffled_table_of_pandas():
+    import pandas
+
+    class ByPosition(Computed):
+        def __getitem__(self, index):
+            return self.table.iloc[index].label
+
+    table = pandas.DataFrame({"path": [f"{row}.png" for row in range(9)], "label": [0] * 7 + [9, 0]})
+    mixed = table.sample(frac=1, random_state=0)
+    for dataset, source in [
+        (ByPosition(9, None, table=mixed), "7.png"),
+        (Computed(9, lambda index: table.label[index], table=table), "7.png"),
+        (Computed(5, lambda index: table.label[index + 4], table=table[4:]), "7.png"),
+        (Computed(9, lambda index: mixed.loc[index].label, table=mixed), None),
+        (Computed(9, lambda index: mixed.label[index], paths=mixed.path), None),
+    ]:
+        assert [each.source for each in gpuguard.audit(dataset, 2).bad] == [source]
+    assert records(gpuguard.audit(table.label[4:], 2)) == [(3, 9, (), 1)]
+    with pytest.raises(TypeError, match="Pass its column"):
+        gpuguard.audit(table, 2, key="label")
 
 
 def test_long_lists_are_cut_in_print_only():
@@ -222,6 +272,12 @@ def test_the_files_that_may_hold_the_label(tmp_path):
         (bad(files=listed("{}.png"), mixed=np.array([3, 0, 1, 2])), None),
         (bad(files=listed("{}.png"), indices=[3, 3, 1, 0]), None),
         (bad(dataset=masks, order=[3, 0, 1, 2]), None),
+        (bad(dataset=masks, balanced_indices=[3, 3, 3, 0]), None),
+        (bad(dataset=masks, drawn=np.array([3, 3, 1, 0])), None),
+        (bad(dataset=masks, index_map={0: 3, 1: 3, 2: 0, 3: 0}), None),
+        (bad(dataset=masks, class_indices=[2, 2, 1, 0], y=[2, 2, 1, 0]), "b/2.png"),
+        (bad(texts=listed("u{}@mail.com"), titles=listed("Part{}.Loved")), None),
+        (bad(files=listed("{}.odd")), "2.odd"),
     ]:
         assert gpuguard.audit(dataset, 2).bad[2].source == source
 

@@ -222,3 +222,14 @@ def test_the_benchmark_runs(monkeypatch, capsys):
     runpy.run_path(str(ROOT / "benchmarks" / "data.py"), run_name="__main__")
     text = capsys.readouterr().out
     assert "\n| 32 | 2 | " in text and "\n| 64x64 PNG masks | 200 | " in text
+
+
+@pytest.mark.gpu
+def test_labels_that_are_clamped_for_a_gather():
+    rows = torch.randint(1, 50, (48, 10), generator=torch.Generator().manual_seed(0))
+    rows[:, :3], rows[29, 5] = -100, 77
+    gpuguard.install()
+    with pytest.raises(gpuguard.OutOfRangeError) as caught:
+        for labels in DataLoader(rows, 4):
+            torch.zeros(4, 10, 50).cuda().gather(-1, labels.cuda().clamp(min=0)[..., None])
+    assert caught.value.sample == 29

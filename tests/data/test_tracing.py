@@ -469,3 +469,24 @@ def test_without_linux_nothing_is_patched(monkeypatch):
     stock, trace = DataLoader._get_iterator, Tracer()
     assert DataLoader._get_iterator is stock and trace.status().state == "off"
     assert trace.indices(labels_of(DataLoader(labelled(8, {1: 38}), 4))) == [None]
+
+
+def test_what_a_sampler_yields_beside_indices_is_not_kept():
+    class Cut:
+        pass
+
+    def cuts():
+        for _ in range(9):
+            alive.add(cut := Cut())
+            yield cut
+
+    def views():
+        alive.add((order := torch.arange(40)).untyped_storage())
+        yield from order.split(4)
+
+    trace, alive = Tracer(), weakref.WeakSet()
+    assert len(list(DataLoader(Computed(9, lambda cut: 0), batch_size=None, sampler=cuts()))) == 9
+    loader = DataLoader(Computed(40, lambda index: 38 if index == 37 else int(index) % 9), batch_sampler=views())
+    *_, last = loader
+    assert not alive
+    assert trace(last).index == 37

@@ -50,7 +50,8 @@ class Audit:
         unread = sum(each.error is not None for each in self.bad)
         ignored = "" if self._ignored is None else f", or ignore_index={self._ignored}"
         more = [f"and {len(self.bad) - _SHOWN_SAMPLES:,} more, in .bad"] * (len(self.bad) > _SHOWN_SAMPLES)
-        conclusion = conclude(inside, outside, self._classes, self._size, len(self.bad) - unread, unread)
+        seen = self._ignored if self._ignored in self.counts else None
+        conclusion = conclude(inside, outside, seen, self._classes, self._size, len(self.bad) - unread, unread)
         rows = {
             "allowed": [f"0..{self._classes - 1}{ignored}"],
             "in range": _counts(inside),

@@ -10,6 +10,7 @@ _MARKERS = (255, -1, -100, 65535)
 class _Facts(NamedTuple):
     inside: Mapping[int, int]  # the counts of the labels in range
     outside: Mapping[int, int]
+    ignored: int | None  # if any sample holds it
     classes: int
     size: int
     bad: int  # samples with a label out of range
@@ -40,17 +41,32 @@ class _Facts(NamedTuple):
 
     @property
     def from_one(self) -> bool:
-        return list(self.outside) == [self.classes] and 0 not in self.inside
+        return list(self.outside) == [self.classes] and 0 not in self.inside and self.ignored != 0
 
 
 _ROWS: tuple[tuple[Callable[[_Facts], object], str], ...] = (
     (
-        lambda f: f.only_marker and f.marker == 255 and f.classes <= 2 and list(f.inside) == [0] and not f.few,
+        lambda f: f.only_marker and not f.inside,
+        "No sample has a label, only {marker}, as in a test split whose labels are withheld. Leave this data out of "
+        "the loss: with every label ignored, its mean would be NaN.",
+    ),
+    (
+        lambda f: f.only_marker and f.marker == 255 and f.classes <= 2 and list(f.inside) == [0],
         "The only labels are 0 and 255, as in a binary mask. Map 255 to 1 when you load it.",
     ),
     (
-        lambda f: f.only_marker and f.marker == -1 and f.classes == 2 and list(f.inside) == [1] and not f.few,
+        lambda f: f.only_marker and f.marker == -1 and f.classes == 2 and list(f.inside) == [1],
         "The only labels are -1 and 1. If those are the two classes, map -1 to 0.",
+    ),
+    (
+        lambda f: f.only_marker and f.marker == -1 and f.classes - 1 not in (*f.inside, f.ignored),
+        "-1 occurs and {high} does not, so the labels may start at -1 and need 1 added. Only if -1 stands for no "
+        "label, pass ignore_index=-1.",
+    ),
+    (
+        lambda f: f.only_marker and f.ignored is not None,
+        "{marker} and {ignored} both occur, and a loss ignores only one value. If {marker} also stands for no label, "
+        "map it to {ignored}. If not, these samples are corrupt.",
     ),
     (
         lambda f: f.only_marker and f.few,
@@ -58,7 +74,8 @@ _ROWS: tuple[tuple[Callable[[_Facts], object], str], ...] = (
     ),
     (
         lambda f: f.only_marker,
-        "{marker} looks like a void marker, for what has no label. Pass ignore_index={marker} to the loss.",
+        "{marker} looks like a void marker, for what has no label. Pass ignore_index={marker} to the loss, and leave "
+        "out any split that has no labels at all.",
     ),
     (
         lambda f: f.marker is not None and not f.few,
@@ -67,7 +84,8 @@ _ROWS: tuple[tuple[Callable[[_Facts], object], str], ...] = (
     ),
     (
         lambda f: f.from_one and len(f.inside) == f.classes - 1 and (f.as_common or not f.few),
-        "The labels start at 1: they run from 1 to {classes}, and 0 never occurs. Subtract 1 from each.",
+        "The labels start at 1: they run from 1 to {classes}, and 0 never occurs. Subtract 1 from each that is not "
+        "ignored.",
     ),
     (
         lambda f: f.from_one,
@@ -101,14 +119,22 @@ _ROWS: tuple[tuple[Callable[[_Facts], object], str], ...] = (
 
 
 def conclude(
-    inside: Mapping[int, int], outside: Mapping[int, int], classes: int, size: int, bad: int, unread: int
+    inside: Mapping[int, int],
+    outside: Mapping[int, int],
+    ignored: int | None,
+    classes: int,
+    size: int,
+    bad: int,
+    unread: int,
 ) -> str:
-    """`bad` samples have a label out of range, and `unread` ones have an error."""
+    """`ignored` is None unless it occurs. `bad` samples have a label out of range, and `unread` ones have an error."""
     if not outside:
         if not inside:
             return "No label was found to check." + " See the errors above, and check `key`." * bool(unread)
         return "Every label that could be read is in range." if unread else "Every label is in range."
-    facts = _Facts(inside, outside, classes, size - unread, bad)
+    facts = _Facts(inside, outside, ignored, classes, size - unread, bad)
     text = next(text for fits, text in _ROWS if fits(facts))
     largest = max(outside)
-    return text.format(marker=facts.marker, classes=classes, high=classes - 1, largest=largest, needed=largest + 1)
+    return text.format(
+        marker=facts.marker, ignored=ignored, classes=classes, high=classes - 1, largest=largest, needed=largest + 1
+    )

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 import time
 import weakref
 from collections import deque
@@ -101,9 +102,12 @@ class SamplesGuard(Guard):
     def _history(self, iterator: object) -> History:
         @hidden_from_dynamo
         def on_end(_: object) -> None:
-            if (history := self._open.pop(key, None)) and history.entries:
+            if (history := self._open.pop(key, None)) and history.entries and not is_finalizing():
+                with self.harmless():
+                    history.end()
                 self._ended.append(history)
 
+        is_finalizing = sys.is_finalizing  # by then the modules may be empty
         if (key := id(iterator)) not in self._open:
             self._open[key] = History(iterator, on_end)
         return self._open[key]

@@ -4,8 +4,10 @@ import operator
 import weakref
 from collections import deque
 from collections.abc import Callable
+from numbers import Number
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.utils.data import IterableDataset
 
 _BATCHES = 160  # trainers fetch a whole accumulation ahead, and a recorded finding comes later still
@@ -35,6 +37,23 @@ def _weakly(value: object) -> Callable[[], Any]:
         return lambda: None
 
 
+def _are_keys(indices: Any) -> bool:
+    """A sampler may also yield objects that carry the data itself."""
+    if isinstance(indices, list | tuple):
+        return all(map(_are_keys, indices[:4]))
+    if isinstance(indices, Tensor):
+        return indices.is_cpu and not indices.is_floating_point()
+    is_whole = getattr(getattr(indices, "dtype", None), "kind", "f") in "iu"
+    return is_whole or isinstance(indices, Number | str | range | None)
+
+
+def plain(indices: Any) -> Any:
+    """Without tensors and arrays, which may be views of a whole epoch's order."""
+    if isinstance(indices, list):
+        return indices if indices and type(indices[0]) is int else [plain(each) for each in indices]
+    return indices.tolist() if hasattr(indices, "tolist") else indices
+
+
 class History:
     def __init__(self, iterator: Any, on_end: Callable[[object], object]) -> None:
         self.entries: deque[tuple[int, Any]] = deque()  # stamp and indices
@@ -50,8 +69,11 @@ class History:
     def begin(self, stamp: int, indices: object) -> deque[tuple[int, Any]]:
         """Note the first batch, and make room for others of its size."""
         batches = 1 if self.iterable else max(4, min(_BATCHES, _INDICES // (operator.length_hint(indices) or 1)))
-        self.entries = deque([(stamp, indices)], batches + self._prefetched)
+        self.entries = deque([(stamp, indices)], batches + self._prefetched if _are_keys(indices) else 0)
         return self.entries
+
+    def end(self) -> None:
+        self.entries = deque((stamp, plain(indices)) for stamp, indices in self.entries)
 
     def _feed(self) -> Feed:
         if (iterator := self.iterator()) is not None:

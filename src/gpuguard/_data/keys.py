@@ -7,6 +7,7 @@ from typing import Any, SupportsIndex
 from .fields import parts
 
 _OBVIOUS = ("label", "labels", "target", "mask")
+_RIVALS_OF_MASK = ("targets", "y", "label_ids")  # beside these, a mask is for attention
 
 Pick = Callable[[Any], Any]
 
@@ -48,6 +49,8 @@ def picker(sample: Any, key: str | int | Pick | None) -> Pick:
         if -length <= key < length:
             return operator.itemgetter(key)
     named = [name for name in (_OBVIOUS if key is None else [key]) if name in fields]
+    if key is None and named == ["mask"]:
+        named += [name for name in _RIVALS_OF_MASK if name in fields]
     if len(named) == 1:
         return _getter(sample, named[0])
     if is_sequence and len(fields) in (1, 2) and not named:

@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 from torch.utils.data._utils import worker
 
 from .fields import is_array, parts, read_many, to_tensor
-from .history import Batch, Feed
+from .history import Batch, Feed, plain
 
 Path = tuple[object, ...]  # the names and positions that lead to a field
 COLLATED = "collate_fn"  # starts the path of a field that the loader makes out of a sample's text
@@ -27,9 +27,8 @@ def act_as_worker(feed: Feed) -> None:
 
 def keys_of(batch: Batch) -> list[Any]:
     try:
-        indices = batch.indices.tolist() if hasattr(batch.indices, "tolist") else batch.indices
-        keys = indices if batch.feed.batched or isinstance(indices, list) else [indices]
-        return [key.tolist() if hasattr(key, "tolist") else key for key in keys]
+        indices = plain(batch.indices)
+        return list(indices) if batch.feed.batched or isinstance(indices, list) else [indices]
     except Exception:  # a sampler may give anything that its dataset takes
         return []
 

@@ -8,6 +8,7 @@ import random
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from numbers import Number
 from typing import Any
 
 import torch
@@ -29,7 +30,8 @@ class _Reader(Dataset[Tally]):
 
     def __init__(self, dataset: Any, classes: int, key: object, ignored: int | None) -> None:
         self.dataset, self.classes, self.key, self.ignored = dataset, classes, keys.normal(key), ignored
-        self._group = 1
+        self._group, self._may_group = 1, False
+        self._last: tuple[object, ...] | None = None  # sample and label
 
     def __getitem__(self, task: range) -> Tally:
         tally = Tally(self.classes, self.ignored)
@@ -61,7 +63,7 @@ class _Reader(Dataset[Tally]):
         started = time.perf_counter()
         yield
         fit = int(count * _GROUP_SECONDS / (time.perf_counter() - started + 1e-9))
-        self._group = max(1, min(fit, 2 * self._group, _TASK))
+        self._group = max(1, min(fit, 2 * self._group, _TASK)) if self._may_group else 1
 
     def _add(self, tally: Tally, group: range, read: Callable[[int], Any]) -> None:
         labels, pick = {}, None
@@ -79,9 +81,21 @@ class _Reader(Dataset[Tally]):
                 tally.add_error(index, ValueError(error))
             except Exception as error:
                 tally.add_error(index, error)
+        if group and group[-1] in labels:
+            self._note_last(sample, labels[group[-1]])
         tally.size += len(group)
         tally.labelled |= bool(labels)
         tally.add(list(labels), list(labels.values()))
+
+    def _note_last(self, *last: Any) -> None:
+        """A dataset that refills one dict or buffer must be tallied a sample at a time."""
+        same = (new is old and not isinstance(new, Number) for new, old in zip(last, self._last or (), strict=False))
+        self._may_group, self._last = self._last is not None and not any(same), last
+
+    def has_labels_later(self) -> bool:
+        """An unlabelled split may come first."""
+        size = len(self.dataset)
+        return any(self[range(index, index + 1)].labelled for index in (size // 2, size - 1))
 
 
 def _is_indexed(dataset: object) -> bool:
@@ -89,6 +103,8 @@ def _is_indexed(dataset: object) -> bool:
     name = type(dataset).__name__
     if isinstance(dataset, DataLoader):
         raise TypeError("audit takes a dataset, not a DataLoader. Pass loader.dataset.")
+    if hasattr(type(dataset), "iloc") and getattr(dataset, "ndim", 1) == 2:
+        raise TypeError(f"audit cannot read a {name} by rows. Pass its column of labels, or its .to_dict('records').")
     if isinstance(dataset, Mapping) and 0 not in dataset:
         raise TypeError(f"audit takes one dataset, not a {name}. Pass one of its values: {list(dataset)[:8]}.")
     if not isinstance(dataset, str | bytes | os.PathLike):
@@ -121,15 +137,18 @@ def _same_random_state() -> Iterator[None]:
 
 def scan(dataset: Any, classes: int, key: object, ignored: int | None, workers: int) -> Tally:
     indexed = _is_indexed(dataset)
+    dataset = dataset.tolist() if hasattr(type(dataset), "iloc") else dataset  # a Series goes by its own index
     reader, total = _Reader(dataset, classes, key, ignored), Tally(classes, ignored)
     hidden = False if "ipykernel" in sys.modules else None  # None: unless stderr is a terminal
-    size = len(dataset) if indexed else None
+    size, labelled_later = len(dataset) if indexed else None, False
     with _same_random_state(), tqdm(desc="audit", total=size, unit=" samples", leave=False, disable=hidden) as bar:
         for tally in _tallies(reader, workers) if indexed else reader.stream():
             total.merge(tally)
             bar.update(tally.size)
-            if total.unlabelled and not total.labelled and total.size >= _PATIENCE:
-                break
+            if total.unlabelled and not total.labelled and total.size >= _PATIENCE and not labelled_later:
+                labelled_later = indexed and reader.has_labels_later()
+                if not labelled_later:
+                    break
     if total.unlabelled and not total.labelled:
         raise ValueError(total.unlabelled)
     total.bad.sort(key=lambda each: each.sample)

@@ -45,6 +45,8 @@ class _Search:
         self.finding, self.started, self.seconds = finding, time.monotonic(), seconds
         self.floats = isinstance(finding.value, float)
         self.value = math.inf if math.isnan(finding.value) else finding.value
+        # A gather by label gets the labels clamped, and knows nothing of the -100 in the dataset.
+        self.ignored = -100 if finding.ignored is None and finding.value != -100 else finding.ignored
         self.checked = None if values is None else self._listed(self._normal(values.detach()))
         self.suspects: list[_Suspect] = []
         #: For each dataset's field, how many samples are "clean", "hold" the value or have "other" bad ones,
@@ -87,7 +89,7 @@ class _Search:
         return values.float().nan_to_num(math.inf, math.inf, -math.inf) if self.floats else values.long()
 
     def _listed(self, values: Tensor) -> list[float]:
-        return (values if self.finding.ignored is None else values[values != self.finding.ignored]).tolist()
+        return (values if self.ignored is None else values[values != self.ignored]).tolist()
 
     def _read(self, batch: Batch) -> bool:
         """False if the time ran out."""
@@ -115,7 +117,7 @@ class _Search:
             return
         joined = self._normal(joined)
         bad = (joined < finding.low) | (joined > finding.high)
-        bad = bad if finding.ignored is None else bad & (joined != finding.ignored)
+        bad = bad if self.ignored is None else bad & (joined != self.ignored)
         dirty = {}
         if bad.any():
             pieces = zip(rows, joined.split(sizes), bad.split(sizes), strict=True)

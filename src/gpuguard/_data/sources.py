@@ -11,9 +11,16 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 _FILE = re.compile(r"[^\n\0]*\w\.[A-Za-z][A-Za-z0-9]{0,7}")
+_FORMAT = re.compile(
+    r"[/\\]|\.(png|jpe?g|tiff?|bmp|gif|webp|exr|p[bgp]m|np[yz]|pth?|h5|hdf5|mat|pkl|bin|json|xml|txt|csv|wav|flac|ogg"
+    r"|mp[34]|avi|nii|gz|dcm|ply|pcd|las)$",
+    re.IGNORECASE,
+)
+_LISTS_FILES = re.compile(r"file|path", re.IGNORECASE)
 _LABEL = re.compile(r"label|mask|target|annot|seg|(?<![a-z])(gts?|anns?)(?![a-z])", re.IGNORECASE)
 _INPUT = re.compile(r"image|img|input|frame|photo|rgb", re.IGNORECASE)
-_ORDER = re.compile(r"_*(sample_)?(index|indexes|indices|idxs?|order)")
+_ORDER = re.compile(r"index|indices|(?<![a-z])(idxs?|inds|order|perm|permutation|map|mapping)(?![a-z])", re.IGNORECASE)
+_CLASS = re.compile(r"label|target|class|categor|^_*ys?$", re.IGNORECASE)
 
 Row = Callable[[int], Any]  # from an index to all that is listed for it, in nested dicts and lists
 
@@ -33,7 +40,8 @@ def locator(dataset: Any) -> Callable[[int], str | None]:
     return locate
 
 
-def _rows(dataset: Any) -> Row:
+def _rows(dataset: Any, by_position: bool = False) -> Row:
+    """`by_position` says that whoever reads this table of pandas' uses `iloc`."""
     if isinstance(dataset, Subset):
         inner = _rows(dataset.dataset)
         return lambda index: inner(int(dataset.indices[index]))
@@ -48,6 +56,8 @@ def _rows(dataset: Any) -> Row:
     if _is(dataset, "datasets", "Dataset"):
         table = dataset.with_format("arrow")  # decodes no image, and runs no transform
         return lambda index: table[index].to_pylist()[0]
+    if hasattr(type(dataset), "iloc") and not by_position and _is_shuffled(dataset.index.tolist()):
+        return lambda index: None  # `loc` and `iloc` would both work, and give different rows
     if _is(dataset, "pandas", "DataFrame"):
         return lambda index: dataset.iloc[index].to_dict()
     if _is_list(dataset):
@@ -56,9 +66,11 @@ def _rows(dataset: Any) -> Row:
     owners = *reversed(type(dataset).__mro__), dataset
     attributes = {name: each for owner in owners for name, each in getattr(owner, "__dict__", {}).items()}
     columns = {name: each for name, each in attributes.items() if _has_rows(each, len(dataset))}
-    if any(_reorders(name, each) for name, each in columns.items()):  # then a sample's index may not be its file's
-        columns = {}
-    rows = {name: _rows(each) for name, each in columns.items()}
+    if any(_reorders(name, each, len(dataset)) for name, each in attributes.items()):
+        columns = {}  # a sample's index may not be its file's
+    used = getattr(getattr(type(dataset).__getitem__, "__code__", None), "co_names", ())
+    by_position = "iloc" in used and "loc" not in used and "at" not in used
+    rows = {name: _rows(each, by_position) for name, each in columns.items()}
     return lambda index: {name: row(index) for name, row in rows.items()}
 
 
@@ -77,15 +89,28 @@ def _has_rows(value: Any, size: int) -> bool:
     return (is_table or is_dataset or _is_list(value)) and len(value) == size
 
 
-def _reorders(name: str, column: Any) -> bool:
+def _is_shuffled(numbers: list[Any]) -> bool:
+    in_order = list(range(len(numbers)))
+    return numbers != in_order and set(numbers) == set(in_order)
+
+
+def _reorders(name: str, column: Any, size: int) -> bool:
     """Whether it holds the indices, shuffled or resampled."""
-    if not _is_list(column) or getattr(column, "ndim", 1) != 1:
+    column = list(column.values()) if type(column) is dict else column
+    if not _is_list(column) or getattr(column, "ndim", 1) != 1 or len(column) != size:
         return False
     numbers = column.tolist() if hasattr(column, "tolist") else list(column)
-    in_order = list(range(len(numbers)))
-    if numbers == in_order or not all(isinstance(each, Integral) for each in numbers):
+    if not all(isinstance(each, Integral) for each in numbers) or numbers == list(range(size)):
         return False
-    return bool(_ORDER.fullmatch(name)) or sorted(numbers) == in_order
+    if _CLASS.search(name):
+        return _is_shuffled(numbers)
+    # Drawing with replacement leaves 63% of them.
+    return bool(_ORDER.search(name)) or (2 * len(set(numbers)) > size > max(numbers) and min(numbers) >= 0)
+
+
+def _reads_as_path(text: str, name: str) -> bool:
+    """An address or a sentence may have a dot too."""
+    return " " not in text and bool(_FORMAT.search(text) or _LISTS_FILES.search(name))
 
 
 def _paths(value: Any, name: str) -> Iterator[tuple[str, str]]:
@@ -93,7 +118,7 @@ def _paths(value: Any, name: str) -> Iterator[tuple[str, str]]:
     if isinstance(value, os.PathLike):
         yield name, os.fsdecode(value)
     elif isinstance(value, str):
-        if len(value) < 1024 and _FILE.fullmatch(value) and (" " not in value or os.path.exists(value)):
+        if len(value) < 1024 and _FILE.fullmatch(value) and (_reads_as_path(value, name) or os.path.exists(value)):
             yield name, str(value)
     elif isinstance(value, Mapping):
         for key, each in value.items():
