@@ -73,7 +73,8 @@ class History:
         return self.entries
 
     def end(self) -> None:
-        self.entries = deque((stamp, plain(indices)) for stamp, indices in self.entries)
+        if self.entries and plain(last := self.entries[-1][1]) is not last:
+            self.entries = deque((stamp, plain(indices)) for stamp, indices in self.entries)
 
     def _feed(self) -> Feed:
         if (iterator := self.iterator()) is not None:
