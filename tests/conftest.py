@@ -124,6 +124,7 @@ def run_forked(item, function, /, **arguments):
                 pickle.dump(outcome, pipe)
         finally:
             os._exit(0)
+    gc.unfreeze()
     os.close(writer)
     verdict, text = "fail", None
     with open(reader, "rb") as pipe, contextlib.suppress(EOFError):

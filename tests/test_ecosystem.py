@@ -157,6 +157,7 @@ def test_lightning(tmp_path):
 
 
 @needs("torch_geometric")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="its import needs TorchScript")
 def test_pytorch_geometric():
     gpuguard.install()
     from torch_geometric.nn import GCNConv, SAGEConv, global_add_pool

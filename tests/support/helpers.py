@@ -66,6 +66,7 @@ def caught_warnings():
     texts = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", r".*use of fork\(\) may lead", DeprecationWarning)  # Python 3.12
         yield texts
     texts += [str(warning.message) for warning in caught]
 

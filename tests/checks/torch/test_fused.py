@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import sys
 
 import pytest
@@ -36,6 +37,9 @@ def cut():
 
 
 def load(library):
+    if not os.environ.get("TRITON_INTERPRET"):  # Triton reads it at import, and Dynamo has imported Triton
+        for name in [name for name in sys.modules if re.match(r"triton($|\.(?!_C))", name)]:
+            del sys.modules[name]
     os.environ["TRITON_INTERPRET"] = "1"
     return library()
 
