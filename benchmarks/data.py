@@ -72,7 +72,7 @@ def read_installed(samples: bool, *arguments: Any) -> float:
 
 
 def loader_rows(rounds: int) -> Iterator[list[object]]:
-    for batch_size, workers, batches in [(1, 0, 500), (8, 0, 250), (32, 0, 100), (32, 2, 300)]:
+    for batch_size, workers, batches in [(1, 0, 1000), (8, 0, 1000), (32, 0, 500), (64, 0, 500), (32, 2, 300)]:
         arguments = tensors(batch_size * batches), batch_size, workers
         stock, traced = (partial(read_installed, samples, *arguments) for samples in (False, True))
         seconds, ratio = compare(stock, traced, 1 + rounds // 10 if workers else rounds)

@@ -490,3 +490,12 @@ def test_what_a_sampler_yields_beside_indices_is_not_kept():
     *_, last = loader
     assert not alive
     assert trace(last).index == 37
+
+
+def test_batches_of_any_length_and_kind_after_the_first():
+    batches = [[0, 1], [2, 3, 4], [5, np.int64(6)], (7, 8), [9, 2**70], [10, 11]]
+    for bad in (4, 6, 8, 2**70, 11):
+        trace, dataset = Tracer(), Computed(12, lambda index, bad=bad: (0, 38 if index == bad else int(index) % 9))
+        loader = DataLoader(dataset, batch_sampler=batches)
+        assert trace.indices(labels_of(loader)) == [bad]
+        trace.stop()

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import struct
 import sys
 import time
 import weakref
@@ -60,7 +61,7 @@ class SamplesGuard(Guard):
 
     def after_fork(self) -> None:
         for history in self._open.copy().values():
-            getattr(history.iterator(), "__dict__", {}).pop("_gpuguard_entries", None)
+            getattr(history.iterator(), "__dict__", {}).pop("_gpuguard_notes", None)
         self._open.clear()
         self._ended.clear()
         self._blamed = None
@@ -82,10 +83,13 @@ class SamplesGuard(Guard):
         def _next_index(iterator: Any) -> Any:
             indices = original(iterator)
             try:  # a look-up by the iterator's id would double the cost
-                iterator._gpuguard_entries.append((next(stamps), indices))
+                add, pack = iterator._gpuguard_notes
+                add(pack(next(stamps), *indices) if pack and type(indices) is list else (next(stamps), indices))
+            except (struct.error, TypeError):  # it is unlike the first
+                add((next(stamps), indices))
             except AttributeError:
                 with self.harmless():
-                    iterator._gpuguard_entries = self._history(iterator).begin(next(stamps), indices)
+                    iterator._gpuguard_notes = self._history(iterator).begin(next(stamps), indices)
             return indices
 
         return _next_index
@@ -118,7 +122,7 @@ class SamplesGuard(Guard):
             return None
         with self.harmless():
             histories = [each for each in (*self._open.copy().values(), *self._ended.copy()) if each.entries]
-            histories.sort(key=lambda each: each.entries[-1][0], reverse=True)
+            histories.sort(key=History.latest_stamp, reverse=True)
             return self._search(finding, values, histories) or _batch_number(histories)
         return None
 
@@ -146,7 +150,7 @@ class SamplesGuard(Guard):
             return None
         sample, stamp = found
         for history in histories:
-            if stamp is not None and stamp in dict(history.entries.copy()):
+            if stamp is not None and stamp in history.noted():
                 self._blamed = _Blamed(history, stamp, newest)
         return sample
 

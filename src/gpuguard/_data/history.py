@@ -1,6 +1,7 @@
 """The indices that a loader's iterator asked for last. Nothing here keeps a batch, a dataset or a loader alive."""
 
 import operator
+import struct
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -12,6 +13,10 @@ from torch.utils.data import IterableDataset
 
 _BATCHES = 160  # trainers fetch a whole accumulation ahead, and a recorded finding comes later still
 _INDICES = 2**17  # fewer batches are kept if they are huge
+
+
+#: A batch's stamp and indices. Numbers are packed if they can be: freeing them cold, much later, costs twice as much.
+Entry = bytes | tuple[int, Any]
 
 
 class Feed(NamedTuple):
@@ -54,9 +59,16 @@ def plain(indices: Any) -> Any:
     return indices.tolist() if hasattr(indices, "tolist") else indices
 
 
+def _unpacked(entry: Entry) -> tuple[int, Any]:
+    if isinstance(entry, tuple):
+        return entry
+    stamp, *indices = memoryview(entry).cast("q")
+    return stamp, indices
+
+
 class History:
     def __init__(self, iterator: Any, on_end: Callable[[object], object]) -> None:
-        self.entries: deque[tuple[int, Any]] = deque()  # stamp and indices
+        self.entries: deque[Entry] = deque()
         self.spent = -1  # the batches up to this stamp are known to have been used
         self.iterable = isinstance(iterator._dataset, IterableDataset)
         self.iterator = weakref.ref(iterator, on_end)
@@ -66,15 +78,23 @@ class History:
         self._batched, self._workers = iterator._auto_collation, iterator._num_workers
         self._prefetched = getattr(iterator, "_prefetch_factor", 0) * self._workers
 
-    def begin(self, stamp: int, indices: object) -> deque[tuple[int, Any]]:
-        """Note the first batch, and make room for others of its size."""
+    def begin(self, stamp: int, indices: Any) -> tuple[Callable[[Entry], None], Callable[..., bytes] | None]:
+        """Note the first batch, and make room for others like it. Returns what adds an entry, and what packs one."""
         batches = 1 if self.iterable else max(4, min(_BATCHES, _INDICES // (operator.length_hint(indices) or 1)))
         self.entries = deque([(stamp, indices)], batches + self._prefetched if _are_keys(indices) else 0)
-        return self.entries
+        are_numbers = type(indices) is list and set(map(type, indices)) == {int}
+        return self.entries.append, struct.Struct(f"{1 + len(indices)}q").pack if are_numbers else None
+
+    def noted(self) -> dict[int, Any]:
+        """The indices by their stamps, oldest first."""
+        return dict(map(_unpacked, self.entries.copy()))
+
+    def latest_stamp(self) -> int:
+        return _unpacked(self.entries[-1])[0]
 
     def end(self) -> None:
-        if self.entries and plain(last := self.entries[-1][1]) is not last:
-            self.entries = deque((stamp, plain(indices)) for stamp, indices in self.entries)
+        if plain(last := _unpacked(self.entries[-1])[1]) is not last:
+            self.entries = deque((stamp, plain(indices)) for stamp, indices in self.noted().items())
 
     def _feed(self) -> Feed:
         if (iterator := self.iterator()) is not None:
@@ -93,6 +113,6 @@ class History:
         sent, awaited = getattr(iterator, "_send_idx", 0), getattr(iterator, "_task_info", ())
         return [
             Batch(stamp, indices, feed)
-            for age, (stamp, indices) in enumerate(reversed(self.entries.copy()), 1)
+            for age, (stamp, indices) in enumerate(reversed(self.noted().items()), 1)
             if stamp > self.spent and sent - age not in awaited
         ]
