@@ -86,6 +86,7 @@ SPELLINGS = [
     ("ImportError: libcudnn.so.9: cannot open shared object file: No such file", "library not found", False),
     ("Could not load library cudnn_ops64_9.dll. Error code 126", "library not found", False),
     (r'OSError: [WinError 126] Error loading "C:\env\torch\lib\fbgemm.dll"', "library not found", False),
+    ("ImportError: libtorch_cpu.so: undefined symbol: iJIT_NotifyEvent", "MKL too new", False),
     ("ImportError: libcusparse.so.12: undefined symbol: __nvJitLinkAddData_12_1", "library mismatch", False),
     ("libc.so.6: version `GLIBC_2.32' not found (required by /a/flash.so)", "system library too old", False),
     ("ImportError: libtorch_cuda.so: failed to map segment from shared object", "library cannot be mapped", False),

@@ -22,6 +22,7 @@ from sample_logs import (
     ILLEGAL,
     NCCL,
     OOM,
+    PACKAGES,
     STEPS,
     THC_719,
     THREAD,
@@ -59,6 +60,7 @@ NCCL_ERROR = "DistBackendError: NCCL error in: a.cpp, unhandled system error"
 SEGMENT = "Error while creating shared memory segment /dev/shm/nccl-a (size 9637888)"
 DURING = "\nDuring handling of the above exception, another exception occurred:\n"
 DRIVER = "a.py:9: UserWarning: CUDA initialization: The NVIDIA driver on your system is too old (found version 11040)."
+NO_CUSPARSE = "OSError: libcusparse.so.11: cannot open shared object file"
 
 #: None of these ends a job.
 NOISE = [
@@ -66,6 +68,10 @@ NOISE = [
     "E0000 00:00:1.1 7 cuda_platform.cc:51] failed call to cuInit: INTERNAL: CUDA_ERROR_UNKNOWN: unknown error",
     "W tensorflow/a.cc:64] Could not load 'libcudart.so.11.0': cannot open shared object file: No such file",
     "image.py:13: UserWarning: Failed to load image Python extension: a.so: undefined symbol: _ZN3c1017Register",
+    "SLURM_OOM_KILL_STEP=0",
+    '"OOMKilled": false,',
+    "n1:7:7 [0] NCCL INFO NET/Plugin : libnccl-net.so: cannot open shared object file: No such file or directory",
+    f"{caught(NO_CUSPARSE, f'{PACKAGES}/bitsandbytes/cextension.py').replace('in step', 'in <module>')}\n{STEPS}",
     "CUDA SETUP: libcudart.so.12: cannot open shared object file",
     WARNING,
     DRIVER,
@@ -122,6 +128,9 @@ AFTERMATH = [
     uncaught("torch.distributed.DistBackendError: NCCL error in: a.cpp:1, remote process exited"),
     "wandb: Run summary:\nwandb: epoch 3\nwandb: loss 0.5\nsrun: Terminating job step 7.0\nJob finished at 10:00",
     f"{STEPS}\nException ignored in: <function Loader.__del__>\n{caught('AttributeError: gone')}",
+    f"wandb: Network error (ConnectionError), entering retry loop.\n{STEPS}",
+    f"{STEPS}\n{uncaught('RuntimeError: Socket Timeout')}",
+    f"{STEPS}\n{caught('OSError: [Errno 16] Device or resource busy').replace('in step', 'in _run_finalizers')}",
     "[TRT] [E] Error Code 1: Cuda Driver (context is destroyed)",
     f"{DURING}\n{KEY_ERROR}",
 ]
@@ -383,3 +392,53 @@ def test_time_is_linear_and_memory_constant(filler):
     (short, small), (long, large) = cost(6), cost(15)
     assert large < small + 2**20
     assert long < 2.5 * short * 2
+
+
+def test_a_warning_is_not_behind_a_death_of_another_kind():
+    warning = "image.py:13: UserWarning: Failed to load image extension: libc10_cuda.so: cannot open shared object file"
+    assert best(warning).entry.name == "library not found"
+    for ending in (
+        LAUNCHER,
+        "job.sh: line 12: 4242 Killed  python train.py",
+        "train.py: error: unrecognized arguments: --lr",
+        uncaught("ValueError: LoRA rank must be positive"),
+    ):
+        assert best(warning, ending) is None, ending
+
+
+def test_a_childs_error_ends_the_job_if_its_parents_does():
+    for outer in (
+        "RuntimeError: Caught OutOfMemoryError in replica 0 on device 0.\nOriginal ",
+        "torch.multiprocessing.spawn.ProcessRaisedException: \n\n-- Process 0 terminated with the following error:\n",
+    ):
+        assert best(uncaught(outer) + caught(OOM), STEPS).entry.name == "GPU memory exhausted"
+        assert best(caught(outer) + caught(OOM), STEPS) is None
+
+
+def test_numbered_lines_and_a_notebook_whose_metadata_comes_first():
+    numbered = [f"{number:6}\t{line}" for number, line in enumerate(uncaught(OOM).split("\n"))]
+    cells = [{"source": [ASSERT], "outputs": [{"text": OOM}]}]
+    notebook = json.dumps({"metadata": {"notes": "x" * 3000}, "cells": cells, "nbformat": 4})
+    assert best(*numbered).entry.name == best(notebook).entry.name == "GPU memory exhausted"
+
+
+def test_what_only_looks_like_a_known_failure():
+    denied, builder = "PermissionError: [Errno 13] Permission denied:", f"{PACKAGES}/torch/utils/cpp_extension.py"
+    for log in (
+        uncaught("pyo3_runtime.PanicException: assertion `left == right` failed"),
+        "python[123]: ../src/node.cc:123: Assertion `(x) == (0)` failed.",
+        uncaught("ImportError: libtorch_python.so: undefined symbol: _PyCode_GetExtra"),
+        uncaught(f"{denied} '/home/a/.nbconvert/x'"),
+        uncaught(f"{denied} 'g++'", builder),
+        uncaught(f"{denied} '/opt/project/op.cpp'", builder),
+    ):
+        assert best(log) is None, log
+    assert best(uncaught(f"{denied} '/.cache/torch_extensions/a/main.cpp'")).entry.name == "unwritable cache"
+
+
+def test_a_package_that_only_passes_an_error_on_is_not_blamed():
+    no_kernel = uncaught("RuntimeError: CUDA error: no kernel image is available", f"{PACKAGES}/vllm/rotary.py")
+    assert "Install a build of vllm" in explain(no_kernel).advice
+    assert "Install a build of vllm" not in explain(no_kernel.replace("function(batch)", "torch.arange(9)")).advice
+    wrapped = uncaught(f"RuntimeError: Failed to import a.b:\n{NO_CUSPARSE}", f"{PACKAGES}/transformers/utils.py")
+    assert "transformers" not in explain(wrapped).advice

@@ -10,7 +10,7 @@ from .verdict import Tone
 _LAUNCHER = r"^(?:\[\w+\]: ?|\d+: )?"
 _SOURCE = re.compile(
     _LAUNCHER + r"(?:"
-    r"\s*-+> ?\d+ |\s{2,}\d+ [ a-z#'\"]|\s*│ +(?:❱ +)?\d+ "  # as IPython and rich number it
+    r"\s*-+> ?\d+ |\s{2,}\d+ (?![\w.]+Error: )[ a-z#'\"]|\s*│ +(?:❱ +)?\d+ "  # as IPython and rich number it
     r"|In ?\[\d*\]:|\s+\.\.\.:|>>> |\++ |\s*# "  # typed, traced by a shell, or a comment
     r"|>?\s*(?:(?:if|elif|raise|except|assert|return|with|and|or) |print\(|[\w.]+ = ).*['\"#]"
     r"|\s+(?:f?['\"][^'\"]*['\"](?!:)|[a-z_][\w.]*\(f?['\"])"
@@ -30,7 +30,7 @@ _HANDLED = re.compile(
 )
 _EXCEPTION = re.compile(r"(?<![\w'\"(.])(?:\w+\.)*[A-Z]\w*(?:Error|Exception)(?:: |:?$)|KeyboardInterrupt$|what\(\): ")
 _NATIVE_ERROR = re.compile("CUDA error|NCCL WARN")
-_ENDING = re.compile(r"DUE TO TIME LIMIT|DUE TO PREEMPTION|Segmentation fault")
+_ENDING = re.compile(r"DUE TO TIME LIMIT|DUE TO PREEMPTION|Segmentation fault|(^|\d )Killed\b|\.py: error: ")
 _TOP_OF_THE_PROGRAM = re.compile(
     r"in <module>|in _run_module_as_main|in _bootstrap$|Cell In ?\[|<ipython-input|Error executing job", re.MULTILINE
 )
@@ -42,11 +42,14 @@ _PROGRESS = re.compile(
 _FINISHED = re.compile(r"\btraining (is )?(finished|complete|done)|\bfinished (training|successfully)", re.IGNORECASE)
 _NOT_PROGRESS = re.compile(r"error:|Error|fail|abort|erminat|CANCELLED|srun:|slurmstepd|wandb:|File \"|^\s+\w.* = ")
 _START = "Traceback (most recent call last)"
+#: How a DataLoader, DataParallel and spawn introduce a child's traceback within their own error.
+_INNER = re.compile(r"Original $|terminated with the following error:\s*\S*\s*$")
+_STARTS_IN_A_LIBRARY = re.compile(r'[^"]*"[^"\n]*-packages[/\\]')
 _LONGEST_MESSAGE = 16  # lines from a traceback's last frame to a line that belongs to it
 
 #: One of these is in each line of progress, and of these in each line that `is_unknown_error`.
 PROGRESS_WORDS = b"epoch step iter batch loss update %| it/s s/it finished training".split()
-ERROR_WORDS = (b"Error", b"Exception", b"KeyboardInterrupt", b"DUE TO ", b"Segmentation fault")
+ERROR_WORDS = (b"Error", b"Exception", b"KeyboardInterrupt", b"DUE TO ", b"Segmentation fault", b"Killed", b"py: error")
 
 
 def is_quotation(line: str, lead: str, previous: str) -> bool:
@@ -76,6 +79,8 @@ def traceback_above(before: str) -> str:
     for index in reversed(range(len(last_lines))):
         if FRAME.search(last_lines[index]) or _START in last_lines[index]:
             start = before.rfind(_START)
+            if start > 0 and _INNER.search(before[max(0, start - 160) : start]) and _START in before[:start]:
+                start = before.rfind(_START, 0, start)
             return before[max(0, start - 160) :] if start >= 0 else before[-4000:]
         if progress(last_lines[index], last_lines[index - 1]):
             break
@@ -83,7 +88,11 @@ def traceback_above(before: str) -> str:
 
 
 def is_uncaught(traceback: str) -> bool:
-    introduction, _, frames = traceback.rpartition(_START)
+    introduction, start, frames = traceback.rpartition(_START)
+    if _START in introduction and _INNER.search(introduction[-160:]):
+        return is_uncaught(introduction)
+    if start and _STARTS_IN_A_LIBRARY.match(frames):  # it logged what it caught while it was imported
+        frames = frames.replace("in <module>", "")
     return bool(_TOP_OF_THE_PROGRAM.search(frames)) or "Error executing job" in introduction
 
 
@@ -99,7 +108,7 @@ def is_unknown_error(line: str, previous: str) -> bool:
 
 
 def is_ignored_at_exit(traceback: str) -> bool:
-    return "Exception ignored" in traceback.rpartition(_START)[0]
+    return "Exception ignored" in traceback.rpartition(_START)[0] or "in _run_finalizers" in traceback
 
 
 def tone(entry: Entry, evidence: Evidence, lead: str) -> Tone:
@@ -111,7 +120,8 @@ def tone(entry: Entry, evidence: Evidence, lead: str) -> Tone:
     if entry.rank is Rank.WARNING or (_WARNING.search(lead) and not uncaught):
         return Tone.ASIDE
     # torch's own advice follows some errors, so a handler's words may be a few lines down.
-    if _HANDLED.search("\n".join([evidence.line, *evidence.after.split("\n", 7)[:7]])):
+    below = [line for line in evidence.after.split("\n", 7)[:7] if "wandb: " not in line]
+    if _HANDLED.search("\n".join([evidence.line, *below])):
         return Tone.ASIDE
     # A message may have several lines, of which only the first names the exception.
     in_a_message = evidence.traceback and not lead.startswith("gpuguard: ")

@@ -16,7 +16,7 @@ from .verdict import Verdict
 #: By a file's first bytes. Each is imported when needed, since Python can be built without it.
 _OPENERS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}
 _OTHER_FORMATS = {b"\x28\xb5\x2f\xfd": "zstd", b"PK\x03\x04": "zip", b"7z\xbc\xaf": "7z", b"\x04\x22\x4d\x18": "lz4"}
-_NOTEBOOK = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"(cells"\s*:\s*\[|nbformat|metadata".{0,2000}"kernelspec")', re.DOTALL)
+_NOTEBOOK = re.compile(rb'(?s)(\xef\xbb\xbf)?\s*\{\s*"(cells"\s*:\s*\[|nbformat|metadata".*?"(kernelspec|nbformat)")')
 
 
 class UnreadableLog(ValueError):

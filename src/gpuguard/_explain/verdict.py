@@ -15,6 +15,7 @@ WENT_ON = 2
 _AFTERMATH = re.compile(
     r"ChildFailed|ProcessExited|ProcessRaised|CalledProcess|SignalException|Dist\w+Error|Ray\w+Error|EngineDead"
     r"|BrokenPipe|EOFError|Connection ?(Reset|reset|closed|Refused)|exited unexpectedly|KeyboardInterrupt"
+    r"|Socket Timeout"
     r"|(?i:\b(worker|engine|rank|peer|child|above)\b)"
 )
 
@@ -92,7 +93,7 @@ class Verdict:
         if not self._since_best and (follows or (aftermath and best.tone >= Tone.MENTIONED)):
             if uncaught and not best.is_late_finding:  # the same death, in other words
                 best.tone = Tone.UNCAUGHT
-        elif not aftermath and (best.tone < Tone.UNCAUGHT or self._since_best >= WENT_ON):
+        elif (not aftermath or best.tone is Tone.ASIDE) and (best.tone < Tone.UNCAUGHT or self._since_best >= WENT_ON):
             self.best, self.outlived = None, best
 
     def failure(self, new: Match) -> None:

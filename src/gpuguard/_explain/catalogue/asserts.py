@@ -76,7 +76,10 @@ ASSERT = Entry(
 )
 #: Each GPU thread prints one such line, often long before the error is raised.
 ASSERTION_LINE = ASSERT._replace(
-    spellings="assertion `|assertion failed: `", near=r"thread:? \[|` failed|device-side assertion `", printed=True
+    spellings="assertion `|assertion failed: `",
+    near=r"thread:? \[|` failed|device-side assertion `",
+    printed=True,
+    unless=r"`left \S+ right`|^(?!.*thread:? \[).*\.(cc|cpp|c):\d",  # Rust's, and the host's
 )
 
 ENTRIES = (ASSERT, ASSERTION_LINE)

@@ -42,7 +42,7 @@ def _find_the_library(evidence: Evidence) -> str:
             "libcuda.so.1 exists, link libcuda.so to it."
         )
     package = evidence.package if evidence.package not in (None, "torch") else None
-    if package:
+    if package and "Failed to import" not in evidence.traceback:  # transformers passes on another package's error
         return (
             f"Install a build of {package} for your torch and its CUDA (torch.version.cuda). If the library is "
             "installed, add its folder to {library_path}."
@@ -80,7 +80,7 @@ _MISSING_LIBRARY = Entry(
     "A library that torch or another GPU package needs could not be found. The line names it.",
     _find_the_library,
     near=_GPU_LIBRARY,
-    unless="undefined symbol|link time reference",
+    unless="undefined symbol|link time reference|libnccl-",  # NCCL's plugins are optional
 )
 
 ENTRIES = (
@@ -159,7 +159,13 @@ ENTRIES = (
         "undefined symbol|with link time reference|cudnn version incompatibility",
         _why_mismatched,
         _match_the_versions,
-        near=rf"symbol: (_z\w*?(3c10|2at|5torch|6caffe2)|_*({_NVIDIA}))|{_GPU_LIBRARY}|cudnn version",
+        near=rf"symbol: (_z\w*?(3c10|2at|5torch|6caffe2)|_*({_NVIDIA}))|({_NVIDIA})[\w-]*\.so|cudnn version",
+    ),
+    Entry(
+        "MKL too new",
+        "undefined symbol: ijit_",
+        "This build of torch needs a symbol that MKL dropped in version 2024.1.",
+        "Install mkl==2024.0, or a newer torch from pip.",
     ),
     Entry(
         "system library too old",

@@ -9,11 +9,11 @@ _FRAGMENTS = """
     .triton triton/runtime/ triton/compiler/ torchinductor _inductor/ precompiled_headers inductor_headers
     torch_extensions cpp_extension.py torch/kernels torch_kernels .cupy kernel_cache jitify_cache cupy/cuda/
     callback_cache cupy_callback computecache .cache/gpuguard
-    .cache/numba numba/core/caching numba/cuda/core/caching .nbi .nbc
+    .cache/numba numba/core/caching numba/cuda/core/caching
     .cache/flashinfer flashinfer/jit/ .cache/vllm .config/vllm vllm/compilation/ torch_compile_cache
     .cache/warp warp/build.py warp/context.py warp/_src/ .tilelang tilelang/cache/ tilelang/env.py
 """
-_CACHE = "|".join([*map(re.escape, _FRAGMENTS.split()), r"/\.nv\b"])
+_CACHE = "|".join([*map(re.escape, _FRAGMENTS.split()), r"/\.nv\b|\.nb[ic]\b"])
 _REDIRECT = "Call gpuguard.install() before the other imports, and it moves the cache. `gpuguard doctor` says where."
 
 _UNWRITABLE = Entry(
@@ -22,7 +22,8 @@ _UNWRITABLE = Entry(
     "A library could not write or read its cache of compiled kernels.",
     _REDIRECT,
     near=_CACHE,
-    unless=r"/dev/shm|/(gcc|cc|nvcc|ptxas|ninja)'|'(gcc|cc|nvcc|ninja)'",  # a program that it cannot run
+    # A program that it cannot run, or the user's own source.
+    unless=rf"/dev/shm|[/'](gcc|cc|[gc]\+\+|clang\+*|nvcc|ptxas|ninja)'|^(?!.*({_CACHE})).*\.(cpp|cu|h)'",
     or_raised_in=True,
 )
 _DAMAGED = Entry(

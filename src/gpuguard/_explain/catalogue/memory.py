@@ -92,7 +92,7 @@ _HOST = Entry(
     "|defaultcpuallocator: not enough memory",
     "The job used more of the host's memory (RAM) than it may. The GPU's memory is not the cause.",
     "Ask for more, as with Slurm's --mem, or use fewer DataLoader workers and hold less of the dataset in memory.",
-    unless=r"oom.kill(.disable|_adj| 0\b)",
+    unless=r"oom.kill(.disable|_adj|_step| 0\b)|oomkilled\W+false",
     printed=True,
 )
 

@@ -15,6 +15,8 @@ _WITH_KERNELS = (
 
 def _lacks_the_kernel(evidence: Evidence) -> str | None:
     inside = next((path for path in evidence.frames if evidence.package and f"/{evidence.package}" in path), "")
+    if re.search(r"\btorch\.\w+\(", evidence.traceback.rpartition('File "')[2]):  # the package only called torch
+        inside = ""
     found = re.search(_WITH_KERNELS, evidence.text) or re.search(_WITH_KERNELS, inside.rpartition("-packages")[2])
     return found and found[1]
 
