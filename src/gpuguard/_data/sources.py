@@ -63,10 +63,11 @@ def _rows(dataset: Any, by_position: bool = False) -> Row:
     if _is_list(dataset):
         return getattr(dataset, "iloc", dataset).__getitem__  # type: ignore[no-any-return]
 
+    size = len(dataset)
     owners = *reversed(type(dataset).__mro__), dataset
     attributes = {name: each for owner in owners for name, each in getattr(owner, "__dict__", {}).items()}
-    columns = {name: each for name, each in attributes.items() if _has_rows(each, len(dataset))}
-    if any(_reorders(name, each, len(dataset)) for name, each in attributes.items()):
+    columns = {name: each for name, each in attributes.items() if _has_rows(each, size)}
+    if any(_reorders(name, each, size) for name, each in attributes.items()):
         columns = {}  # a sample's index may not be its file's
     used = getattr(getattr(type(dataset).__getitem__, "__code__", None), "co_names", ())
     by_position = "iloc" in used and "loc" not in used and "at" not in used

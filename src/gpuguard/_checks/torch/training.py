@@ -21,8 +21,10 @@ def gradients_are_off() -> bool:
 
 def backward_will_come() -> bool:
     """And will get what autograd saves, or run this call again."""
-    if torch.is_grad_enabled() or gradients_are_off():
-        return torch.is_grad_enabled()
+    if torch.is_grad_enabled():
+        return True
+    if gradients_are_off():
+        return False
     for frame in places.outward(sys._getframe()):
         code = frame.f_code
         if code.co_name == "forward" and code.co_varnames[:1] != ("self",):  # a Function's is a static method
