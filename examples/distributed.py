@@ -57,5 +57,7 @@ for step in range(10):
 weights = [weight.full_tensor() if options.fsdp else weight for weight in model.parameters()]
 total = sum(weight.sum().item() for weight in weights)
 sys.stdout.write(f"rank {dist.get_rank()} ends with weights that sum to {total}\n")
-dist.barrier()
+# Keep the handle. Otherwise a thread of gloo's frees the last collectives, and aborts if Python is exiting by then.
+finished = dist.barrier(async_op=True)
+finished.wait()
 dist.destroy_process_group()
