@@ -15,14 +15,15 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from tqdm.auto import tqdm
 
-from . import keys
+from . import child, keys
 from .fields import read_many
-from .sources import locator
+from .sources import Locator
 from .tally import Tally
 
 _TASK = 512  # the most samples that a worker is given at once
 _GROUP_SECONDS = 0.01  # a group of samples is held in memory, so a large sample must go alone
 _PATIENCE = 20  # samples in which to find the label's field
+_SPOT_CHECKS, _SECONDS_TO_CHECK = 8, 5.0  # of the bad samples' files
 
 
 class _Reader(Dataset[Tally]):
@@ -135,6 +136,20 @@ def _same_random_state() -> Iterator[None]:
         yield
 
 
+def _sources(dataset: Any, indices: list[int]) -> list[str | None]:
+    """Where a dataset's code leaves it open which file an index leads to, some of the samples are read again."""
+
+    def observed(some: list[int]) -> list[str | None] | None:
+        return child.run(lambda: list(map(Locator(dataset, reread=True), some)), _SECONDS_TO_CHECK)
+
+    listed = list(map(locator := Locator(dataset), indices))
+    first = observed(indices[:_SPOT_CHECKS]) if child.AVAILABLE and locator.in_doubt and any(listed) else None
+    if first is None or first == listed[:_SPOT_CHECKS]:
+        return listed
+    rest = indices[_SPOT_CHECKS:]
+    return first + ((rest and observed(rest)) or [None] * len(rest))
+
+
 def scan(dataset: Any, classes: int, key: object, ignored: int | None, workers: int) -> Tally:
     indexed = _is_indexed(dataset)
     dataset = dataset.tolist() if hasattr(type(dataset), "iloc") else dataset  # a Series goes by its own index
@@ -153,6 +168,6 @@ def scan(dataset: Any, classes: int, key: object, ignored: int | None, workers: 
         raise ValueError(total.unlabelled)
     total.bad.sort(key=lambda each: each.sample)
     if indexed and total.bad:
-        source = locator(dataset)
-        total.bad = [dataclasses.replace(each, source=source(each.sample)) for each in total.bad]
+        pairs = zip(total.bad, _sources(dataset, [each.sample for each in total.bad]), strict=True)
+        total.bad = [dataclasses.replace(each, source=source) for each, source in pairs]
     return total

@@ -13,7 +13,7 @@ from .._checks.finding import Finding, Sample
 from . import reread
 from .history import Batch
 from .likeness import VARIED, Likeness, compare, sizes_fit
-from .sources import locator
+from .sources import Locator
 
 _THOROUGH_SECONDS = 1.0  # even a sure match might have a twin, so the search goes on for this long
 _SURE, _SURE_IF_RARE = 16, 4  # values, for a match that chance does not explain
@@ -173,7 +173,7 @@ class _Search:
     def _name(self, suspects: list[_Suspect]) -> tuple[Sample, int | None]:
         stamp, *other_stamps = {each.batch.stamp for each in suspects}
         samples = {_identity(each): each for each in suspects}.values()
-        sources = [locator(each.batch.feed.dataset)(each.key) for each in samples]
+        sources = [Locator(each.batch.feed.dataset, not self._past(0.7 * self.seconds))(each.key) for each in samples]
         names = [f"dataset[{each.key!r:.200}]" for each in samples]
         if len(samples) > 1:
             listed = (f"{name} ({source})" if source else name for name, source in zip(names, sources, strict=True))

@@ -10,6 +10,8 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
+from .lookups import looked_up, may_map_the_index
+
 _FILE = re.compile(r"[^\n\0]*\w\.[A-Za-z][A-Za-z0-9]{0,7}")
 _FORMAT = re.compile(
     r"[/\\]|\.(png|jpe?g|tiff?|bmp|gif|webp|exr|p[bgp]m|np[yz]|pth?|h5|hdf5|mat|pkl|bin|json|xml|txt|csv|wav|flac|ogg"
@@ -25,54 +27,68 @@ _CLASS = re.compile(r"label|target|class|categor|^_*ys?$", re.IGNORECASE)
 Row = Callable[[int], Any]  # from an index to all that is listed for it, in nested dicts and lists
 
 
-def locator(dataset: Any) -> Callable[[int], str | None]:
-    """A function from an index to the files that may hold its label. It reads no sample."""
-    row: Row | None = None
+class Locator:
+    """From an index to the files that may hold its label.
 
-    def locate(index: int) -> str | None:
-        nonlocal row
+    A dataset may look up another row than the index. `reread`, for the child process, reads the sample to see which.
+    """
+
+    def __init__(self, dataset: Any, reread: bool = False) -> None:
+        self._dataset, self._reread = dataset, reread
+        self._row: Row | None = None
+        #: Whether rereading might give other answers than those so far.
+        self.in_doubt = False
+
+    def __call__(self, index: int) -> str | None:
         try:
-            row = row or _rows(dataset)
-            return ", ".join(_likeliest(list(_paths(row(index), "")))) or None
+            self._row = self._row or self._rows(self._dataset)
+            return ", ".join(_likeliest(list(_paths(self._row(index), "")))) or None
         except Exception:  # the user's attributes may be anything, and the index is worth showing alone
             return None
 
-    return locate
+    def _rows(self, dataset: Any, by_position: bool = False) -> Row:
+        """`by_position` says that whoever reads this table of pandas' uses `iloc`."""
+        if isinstance(dataset, Subset):
+            inner = self._rows(dataset.dataset)
+            return lambda index: inner(int(dataset.indices[index]))
+        if isinstance(dataset, ConcatDataset):
+            members, starts = [self._rows(each) for each in dataset.datasets], [0, *dataset.cumulative_sizes]
 
+            def in_member(index: int) -> Any:
+                number = bisect.bisect_right(starts, index := index % starts[-1]) - 1
+                return members[number](index - starts[number])
 
-def _rows(dataset: Any, by_position: bool = False) -> Row:
-    """`by_position` says that whoever reads this table of pandas' uses `iloc`."""
-    if isinstance(dataset, Subset):
-        inner = _rows(dataset.dataset)
-        return lambda index: inner(int(dataset.indices[index]))
-    if isinstance(dataset, ConcatDataset):
-        members, starts = [_rows(each) for each in dataset.datasets], [0, *dataset.cumulative_sizes]
+            return in_member
+        if _is(dataset, "datasets", "Dataset"):
+            table = dataset.with_format("arrow")  # decodes no image, and runs no transform
+            return lambda index: table[index].to_pylist()[0]
+        if hasattr(type(dataset), "iloc") and not by_position and _is_shuffled(dataset.index.tolist()):
+            return lambda index: None  # `loc` and `iloc` would both work, and give different rows
+        if _is(dataset, "pandas", "DataFrame"):
+            return lambda index: dataset.iloc[index].to_dict()
+        if _is_list(dataset):
+            return getattr(dataset, "iloc", dataset).__getitem__  # type: ignore[no-any-return]
+        return self._rows_of_attributes(dataset)
 
-        def in_member(index: int) -> Any:
-            number = bisect.bisect_right(starts, index := index % starts[-1]) - 1
-            return members[number](index - starts[number])
+    def _rows_of_attributes(self, dataset: Any) -> Row:
+        size = len(dataset)
+        owners = *reversed(type(dataset).__mro__), dataset
+        attributes = {name: each for owner in owners for name, each in getattr(owner, "__dict__", {}).items()}
+        columns = {name: each for name, each in attributes.items() if _has_rows(each, size)}
+        reorders = any(_reorders(name, each, size) for name, each in attributes.items())
+        used = getattr(getattr(type(dataset).__getitem__, "__code__", None), "co_names", ())
+        by_position = "iloc" in used and "loc" not in used and "at" not in used
+        rows = {name: self._rows(each, by_position) for name, each in columns.items()}
+        self.in_doubt |= may_map_the_index(attributes, columns)
 
-        return in_member
-    if _is(dataset, "datasets", "Dataset"):
-        table = dataset.with_format("arrow")  # decodes no image, and runs no transform
-        return lambda index: table[index].to_pylist()[0]
-    if hasattr(type(dataset), "iloc") and not by_position and _is_shuffled(dataset.index.tolist()):
-        return lambda index: None  # `loc` and `iloc` would both work, and give different rows
-    if _is(dataset, "pandas", "DataFrame"):
-        return lambda index: dataset.iloc[index].to_dict()
-    if _is_list(dataset):
-        return getattr(dataset, "iloc", dataset).__getitem__  # type: ignore[no-any-return]
+        def listed(index: int) -> dict[str, list[Any]]:
+            seen = looked_up(dataset, columns, index) if self._reread and columns else {}
+            # A column that was not used goes with the others, if they agree on one row.
+            numbers = set().union(*seen.values()) if seen else {index}
+            agreed = numbers if len(numbers) == 1 and not reorders else set()
+            return {name: [row(number) for number in sorted(seen.get(name, agreed))] for name, row in rows.items()}
 
-    size = len(dataset)
-    owners = *reversed(type(dataset).__mro__), dataset
-    attributes = {name: each for owner in owners for name, each in getattr(owner, "__dict__", {}).items()}
-    columns = {name: each for name, each in attributes.items() if _has_rows(each, size)}
-    if any(_reorders(name, each, size) for name, each in attributes.items()):
-        columns = {}  # a sample's index may not be its file's
-    used = getattr(getattr(type(dataset).__getitem__, "__code__", None), "co_names", ())
-    by_position = "iloc" in used and "loc" not in used and "at" not in used
-    rows = {name: _rows(each, by_position) for name, each in columns.items()}
-    return lambda index: {name: row(index) for name, row in rows.items()}
+        return listed
 
 
 def _is(value: object, module: str, name: str) -> bool:
