@@ -13,7 +13,7 @@ import traceback
 import tracemalloc
 
 import pytest
-from helpers import cli, flat, needs
+from helpers import cli, flat, needs, python
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sample_logs import (
@@ -91,6 +91,7 @@ NOISE = [
     '     12     except RuntimeError:  # CUDA error: unspecified launch failure\n---> 13     log("CUDA out of memory")',
     '[rank1]:   File "a.py", line 3, in f\n[rank1]:     check(error, CUDA_ERROR_ILLEGAL_ADDRESS)',
     "If you see CUDA error: device-side assert triggered, check your labels.",
+    "slurm_script: line 12: nvcc: command not found",
     f"{'ConnectionError: the hub is down'}\n{STEPS}",
 ]
 ENDINGS = [
@@ -140,6 +141,41 @@ def test_an_error_that_was_only_logged_does_not_beat_the_one_that_ended_the_prog
     logged = f"{caught(OOM)}\nLoading the validation set"
     assert best(logged, KEY_ERROR) is None
     assert best(logged, "ImportError: libnccl.so.2: cannot open shared object file").entry.name == "library not found"
+
+
+def test_a_traceback_from_the_top_level_that_progress_follows(tmp_path):
+    program = f"""
+import traceback
+try:
+    raise RuntimeError({OOM!r})
+except RuntimeError:
+    traceback.print_exc()
+print({STEPS!r})
+"""
+    done = python(program)
+    log, doubt = done.stderr + done.stdout, "or the job outlived this error"
+    assert doubt in explain(log).cause
+    assert explain(f"{log}Training finished.") is None
+    for certain in (
+        done.stderr,
+        log + LAUNCHER,
+        f"{log}{LAUNCHER}\nTraining finished.",
+        f"{uncaught(ILLEGAL)}\n{STEPS}",
+    ):
+        assert doubt not in explain(certain).cause
+    assert explain(f"{done.stderr}Training finished at 10:00").name == "GPU memory exhausted"  # a batch script's echo
+
+
+def test_a_missing_nvcc_is_the_cause_of_a_build_that_fails_and_of_nothing_else():
+    ninja = caught("subprocess.CalledProcessError: Command '['ninja', '-v']' returned non-zero exit status 1.")
+    because = "\nThe above exception was the direct cause of the following exception:\n"
+    for line in ("/bin/sh: 1: /usr/local/cuda/bin/nvcc: not found", "/bin/sh: line 1: nvcc: command not found"):
+        for error in ("Error building extension 'fused_adam'", "Error compiling objects for extension"):
+            log = line, ninja, because, uncaught(f"RuntimeError: {error}"), LAUNCHER
+            assert best(*log).entry.name == "CUDA toolkit missing"
+    for line in ("job.sh: line 12: nvcc: command not found", "bash: nvcc: command not found"):
+        assert best(line).entry.name == "CUDA toolkit missing"
+        assert best(line, LAUNCHER) is None
 
 
 def test_what_follows_from_the_failure_does_not_win():
@@ -335,6 +371,11 @@ def test_a_notebooks_outputs_are_read_and_its_inputs_are_not(command):
     [
         (b"all is well", 1, "holds no CUDA or cache failure"),
         (f"{OOM}\n{STEPS}".encode(), 1, "went on after line 1 (GPU memory exhausted)"),
+        (
+            f"{uncaught(OOM)}\n{STEPS}\nCANCELLED DUE TO TIME LIMIT".encode(),
+            1,
+            "written late, this error was the cause",
+        ),
         (TOLERATED.encode(), 1, "went on after line 1 (bad value)"),
         (FORMS["gz"][:-30], 2, "gzip cannot unpack it"),
         (FORMS["xz"][:20] + bytes(50), 2, "lzma cannot unpack it"),
@@ -365,6 +406,15 @@ def test_a_closed_pipe_is_no_traceback():
     command = [sys.executable, "-m", "gpuguard", "explain"]
     done = subprocess.run(command, input=ASSERT.encode(), stdout=writer, stderr=subprocess.PIPE)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux")
+def test_a_full_disk_is_no_traceback():
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "gpuguard", "explain"]
+        done = subprocess.run(command, input=ASSERT, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "No space left on device" in done.stderr
 
 
 def test_ctrl_c_ends_the_log_and_still_gives_the_answer():

@@ -1,6 +1,7 @@
 """The command line. Each command is a module of this package with `main(arguments) -> exit status`."""
 
 import argparse
+import errno
 import importlib
 import io
 import os
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 
 from .._status import table
 
-_CLOSED_PIPE = 141  # as shells have it
+_CLOSED_PIPE, _NO_ROOM = 141, 2  # the first as shells have it
 _COMMANDS = {
     "run": "guard a command and all its Python children",
     "doctor": "check this machine's caches, libraries and driver",
@@ -35,7 +36,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         status = int(importlib.import_module(f"{__name__}.{command}").main(arguments[1:]))
         print(end="", flush=True)
-    except BrokenPipeError:  # as after `| head`
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT):
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains again when it flushes at exit
-        return _CLOSED_PIPE
+        if error.errno == errno.EPIPE:  # as after `| head`
+            return _CLOSED_PIPE
+        print(
+            f"gpuguard {command}: cannot write: {error.strerror}. Free some space, or write elsewhere.", file=sys.stderr
+        )
+        return _NO_ROOM
     return status

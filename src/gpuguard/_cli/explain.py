@@ -37,7 +37,9 @@ def main(arguments: Sequence[str]) -> int:
             text = (
                 f"no CUDA or cache failure that gpuguard knows ended the job in {name}. It went on after "
                 f"{outlived.place} ({outlived.entry.name})."
-            ) + " Pipe that line in alone to have it explained." * (not outlived.report)
+                + " But if that progress was only written late, this error was the cause." * outlived.in_doubt
+                + " Pipe that line in alone to have it explained." * (not outlived.report)
+            )
         print(f"gpuguard explain: {text}", file=sys.stderr)
         return _NO_MATCH
     print(f"{match.place}: {_shortened(match.evidence.line)}\n\n{words.explanation(match)}")

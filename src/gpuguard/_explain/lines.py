@@ -20,7 +20,8 @@ _QUOTED_CODE = re.compile(r"['\"] (not )?in (str\(|repr\(|\w+\.args|(e|err|msg|m
 _ADVICE = re.compile(r"\b(if you|in case|to (avoid|prevent|debug)|tip:|hint:)", re.IGNORECASE)
 _WARNING = re.compile(
     r"(?<!nccl )warn(ing)?\b|\[w\d* |\b[wi]\d{4} |(?<!nccl )\binfo\b|\bdebug\b|\b[wie] (tensorflow|external)/"
-    r"|\b(cuda_(driver|platform|dnn|blas|fft|diagnostics)|dso_loader)\.cc",
+    r"|\b(cuda_(driver|platform|dnn|blas|fft|diagnostics)|dso_loader)\.cc"
+    r"|(bash|(?<!/sh): line \d+): nvcc: ",  # a batch script asks for its version, and goes on
     re.IGNORECASE,
 )
 _HANDLED = re.compile(
@@ -39,7 +40,7 @@ _PROGRESS = re.compile(
     r"|\d%\||\d ?(it/s|s/it)",
     re.IGNORECASE,
 )
-_FINISHED = re.compile(r"\btraining (is )?(finished|complete|done)|\bfinished (training|successfully)", re.IGNORECASE)
+FINISHED = re.compile(r"\btraining (is )?(finished|complete|done)|\bfinished (training|successfully)", re.IGNORECASE)
 _NOT_PROGRESS = re.compile(r"error:|Error|fail|abort|erminat|CANCELLED|srun:|slurmstepd|wandb:|File \"|^\s+\w.* = ")
 _START = "Traceback (most recent call last)"
 #: How a DataLoader, DataParallel and spawn introduce a child's traceback within their own error.
@@ -68,7 +69,7 @@ def is_quotation(line: str, lead: str, previous: str) -> bool:
 
 def progress(line: str, previous: str) -> int:
     """How many lines of progress it is worth."""
-    if not (finished := _FINISHED.search(line)) and not _PROGRESS.search(line):
+    if not (finished := FINISHED.search(line)) and not _PROGRESS.search(line):
         return 0
     return 0 if _NOT_PROGRESS.search(line) or is_quotation(line, "", previous) else 2 if finished else 1
 

@@ -130,7 +130,11 @@ class _Window:
                 verdict.progress(lines.progress(line := found[0].decode(errors="replace"), previous))
                 previous = line
                 if not verdict.wants_progress:
+                    start = found.end()
                     break
+        # A batch script says "finished" after a crash too, but then no progress comes between.
+        if verdict.in_doubt and lines.FINISHED.search(self._text(start, stop)):
+            verdict.set_aside()
 
     def end_of(self, spellings: list[tuple[int, int, Entry | None]]) -> int:
         return self._line(*max(spelling[:2] for spelling in spellings))[1]

@@ -11,11 +11,11 @@ from .evidence import Evidence
 
 #: Lines of progress that show that a job went on. One does not: a progress bar is drawn again on the way out.
 WENT_ON = 2
-#: What launchers and the other ranks raise once a process has died.
+#: What launchers, builders and the other ranks raise once a process has died.
 _AFTERMATH = re.compile(
     r"ChildFailed|ProcessExited|ProcessRaised|CalledProcess|SignalException|Dist\w+Error|Ray\w+Error|EngineDead"
     r"|BrokenPipe|EOFError|Connection ?(Reset|reset|closed|Refused)|exited unexpectedly|KeyboardInterrupt"
-    r"|Socket Timeout"
+    r"|Socket Timeout|Error (building extension|compiling objects)"
     r"|(?i:\b(worker|engine|rank|peer|child|above)\b)"
 )
 
@@ -39,6 +39,10 @@ class Match:
     chained: bool = False
     #: gpuguard's own report, if that is what it is.
     report: str = ""
+    #: Whether a launcher or another rank then told of a death.
+    confirmed: bool = False
+    #: Whether it looks uncaught, and yet progress follows. A handler at a script's top level prints the same traceback.
+    in_doubt: bool = False
 
     @property
     def detail(self) -> int:
@@ -78,9 +82,20 @@ class Verdict:
     def wants_progress(self) -> bool:
         return min(self._since_best, self._since_unknown) < WENT_ON
 
+    @property
+    def in_doubt(self) -> bool:
+        best = self.best
+        unproven = best and best.tone is Tone.UNCAUGHT and not (best.context_lost or best.confirmed)
+        return bool(unproven) and self._since_best >= WENT_ON
+
     def progress(self, lines: int) -> None:
         self._since_best += lines
         self._since_unknown += lines
+
+    def set_aside(self) -> None:
+        if self.best:
+            self.best.in_doubt = self.in_doubt
+            self.best, self.outlived = None, self.best
 
     def unknown_error(self, line: str, uncaught: bool, chained: bool) -> None:
         aftermath = _AFTERMATH.search(line)
@@ -88,13 +103,14 @@ class Verdict:
             self._unknown, self._since_unknown = line, 0
         if not (best := self.best) or best.context_lost:
             return
+        best.confirmed |= bool(aftermath and uncaught)
         # An error that was caught and logged is not behind an unrelated one that ended the program.
         follows = best.tone >= Tone.RAISED and (chained or best.entry.printed or not uncaught)
         if not self._since_best and (follows or (aftermath and best.tone >= Tone.MENTIONED)):
             if uncaught and not best.is_late_finding:  # the same death, in other words
                 best.tone = Tone.UNCAUGHT
         elif (not aftermath or best.tone is Tone.ASIDE) and (best.tone < Tone.UNCAUGHT or self._since_best >= WENT_ON):
-            self.best, self.outlived = None, best
+            self.set_aside()
 
     def failure(self, new: Match) -> None:
         if self._since_unknown < WENT_ON:
@@ -153,5 +169,7 @@ class Verdict:
         best = self.best
         survivable = best and not best.context_lost and best.tone < Tone.UNCAUGHT
         if best and survivable and self._since_best >= WENT_ON and best.entry.rank is not Rank.WARNING:
-            self.best, self.outlived = None, best
+            self.set_aside()
+        elif best:
+            best.in_doubt = self.in_doubt
         return self.best

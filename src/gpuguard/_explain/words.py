@@ -50,6 +50,8 @@ def explanation(match: Match) -> Explanation:
         advice += _mistakes() if evidence.in_this_process else []
     elif of_a_traceback:
         cause.append("The traceback's line can be trusted.")
+    if match.in_doubt:
+        cause.append("Progress follows it in the log. Either that was written late, or the job outlived this error.")
     if entry.fatal:
         advice.insert(0, "Restart the process: its CUDA context is lost.")
     elif of_a_traceback:
