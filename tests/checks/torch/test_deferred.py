@@ -321,8 +321,9 @@ def test_a_custom_function_gets_no_copy_since_its_backward_has_the_original():
             return F.embedding(ids, table)
 
     gpuguard.install(mode="deferred")
-    with pytest.raises(OutOfRangeError, match="was not run"):
-        Lookup.apply(leaf(2, 2), T([5]))
+    for lookup in (Lookup.apply, lambda *args: checkpoint(Lookup.apply, *args, use_reentrant=True)):
+        with pytest.raises(OutOfRangeError, match="was not run"):
+            lookup(leaf(2, 2), T([5]))
 
 
 def test_only_the_outermost_backward_raises():
