@@ -25,6 +25,9 @@ def test_scopes_open_and_close_while_eight_threads_train(device):
         while not done.is_set():
             F.cross_entropy(table(ids)[ids // 2], ids).backward()
             steps[number] += 1
+            # Autograd's queue for a GPU serves the threads that are ahead first, and would starve the rest.
+            while steps[number] > min(steps) + 2 and not done.is_set():
+                done.wait(0.01)
 
     with ThreadPoolExecutor(8) as pool:
         futures, scopes = [pool.submit(train, number) for number in range(8)], 0
