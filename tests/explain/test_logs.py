@@ -420,7 +420,9 @@ def test_a_full_disk_is_no_traceback():
 def test_ctrl_c_ends_the_log_and_still_gives_the_answer():
     class Hanging(io.BytesIO):
         def readinto(self, buffer):
-            return super().readinto(buffer) or exec("raise KeyboardInterrupt")
+            if size := super().readinto(buffer):
+                return size
+            raise KeyboardInterrupt
 
     assert logs.read(io.BufferedReader(Hanging(ASSERT.encode()))).best.entry.fatal
 
