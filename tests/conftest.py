@@ -23,12 +23,12 @@ from simulator import build
 from sites import Site
 
 from gpuguard import _guard
-from gpuguard._checks.kernel.launcher import PTX
 from gpuguard._cli import machine
+from gpuguard._kernel.launcher import PTX
 
 TIMEOUT_SECONDS = 600
 # Once, for all forks. Any optimizer or checkpoint imports Dynamo.
-PRELOADED = ["gpuguard._checks.torch.mending", "torch._dynamo"]
+PRELOADED = ["gpuguard._deferred.sanitizing_hook", "torch._dynamo"]
 simulated = {}  # the variables that put a child process on the simulator
 unavailable = {}  # why the tests with this marker cannot run
 

@@ -10,7 +10,7 @@ import pytest
 from helpers import QUICK, ROOT, free_port, mends, needs, run, script
 
 import gpuguard
-from gpuguard._caches.guard import CachesGuard
+from gpuguard._caches.repair import CachesGuard
 from gpuguard._settings import FIELDS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

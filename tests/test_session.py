@@ -200,7 +200,9 @@ def test_install_takes_a_small_part_of_the_time_of_importing_torch():
 )
 def test_a_missing_private_name_stops_only_the_guards_that_need_it_with_one_warning_each(name, failed):
     for module in [
-        module for module in sys.modules if module.startswith(("gpuguard._checks.torch", "gpuguard._cuda."))
+        module
+        for module in sys.modules
+        if module.startswith(("gpuguard._ranges.", "gpuguard._deferred.", "gpuguard._dispatch.", "gpuguard._cuda."))
     ]:
         del sys.modules[module]
     delattr(torch._C, name)

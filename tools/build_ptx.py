@@ -13,7 +13,7 @@ from pathlib import Path
 
 NVRTC = "nvidia-cuda-nvrtc-cu12==12.0.140"
 OPTIONS = (b"-arch=compute_50", b"-std=c++17")
-SOURCE = Path(__file__).parents[1] / "src/gpuguard/_checks/kernel/check.cu"
+SOURCE = Path(__file__).parents[1] / "src/gpuguard/_kernel/check.cu"
 
 
 def compile_to_ptx(nvrtc: ctypes.CDLL, source: bytes) -> bytes:

@@ -79,7 +79,7 @@ def check_targets(targets: Any, num_classes: int, *, ignore_index: int | None = 
     It needs no `install()`, and imports no torch.
     """
     __tracebackhide__ = True
-    from ._checks.targets import find
+    from ._ranges.targets import find
 
     if finding := find(targets, num_classes, ignore_index, session.kernel_if_wanted(), session.inbox):
         raise session.inbox.error(finding._replace(name=None if name is None else str(name)), None)

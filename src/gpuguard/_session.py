@@ -7,18 +7,18 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _settings
-from ._checks.kernel import Kernel
 from ._errors import OutOfRangeError
 from ._guard import Guard, GuardStatus
 from ._imports import when_imported
+from ._kernel.loader import Kernel
 from ._settings import Settings
 from ._status import Status
 
 if TYPE_CHECKING:
-    from ._checks.finding import Finding, Sample
-    from ._checks.inbox import Inbox
-    from ._checks.torch.hooks import Hooks
-    from ._explain.hooks import ExplainGuard
+    from ._dispatch.hooks import Hooks
+    from ._notes.annotate import ExplainGuard
+    from ._ranges.async_findings import Inbox
+    from ._report.out_of_range import Finding, Sample
 
 Chosen = dict[str, Any]  # settings that an argument or a variable gave
 
@@ -52,7 +52,7 @@ def _launch_blocking(session: "Session") -> Guard:
 
 @_row(lambda s: s.caches, "caches=False")
 def _caches(session: "Session") -> Guard:
-    from ._caches.guard import CachesGuard
+    from ._caches.repair import CachesGuard
 
     return CachesGuard()
 
@@ -66,21 +66,21 @@ def _cupy(session: "Session") -> Guard:
 
 @_row(lambda s: s.checks, "checks=()", "torch")
 def _checks(session: "Session") -> Guard:
-    from ._checks.torch.guards import ChecksGuard
+    from ._ranges.eager_guards import ChecksGuard
 
     return ChecksGuard(session.hooks, session.kernel, session.inbox)
 
 
 @_row(lambda s: s.checks and (s.mode == "deferred" or s.tolerate), "nothing is deferred or tolerated", "torch")
 def _mending(session: "Session") -> Guard:
-    from ._checks.torch.mending import MendingGuard
+    from ._deferred.sanitizing_hook import MendingGuard
 
     return MendingGuard(session.hooks, session.kernel, session.inbox)
 
 
 @_row(lambda s: s.watched, "nothing is watched that is not checked", "torch")
 def _watch(session: "Session") -> Guard:
-    from ._checks.torch.guards import WatchGuard
+    from ._ranges.eager_guards import WatchGuard
 
     return WatchGuard(session.hooks, session.kernel, session.inbox)
 
@@ -96,14 +96,14 @@ def _kernel(session: "Session") -> Guard:
     "torch._inductor.compile_fx",
 )
 def _compiled(session: "Session") -> Guard:
-    from ._checks.torch.compiled import CompiledGuard
+    from ._ranges.compiled import CompiledGuard
 
     return CompiledGuard(session.hooks, session.kernel, session.inbox)
 
 
 @_row(lambda s: s.samples and (s.checks or s.watch), "samples=False, or nothing is checked", "torch")
 def _samples(session: "Session") -> Guard:
-    from ._data.guard import SamplesGuard
+    from ._data.recording.recorder import SamplesGuard
 
     return SamplesGuard()
 
@@ -118,10 +118,10 @@ def _context(session: "Session") -> Guard:
 # Even with explain=False it delivers the findings that come late, and tells explain() the settings.
 @_row(lambda s: True, "explain=False")
 def _explain(session: "Session") -> Guard:
-    from ._explain.hooks import ExplainGuard
+    from ._notes.annotate import ExplainGuard
 
     def damaged_entry(error: BaseException) -> str | None:
-        from ._caches.culprit import note
+        from ._caches.damaged_entry import note
 
         return note(error)
 
@@ -155,7 +155,7 @@ class Session:
 
     @property
     def inbox(self) -> "Inbox":
-        from ._checks.inbox import Inbox
+        from ._ranges.async_findings import Inbox
 
         with self._lock:
             self._inbox = self._inbox or Inbox(self._trace)
@@ -163,7 +163,7 @@ class Session:
 
     @property
     def hooks(self) -> "Hooks":
-        from ._checks.torch.hooks import Hooks
+        from ._dispatch.hooks import Hooks
 
         self._hooks = self._hooks or Hooks(self.inbox)
         return self._hooks
@@ -246,7 +246,7 @@ class Session:
         return self._inbox.late_reports(context_lost) if self._inbox else []
 
     def status(self) -> Status:
-        from ._caches.guard import CachesGuard
+        from ._caches.repair import CachesGuard
 
         with self._lock:
             caches: CachesGuard = self._working("caches") or CachesGuard()

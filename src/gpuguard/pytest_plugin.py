@@ -123,7 +123,7 @@ class _Blame:
 
 
 def _needed_the_context(error: BaseException) -> bool:
-    from ._explain import errors
+    from ._explain import exceptions as errors
 
     match = errors.match(error)
     return bool(match and (match.entry.late or match.entry.fatal))

@@ -7,7 +7,7 @@ import pytest
 from helpers import needs, script
 from sites import NO_ACCOUNT, STEPS
 
-from gpuguard._caches import places
+from gpuguard._caches import paths as places
 
 pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="needs Linux"), needs("torch", "triton", "cupy")]
 

@@ -10,7 +10,8 @@ import pytest
 from helpers import ROOT, needs, script
 from sites import OPTIONAL
 
-from gpuguard._caches import places, probe
+from gpuguard._caches import paths as places
+from gpuguard._caches import probe
 
 pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="needs Linux"), needs("torch", "cupy")]
 PRINT = "import logging; logging.basicConfig(level='INFO')"
@@ -62,7 +63,7 @@ def test_each_caches_folder_below_the_fallback_is_a_stored_format(homeless):
 def test_a_new_cache_takes_one_file(homeless):
     package = shutil.copytree(ROOT / "src" / "gpuguard", homeless.work / "gpuguard")
     source = """
-        from .. import places
+        from .. import paths as places
         from ..cache import Cache
 
         class Novel(Cache):

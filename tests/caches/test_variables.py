@@ -7,8 +7,8 @@ import pytest
 from helpers import needs
 from sites import OPTIONAL
 
-from gpuguard._caches import places
-from gpuguard._caches.guard import CachesGuard
+from gpuguard._caches import paths as places
+from gpuguard._caches.repair import CachesGuard
 
 pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="needs Linux"), needs("torch", "cupy")]
 VARIABLES = {cache.name: cache.variable for cache in CachesGuard().caches if cache.variable}

@@ -6,7 +6,7 @@ import json
 import pytest
 from helpers import cli, python, sabotaged
 
-from gpuguard._checks.kernel.launcher import PTX
+from gpuguard._kernel.launcher import PTX
 
 
 @pytest.mark.gpu
@@ -20,7 +20,7 @@ def test_it_passes_and_prints_a_table_with_the_hash():
 @pytest.mark.simulator
 def test_it_fails_when_the_kernel_is_sabotaged(tmp_path):
     done = python(
-        "import pathlib, sys; from gpuguard._checks.kernel import launcher; from gpuguard import _cli",
+        "import pathlib, sys; from gpuguard._kernel import launcher; from gpuguard import _cli",
         f"launcher.PTX = pathlib.Path({str(sabotaged(PTX, 'never says bad', tmp_path))!r})",
         "sys.exit(_cli.main(['selftest', '--json']))",
         status=1,

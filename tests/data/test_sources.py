@@ -15,7 +15,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
 import gpuguard
 from gpuguard._data import child
-from gpuguard._data.sources import Locator
+from gpuguard._data.sources.files import Locator
 
 pytestmark = pytest.mark.skipif(not child.AVAILABLE, reason="needs Linux")
 SIZE = 24

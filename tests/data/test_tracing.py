@@ -36,10 +36,11 @@ from torch.utils.data import (
 )
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from gpuguard._checks import roles
-from gpuguard._checks.finding import Finding, Site, Survey
-from gpuguard._data import child, guard, search
+from gpuguard._data import child, search
+from gpuguard._data.recording import recorder as guard
 from gpuguard._guard import PACKAGE
+from gpuguard._report import kinds as roles
+from gpuguard._report.out_of_range import Finding, Site, Survey
 from gpuguard._settings import Settings
 
 pytestmark = pytest.mark.skipif(not child.AVAILABLE, reason="needs Linux")

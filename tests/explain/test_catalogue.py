@@ -23,11 +23,12 @@ from sample_logs import (
 )
 
 from gpuguard import explain
-from gpuguard._caches.guard import CachesGuard
-from gpuguard._explain import host, words
+from gpuguard._caches.repair import CachesGuard
+from gpuguard._explain import render as words
 from gpuguard._explain.catalogue import ENTRIES, asserts
-from gpuguard._explain.evidence import Evidence
-from gpuguard._explain.verdict import Match
+from gpuguard._explain.error_evidence import Evidence
+from gpuguard._explain.selection import Match
+from gpuguard._notes import host
 
 NO_IMAGE = "RuntimeError: CUDA error: no kernel image is available for execution on the device"
 DENIED = "PermissionError: [Errno 13] Permission denied"

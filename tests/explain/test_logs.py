@@ -34,9 +34,10 @@ from sample_logs import (
 
 import gpuguard
 from gpuguard import _cli, explain
-from gpuguard._checks import message
-from gpuguard._explain import logs, scan
-from gpuguard._explain.verdict import Verdict
+from gpuguard._explain import log_files as logs
+from gpuguard._explain import log_scan as scan
+from gpuguard._explain.selection import Verdict
+from gpuguard._report import format as message
 
 ROWS = """cross_entropy got target 38, but the input has 19 classes
   allowed  0..18, or ignore_index=255

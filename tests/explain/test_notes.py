@@ -15,8 +15,8 @@ from helpers import INSTALL, QUICK, caught_warnings, flat, needs, notes, python,
 from sample_logs import ASSERT, CUBLAS, ILLEGAL
 
 import gpuguard
-from gpuguard._explain import words
-from gpuguard._explain.hooks import ExplainGuard
+from gpuguard._explain import render as words
+from gpuguard._notes.annotate import ExplainGuard
 from gpuguard._session import session
 from gpuguard._settings import Settings
 

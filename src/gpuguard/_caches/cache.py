@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from .._guard import CacheStatus, Guard, log
 from .._imports import when_imported
-from . import places, probe
+from . import paths as places
+from . import probe
 from .damage import COMPILED, Rule
 
 

@@ -13,7 +13,8 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import places, probe
+from . import paths as places
+from . import probe
 from .cache import Cache
 from .probe import UID
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .. import _settings
-from .._caches.guard import CachesGuard
-from .._caches.survey import survey
+from .._caches.inventory import survey
+from .._caches.repair import CachesGuard
 from .._cuda import watchdog
 from .._status import table as as_table
 from . import machine, problems

@@ -4,7 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from .._explain import logs, words
+from .._explain import log_files as logs
+from .._explain import render as words
 
 _NO_MATCH, _UNREADABLE = 1, 2
 _LONGEST_QUOTE = 300

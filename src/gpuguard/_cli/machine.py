@@ -16,7 +16,7 @@ import sys
 from typing import Any
 
 from .._cuda import driver, watchdog
-from .._explain import host
+from .._notes import host
 
 _PATIENCE_SECONDS = 120
 _CAPABILITY = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from .._explain import host
+from .._notes import host
 
 _LEAST_SHARED_BYTES = 256 * 2**20  # NCCL takes tens of MB for each rank, and a DataLoader a few batches for each worker
 

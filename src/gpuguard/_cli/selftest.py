@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from .. import install, status
-from .._checks.kernel.launcher import PTX
+from .._kernel.launcher import PTX
 from .._status import table
 from . import machine
 

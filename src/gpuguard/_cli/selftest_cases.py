@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import install, uninstall
-from .._checks import roles
-from .._checks.bound import Bound
-from .._checks.torch import reference
-from .._checks.torch.checker import regions_of
 from .._errors import OutOfRangeError
+from .._ranges import reference
+from .._ranges.checker import regions_of
+from .._ranges.range_check import Bound
+from .._report import kinds as roles
 from .._session import session
 from .._settings import ModeName
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from .. import _torch_compat
+from .._dispatch.engine import EngineStandIn
 from .._guard import Guard, GuardStatus
 from .._settings import Settings
 from .._torch_compat import backward_uses_threads, compiled_autograd_enabled, in_backward
 from . import driver
-from .engine import EngineStandIn
 
 _PATIENCE_SECONDS = 5
 

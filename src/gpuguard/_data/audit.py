@@ -43,7 +43,7 @@ class Audit:
     _ignored: int | None = field(kw_only=True)
 
     def __repr__(self) -> str:
-        from .conclusion import conclude
+        from .judging.conclusion import conclude
 
         inside = {n: count for n, count in self.counts.items() if 0 <= n < self._classes and n != self._ignored}
         outside = {n: count for n, count in self.counts.items() if n not in inside and n != self._ignored}
@@ -107,7 +107,7 @@ def audit(
     if workers < 0:
         raise ValueError(f"num_workers must be 0 or more, not {workers}.")
 
-    from .scan import scan
+    from .judging.scan import scan
 
     tally = scan(dataset, classes, key, ignored, workers)
     return Audit(tally.bad, tally.counts(), _size=tally.size, _classes=classes, _ignored=ignored)

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils.data import default_collate
 from torch.utils.data._utils import worker
 
-from .fields import is_array, parts, read_many, to_tensor
 from .history import Batch, Feed, plain
+from .judging.fields import is_array, parts, read_many, to_tensor
 
 Path = tuple[object, ...]  # the names and positions that lead to a field
 COLLATED = "collate_fn"  # starts the path of a field that the loader makes out of a sample's text

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._checks.finding import Finding, Sample
+from .._report.out_of_range import Finding, Sample
 from . import reread
 from .history import Batch
 from .likeness import VARIED, Likeness, compare, sizes_fit
-from .sources import Locator
+from .sources.files import Locator
 
 _THOROUGH_SECONDS = 1.0  # even a sure match might have a twin, so the search goes on for this long
 _SURE, _SURE_IF_RARE = 16, 4  # values, for a match that chance does not explain

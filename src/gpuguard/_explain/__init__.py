@@ -74,12 +74,13 @@ def explain(error_or_text: BaseException | str | bytes) -> Explanation | None:
     Args:
         error_or_text: An exception, or a log as text or bytes.
     """
-    from . import errors, words
+    from . import exceptions as errors
+    from . import render as words
 
     if isinstance(error_or_text, BaseException):
         match = errors.match(error_or_text)
     elif isinstance(error_or_text, str | bytes):
-        from . import logs
+        from . import log_files as logs
 
         data = error_or_text.encode(errors="replace") if isinstance(error_or_text, str) else error_or_text
         match = logs.read(io.BufferedReader(io.BytesIO(data))).best

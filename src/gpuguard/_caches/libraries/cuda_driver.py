@@ -2,7 +2,7 @@
 
 import os
 
-from .. import places
+from .. import paths as places
 from ..cache import Cache
 
 

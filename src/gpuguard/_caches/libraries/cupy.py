@@ -12,7 +12,8 @@ from typing import Any
 from ..._guard import Guard, GuardStatus
 from ..._imports import when_imported, wrap
 from ..._settings import Settings
-from .. import places, probe
+from .. import paths as places
+from .. import probe
 from ..cache import Cache, Condition
 from ..damage import BAD_JSON, COMPILED, KERNEL, Rule, json_is_whole
 

@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from .. import places
+from .. import paths as places
 from ..cache import Cache
 
 _BELOW_BASE = os.path.join(".cache", "flashinfer")

@@ -6,7 +6,8 @@ import sys
 from typing import Any
 
 from ..._guard import log
-from .. import places, probe
+from .. import paths as places
+from .. import probe
 from ..cache import Cache
 
 _PRECOMPILE = "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"

@@ -11,7 +11,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..._imports import wrap
-from .. import places, probe
+from .. import paths as places
+from .. import probe
 from ..cache import Cache
 from ..damage import KERNEL, Rule
 

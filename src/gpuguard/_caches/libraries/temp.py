@@ -3,9 +3,10 @@
 import os
 import tempfile
 
-from .. import places, probe
+from .. import paths as places
+from .. import probe
 from ..cache import Cache
-from ..places import TEMP_VARIABLES, WINDOWS
+from ..paths import TEMP_VARIABLES, WINDOWS
 
 _LONGEST = 68  # DataLoader workers put sockets there, whose whole path must fit in about 104 bytes
 

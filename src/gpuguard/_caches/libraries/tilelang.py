@@ -5,7 +5,7 @@ import re
 import sys
 from typing import Any
 
-from .. import places
+from .. import paths as places
 from ..cache import Cache
 
 _VARIABLE = "TILELANG_CACHE_DIR"

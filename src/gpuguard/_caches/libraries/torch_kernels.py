@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from ..._imports import torch_has_started_cuda
-from .. import places
+from .. import paths as places
 from ..cache import Cache, Condition
 from ..damage import BAD_KERNEL, KERNEL, Rule, elf_is_whole, ptx_is_whole
 

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from .. import places
+from .. import paths as places
 from ..cache import Cache
 
 

@@ -5,7 +5,7 @@ Its configuration folder stays: that holds the user's choice not to be tracked.
 
 import os
 
-from .. import places
+from .. import paths as places
 from ..cache import Cache
 
 

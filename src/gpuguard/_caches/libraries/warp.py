@@ -3,7 +3,7 @@
 import os
 import sys
 
-from .. import places
+from .. import paths as places
 from ..cache import Cache
 from ..damage import BAD_JSON, BAD_KERNEL, KERNEL, Rule, elf_is_whole, json_is_whole
 

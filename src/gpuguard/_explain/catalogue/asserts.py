@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from .. import rerun
-from ..evidence import Evidence
+from ..._notes import install_call as rerun
+from ..error_evidence import Evidence
 from .entry import Entry
 
 

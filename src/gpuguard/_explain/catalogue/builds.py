@@ -2,8 +2,8 @@
 
 import re
 
-from .. import host
-from ..evidence import Evidence
+from ..._notes import host
+from ..error_evidence import Evidence
 from .entry import Entry, Rank
 
 _NOT_FOUND = "no such file or directory|not open source file|cannot open include file|not found"

@@ -1,7 +1,7 @@
 """Calls that CUDA refuses, and that leave its context alive."""
 
-from .. import host
-from ..evidence import Evidence
+from ..._notes import host
+from ..error_evidence import Evidence
 from .entry import CUDA, Entry, Rank
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
-from ..evidence import Evidence
+from ..error_evidence import Evidence
 
 #: A text may ask for {system_log} and {library_path}, which differ between Windows and Linux.
 Words = str | Callable[[Evidence], str]

@@ -1,7 +1,7 @@
 """The other errors that end the CUDA context: each in the runtime's words, its name, and the driver's name."""
 
 from ..._cuda import watchdog
-from ..evidence import Evidence
+from ..error_evidence import Evidence
 from .entry import CUDA, Entry, Rank, Words
 
 _SANITIZE = "compute-sanitizer names the kernel."

@@ -1,7 +1,7 @@
 """The statuses of cuBLAS, cuDNN, cuFFT and NCCL, which mostly follow from something else."""
 
-from .. import rerun
-from ..evidence import Evidence
+from ..._notes import install_call as rerun
+from ..error_evidence import Evidence
 from .entry import Entry, Rank, Words
 
 

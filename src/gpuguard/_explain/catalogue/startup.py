@@ -2,7 +2,7 @@
 
 import re
 
-from ..evidence import Evidence
+from ..error_evidence import Evidence
 from .entry import CUDA, Entry, Rank
 
 #: Packages that bring kernels of their own, as their folders and their sources are named.

@@ -1,1 +1,0 @@
-"""The checks of torch's operators."""
