@@ -1,4 +1,4 @@
-"""What tracing costs a loader, and how an audit's speed compares with a bare pass. Needs no GPU."""
+"""What recording and `skip_bad` cost a loader, and how an audit's speed compares with a bare pass. Needs no GPU."""
 
 import argparse
 import collections
@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from recording import print_recording_tables
+from skipping import print_skipping_tables
 from timing import print_table
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
@@ -53,31 +55,17 @@ def read(dataset: Any, batch_size: int, workers: int = 0) -> None:
 
 
 def cpu_seconds(function: Callable[..., object], *arguments: object) -> float:
-    """Of this process, so that other work on the machine matters little."""
+    """Return the CPU time that a call takes, which other work on the machine changes little."""
     started = time.process_time()
     function(*arguments)
     return time.process_time() - started
 
 
 def compare(stock: Callable[[], float], rival: Callable[[], float], rounds: int) -> tuple[float, float]:
-    """The medians of the stock time and of the ratio to it. The two take turns to go first."""
+    """Return the medians of the stock time and of the ratio to it. The two take turns to go first."""
     turns = [(stock, rival), (rival, stock)]
-    times = [{each: each() for each in turns[number % 2]} for number in range(rounds)]
-    return median(each[stock] for each in times), median(each[rival] / each[stock] for each in times)
-
-
-def read_installed(samples: bool, *arguments: Any) -> float:
-    gpuguard.install(samples=samples)
-    return cpu_seconds(read, *arguments)
-
-
-def loader_rows(rounds: int) -> Iterator[list[object]]:
-    for batch_size, workers, batches in [(1, 0, 1000), (8, 0, 1000), (32, 0, 500), (64, 0, 500), (32, 2, 300)]:
-        arguments = tensors(batch_size * batches), batch_size, workers
-        stock, traced = (partial(read_installed, samples, *arguments) for samples in (False, True))
-        seconds, ratio = compare(stock, traced, 1 + rounds // 10 if workers else rounds)
-        yield [batch_size, workers, f"{seconds / batches * 1e6:.0f} us", f"{ratio - 1:+.1%}"]
-    gpuguard.uninstall()
+    times = [{run: run() for run in turns[number % 2]} for number in range(rounds)]
+    return median(turn[stock] for turn in times), median(turn[rival] / turn[stock] for turn in times)
 
 
 def audit_rows(sizes: list[int], rounds: int, folder: Path) -> Iterator[list[object]]:
@@ -95,12 +83,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", type=int, nargs="+", default=[10_000, 100_000], help="of the audited datasets")
     parser.add_argument("--rounds", type=int, default=5, help="of each audit")
-    parser.add_argument("--loader-rounds", type=int, default=400, help="a tenth as many with workers")
+    parser.add_argument("--loader-rounds", type=int, default=15, help="of each loader")
+    parser.add_argument("--batches", type=int, default=100_000, help="over which memory is followed")
     options = parser.parse_args()
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    header = ["batch size", "workers", "a batch, samples=False", "samples=True"]
-    print_table("A loader of tiny samples, in the main process's CPU time", header, loader_rows(options.loader_rounds))
+    print_recording_tables(options.loader_rounds, options.batches)
+    print_skipping_tables(options.loader_rounds, options.batches)
     header = ["dataset", "samples", "bare DataLoader, batches of 64", "audit's speed"]
     with tempfile.TemporaryDirectory() as folder:
         rows = list(audit_rows(options.sizes, options.rounds, Path(folder)))

@@ -197,6 +197,7 @@ MODELS = {
 }
 SETTINGS = {
     "default": {},
+    '`nan="off"`': {"nan": "off"},
     "record": {"mode": "record"},
     "deferred": {"mode": "deferred"},
     '`watch="all"`': {"watch": "all"},

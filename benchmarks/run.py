@@ -59,7 +59,15 @@ def host(rounds: int) -> None:
     for label, settings in SETTINGS.items():
         scope = functools.partial(installed, **settings)
         rivals |= {f"{name} {label}": Rival(step, scope) for name, step in steps.items()}
-    times = race(rivals, 200, rounds, torch.cuda.synchronize, warm_up=100)  # past a watched line's waits
+    leaf = torch.zeros((), requires_grad=True)
+
+    def end_step() -> None:
+        """Deferred mode checks at once at a line that no backward follows."""
+        torch.cuda.synchronize()
+        leaf.backward()
+
+    # The warm-up also takes a watched line past its first calls, which sync.
+    times = race(rivals, 200, rounds, end_step, warm_up=200)
 
     def added(name: str, label: str) -> float:
         # Noise only ever adds time, so the quickest tenth of the rounds is the steadiest.
@@ -122,7 +130,9 @@ def cpu(rounds: int) -> None:
 
 
 def memory(rounds: int) -> None:
-    table, ids, rows = torch.zeros(5, 1, device="cuda"), torch.zeros(1000, dtype=torch.int64, device="cuda"), []
+    table = torch.zeros(5, 1, device="cuda", requires_grad=True)  # Deferred mode would check a frozen one at once.
+    ids = torch.zeros(1000, dtype=torch.int64, device="cuda")
+    rows = []
     for mode in ("strict", "record", "deferred"):
         sizes = []
         with installed(mode=mode):

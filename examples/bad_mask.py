@@ -1,4 +1,6 @@
-"""One mask file of two hundred has a stray label. The error names the file, and an audit shows that it is the only one.
+"""One mask file of two hundred has a stray label, and training sees random crops of the masks.
+
+The error names the file, and an audit shows that it is the only one.
 
 Needs `pip install pillow numpy`.
 """
@@ -14,7 +16,10 @@ from torch.utils.data import DataLoader, Dataset
 
 import gpuguard
 
-CLASSES, VOID = 19, 255
+CLASSES = 19
+VOID = 255
+SIZE = 32
+CROP = 20
 
 
 class Masks(Dataset):
@@ -25,14 +30,16 @@ class Masks(Dataset):
         return len(self.masks)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
-        return torch.rand(3, 16, 16), torch.tensor(np.array(Image.open(self.masks[index]))).long()
+        mask = torch.tensor(np.array(Image.open(self.masks[index]))).long()
+        top, left = torch.randint(SIZE - CROP + 1, (2,)).tolist()
+        return torch.rand(3, CROP, CROP), mask[top : top + CROP, left : left + CROP]
 
 
 def write_masks(folder: Path) -> None:
-    for number, mask in enumerate(np.random.default_rng(0).integers(CLASSES, size=(200, 16, 16), dtype=np.uint8)):
+    for number, mask in enumerate(np.random.default_rng(0).integers(CLASSES, size=(200, SIZE, SIZE), dtype=np.uint8)):
         mask[-1] = VOID
         if number == 137:
-            mask[4:7, 4:8] = 38
+            mask[14:17, 14:18] = 38
         Image.fromarray(mask).save(folder / f"mask_{number:04}.png")
 
 

@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from torch.utils.data import DataLoader, TensorDataset
 
 import gpuguard
 
@@ -11,19 +12,18 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(0)
 features = torch.randn(2048, 16)
 labels = features[:, :5].argmax(1)
-labels[310] = 44  # a typing mistake, since there are 5 classes
+labels[1310] = 44  # This is a typing mistake, since there are 5 classes.
+dataset = TensorDataset(features, labels)
 
 model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU(), torch.nn.Linear(32, 5)).to(device)
 optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
 print(f"Training on {device}.")
 
-for step, (x, y) in enumerate(zip(features.split(64), labels.split(64), strict=True)):
+for step, (x, y) in enumerate(DataLoader(dataset, batch_size=64)):
     try:
         loss = F.cross_entropy(model(x.to(device)), y.to(device))
     except gpuguard.OutOfRangeError as error:
-        print(
-            f"\nstep {step}: {error}\nSkipping the batch. The bad sample is number {64 * step + error.position[0]}.\n"
-        )
+        print(f"\nstep {step}: {error}\n\nSkipping the batch that holds sample {error.sample}.")
         continue
     optimizer.zero_grad()
     loss.backward()

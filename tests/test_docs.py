@@ -7,7 +7,7 @@ import shlex
 import sys
 
 import pytest
-from helpers import QUICK, ROOT, free_port, mends, needs, run, script
+from helpers import QUICK, ROOT, free_port, needs, needs_version, run, sanitizes, script
 
 import gpuguard
 from gpuguard._caches.repair import CachesGuard
@@ -25,13 +25,27 @@ def blocks(page, language):
 
 @pytest.mark.gpu
 def test_the_readmes_error_before_and_after(tmp_path):
-    (program,), (report,) = blocks("README.md", "python"), blocks("README.md", "text")
+    (program,), (report, _) = blocks("README.md", "python"), blocks("README.md", "text")
     assert run(sys.executable, script(tmp_path, program), status=1).stderr.endswith(report)
     stock = run(sys.executable, script(tmp_path, program.partition("\n")[2]), status=1).stderr
     assert re.search(r"you get `(.*?)`", TEXT["README.md"])[1] in stock
 
 
 @needs("torch")
+@needs_version("torch", "2.14")
+def test_the_readmes_nan_report_is_what_the_manuals_program_prints(tmp_path):
+    printed = run(sys.executable, script(tmp_path, blocks("nan.md", "python")[0])).stderr
+    assert printed == blocks("nan.md", "text")[0]
+    assert printed.startswith(blocks("README.md", "text")[1])
+
+
+def test_the_settings_page_is_written_from_the_declarations():
+    run(sys.executable, ROOT / "tools" / "settings_page.py", "--check")
+    assert [name for name in FIELDS if f"| `{name}` |" not in TEXT["settings.md"]] == []
+
+
+@needs("torch")
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in TEXT if blocks(page, "python") and page not in OWN_TESTS])
 def test_the_other_code_runs(page, tmp_path):
     for code in blocks(page, "python"):
@@ -39,13 +53,13 @@ def test_the_other_code_runs(page, tmp_path):
         run(sys.executable, *runner, script(tmp_path, code, name="test_page.py"), cwd=tmp_path)
 
 
-@needs("transformers", "lightning")
 @pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning", "default::gpuguard.GuardWarning")
 @pytest.mark.parametrize("title", [title for title, text in RECIPES.items() if "```python" in text])
 def test_a_recipe_prints_what_the_page_says(title, tmp_path, capsys):
     code, printed = re.findall(r"^```\w+\n(.*?)^```", RECIPES[title], re.MULTILINE | re.DOTALL)
-    # With two simulated GPUs Trainer would need NCCL, and with one Inductor would need a real driver.
+    # With a simulated GPU, Inductor would need a real driver.
     os.environ["SIMULATOR_DEVICES"] = "0" if "torch.compile" in code else "1"
     exec(QUICK)
     os.chdir(tmp_path)
@@ -53,7 +67,8 @@ def test_a_recipe_prints_what_the_page_says(title, tmp_path, capsys):
     assert capsys.readouterr().out.endswith(printed)
 
 
-@mends
+@sanitizes
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="torchrun's store needs libuv")
 def test_the_recipe_for_torchrun_and_slurm(tmp_path):
     launch, ask = (shlex.split(command) for command in blocks("recipes.md", "sh"))
@@ -86,8 +101,8 @@ def test_links_lead_somewhere():
             assert not anchor or anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
 
 
-def test_every_name_setting_and_cache_is_documented():
-    assert [name for name in (*gpuguard.__all__, *FIELDS) if name not in TEXT["interface.md"]] == []
+def test_every_name_and_cache_is_documented():
+    assert [name for name in gpuguard.__all__ if name not in TEXT["interface.md"]] == []
     status = TEXT["interface.md"].partition("## `status()`")[2]
     assert [name for name in gpuguard.status().guards if f"`{name}`" not in status] == []
     caches = CachesGuard().caches

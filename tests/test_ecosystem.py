@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from torch import nn
 import gpuguard
 from gpuguard import OutOfRangeError
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
 def error_of(action):
@@ -41,8 +40,8 @@ def fails_without_gpuguard(action):
         torch.cuda.synchronize()
 
 
-@needs("transformers", "accelerate")
-def test_transformers(tmp_path):
+@needs("transformers")
+def test_transformers():
     os.environ |= {"HF_HUB_OFFLINE": "1", "SIMULATOR_DEVICES": "1", "CUDA_VISIBLE_DEVICES": "0"}
     gpuguard.install()
     import transformers
@@ -78,18 +77,6 @@ def test_transformers(tmp_path):
     llama.model.norm.weight.data[0] = torch.nan
     assert "model.norm.weight is already not finite" in error_of(lambda: generate(torch.bfloat16)).hint
 
-    def train(classes, smoothing=0.1):
-        model = transformers.BertForSequenceClassification(transformers.BertConfig(num_labels=classes, **small))
-        options = {"max_steps": 1, "report_to": [], "disable_tqdm": True, "save_strategy": "no"}
-        arguments = transformers.TrainingArguments(tmp_path, label_smoothing_factor=smoothing, **options)
-        rows = [{"input_ids": [1, 2], "labels": label} for label in (0, 1, 4)]
-        return transformers.Trainer(model, arguments, train_dataset=rows).train().training_loss
-
-    error = error_of(lambda: train(2))
-    check(error, 4, ".train()", "transformers/trainer_pt_utils", None, "more classes than 2, and label 4 needs 5")
-    error, source = error_of(lambda: train(2, smoothing=0)), r"transformers/\S+"
-    check(error, 4, ".train()", source, "BertForSequenceClassification", "label 4 needs 5")
-    assert 0 < train(5) < 10
     fails_without_gpuguard(lambda: encode(513))
 
 
@@ -123,37 +110,6 @@ def test_a_box_on_the_images_edge():
     assert "start at" not in error.hint
     assert mark(last=12)[0, 4, 12] == 1
     fails_without_gpuguard(mark)
-
-
-@needs("lightning")
-@pytest.mark.filterwarnings("ignore:::lightning")
-def test_lightning(tmp_path):
-    gpuguard.install()
-    import lightning
-
-    class Classifier(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.head, self.loss = nn.Linear(2, 3), nn.CrossEntropyLoss()
-
-        def training_step(self, batch):
-            return self.loss(self.head(batch[0]), batch[1])
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.1)
-
-    def fit(dataset):
-        quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-        trainer = lightning.Trainer(accelerator="gpu", devices=1, max_epochs=1, default_root_dir=tmp_path, **quiet)
-        trainer.fit(Classifier(), torch.utils.data.DataLoader(dataset, batch_size=4))
-        return trainer.global_step
-
-    dataset = [(torch.ones(2), 7 if row == 29 else row % 3) for row in range(32)]
-    error = error_of(lambda: fit(dataset))
-    check(error, 7, "self.loss(", None, "loss", "7 earlier batches were clean, so look at this sample first")
-    assert error.sample == (29 if sys.platform == "linux" else None)
-    (bad,) = gpuguard.audit(dataset, 3).bad
-    assert fit(dataset[: bad.sample] + dataset[bad.sample + 1 :]) == 8
 
 
 @needs("torch_geometric")

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, flat, free_port, mends, needs, run
+from helpers import ROOT, flat, free_port, needs, run, sanitizes
 
 EXAMPLES = ROOT / "examples"
 
@@ -15,8 +15,8 @@ EXAMPLES = ROOT / "examples"
 def test_quickstart(device):
     text = run(sys.executable, EXAMPLES / "quickstart.py").stdout
     assert text.startswith(f"Training on {device}.")
-    assert "step 4: cross_entropy got target 44" in text
-    assert "The bad sample is number 310" in text
+    assert "step 20: cross_entropy got target 44" in text
+    assert "  sample   dataset[1310]\n" in text and "holds sample 1310." in text
     assert int(re.search(r"accuracy (\d+)%", text)[1]) > 80
 
 
@@ -27,6 +27,17 @@ def test_segmentation(device):
     assert "interpolation" in resized
 
 
+def test_nan_loss(device):
+    done = run(sys.executable, EXAMPLES / "nan_loss.py")
+    assert done.stderr.count("gpuguard: the loss is NaN at step 18. It began in log, which got 0.") == 1
+    assert "dataset[137], clips/0137.wav" in done.stderr
+    printing, skipping = done.stdout.split("# ")[1:]
+    assert "The last loss is nan." in printing
+    assert "Skipped the batch with clips/0137.wav, whose log was not finite." in skipping
+    assert float(re.search(r"The last loss is (.*)\.", skipping)[1]) < 0.7
+
+
+@pytest.mark.slow
 @needs("transformers", "accelerate")
 def test_hugging_face(device):
     done = run(
@@ -48,6 +59,7 @@ def torchrun(*arguments, env=None, status=0):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="torchrun's store needs libuv")
 @pytest.mark.parametrize("wrapper", [[], ["--fsdp"]], ids=["ddp", "fsdp2"])
 class TestSeveralRanks:
@@ -56,7 +68,7 @@ class TestSeveralRanks:
         if wrapper and torch.__version__ < "2.6":
             pytest.skip("needs torch 2.6")
 
-    @mends
+    @sanitizes
     def test_a_tolerated_label_on_one_rank_gives_every_rank_stock_torchs_weights_with_it_ignored(self, wrapper):
         stock = torchrun(*wrapper, "--bad-rank=1", "--label=-100", env={"GPUGUARD_DISABLE": 1}).stdout
         ours = torchrun(*wrapper, "--bad-rank=1", "--tolerate=1", env={"GPUGUARD_CHECKS": "all"})

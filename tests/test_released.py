@@ -21,16 +21,22 @@ SIGNATURES = {
     "explain": "(error_or_text)",
     "bind_context": "(device)",
     "check_targets": "(targets, num_classes, *, ignore_index=-100, name=None)",
-    "audit": "(dataset, num_classes, *, key=None, ignore_index=-100, num_workers=0)",
+    "audit": "(dataset, num_classes=None, *, key=None, ignore_index=-100, num_workers=0)",
+    "skip_bad": "(dataset, num_classes=None, *, key=None, ignore_index=-100, allow_nan=False, limit=0.01)",
 }
-CLASSES = "Audit Explanation GuardWarning OutOfRangeError Status guard".split()
+CLASSES = "Audit Explanation GuardWarning NonFiniteError OutOfRangeError Status guard".split()
+REPAIRED = """cuda_driver cupy flashinfer inductor numba temp tilelang torch_extensions torch_kernels triton vllm
+    warp""".split()
 #: Each is an argument, a variable and an option. The default, and another value.
 SETTINGS = {
     "checks": (("losses", "embeddings"), "losses,embeddings,sampling,indexing,gather"),
     "mode": ("strict", "record"),
     "compiled": (False, "1"),
     "kernel": ("fused", "torch"),
-    "caches": (_settings.CACHES, "torch_kernels,inductor,triton,torch_extensions,cupy,cuda_driver,temp"),
+    "caches": (
+        tuple(REPAIRED),
+        "torch_kernels,inductor,triton,torch_extensions,cupy,cuda_driver,temp",
+    ),
     "cache_dir": (None, "folder"),
     "context": (True, "0"),
     "explain": (True, "0"),
@@ -38,10 +44,11 @@ SETTINGS = {
     "watch": (("sampling", "gather"), "all"),
     "tolerate": (0, "3"),
     "samples": (True, "0"),
+    "nan": ("warn", "raise"),
 }
-GUARDS = "launch_blocking caches cupy checks kernel compiled context explain mending watch samples".split()
+GUARDS = "launch_blocking caches cupy checks kernel compiled context explain mending watch samples nan".split()
 CACHES = """torch_kernels inductor inductor_headers triton torch_extensions cupy cuda_driver temp
-    numba flashinfer vllm warp tilelang cupy_callbacks""".split()
+    numba flashinfer vllm warp tilelang cupy_callbacks flashinfer_cubins""".split()
 DOCTOR = "gpuguard python torch cupy watchdog driver caches problems notes triton shared_memory".split()
 
 # As 0.1.0 wrote them.
@@ -174,6 +181,7 @@ def test_a_stored_audit_opens_whole():
         (1, "masks/1.png", 38, (1, 0), 1, None),
         (3, "masks/3.png", None, None, None, "OSError: truncated"),
     ]
+    assert (report.good, report.non_finite) == ([0, 2, 4], [])
     assert str(report).splitlines()[:7] == [
         "2 of 5 samples are bad",
         "  allowed       0..2, or ignore_index=255",

@@ -3,13 +3,14 @@
 import asyncio
 import inspect
 import os
+import re
 import sys
 import threading
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import INSTALL, caught_warnings, python
+from helpers import INSTALL, caught_warnings, cli, python
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -23,6 +24,7 @@ PROBES = {
     "sampling": lambda: torch.bernoulli(torch.tensor([2.0])),
     "indexing": lambda: torch.zeros(2)[torch.tensor([2])],
 }
+TORCH_BOUND = ("gpuguard._ranges", "gpuguard._dispatch", "gpuguard._cuda.")
 DEFAULT, ALL = {"losses", "embeddings"}, set(PROBES)
 
 
@@ -195,15 +197,11 @@ def test_install_takes_a_small_part_of_the_time_of_importing_torch():
     ("name", "failed"),
     [
         ("_dispatch_keyset_full_after", ["checks", "watch"]),
-        ("_ImperativeEngine", ["context"]),
+        ("_ImperativeEngine", ["nan", "context"]),
     ],
 )
 def test_a_missing_private_name_stops_only_the_guards_that_need_it_with_one_warning_each(name, failed):
-    for module in [
-        module
-        for module in sys.modules
-        if module.startswith(("gpuguard._ranges.", "gpuguard._deferred.", "gpuguard._dispatch.", "gpuguard._cuda."))
-    ]:
+    for module in [module for module in sys.modules if module.startswith(TORCH_BOUND)]:
         del sys.modules[module]
     delattr(torch._C, name)
     with caught_warnings() as texts:
@@ -226,3 +224,27 @@ def test_a_failing_guard_does_not_kill_the_job_even_if_warnings_are_errors():
 
 def test_only_the_documented_names_are_public():
     assert {name for name in vars(gpuguard) if not name.startswith("_")} - {"pytest_plugin"} == set(gpuguard.__all__)
+
+
+@pytest.mark.parametrize(
+    ("settings", "checked_groups", "watched_groups"),
+    [
+        ({}, "losses embeddings", "sampling gather"),
+        ({"checks": "indexing"}, "gather indexing", ""),
+        ({"checks": "gather", "watch": "all"}, "gather", "losses embeddings sampling indexing"),
+        ({"checks": (), "watch": "indexing"}, "", "gather indexing"),
+    ],
+)
+def test_status_says_of_each_group_whether_it_is_checked_watched_or_off(settings, checked_groups, watched_groups):
+    expected = dict.fromkeys(["losses", "embeddings", "sampling", "gather", "indexing"], "off")
+    assert gpuguard.status().groups == expected
+    gpuguard.install(**settings)
+    expected |= dict.fromkeys(checked_groups.split(), "checked") | dict.fromkeys(watched_groups.split(), "watched")
+    assert gpuguard.status().groups == expected
+    assert set(expected.items()) <= {tuple(line.split()[:2]) for line in str(gpuguard.status()).splitlines()}
+
+
+def test_the_docstring_and_the_help_group_the_settings_alike():
+    sections = r"(?s)What is checked:.*checks.*on a finding:.*tolerate.*turn off:.*samples.*Troubleshooting:.*kernel"
+    assert re.search(sections, gpuguard.install.__doc__)
+    assert re.search(sections, cli("run", "--help").stdout)

@@ -16,14 +16,14 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 # Derived from the declared ranges, so that those stay true.
 LOWEST = [need.replace(">=", "==") for need in (*PROJECT["dependencies"], *PROJECT["optional-dependencies"]["cuda12x"])]
 TOOLS = """expecttest hypothesis ninja numpy<2 nvidia-cuda-nvcc-cu12==12.9.* pillow pytest pytest-xdist
-    setuptools""".split()
+    setuptools wrapt""".split()
 ENVIRONMENTS = {
     "oldest": ("python3.11", ["-e", ".", *LOWEST, *TOOLS]),
     "newest": ("python3.13", ["--upgrade", "--upgrade-strategy=eager", "-e", ".[test]"]),
 }
 REPORT = """
 import importlib.metadata as m, platform
-names = "torch", "cupy-cuda12x", "wrapt", "platformdirs"
+names = "torch", "cupy-cuda12x", "platformdirs"
 print(f"Python {platform.python_version()}", *(f"{name} {m.version(name)}" for name in names), sep=", ")
 """
 

@@ -1,6 +1,6 @@
-"""Run the Windows tests, and all that need no torch, on Windows CPython under Wine.
+"""Run the tests that need no fork on Windows CPython under Wine, with torch's CPU build for Windows.
 
-Needs wine (Debian: wine and wine64), micromamba and pip. The rig takes 2 GB, and is built once.
+Needs wine (Debian: wine and wine64), micromamba and pip. The rig takes 3 GB, and is built once.
 Other arguments go to pytest.
 """
 
@@ -14,7 +14,12 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PYTHON = "3.11"
 WHEELS = """cupy-cuda12x==13.0.0 numpy==1.26.4 nvidia-cuda-nvrtc-cu12==12.3.107 nvidia-cuda-runtime-cu12==12.3.101
-    pytest colorama hypothesis platformdirs tqdm typing-extensions wrapt""".split()
+    pytest colorama hypothesis platformdirs tqdm typing-extensions wrapt
+    filelock fsspec jinja2 networkx setuptools sympy""".split()
+# pip would choose torch's dependencies for Linux, so the last line above lists them, and torch is installed alone.
+TORCH = "torch==2.14.1"
+CONTENTS = " ".join([*WHEELS, TORCH])
+FOR_WINDOWS = ["--platform=win_amd64", f"--python-version={PYTHON}", "--only-binary=:all:", "--no-compile"]
 
 
 def windows_path(path: Path) -> str:
@@ -22,20 +27,20 @@ def windows_path(path: Path) -> str:
 
 
 def pip_install(target: Path, *arguments: str) -> None:
-    platform = ["--platform=win_amd64", f"--python-version={PYTHON}", "--only-binary=:all:", "--no-compile"]
     command = [sys.executable, "-m", "pip", "install", "-qq", "--upgrade", f"--target={target}"]
-    subprocess.run([*command, *(platform if arguments[0] != "--no-deps" else ()), *arguments], check=True)
+    subprocess.run([*command, *arguments], check=True)
 
 
 def build(rig: Path, packages: Path, variables: dict[str, str]) -> None:
     shutil.rmtree(rig / "python", ignore_errors=True)
     create = ["micromamba", "create", "-qy", "--platform=win-64", "--override-channels", "-c", "conda-forge"]
     subprocess.run([*create, "-p", rig / "python", f"python={PYTHON}"], check=True)
-    pip_install(packages, *WHEELS)
+    pip_install(packages, *FOR_WINDOWS, *WHEELS)
+    pip_install(packages, *FOR_WINDOWS, "--no-deps", TORCH)
     for package in ("cuda_nvrtc", "cuda_runtime"):  # CuPy 13 wants them laid out as a toolkit
         shutil.copytree(packages / "nvidia" / package, rig / "cuda", dirs_exist_ok=True)
     subprocess.run(["wine", "winecfg", "-v", "win10"], env=variables, check=True)
-    (rig / "ready").write_text(" ".join(WHEELS))
+    (rig / "ready").write_text(CONTENTS)
 
 
 def main() -> int:
@@ -52,11 +57,13 @@ def main() -> int:
         "LANG": "C.UTF-8",
         "WINEPREFIX": str(rig / "prefix"),
         "WINEDEBUG": "-all",
-        "WINEDLLOVERRIDES": "mscoree,mshtml=",
+        # With Wine's own C++ runtime, torch crashes after it has raised an exception. Python brings Microsoft's.
+        "WINEDLLOVERRIDES": "mscoree,mshtml=;msvcp140,vcruntime140,vcruntime140_1,ucrtbase=n,b",
+        "KMP_AFFINITY": "disabled",  # Wine lacks the call with which torch's OpenMP looks up the processors.
         "WINEPATH": ";".join(map(windows_path, [rig / "cuda" / "bin", rig / "python" / "Library" / "bin"])),
         "CUDA_PATH": windows_path(rig / "cuda"),
     }
-    if not (rig / "ready").exists() or (rig / "ready").read_text() != " ".join(WHEELS):
+    if not (rig / "ready").exists() or (rig / "ready").read_text() != CONTENTS:
         build(rig, packages, variables)
     pip_install(packages, "--no-deps", str(ROOT))
     command = ["wine", rig / "python" / "python.exe", "-m", "pytest", "-p", "no:cacheprovider", *for_pytest]

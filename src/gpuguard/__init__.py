@@ -6,18 +6,20 @@
 PYTEST_DONT_REWRITE: pytest warns about a plugin's package that was imported before it started.
 """
 
-from ._api import bind_context, check_targets, guard, install, status, uninstall
+from ._api import bind_context, check_targets, explain, guard, install, status, uninstall
 from ._data.audit import Audit, audit
-from ._errors import GuardWarning, OutOfRangeError
-from ._explain import Explanation, explain
+from ._data.skip_bad import skip_bad
+from ._errors import GuardWarning, NonFiniteError, OutOfRangeError
+from ._explain.explanation import Explanation
 from ._status import Status
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Audit",
     "Explanation",
     "GuardWarning",
+    "NonFiniteError",
     "OutOfRangeError",
     "Status",
     "audit",
@@ -26,6 +28,7 @@ __all__ = [
     "explain",
     "guard",
     "install",
+    "skip_bad",
     "status",
     "uninstall",
 ]

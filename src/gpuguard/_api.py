@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Never, TypeVar, cast
@@ -10,9 +9,12 @@ from typing import Any, Never, TypeVar, cast
 from typing_extensions import Unpack
 
 from . import _settings
+from ._explain.explanation import Explanation
 from ._session import session
 from ._settings import Arguments
 from ._status import Status
+from ._text import printable
+from ._torch_compat import is_dynamo_tracing
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -21,28 +23,14 @@ def install(**settings: Unpack[Arguments]) -> None:
     """Guard this process. It imports neither torch nor CuPy, and works before or after they are imported.
 
         gpuguard.install()
-        gpuguard.install(mode="deferred", tolerate=10)  # a second call replaces the first
-
-    Args:
-        checks: The groups of operators to check: "losses" and "embeddings" by default, "gather", "sampling",
-            "indexing", or "all".
-        watch: Further groups, checked on the GPU only: strictly at a line's first calls, and recorded after that.
-            By default "gather" and "sampling", or none if `checks` is given.
-        mode: "strict" waits, and raises at the call. "deferred" raises from `backward()`. "record" never waits,
-            and names the value after torch's assert has ended the CUDA context.
-        tolerate: How many loss calls may have their bad targets ignored, with a warning, before one raises.
-        samples: Whether to trace a bad value to its sample in a DataLoader's dataset.
-        compiled: Whether to check inside `torch.compile` too. This changes fusion.
-        kernel: "fused", or "torch" to check with plain torch operators, which always waits.
-        caches: Whether to repair JIT caches that cannot work, or the names of those to repair.
-        cache_dir: The first choice for a cache that has to move.
-        context: Whether to bind the CUDA context on autograd's thread.
-        explain: Whether to add a note to the CUDA errors that get through.
-        launch_blocking: Whether to set CUDA_LAUNCH_BLOCKING=1.
+        gpuguard.install(mode="deferred", tolerate=10)  # A second call replaces the first.
 
     A setting that is not given is read from its variable, such as GPUGUARD_MODE. A bad one raises ValueError.
     """
     session.install(_settings.from_arguments(settings))
+
+
+install.__doc__ = f"{inspect.getdoc(install)}\n\n{_settings.documentation()}"
 
 
 def uninstall() -> None:
@@ -56,11 +44,13 @@ def uninstall() -> None:
 
 
 def status() -> Status:
-    """What each guard is doing and why, and where each cache is.
+    """Return what each guard is doing and why, which groups of operators are covered, and where each cache is.
 
     >>> print(gpuguard.status())
     >>> gpuguard.status().guards["checks"].state
     'active'
+    >>> gpuguard.status().groups["gather"]
+    'watched'
     """
     return session.status()
 
@@ -71,7 +61,7 @@ def check_targets(targets: Any, num_classes: int, *, ignore_index: int | None = 
         gpuguard.check_targets(mask, 19, ignore_index=255, name=path)
 
     Args:
-        targets: A torch, NumPy or CuPy array of integers. One on a GPU is read in place, after a wait.
+        targets: A torch, NumPy or CuPy array of integers. One on a GPU is read in place, with a sync.
         num_classes: At least 1.
         ignore_index: One more value to allow, or None.
         name: What to call the targets in the message, such as their file's path.
@@ -79,10 +69,11 @@ def check_targets(targets: Any, num_classes: int, *, ignore_index: int | None = 
     It needs no `install()`, and imports no torch.
     """
     __tracebackhide__ = True
-    from ._ranges.targets import find
+    from ._ranges.targets import find_bad_target
 
-    if finding := find(targets, num_classes, ignore_index, session.kernel_if_wanted(), session.inbox):
-        raise session.inbox.error(finding._replace(name=None if name is None else str(name)), None)
+    finding = find_bad_target(targets, num_classes, ignore_index, session.ranges, session.uses_kernel())
+    if finding:
+        raise session.ranges.reporter.error(finding._replace(name=None if name is None else str(name)), None)
 
 
 def bind_context(device: Any) -> None:
@@ -98,6 +89,22 @@ def bind_context(device: Any) -> None:
     devices.bind_context(device)
 
 
+def explain(error_or_text: BaseException | str | bytes) -> Explanation | None:
+    """Explain a CUDA error, or the failure that ended a job. Return None if gpuguard knows no failure there.
+
+        explanation = gpuguard.explain(error)
+        if explanation and explanation.fatal:
+            sys.exit(str(explanation))
+
+    Args:
+        error_or_text: An exception, or a log as text or bytes. The advice on an exception takes this process's
+            settings and environment into account.
+    """
+    from ._notes.advise import explain_error_or_log
+
+    return explain_error_or_log(error_or_text, session)
+
+
 class guard:
     """Guard a block or a function, by default with every check and in strict mode.
 
@@ -108,9 +115,10 @@ class guard:
         def evaluate(): ...
 
     Args:
-        **settings: Those of `install()`, from which the ones not given come, but for `checks`, `mode` and `tolerate`.
+        **settings: Any setting of `install()`. Inside the block the defaults are `checks="all"`, `mode="strict"` and
+            `tolerate=0`, whatever was installed. The other settings keep their installed values.
 
-    Scopes are process-wide, and the newest open one wins.
+    A scope applies to the whole process, and the newest open one wins.
     """
 
     __module__ = "gpuguard"
@@ -119,7 +127,7 @@ class guard:
         if misplaced:
             raise TypeError("guard takes settings by name. As a decorator, write @gpuguard.guard().")
         self._arguments = _settings.from_arguments(settings)
-        _settings.Settings.of(self._arguments)
+        _settings.Settings.of(self._arguments)  # A bad combination raises here, and not at a later call.
 
     def __enter__(self) -> None:
         session.open(self, self._arguments)
@@ -132,27 +140,30 @@ class guard:
 
     def __call__(self, function: Function) -> Function:
         if inspect.isclass(function) or inspect.isasyncgenfunction(function) or not callable(function):
-            raise TypeError(f"guard() cannot decorate {function!r}. Use `with gpuguard.guard():` inside it.")
+            raise TypeError(
+                f"guard() cannot decorate {printable(repr(function))}. Use `with gpuguard.guard():` inside it."
+            )
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
-                return function(*args, **kwargs)  # Dynamo cannot trace the lock and the patches
+        def guarded_function(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_tracing():  # Dynamo cannot trace the session's lock and patches.
+                return function(*args, **kwargs)
             with self:
                 return function(*args, **kwargs)
 
-        call.__prepare_scriptable__ = lambda: function  # type: ignore[attr-defined]
+        # TorchScript cannot compile the wrapper, and calls this for the function to compile instead.
+        guarded_function.__prepare_scriptable__ = lambda: function  # type: ignore[attr-defined]
 
-        def generate(*args: Any, **kwargs: Any) -> Any:
+        def guarded_generator(*args: Any, **kwargs: Any) -> Any:
             with self:
                 return (yield from function(*args, **kwargs))
 
-        async def wait(*args: Any, **kwargs: Any) -> Any:
+        async def guarded_coroutine(*args: Any, **kwargs: Any) -> Any:
             with self:
                 return await function(*args, **kwargs)
 
-        wrapper: Callable[..., Any] = call
+        wrapper: Callable[..., Any] = guarded_function
         if inspect.isgeneratorfunction(function):
-            wrapper = generate
+            wrapper = guarded_generator
         elif inspect.iscoroutinefunction(function):
-            wrapper = wait
+            wrapper = guarded_coroutine
         return cast(Function, functools.wraps(function)(wrapper))

@@ -1,20 +1,25 @@
-"""What every guard is, and how it says that it has failed."""
+"""The base class of every guard, how a guard contains its own bugs, and how it warns."""
 
 import contextlib
 import logging
 import os
+import re
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
+from types import FrameType, TracebackType
 from typing import Literal
 
 from ._errors import GuardWarning
 from ._settings import Settings
+from ._text import printable
 
+#: gpuguard's folder.
 PACKAGE = os.path.dirname(__file__) + os.sep
 BUG = "This is a bug in gpuguard, and not in your program."
+#: The name of any thread of ours that only polls host memory, and never calls torch.
+WATCHER_THREAD = "gpuguard-watcher"
 
 log = logging.getLogger("gpuguard")
 _warned: set[str] = set()
@@ -40,64 +45,129 @@ class Guard:
     name: str
     #: The settings in force, or None while it is off. The session assigns them before `start` and `stop`.
     settings: Settings | None = None
-    #: Why it failed. `status()` shows this in place of the guard's own answer.
+    #: Why it has failed. `status()` shows this in place of the guard's own answer.
     failure: str | None = None
 
     def start(self, settings: Settings) -> None:
-        """Called again whenever the settings change. If it raises, the guard is stopped for good."""
+        """Turn on. It is called again whenever the settings change. If it raises, the guard is stopped for good."""
 
     def stop(self) -> None:
-        """Must cope with a `start` that failed halfway."""
+        """Turn off. It must cope with a `start` that failed halfway."""
 
     def status(self) -> GuardStatus:
+        """Return what the guard is doing. It is asked only while the guard is wanted and has not failed."""
         raise NotImplementedError
 
     def after_fork(self) -> None:
-        """Called in the child, which inherits neither threads nor CUDA contexts."""
+        """Reset whatever a forked child cannot use, such as locks, threads and CUDA's state. It runs in the child."""
 
-    def fail(self, cause: object, consequence: str = "The job goes on without it.") -> None:
-        """Warn once, and show in `status()`."""
-        if isinstance(cause, BaseException) and _is_from_a_signal(cause):
+    def mark_failed(self, cause: object, consequence: str = "The job goes on without it.") -> None:
+        """Warn once, and show the failure in `status()`."""
+        if isinstance(cause, BaseException) and _comes_from_signal_handler(cause):
             raise cause
         if self.failure is None:
-            self.failure = f"{type(cause).__name__}: {cause}" if isinstance(cause, BaseException) else str(cause)
+            text = f"{type(cause).__name__}: {cause}" if isinstance(cause, BaseException) else str(cause)
+            self.failure = printable(text)
             warn_once(f"gpuguard's {self.name} guard failed ({self.failure}). {consequence}")
 
-    def fault(self, error: Exception) -> None:
-        """An exception that nothing expected. The guard stays on, since its next job may go well."""
+    def report_bug(self, error: Exception) -> None:
+        """Warn of an exception that nothing expected. The guard stays on, since its next task may go well."""
         log.debug("The %s guard raised", self.name, exc_info=error)
-        self.fail(error, f"{BUG} The job goes on.")
+        self.mark_failed(error, f"{BUG} The job goes on.")
 
-    @contextlib.contextmanager
-    def harmless(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.fault(error)
+    def contain_internal_errors(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context manager that hands any Exception to `report_bug`, and keeps it from the program."""
+        return _Containment(self)
 
 
-def _is_from_a_signal(error: BaseException) -> bool:
-    """The program's signal handler may raise while gpuguard runs. It is given the frame that it interrupts."""
+class _Containment:
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        if error is None or not isinstance(error, Exception):
+            return False
+        self._guard.report_bug(error)
+        return True
+
+
+def _comes_from_signal_handler(error: BaseException) -> bool:
+    """Return True if one of the program's signal handlers raised this while gpuguard ran, as a timeout's does.
+
+    A handler is known by being passed the frame that it interrupts, which is also its caller.
+    """
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_back and not frame.f_code.co_filename.startswith(PACKAGE):
-            given = [each for value in frame.f_locals.values() for each in (value if type(value) is tuple else [value])]
-            if any(value is frame.f_back for value in given):
-                return True
+            for value in frame.f_locals.values():
+                candidates = value if type(value) is tuple else (value,)  # A tuple may be its *args.
+                if any(candidate is frame.f_back for candidate in candidates):
+                    return True
     return False
 
 
-def warn(message: str) -> None:
-    """Warn at the user's line. This never raises, because a guard must not kill the job."""
-    frame, level = sys._getframe(), 1
+def hide_own_frames(error: BaseException, package: str = PACKAGE) -> None:
+    """Cut gpuguard's frames from the start of a traceback, just before a bare `raise` passes the error to the program.
+
+    `package` is bound early, because a hook may call this while Python shuts down and has emptied this module.
+    """
+    entry = error.__traceback__
+    while entry and entry.tb_frame.f_code.co_filename.startswith(package):
+        entry = entry.tb_next
+    error.__traceback__ = entry
+
+
+def write_to_stderr(text: str) -> None:
+    """Write a line at once. This never raises, even if stderr is closed or gone."""
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        sys.stderr.write(text + "\n")
+        sys.stderr.flush()
+
+
+def _is_filtered_out(message: str, frame: FrameType) -> bool:
+    """Return whether the program's warning filters would hide a GuardWarning that is issued at this frame."""
+
+    def matches(pattern: re.Pattern[str] | str | None, text: str) -> bool:
+        return pattern is None or bool(pattern == text if isinstance(pattern, str) else pattern.match(text))
+
+    module = frame.f_globals.get("__name__", "<string>")
+    for action, text_pattern, category, module_pattern, lineno in warnings.filters:
+        is_here = matches(module_pattern, module) and lineno in (0, frame.f_lineno)
+        if is_here and issubclass(GuardWarning, category) and matches(text_pattern, message):
+            return action == "ignore"
+    return False
+
+
+def warn(message: str, *, must_be_seen: bool = False) -> None:
+    """Warn at the line that called gpuguard. This never raises, because a guard must not kill the job.
+
+    With `must_be_seen`, a warning that the program's filters would hide is printed to stderr instead, and Python
+    does not drop it for having shown the same text at that line before.
+    """
+    frame = sys._getframe()
+    stacklevel = 1
     while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        stacklevel += 1
+    if must_be_seen and _is_filtered_out(message, frame):
+        write_to_stderr(message)
+        return
     try:
-        warnings.warn(message, GuardWarning, stacklevel=level)
-    except GuardWarning as warning:  # -W error
+        if must_be_seen:
+            module = frame.f_globals.get("__name__", "<string>")
+            warnings.warn_explicit(message, GuardWarning, frame.f_code.co_filename, frame.f_lineno, module)
+        else:
+            warnings.warn(message, GuardWarning, stacklevel=stacklevel)
+    except GuardWarning as warning:  # The program has made warnings errors.
         warnings.showwarning(warning, GuardWarning, frame.f_code.co_filename, frame.f_lineno)
 
 
 def warn_once(message: str) -> None:
+    """Warn, unless this process has already given the same warning."""
     if message not in _warned:
         _warned.add(message)
         warn(message)

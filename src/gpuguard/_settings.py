@@ -1,33 +1,56 @@
-"""The settings: their defaults, their variables, and what counts as a valid value."""
+"""The settings: their defaults, their help, their variables, and what counts as a valid value.
+
+Each is declared once, as a field of `Settings`. That makes it an argument of `install()` and `guard()`, a variable such
+as GPUGUARD_MODE, and an option of `gpuguard run`. `Arguments` repeats the names for type checkers.
+"""
 
 import contextlib
 import operator
 import os
 import pkgutil
+import textwrap
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from typing import Any, Literal, Self, SupportsIndex, TypedDict, TypeVar, get_args
+
+from ._text import printable
 
 Value = TypeVar("Value")
 ModeName = Literal["strict", "record", "deferred"]
+NanAction = Literal["warn", "raise", "off"]
 
-GROUPS = ("losses", "embeddings", "sampling", "gather", "indexing")
-_CACHE_FILES = os.path.join(os.path.dirname(__file__), "_caches", "libraries")
-CACHES = tuple(module.name for module in pkgutil.iter_modules([_CACHE_FILES]))
+#: The groups of operators, each with its best-known members.
+GROUP_CONTENTS = {
+    "losses": "cross_entropy, nll_loss, binary_cross_entropy, ctc_loss, one_hot, ...",
+    "embeddings": "embedding, embedding_bag",
+    "sampling": "multinomial, bernoulli, poisson",
+    "gather": "gather, scatter, scatter_add, scatter_reduce",
+    "indexing": "x[index], index_select, index_add, take, ...",
+}
+GROUPS = tuple(GROUP_CONTENTS)
+# Each cache has a file there. Listing the folder imports none of them.
+_CACHES_FOLDER = os.path.join(os.path.dirname(__file__), "_caches", "libraries")
+CACHES = tuple(module.name for module in pkgutil.iter_modules([_CACHES_FOLDER]))
 
-_WORDS = {
+# The sections of install()'s docstring and of `gpuguard run --help`.
+_WHAT_IS_CHECKED = "What is checked"
+_ON_A_FINDING = "What happens on a finding"
+_EXTRAS = "Extras that you can turn off"
+_TROUBLESHOOTING = "Troubleshooting"
+
+_BOOLEAN_WORDS = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
 }
 
 
 class _Invalid(Exception):
-    """Carries a description of the valid values."""
+    """A parser raises it with a description of the valid values."""
 
 
-def _switch(value: object) -> bool:
+def _boolean(value: object) -> bool:
     if isinstance(value, str):
-        value = _WORDS.get(value.strip().lower())
+        value = _BOOLEAN_WORDS.get(value.strip().lower())
     if not isinstance(value, int) or value not in (0, 1):
         raise _Invalid("True or False (1 or 0 in a variable)")
     return bool(value)
@@ -43,10 +66,12 @@ def _one_of(*choices: str) -> Callable[[object], str]:
 
 
 def _some_of(*choices: str) -> Callable[[object], tuple[str, ...]]:
+    """Return a parser for names, given in a list or in text with commas. True is all of them, and False none."""
+
     def parse(value: object) -> tuple[str, ...]:
         if isinstance(value, str):
             text = value.strip().lower()
-            value = {**_WORDS, "none": False}.get(text, text.replace(",", " ").split())
+            value = {**_BOOLEAN_WORDS, "none": False}.get(text, text.replace(",", " ").split())
         if isinstance(value, bool):
             return choices if value else ()
         names = list(value) if isinstance(value, Iterable) else [value]
@@ -72,58 +97,123 @@ def _folder(value: object) -> str | None:
 def _count(value: object) -> int:
     if isinstance(value, str) and value.strip().isdecimal():
         return int(value)
-    with contextlib.suppress(TypeError):
+    with contextlib.suppress(TypeError):  # A float tensor has __index__ too, and raises there.
         if isinstance(value, SupportsIndex) and not isinstance(value, bool) and operator.index(value) >= 0:
             return operator.index(value)
     raise _Invalid("a whole number, 0 or more")
 
 
-def _setting(default: Value, parse: Callable[[object], Value], help: str, metavar: str | None = None) -> Value:
-    """`help` and `metavar` are for `gpuguard run`."""
-    return field(default=default, metadata={"parse": parse, "help": help, "metavar": metavar})
+def _setting(
+    section: str, default: Value, parse: Callable[[object], Value], help: str, metavar: str | None = None
+) -> Value:
+    """Declare a field of `Settings`. `metavar` stands for its value in `gpuguard run --help`."""
+    return field(default=default, metadata={"section": section, "parse": parse, "help": help, "metavar": metavar})
 
 
-def _names(default: tuple[str, ...], choices: tuple[str, ...], help: str) -> tuple[str, ...]:
-    return _setting(default, _some_of(*choices), f"{help}: all, none, or some of {', '.join(choices)}", "NAMES")
+def _with_implied_groups(groups: tuple[str, ...]) -> tuple[str, ...]:
+    """Add "gather" to "indexing", of which it is the part that is cheap enough to watch by default."""
+    return tuple(group for group in GROUPS if group in groups or (group == "gather" and "indexing" in groups))
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Each field is also an argument of `install`, a variable, and an option of `gpuguard run`."""
+    """One choice of all settings, each in its normal form."""
 
-    checks: tuple[str, ...] = _names(("losses", "embeddings"), GROUPS, "what to check")
-    watch: tuple[str, ...] = _names(("sampling", "gather"), GROUPS, "what else to check, at the least cost")
-    mode: str = _setting("strict", _one_of(*get_args(ModeName)), ", ".join(get_args(ModeName)))
-    tolerate: int = _setting(0, _count, "how many loss calls may have their bad targets ignored", "N")
-    samples: bool = _setting(True, _switch, "trace a bad value to its sample in the dataset")
-    compiled: bool = _setting(False, _switch, "also check inside torch.compile")
-    kernel: str = _setting("fused", _one_of("fused", "torch"), "fused or torch")
-    caches: tuple[str, ...] = _names(CACHES, CACHES, "the caches to repair")
-    cache_dir: str | None = _setting(None, _folder, "first choice for a cache that has to move", "FOLDER")
-    context: bool = _setting(True, _switch, "bind the CUDA context on autograd's thread")
-    explain: bool = _setting(True, _switch, "add a note to CUDA errors")
-    launch_blocking: bool = _setting(False, _switch, "set CUDA_LAUNCH_BLOCKING=1")
+    checks: tuple[str, ...] = _setting(
+        _WHAT_IS_CHECKED,
+        ("losses", "embeddings"),
+        _some_of(*GROUPS),
+        f'The groups of operators to check: "all", "none", or some of {", ".join(GROUPS)}. By default, losses and '
+        "embeddings.",
+        "GROUPS",
+    )
+    watch: tuple[str, ...] = _setting(
+        _WHAT_IS_CHECKED,
+        ("sampling", "gather"),
+        _some_of(*GROUPS),
+        "Further groups to check at the least cost: only on the GPU, strictly at a line's first calls, and as in "
+        "record mode after that. By default sampling and gather, or none if checks is given.",
+        "GROUPS",
+    )
+    compiled: bool = _setting(
+        _WHAT_IS_CHECKED,
+        False,
+        _boolean,
+        "Check inside torch.compile too. This changes fusion, so it is off by default.",
+    )
+
+    mode: str = _setting(
+        _ON_A_FINDING,
+        "strict",
+        _one_of(*get_args(ModeName)),
+        '"strict", the default, syncs with the GPU and raises at the call. "deferred" raises from backward(). "record" '
+        "never syncs, and names the value after torch's assert has ended the CUDA context.",
+    )
+    tolerate: int = _setting(
+        _ON_A_FINDING,
+        0,
+        _count,
+        "How many samples may have their bad targets ignored, with a warning, before one raises. Where the sample is "
+        "not known, each call of the loss counts.",
+        "N",
+    )
+    nan: str = _setting(
+        _ON_A_FINDING,
+        "warn",
+        _one_of(*get_args(NanAction)),
+        'What to do about a loss that is NaN or infinite. "warn", the default, prints where it began. "raise" always '
+        'syncs with the GPU, and raises NonFiniteError from backward(). "off" does not look.',
+    )
+
+    samples: bool = _setting(
+        _EXTRAS, True, _boolean, "Record what DataLoaders deliver, to name the sample behind a finding."
+    )
+    explain: bool = _setting(_EXTRAS, True, _boolean, "Add a note to the CUDA errors that get through.")
+    context: bool = _setting(_EXTRAS, True, _boolean, "Bind the CUDA context on autograd's thread.")
+    caches: tuple[str, ...] = _setting(
+        _EXTRAS,
+        CACHES,
+        _some_of(*CACHES),
+        f'The JIT caches to repair if they cannot work: "all", the default, "none", or some of {", ".join(CACHES)}.',
+        "NAMES",
+    )
+    cache_dir: str | None = _setting(
+        _EXTRAS, None, _folder, "The first choice of folder for a cache that has to move.", "FOLDER"
+    )
+
+    kernel: str = _setting(
+        _TROUBLESHOOTING,
+        "fused",
+        _one_of("fused", "torch"),
+        '"fused", the default, or "torch" to check with plain torch operators, which always syncs.',
+    )
+    launch_blocking: bool = _setting(
+        _TROUBLESHOOTING, False, _boolean, "Set CUDA_LAUNCH_BLOCKING=1, so that a CUDA error comes from its own line."
+    )
+
+    @property
+    def checked(self) -> tuple[str, ...]:
+        """The groups that are checked."""
+        return _with_implied_groups(self.checks)
 
     @property
     def watched(self) -> tuple[str, ...]:
         """The groups that are watched, and not checked anyway."""
-        checked = (*self.checks, "gather") if "indexing" in self.checks else self.checks
-        return tuple(group for group in self.watch if group not in checked)
+        checked = self.checked
+        return tuple(group for group in _with_implied_groups(self.watch) if group not in checked)
 
     @classmethod
     def of(cls, chosen: Mapping[str, Any]) -> Self:
-        """From the settings that someone chose, in their normal form."""
-        # Whoever names the checks has said what to check.
-        settings = cls(**{"watch": (), **chosen} if "checks" in chosen else chosen)
+        """Return the chosen settings, with defaults for the rest. Raise ValueError if they contradict each other."""
+        if "checks" in chosen:  # Whoever names the checks has said what to check, so no more is watched by default.
+            chosen = {"watch": (), **chosen}
+        settings = cls(**chosen)
         if settings.tolerate and settings.mode == "record":
             raise ValueError(
                 f"gpuguard: tolerate={settings.tolerate} cannot work with mode='record', which replaces no "
-                "value. Use mode='deferred', which does not wait either."
+                "value. Use mode='deferred', which does not sync at the call either."
             )
         return settings
-
-
-FIELDS = {each.name: each for each in fields(Settings)}
 
 
 class Arguments(TypedDict, total=False):
@@ -131,19 +221,42 @@ class Arguments(TypedDict, total=False):
 
     checks: str | Iterable[str]
     watch: str | Iterable[str]
+    compiled: bool
     mode: ModeName
     tolerate: int
+    nan: NanAction
     samples: bool
-    compiled: bool
-    kernel: Literal["fused", "torch"]
+    explain: bool
+    context: bool
     caches: bool | str | Iterable[str]
     cache_dir: str | os.PathLike[str] | None
-    context: bool
-    explain: bool
+    kernel: Literal["fused", "torch"]
     launch_blocking: bool
 
 
+FIELDS = {setting.name: setting for setting in fields(Settings)}
+
+
+def sections() -> dict[str, list[Field[Any]]]:
+    """Return the settings by the title of their section, in the order in which they are declared."""
+    by_title: dict[str, list[Field[Any]]] = {}
+    for setting in FIELDS.values():
+        by_title.setdefault(setting.metadata["section"], []).append(setting)
+    return by_title
+
+
+def documentation() -> str:
+    """Return the help of all settings, laid out for a docstring."""
+    paragraphs = []
+    for title, settings in sections().items():
+        entries = [f"{setting.name}: {setting.metadata['help']}" for setting in settings]
+        lines = [textwrap.fill(entry, 110, initial_indent=" " * 4, subsequent_indent=" " * 8) for entry in entries]
+        paragraphs.append("\n".join([f"{title}:", *lines]))
+    return "\n\n".join(paragraphs)
+
+
 def variable(name: str) -> str:
+    """Return the name of a setting's environment variable."""
     return f"GPUGUARD_{name.upper()}"
 
 
@@ -151,32 +264,38 @@ def _parse(parser: Callable[[object], Any], spelling: str, value: object) -> Any
     try:
         return parser(value)
     except _Invalid as valid:
-        raise ValueError(f"gpuguard: {spelling}={value!r} is not valid. Use {valid}.") from None
+        raise ValueError(f"gpuguard: {spelling}={printable(repr(value))} is not valid. Use {valid}.") from None
 
 
 def from_arguments(arguments: Mapping[str, object]) -> dict[str, Any]:
-    """The given settings in their normal form. Text is read as it would be in a variable."""
+    """Return the given settings in their normal form. Text is read as it would be in a variable."""
     for name in arguments:
         if name not in FIELDS:
-            raise ValueError(f"gpuguard has no setting {name!r}. The settings are {', '.join(FIELDS)}.")
+            raise ValueError(f"gpuguard has no setting {printable(repr(name))}. The settings are {', '.join(FIELDS)}.")
     return {name: _parse(FIELDS[name].metadata["parse"], name, value) for name, value in arguments.items()}
 
 
 def from_variables(names: Iterable[str] = FIELDS) -> dict[str, Any]:
-    """Those of the named settings whose variables are set and not empty."""
-    texts = {name: text for name in names if (text := os.environ.get(variable(name), "")).strip()}
-    return {name: _parse(FIELDS[name].metadata["parse"], variable(name), text) for name, text in texts.items()}
+    """Return those of the named settings whose variables are set and not blank, in their normal form."""
+    chosen = {}
+    for name in names:
+        text = os.environ.get(variable(name), "")
+        if text.strip():
+            chosen[name] = _parse(FIELDS[name].metadata["parse"], variable(name), text)
+    return chosen
 
 
 def disabled() -> bool:
+    """Return whether GPUGUARD_DISABLE is set, which overrides every setting."""
     name = variable("disable")
-    return bool(_parse(_switch, name, os.environ.get(name, "").strip() or "0"))
+    return bool(_parse(_boolean, name, os.environ.get(name, "").strip() or "0"))
 
 
 def integer(name: str, value: object) -> int:
-    """An argument of a public function that must fit torch's int64."""
+    """Return a public function's argument as an int that fits torch's int64, or raise an error that names it."""
     if isinstance(value, bool) or not isinstance(value, SupportsIndex):
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}.")
-    if not -(2**63) <= (number := operator.index(value)) < 2**63:
+        raise TypeError(f"{name} must be an integer, not {printable(type(value).__name__)}.")
+    number = operator.index(value)
+    if not -(2**63) <= number < 2**63:
         raise ValueError(f"{name} must fit in 64 bits, and {number} does not.")
     return number

@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from . import explain, guard
+from . import guard
 from ._imports import torch_has_started_cuda
 from ._session import session
 
@@ -26,7 +26,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """This early, because a conftest.py may import CuPy, which needs its cache at once."""
+    """Open the whole run's scope. It cannot wait, because a conftest.py may import CuPy, which needs its cache."""
     if early_config.known_args_namespace.gpuguard or early_config.getini("gpuguard"):
         scope = contextlib.ExitStack()
         early_config.add_cleanup(scope.close)
@@ -42,7 +42,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _scope_of(item: pytest.Item) -> guard:
-    """A test's markers beat its class's, and those its module's."""
+    """Return a test's scope. Its own markers override its class's, and those override its module's."""
     settings: dict[str, Any] = {}
     for marker in item.iter_markers("gpuguard"):
         if marker.args:
@@ -59,71 +59,88 @@ def gpuguard_checks(request: pytest.FixtureRequest) -> Iterator[None]:
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
+    """Give the fixture to each test that has the marker."""
     names = getattr(item, "fixturenames", None)
-    # Parametrized tests share one list, and the marker may be on one parameter alone.
+    # The list is replaced and not changed: parametrized tests share it, and the marker may be on only one of them.
     if names is not None and item.get_closest_marker("gpuguard") and "gpuguard_checks" not in names:
         item.fixturenames = ["gpuguard_checks", *names]  # type: ignore[attr-defined]
 
 
-def _fault() -> BaseException | None:
-    """The error that has killed a CUDA context, if one has. It waits, so that the right test is blamed."""
+def _sticky_error() -> RuntimeError | None:
+    """Return the error that has killed a CUDA context, if one has. It syncs, so that the right test is blamed."""
     if not torch_has_started_cuda():
         return None
     from ._cuda import devices
+    from ._explain.exceptions import is_sticky_error
 
     try:
         devices.synchronize_used()
     except RuntimeError as error:
-        return error if (found := explain(error)) and found.fatal else None
+        if is_sticky_error(error):
+            return error
     return None
+
+
+def _needed_the_context(error: BaseException) -> bool:
+    """Return whether a test's error is one that a dead CUDA context would give."""
+    from ._explain import exceptions
+
+    failure = exceptions.find_failure(error)
+    return bool(failure and (failure.entry.asynchronous or failure.entry.fatal))
 
 
 class _Blame:
     """Fails the test that kills the CUDA context, and skips those that fail only because of that."""
 
     def __init__(self) -> None:
-        self.culprit: str | None = None
-        self.unwatched: str | None = None  # the last test that ran unguarded since the last check
-        self.watching: str | None = None
-        self.just_found = False
+        #: The test that killed the context, once one has.
+        self._culprit: str | None = None
+        self._latest_guarded: str | None = None
+        #: The latest test that has run unguarded since the context was last seen alive.
+        self._latest_unguarded: str | None = None
+        self._must_fail_report = False
 
     @pytest.hookimpl(specname="pytest_runtest_makereport")
     def pytest_before_report(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+        """After each phase of a guarded test, find out whether the context is alive, and annotate any error."""
         if session.settings:
-            self.watching = item.nodeid
-        if self.watching != item.nodeid:
-            self.unwatched = item.nodeid if call.when == "call" else self.unwatched
+            self._latest_guarded = item.nodeid  # So its teardown counts as guarded, although its scope has closed.
+        if self._latest_guarded != item.nodeid:
+            if call.when == "call":
+                self._latest_unguarded = item.nodeid
             return
-        if self.culprit is None and (fault := _fault()):
-            self.culprit, self.just_found = item.nodeid, True
-            blame = "This test killed the CUDA context."
-            if call.when == "setup" and self.unwatched:
-                self.culprit = f"{self.unwatched}, or an unguarded test before it"
-                blame = f"The CUDA context was probably killed earlier, by {self.culprit}."
-            if call.excinfo is None or not isinstance(call.excinfo.value, Exception):
-                call.excinfo = pytest.ExceptionInfo.from_exc_info((type(fault), fault, fault.__traceback__))  # type: ignore[arg-type]
-            session.annotate(call.excinfo.value)
-            call.excinfo.value.add_note(f"{blame} Later tests that need it are skipped.")
+        sticky_error = _sticky_error() if self._culprit is None else None
+        if sticky_error:
+            self._blame(item, call, sticky_error)
         elif call.excinfo:
             session.annotate(call.excinfo.value)
-        self.unwatched = None
+        self._latest_unguarded = None
+
+    def _blame(self, item: pytest.Item, call: pytest.CallInfo[None], sticky_error: RuntimeError) -> None:
+        if call.when == "setup" and self._latest_unguarded:
+            self._culprit = f"{self._latest_unguarded}, or an unguarded test before it"
+            blame = f"The CUDA context was probably killed earlier, by {self._culprit}."
+        else:
+            self._culprit = item.nodeid
+            blame = "This test killed the CUDA context."
+        self._must_fail_report = True
+        if call.excinfo is None or not isinstance(call.excinfo.value, Exception):  # It passed, or skipped itself.
+            exc_info: Any = (type(sticky_error), sticky_error, sticky_error.__traceback__)
+            call.excinfo = pytest.ExceptionInfo.from_exc_info(exc_info)
+        session.annotate(call.excinfo.value)
+        call.excinfo.value.add_note(f"{blame} Later tests that need it are skipped.")
 
     @pytest.hookimpl(specname="pytest_runtest_makereport", hookwrapper=True, tryfirst=True)
     def pytest_after_report(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+        """Change the outcome of the culprit and of its victims."""
         report = (yield).get_result()
-        if self.just_found:  # even if it was expected to fail, or the skips would make the run look green
-            self.just_found, report.outcome = False, "failed"
+        if self._must_fail_report:
+            # It fails even if it was expected to. Otherwise the skips that follow would make the run look green.
+            self._must_fail_report = False
+            report.outcome = "failed"
             vars(report).pop("wasxfail", None)
-        elif self.culprit and report.failed and call.excinfo and _needed_the_context(call.excinfo.value):
-            reason = f"gpuguard: the CUDA context was killed by {self.culprit}"
-            report.outcome, report.longrepr = (
-                "skipped",
-                (item.location[0], (item.location[1] or 0) + 1, reason),
-            )
-
-
-def _needed_the_context(error: BaseException) -> bool:
-    from ._explain import exceptions as errors
-
-    match = errors.match(error)
-    return bool(match and (match.entry.late or match.entry.fatal))
+        elif self._culprit and report.failed and call.excinfo and _needed_the_context(call.excinfo.value):
+            filename, line_index, _ = item.location
+            reason = f"gpuguard: the CUDA context was killed by {self._culprit}"
+            report.outcome = "skipped"
+            report.longrepr = (filename, (line_index or 0) + 1, reason)

@@ -7,12 +7,16 @@ import pytest
 from helpers import needs, script
 from sites import NO_ACCOUNT, STEPS
 
-from gpuguard._caches import paths as places
+from gpuguard._caches import paths
 
-pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="needs Linux"), needs("torch", "triton", "cupy")]
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="needs Linux"),
+    needs("torch", "triton", "cupy"),
+    pytest.mark.slow,
+]
 
 IN_HOME = ["triton", "extension", "cupy"]
-ORACLE = ["torch_kernels"] if places.torch_version() >= (2, 14) and "cuda" in places.torch_build() else []
+ORACLE = ["torch_kernels"] if paths.torch_version() >= (2, 14) and "cuda" in paths.torch_build() else []
 
 
 def read_only_home(site):
@@ -43,7 +47,7 @@ def noexec(site):
     site.env["TORCH_EXTENSIONS_DIR"] = site.temp / "extensions"
     site.env["CUPY_CACHE_DIR"] = site.temp / "cupy"
     site.remount(site.temp, "noexec")
-    return ["extension", "inductor_library", "cupy_callback", *["triton"] * (places.torch_version() >= (2, 9))]
+    return ["extension", "inductor_library", "cupy_callback", *["triton"] * (paths.torch_version() >= (2, 9))]
 
 
 def file_in_the_way(site):
@@ -51,11 +55,11 @@ def file_in_the_way(site):
     site.env["TORCHINDUCTOR_CACHE_DIR"] = site.folder / "file" / "inductor"
     for name in (".triton", ".cupy"):
         (site.home / name).touch()
-    return ["triton", "cupy", "optimizer" if places.torch_version() >= (2, 9) else "inductor_library"]
+    return ["triton", "cupy", "optimizer" if paths.torch_version() >= (2, 9) else "inductor_library"]
 
 
 def headers_of_another_user(site):
-    if places.torch_version() < (2, 8):
+    if paths.torch_version() < (2, 8):
         pytest.skip("needs torch 2.8")
     site.give_away(site.make("temp/torchinductor_root"))
     site.env["TORCHINDUCTOR_CACHE_DIR"] = site.make("good")
@@ -72,7 +76,7 @@ def entries_of_another_user(site):
 
 def empty_variables(site):
     site.env |= {"TRITON_CACHE_DIR": "", "CUPY_CACHE_DIR": ""}
-    return ["cupy", *["triton"] * (places.torch_version() >= (2, 9))]  # an older Triton ignores it
+    return ["cupy", *["triton"] * (paths.torch_version() >= (2, 9))]  # an older Triton ignores it
 
 
 def no_temp_folder(site):
@@ -130,7 +134,7 @@ def test_torchs_kernel_folder_is_created_and_not_redirected(site):
 
 def test_torch_works_for_a_uid_with_no_account(site):
     site.lose_account()
-    unguarded = ["draft_export"] * (places.torch_version() >= (2, 13))
+    unguarded = ["draft_export"] * (paths.torch_version() >= (2, 13))
     assert re.search("uid not found|No username", str(site.use(*unguarded or ["inductor_library"])))
     assert site.use("install", "inductor_library", "optimizer", *unguarded) == {}
     assert site.install()["inductor"] == ("ok", site.temp / f"torchinductor_uid_{NO_ACCOUNT}")

@@ -12,9 +12,10 @@ import pytest
 from helpers import ROOT, needs, require, run, script
 from sites import STEPS
 
-from gpuguard._caches.libraries.cupy import _publish
+from gpuguard._caches.cupy_fixes import _publish
+from gpuguard._caches.libraries.cupy import Cupy
 
-pytestmark = needs("cupy")
+pytestmark = [pytest.mark.slow, needs("cupy")]
 windows = pytest.mark.skipif(os.name != "nt", reason="runs on Windows, or with tools/wine.py")
 
 
@@ -60,17 +61,32 @@ def test_the_name_is_repaired_and_a_second_process_loads_the_file(site, cupy_13_
     assert re.fullmatch(r"jitify_\w+\.json", name)
     assert site.use(*steps) == {}
     assert jitify_files(site) == written
+    assert re.fullmatch(Cupy.layout[1].pattern, name)
 
 
 def test_every_patch_fits_the_installed_cupy(site):
     modules = "cupy.cuda.jitify" + ", cupy.fft._callback" * (os.name != "nt")
-    done = site.run("-c", f"import gpuguard.auto, {modules}; print(gpuguard.status().guards['cupy'])")
-    assert "state='active'" in done.stdout
+    report = "print(gpuguard.status().guards['cupy'].state, cupy.cuda.jitify.os.replace.__name__)"
+    assert site.run("-c", f"import gpuguard.auto, {modules}; {report}").stdout.split() == ["active", "_publish"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+@pytest.mark.parametrize("release", ["installed", "13.0.0"])
+def test_a_kernel_file_that_cannot_be_opened_is_a_miss(site, cupy_13_0, release):
+    """A file with no permissions gives the same error as one that another process holds on Windows."""
+    site.env |= cupy_13_0 if release == "13.0.0" else {}
+    site.give_away(site.make("unrelated"))  # This takes away root's right to open anything.
+    assert site.use("cupy") == {}
+    (path,) = site.files(".cubin")
+    path.chmod(0)
+    assert "PermissionError" in site.use("cupy")["cupy"]
+    assert site.use("install", "cupy") == {}
+    assert list(site.files(".cubin")) == [path]
 
 
 def test_a_missing_private_name_costs_one_warning_and_not_the_job(site):
     program = "from cupy.cuda import jitify; del jitify.get_build_version; install(); install(); cupy()"
-    assert site.run("-c", STEPS + program).stderr.count("gpuguard's cupy guard failed") == 1
+    assert site.run("-c", STEPS + program, faults=True).stderr.count("gpuguard's cupy guard failed") == 1
 
 
 @windows
@@ -112,6 +128,7 @@ def test_renaming_onto_an_entry_that_exists_is_tolerated(tmp_path):
     assert list(tmp_path.iterdir()) == [theirs]
 
 
+@windows
 def test_processes_fill_one_cold_cache_together(site):
     program = STEPS + "install()\nfor n in range(8): cupy(f'__global__ void k{n}() {{}}')"
     with ThreadPoolExecutor(3) as pool:

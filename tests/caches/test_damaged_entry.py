@@ -11,7 +11,7 @@ import pytest
 from helpers import needs, needs_version, run
 from sites import STEPS
 
-from gpuguard._caches import damaged_entry as culprit
+from gpuguard._caches import damaged_entry
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -24,14 +24,15 @@ def named(text):
     return file, command, not doubt
 
 
-def add_entry(folder, metadata=""):
+def add_entry(cache, metadata=""):
     """As much of a Triton entry as makes it one."""
-    folder.mkdir(parents=True)
+    (folder := cache / ("A" * 52)).mkdir(parents=True)
     (folder / "__grp__k.json").write_text("{}")
     (path := folder / "k.json").write_text(metadata)
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "pattern", "size", "symptom"),
     [
@@ -50,7 +51,7 @@ def test_the_note_names_the_file_and_its_command_cures_the_job(site, step, patte
     stamp = path.stat()
     os.truncate(path, size)
     os.utime(path, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
-    add_entry(site.env["HOME"] / ".triton" / "cache" / "0-unrelated")
+    add_entry(site.env["HOME"] / ".triton" / "cache")
 
     error, _, note = site.run(*job, status=1).stderr.rpartition("gpuguard: a damaged")
     assert symptom in error
@@ -61,6 +62,7 @@ def test_the_note_names_the_file_and_its_command_cures_the_job(site, step, patte
     site.run(*job)
 
 
+@pytest.mark.slow
 @needs_version("triton", "3.5")
 def test_a_truncated_cubin_is_named_when_the_driver_refuses_it(site):
     """Triton's own code loads the entry and asks the driver, which is a stand-in with the real one's words."""
@@ -96,43 +98,45 @@ def here(site):
 
 def test_an_error_with_no_frames_gets_a_guess_that_says_so(here):
     site = here()
-    entry = add_entry(site.home / ".triton" / "cache" / "A")
+    entry = add_entry(site.home / ".triton" / "cache")
     from_a_worker = RuntimeError('File "/x/triton/compiler/compiler.py", line 412\njson.decoder.JSONDecodeError: ...')
-    assert named(culprit.note(from_a_worker)) == (str(entry), f"rm -r -- {entry.parent}", False)
+    assert named(damaged_entry.note(from_a_worker)) == (str(entry), f"rm -r -- {entry.parent}", False)
 
     from_torch = RuntimeError("CUDA driver error: invalid argument")
     kernel = site.make("home/.cache/torch/kernels") / "digamma_arch9.0_nvrtc13.0_sass_1"
     kernel.with_name(f"{kernel.name}_tmp_77").touch()
-    assert culprit.note(from_torch) is None
+    assert damaged_entry.note(from_torch) is None
     kernel.touch()
-    assert named(culprit.note(from_torch)) == (str(kernel), f"rm -- {kernel}", False)
+    assert named(damaged_entry.note(from_torch)) == (str(kernel), f"rm -- {kernel}", False)
 
 
 def test_other_errors_and_other_files_get_no_note(here):
     site = here()
     os.environ["TRITON_CACHE_DIR"] = str(site.work)
-    entry = add_entry(site.work / "A")
+    entry = add_entry(site.work)
     with pytest.raises(json.JSONDecodeError) as users_own:
         json.loads(entry.read_text())
     (outside := site.home / "libmine.so").touch()
     errors = [users_own.value, OSError(f"{outside}: file too short"), MemoryError(f"triton/compiler/ {entry}")]
-    assert [culprit.note(error) for error in errors] == [None] * 3
+    assert [damaged_entry.note(error) for error in errors] == [None] * 3
 
     shutil.rmtree(entry.parent)
     (site.work / "results.json").write_text("{}\n{}\n")  # the user's, in a folder that also serves as the cache
-    assert culprit.note(RuntimeError("triton/compiler/compiler.py JSONDecodeError")) is None
+    assert damaged_entry.note(RuntimeError("triton/compiler/compiler.py JSONDecodeError")) is None
 
 
 def test_a_library_is_not_blamed_on_a_cache_that_merely_shares_its_folder(here):
     site = here()
     os.environ["TORCH_EXTENSIONS_DIR"] = str(site.work)
-    (library := site.work / "libmine.so").touch()
-    assert culprit.note(OSError(f"{library}: file too short")) is None
+    (library := site.make("work/answer") / "answer.so").touch()
+    library.with_name("build.ninja").write_text("ninja_required_version = 1.3\ncxx = c++\n")
+    assert damaged_entry.note(OSError(f"{library}: file too short")) is None
     from_a_worker = 'File "/x/torch/utils/cpp_extension.py", line 1\nOSError: {}: file too short'.format
-    assert culprit.note(RuntimeError(from_a_worker("/elsewhere/libother.so"))) is None
-    assert named(culprit.note(RuntimeError(from_a_worker(library))))[0] == str(library)
+    assert damaged_entry.note(RuntimeError(from_a_worker("/elsewhere/libother.so"))) is None
+    assert named(damaged_entry.note(RuntimeError(from_a_worker(library))))[0] == str(library)
 
 
+@pytest.mark.slow
 @needs_version("triton", "3.5")
 def test_an_empty_autotuning_result_is_named(site):
     """Only the question of which GPU there is gets a stand-in."""
@@ -157,8 +161,8 @@ def test_a_circular_chain_ends_and_a_search_is_cut_short(here):
     site = here()
     error = RuntimeError("triton/compiler/compiler.py JSONDecodeError")
     error.__context__ = error
-    entry = add_entry(site.home / ".triton" / "cache" / "A")
-    assert named(culprit.note(error))[0] == str(entry)
+    entry = add_entry(site.home / ".triton" / "cache")
+    assert named(damaged_entry.note(error))[0] == str(entry)
     clock = iter(range(0, 1000, 10))
     time.monotonic = lambda: next(clock)
-    assert culprit.note(error) is None
+    assert damaged_entry.note(error) is None

@@ -10,8 +10,7 @@ import pytest
 from helpers import ROOT, needs, script
 from sites import OPTIONAL
 
-from gpuguard._caches import paths as places
-from gpuguard._caches import probe
+from gpuguard._caches import paths, probe
 
 pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="needs Linux"), needs("torch", "cupy")]
 PRINT = "import logging; logging.basicConfig(level='INFO')"
@@ -30,7 +29,9 @@ def test_on_a_healthy_machine_nothing_moves_and_nothing_is_left_behind(site):
     site.add_packages(*OPTIONAL)
     before = site.files()
     caches = site.install(before="variables = dict(os.environ)", after="assert variables == os.environ")
-    assert {state for state, _ in caches.values()} <= {"ok", "unused"}
+    not_ok = {name: state for name, (state, _) in caches.items() if state != "ok"}
+    unused = ["flashinfer_cubins"] if paths.torch_version() >= (2, 8) else ["flashinfer_cubins", "inductor_headers"]
+    assert not_ok == dict.fromkeys(unused, "unused")
     assert (site.files(), site.stderr) == (before, "")
 
 
@@ -49,12 +50,12 @@ def test_each_caches_folder_below_the_fallback_is_a_stored_format(homeless):
     (homeless.temp / "torchinductor_root").touch()
     homeless.env["LOGNAME"] = "root"
     homeless.add_packages(*OPTIONAL)
-    cuda = places.torch_build().get("cuda")
+    cuda = paths.torch_build().get("cuda")
     tag = f"py3{sys.version_info.minor}{sys.abiflags}_{'cu' + cuda.replace('.', '') if cuda else 'cpu'}"
     names = "cuda_driver cupy inductor inductor_headers numba tilelang torch_kernels triton vllm warp".split()
     wanted = {name: name for name in names}
     wanted |= {"torch_extensions": f"torch_extensions/{tag}", "flashinfer": "flashinfer/.cache/flashinfer"}
-    if places.torch_version() < (2, 8):
+    if paths.torch_version() < (2, 8):
         del wanted["inductor_headers"]
     caches = {name: path for name, (state, path) in homeless.install().items() if state == "redirected"}
     assert caches == {name: homeless.root / below for name, below in wanted.items()}
@@ -63,19 +64,21 @@ def test_each_caches_folder_below_the_fallback_is_a_stored_format(homeless):
 def test_a_new_cache_takes_one_file(homeless):
     package = shutil.copytree(ROOT / "src" / "gpuguard", homeless.work / "gpuguard")
     source = """
-        from .. import paths as places
+        from .. import paths
         from ..cache import Cache
 
         class Novel(Cache):
-            name, variable, packages = "novel", "NOVEL_CACHE", ("json",)
+            name = "novel"
+            variable = "NOVEL_CACHE"
+            packages = ("json",)
 
-            def defaults(self):
-                return [places.home() + "/.novel"]
+            def default_folders(self):
+                return [paths.home() + "/.novel"]
     """
     script(package / "_caches" / "libraries", source, name="novel.py")
     moved = ("redirected", homeless.root / "novel")
     assert homeless.install(after="assert os.environ['NOVEL_CACHE'].endswith('novel')")["novel"] == moved
-    assert [each for each in homeless.install("caches='novel'").values() if each[1]] == [moved]
+    assert [(state, path) for state, path in homeless.install("caches='novel'").values() if path] == [moved]
     assert "novel" in homeless.run("-m", "gpuguard", "run", "--help").stdout
 
 
@@ -161,7 +164,7 @@ def test_no_folder_is_made_for_a_library_that_is_not_installed(homeless):
 
 
 def test_a_fault_in_one_cache_spares_the_others(homeless):
-    fault = "from gpuguard._caches.libraries import cuda_driver; cuda_driver.CudaDriver.defaults = None"
+    fault = "from gpuguard._caches.libraries import cuda_driver; cuda_driver.CudaDriver.default_folders = None"
     assert homeless.install(before=fault, faults=True)["cupy"][0] == "redirected"
     assert homeless.stderr.count("gpuguard's caches guard failed (TypeError") == 1
 

@@ -7,7 +7,7 @@ import pytest
 from helpers import needs
 from sites import STEPS
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="needs Linux"), pytest.mark.slow]
 BUILT = (".so", ".o", ".log")
 
 
@@ -45,7 +45,7 @@ def test_numba_keeps_a_writable_folder_beside_the_source(site, variable):
 
 
 @needs("numba")
-def test_numbas_variable_is_respelt_even_after_its_import(site):
+def test_numbas_variable_is_expanded_even_after_its_import(site):
     site.add_jitted_module()
     site.env |= {"NUMBA_CACHE_DIR": "$SCRATCH/numba", "SCRATCH": site.make("scratch")}
     site.run("-c", STEPS + "__import__('numba'); install(); numba()")

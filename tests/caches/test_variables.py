@@ -7,7 +7,7 @@ import pytest
 from helpers import needs
 from sites import OPTIONAL
 
-from gpuguard._caches import paths as places
+from gpuguard._caches import paths
 from gpuguard._caches.repair import CachesGuard
 
 pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="needs Linux"), needs("torch", "cupy")]
@@ -73,7 +73,7 @@ def test_a_folder_that_really_has_a_dollar_in_its_name_is_left_alone(site):
 
 
 @needs("hypothesis")
-def test_tidying_expands_all_or_nothing_and_is_done_in_one_go():
+def test_normalizing_expands_all_or_nothing_and_is_done_in_one_go():
     from hypothesis import given
     from hypothesis import strategies as st
 
@@ -83,8 +83,8 @@ def test_tidying_expands_all_or_nothing_and_is_done_in_one_go():
     @given(st.lists(st.sampled_from([*good, "${LOOP}", "${EMPTY}", "${UNSET}"]), min_size=1, max_size=5))
     def check(parts):
         value, expandable = "".join(parts), good.keys() >= set(parts)
-        tidied = places.tidy(value)
-        assert tidied == ("".join(map(good.get, parts)) if expandable else value)
-        assert (places.is_unexpanded(tidied), places.tidy(tidied)) == (not expandable, tidied)
+        normalized = paths.normalize(value)
+        assert normalized == ("".join(map(good.get, parts)) if expandable else value)
+        assert (paths.is_unexpanded(normalized), paths.normalize(normalized)) == (not expandable, normalized)
 
     check()

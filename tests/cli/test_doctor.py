@@ -9,7 +9,8 @@ import sysconfig
 import pytest
 from helpers import cli, needs, run
 
-from gpuguard._cli import doctor, machine, problems
+from gpuguard._caches import probe
+from gpuguard._cli import doctor, problems
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -28,6 +29,7 @@ def without_torch(site):
     site.env["PYTHONPATH"] = site.folder / "packages"
 
 
+@pytest.mark.slow
 @needs("torch", "triton", "cupy")
 @linux
 def test_it_names_each_damaged_file_and_its_command_removes_only_that(site):
@@ -40,7 +42,7 @@ def test_it_names_each_damaged_file_and_its_command_removes_only_that(site):
     damaged = [*site.files(".cubin", ".so")]
     for path in damaged:
         os.truncate(path, path.stat().st_size // 2)
-    damaged.append(site.make("it's $(a) home/.cache/torch/kernels") / "digamma_arch9.0_nvrtc13.0_sass\n_1")
+    damaged.append(site.make("it's $(a) home/.cache/torch/kernels") / "di\ngamma_arch9.0_nvrtc13.0_sass_1")
     damaged.append(next(iter(site.files(".o"))).with_name("lock"))
     for path in damaged[-2:]:
         path.touch()
@@ -137,7 +139,7 @@ def test_it_points_out_nfs(site, capfd):
     (mounts := site.folder / "mounts").write_text(f"root / ext4 rw 0 0\nserver:/home {site.home} nfs4 rw 0 0\n")
     site.mount("--bind", mounts, f"/proc/{os.getpid()}/mounts")
     os.environ |= {"HOME": str(site.home), "XDG_CACHE_HOME": str(site.home / ".cache")}
-    assert machine.file_system(str(site.temp)) == "ext4"
+    assert probe.file_system(str(site.temp)) == "ext4"
     without_torch(site)
     os.environ["PYTHONPATH"] = str(site.env["PYTHONPATH"])
     doctor.main([])

@@ -1,6 +1,8 @@
 """gpuguard run."""
 
+import dataclasses
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -10,6 +12,8 @@ import venv
 import pytest
 from helpers import ROOT, cli, needs, script
 
+from gpuguard import _cli, _settings
+from gpuguard._cli import run
 from gpuguard._settings import GROUPS
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
@@ -24,10 +28,34 @@ def test_options_become_settings_and_beat_variables():
 
 
 def test_the_options_for_watching_deferring_and_tolerating():
-    options = "--watch all --mode deferred --tolerate 3 --no-samples".split()
+    options = "--watch all --mode deferred --tolerate 3 --no-samples --nan raise".split()
     text = cli("run", *options, sys.executable, "-c", SETTINGS).stdout
-    for setting in (f"watch={GROUPS}", "mode='deferred'", "tolerate=3", "samples=False"):
+    for setting in (f"watch={GROUPS}", "mode='deferred'", "tolerate=3", "samples=False", "nan='raise'"):
         assert setting in text
+
+
+def options_by_section(capsys):
+    with pytest.raises(SystemExit):
+        _cli.main(["run", "--help"])
+    sections = re.findall(r"^(\S.*):\n((?:  .*\n)+)", capsys.readouterr().out, re.MULTILINE)
+    return {title: re.findall(r"^  (--[\w-]+)", text, re.MULTILINE) for title, text in sections}
+
+
+def test_the_help_is_grouped_and_a_new_setting_needs_only_its_declaration(capsys, monkeypatch):
+    sections = options_by_section(capsys)
+    titles = {option: title for title, options in sections.items() for option in options}
+    assert len({titles[option] for option in ("--checks", "--mode", "--samples", "--kernel")}) == 4
+    title = titles["--mode"]
+    assert titles["--tolerate"] == title
+
+    field = _settings._setting(title, "warn", _settings._one_of("warn", "raise", "off"), "What to do.")
+    with_novel = dataclasses.make_dataclass(
+        "Settings", [("novel", str, field)], bases=(_settings.Settings,), frozen=True
+    )
+    monkeypatch.setattr(_settings, "Settings", with_novel)
+    monkeypatch.setitem(_settings.FIELDS, "novel", field)
+    assert options_by_section(capsys) == sections | {title: [*sections[title], "--novel"]}
+    assert run._environment({"novel": "off"})["GPUGUARD_NOVEL"] == "off"
 
 
 def test_disable_beats_a_bad_variable():
@@ -54,6 +82,7 @@ def test_signals_reach_the_program():
     assert child.returncode == -signal.SIGTERM
 
 
+@pytest.mark.slow
 @needs("torch")
 def test_spawned_workers_are_guarded(tmp_path):
     program = """
@@ -67,6 +96,7 @@ def test_spawned_workers_are_guarded(tmp_path):
     assert "OutOfRangeError: cross_entropy got target 5" in cli("run", script(tmp_path, program)).stderr
 
 
+@pytest.mark.slow
 @needs("torch")
 @posix
 def test_torchruns_workers_are_guarded(tmp_path):

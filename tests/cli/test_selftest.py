@@ -10,14 +10,16 @@ from gpuguard._kernel.launcher import PTX
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_it_passes_and_prints_a_table_with_the_hash():
     text = cli("selftest").stdout
     assert hashlib.sha256(PTX.read_bytes()).hexdigest() in text
     passed = {line.split()[0] for line in text.splitlines() if " pass " in line}
-    assert passed == {"kernel", "survival", "record", "deferred", "graph", "streams", "warm-up", "overhead"}
+    assert passed == {"kernel", "survival", "record", "deferred", "graph", "streams", "warm-up", "nan", "overhead"}
 
 
 @pytest.mark.simulator
+@pytest.mark.slow
 def test_it_fails_when_the_kernel_is_sabotaged(tmp_path):
     done = python(
         "import pathlib, sys; from gpuguard._kernel import launcher; from gpuguard import _cli",

@@ -45,7 +45,7 @@ def test_the_warm_up_changes_no_state_and_then_steps_aside():
     engine = torch.autograd.Variable._execution_engine
     x = torch.ones(2, device="cuda", requires_grad=True)
     before = torch.get_rng_state(), torch.cuda.get_rng_state()
-    gpuguard.install()
+    gpuguard.install(nan="off")  # The nan guard listens to every backward.
     x.square().sum().backward()
     assert x.grad.tolist() == [2, 2]
     assert all(map(torch.equal, before, (torch.get_rng_state(), torch.cuda.get_rng_state())))

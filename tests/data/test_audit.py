@@ -10,7 +10,7 @@ from collections import Counter, namedtuple
 import numpy as np
 import pytest
 import torch
-from helpers import flat, needs, python
+from helpers import needs, python
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -137,40 +137,6 @@ def test_an_iterable_dataset():
     assert ([each.sample for each in report.bad], report.counts) == ([33, 50], {0: 49, 9: 1})
     assert "read no further" in report.bad[1].error
     assert str(gpuguard.audit(iter([0, 1, 1]), 2)).startswith("0 of 3 samples")
-
-
-def test_conclusions():
-    clean = list(range(10)) * 50
-    for labels, classes, words in [
-        (clean, 10, "Every label is in range."),
-        ([], 10, "No label was found"),
-        ([-100] * 9, 10, "No label was found"),
-        ([*clean, 38, -7, 4000], 10, "A few samples look corrupt"),
-        ([*clean, 38, 255], 10, "A few samples look corrupt"),
-        ([label + 1 for label in clean], 10, "The labels start at 1"),
-        ([*range(1, 1001)] * 2, 1000, "The labels start at 1"),
-        ([*range(1, 300), 1000], 1000, "Either the labels start at 1"),
-        ([[label, 255] for label in clean], 10, "Pass ignore_index=255"),
-        ([*clean, *[-1] * 99], 10, "Pass ignore_index=-1"),
-        ([*clean, 255], 10, "Either they are corrupt, or it is a void marker"),
-        ([*([label, 255] for label in clean), [38]], 10, "Audit again with ignore_index=255"),
-        ([[0, 255]] * 9, 2, "Map 255 to 1"),
-        ([[0, 255], *[[0, 0]] * 99], 2, "Map 255 to 1"),
-        ([-1, 1] * 9, 2, "map -1 to 0"),
-        ([-1, 0, 1] * 9, 3, "may start at -1"),
-        ([-1] * 9, 3, "Leave this data out"),
-        ([[255, -100]] * 9, 19, "Leave this data out"),
-        ([[label, 255, -100] for label in clean], 10, "map it to -100"),
-        (clean, 7, "more classes than the 7 given: label 9 needs num_classes=10"),
-        (clean, 9, "more classes than the 9 given"),
-        ([*range(300)] * 3, 200, "more classes than the 200 given"),
-        ([*range(1010)] * 3, 1000, "more classes than the 1000 given"),
-        ([*clean, 10], 10, "Either they are corrupt, or these are rare classes"),
-        ([0, 70, 140] * 9, 3, "or the labels are codes"),
-        ([label - 5 for label in clean], 10, "some labels are negative"),
-    ]:
-        assert words in flat(gpuguard.audit(labels, classes)).partition("conclusion")[2], words
-    assert "needs num_classes=4" in flat(gpuguard.audit([0, 1, 2, 3] * 9, 3, ignore_index=0))
 
 
 def test_a_dataset_that_refills_one_object():

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import re
 import sys
 import threading
 import weakref
@@ -22,7 +23,7 @@ from gpuguard import OutOfRangeError
 pytestmark = pytest.mark.gpu
 
 FIELDS = ("op", "value", "position", "count", "filename", "lineno", "hint", "caller")
-MENDED = ("cross_entropy", "nll_loss", "embedding", "embedding_bag")
+DEFERRED = ("cross_entropy", "nll_loss", "embedding", "embedding_bag")
 
 
 def T(values, **options):
@@ -60,17 +61,20 @@ def same(ours, theirs):
 @pytest.mark.parametrize("case", DEFAULT_GROUPS, ids=lambda case: case.code)
 def test_the_error_is_strict_modes_but_for_when_it_comes(case):
     errors, at_the_call = [], []
+    code = case.code
+    if case.op in DEFERRED:  # Only a call that a backward may follow is deferred.
+        code = re.sub(r"\bZ\([\d,]+\)(?! \+)", r"\g<0>.requires_grad_()", code, count=1)
     for mode in ("strict", "deferred"):
         gpuguard.install(mode=mode)
         with pytest.raises(OutOfRangeError) as caught:
             at_the_call.append(True)
-            evaluate(case.code, "cuda")
+            evaluate(code, "cuda")
             at_the_call[-1] = False
             something_backward()
         errors.append(caught.value)
     strict, deferred = (repr([getattr(error, name) for name in FIELDS]) for error in errors)
     assert strict == deferred
-    assert at_the_call == [True, case.op not in MENDED or "max_norm" in case.code]
+    assert at_the_call == [True, case.op not in DEFERRED or "max_norm" in case.code]
     assert T([1, 2]).sum().item() == 3
 
 
@@ -89,7 +93,7 @@ def test_the_other_groups_record():
     assert "multinomial got weight inf" in notes(caught.value)[0]
 
 
-# A step with a bad value, and the same with the stand-in written out.
+# A step with a bad value, and the same with its replacement written out.
 STEPS = {
     "weights and smoothing": lambda x, t, _: F.cross_entropy(x, T([0, t]), T([1.0, 2, 3, 4]), label_smoothing=0.2),
     "nll_loss": lambda x, t, _: F.nll_loss(x, T([t, 1]), reduction="sum"),
@@ -113,7 +117,7 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS.values(), ids=WRAPPERS)
-def test_backward_runs_on_the_mended_copy_and_the_next_step_is_right(wrapper):
+def test_backward_runs_on_the_sanitized_copy_and_the_next_step_is_right(wrapper):
     def gradient(step, target, index):
         x = leaf(2, 4)
         loss = wrapper(lambda x: step(x, target, index), x)
@@ -124,17 +128,18 @@ def test_backward_runs_on_the_mended_copy_and_the_next_step_is_right(wrapper):
         return x.grad.to_dense(), None
 
     for name, step in STEPS.items():
-        (mended, _), (good, _) = gradient(step, -100, 0), gradient(step, 1, 1)
+        (sanitized, _), (good, _) = gradient(step, -100, 0), gradient(step, 1, 1)
         with gpuguard.guard(mode="deferred"):
+            gradient(step, 1, 1)  # A frozen table is deferred once a backward has followed its line.
             (first, error), (second, no_error) = gradient(step, 77, 77), gradient(step, 1, 1)
         assert (error.value, error.count, error.lineno is not None, notes(error)) == (77, 1, True, []), name
         assert "zero them" in str(error)
-        assert same([first, second], [mended, good]) and no_error is None, name
+        assert same([first, second], [sanitized, good]) and no_error is None, name
 
 
 @pytest.mark.simulator
 @pytest.mark.parametrize("name", ["nll_loss", "spatial", "dense", "bag", "frozen, weighted bag"])
-def test_the_simulators_backward_faults_on_an_unmended_index(name):
+def test_the_simulators_backward_faults_on_an_unsanitized_index(name):
     def spoil(saved):
         is_index = saved.dtype == torch.int64 and saved.sum() > 1 and saved.max() == 1
         return saved.masked_fill(saved == 1, 77) if is_index else saved
@@ -195,7 +200,7 @@ def test_a_correct_step_has_one_launch_a_check_and_one_wait_a_stream():
         model(*batch).backward()
     assert queued == [before]
     assert (ours.driver_launches, ours.runtime_launches, ours.waits) == (2, stock.runtime_launches, 1)
-    assert ours.copies == stock.copies
+    assert ours.copies == stock.copies + 1  # The nan guard copies the loss, without a sync.
 
     with controls.count() as ours:
         with torch.cuda.stream(side):
@@ -275,7 +280,7 @@ def test_a_scope_raises_as_it_closes_and_a_later_backward_is_safe(wrapper):
     STEPS["dense"](expected, 0, 0).backward()
     with pytest.raises(OutOfRangeError, match="got id 77") as caught, gpuguard.guard(mode="deferred"):
         loss = wrapper(lambda x: STEPS["dense"](x, 0, 77), x)
-    assert "reported late" in str(caught.value)
+    assert "no backward() came" in str(caught.value)
     loss.backward()
     assert same([x.grad], [expected.grad])
 
@@ -302,7 +307,7 @@ def test_with_nothing_after_it_the_finding_is_printed_at_exit(tmp_path):
     program = """
         import gpuguard, torch
         gpuguard.install(mode="deferred")
-        torch.nn.functional.embedding(torch.tensor([5], device="cuda"), torch.zeros(2, 2, device="cuda"))
+        torch.nn.functional.embedding(torch.tensor([5], device="cuda"), torch.zeros(2, 2).cuda().requires_grad_())
     """
     assert "gpuguard: embedding got id 5" in run(sys.executable, script(tmp_path, program)).stderr
 
@@ -426,15 +431,15 @@ def test_memory_is_flat(with_backward):
 
 @pytest.mark.simulator
 def test_what_is_pending_is_bounded_when_the_gpu_lags(monkeypatch):
-    from gpuguard._deferred import pending as backlog
+    from gpuguard._deferred import pending
 
-    monkeypatch.setattr(backlog, "_MOST_WAITING", 8)
+    monkeypatch.setattr(pending, "_MAX_RUNNING", 8)
     gpuguard.install(mode="deferred")
-    table, bad, good, done = leaf(2, 1), T([5]), T([0]), 0
-    with pytest.raises(OutOfRangeError, match="got id 5"):
-        for done in range(100):
-            F.embedding(good if done else bad, table)
-    assert done == 8
+    table, ids = leaf(2, 1), T([0])
+    for _ in range(30):
+        F.embedding(ids, table)
+    queues = gpuguard._session.session.guards["mending"].sanitizer.pending.queues
+    assert sum(len(queue.running) for queue in queues.values()) == 8
 
 
 def test_a_table_is_named_when_a_helper_method_calls_it():

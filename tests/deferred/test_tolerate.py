@@ -1,18 +1,23 @@
-"""tolerate=N: bad targets are ignored with a warning, N times."""
+"""tolerate=N: the bad targets of N samples are ignored, with a warning for each."""
 
 import contextlib
+import multiprocessing
+import re
+import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import caught_warnings, flat, mends, python
+from helpers import caught_warnings, flat, notes, python, sanitizes
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 from torch.utils.flop_counter import FlopCounterMode
 
 import gpuguard
 from gpuguard import OutOfRangeError
+from gpuguard._session import session
 
 everywhere = pytest.mark.parametrize("mode", ["strict", "deferred"])
 
@@ -29,7 +34,7 @@ def step(device, targets, wrap=lambda loss, x: loss(x), **options):
 
 
 @everywhere
-@mends
+@sanitizes
 def test_the_gradients_are_those_with_the_targets_ignored(device, mode):
     gpuguard.install(mode=mode, tolerate=1000)
 
@@ -55,7 +60,7 @@ def test_the_gradients_are_those_with_the_targets_ignored(device, mode):
 
 
 @everywhere
-@mends
+@sanitizes
 def test_each_warning_is_numbered_and_whole_and_then_it_raises(device, mode):
     gpuguard.install(mode=mode, tolerate=2)
     with caught_warnings() as texts:
@@ -73,8 +78,8 @@ def test_each_warning_is_numbered_and_whole_and_then_it_raises(device, mode):
 
 
 @everywhere
-@mends
-def test_a_recomputation_is_mended_and_not_counted(device, mode):
+@sanitizes
+def test_a_recomputation_is_sanitized_and_not_counted(device, mode):
     def checkpointed(reentrant, inner=lambda loss, x: loss(x)):
         return lambda loss, x: checkpoint(inner, loss, x, use_reentrant=reentrant)
 
@@ -87,7 +92,7 @@ def test_a_recomputation_is_mended_and_not_counted(device, mode):
 
 
 @everywhere
-@mends
+@sanitizes
 def test_a_recomputation_matches_its_first_run_under_a_mode_that_starts_in_backward(device, mode):
     def gradient(labels, dtype=torch.int64, forward=contextlib.nullcontext):
         x = torch.zeros(2, 3, device=device, requires_grad=True)
@@ -106,7 +111,7 @@ def test_a_recomputation_matches_its_first_run_under_a_mode_that_starts_in_backw
 
 
 @everywhere
-@mends
+@sanitizes
 def test_a_transform_that_has_saved_the_original_gets_no_copy(device, mode):
     x, bad = torch.zeros(2, 3, 1, 2, device=device), torch.tensor([[[1, 3]], [[1, 1]]], device=device)
     gpuguard.install(mode=mode, tolerate=5)
@@ -155,7 +160,7 @@ def test_where_it_still_raises_it_says_why(device, mode):
 
 
 @everywhere
-@mends
+@sanitizes
 def test_uint8_targets(device, mode):
     expected = step(device, [1, -100])
     gpuguard.install(mode=mode, tolerate=1)
@@ -163,7 +168,7 @@ def test_uint8_targets(device, mode):
         assert step(device, torch.tensor([1, 200], dtype=torch.uint8)) == expected
 
 
-@mends
+@sanitizes
 def test_the_warning_is_printed_and_never_raised_even_when_warnings_are_errors():
     program = """
         import warnings; warnings.simplefilter("error", __import__("gpuguard").GuardWarning)
@@ -176,7 +181,7 @@ def test_the_warning_is_printed_and_never_raised_even_when_warnings_are_errors()
     assert "(2 of 2)" in stderr
 
 
-@mends
+@sanitizes
 def test_a_scope_tolerates_nothing_unless_it_says_so(monkeypatch):
     monkeypatch.setenv("GPUGUARD_TOLERATE", "9")
     gpuguard.install()
@@ -197,3 +202,188 @@ def test_record_mode_refuses_it():
     with pytest.raises(ValueError, match="Use mode='deferred'"):
         gpuguard.install(mode="record", tolerate=1)
     assert gpuguard.status().guards["checks"].state == "off"
+
+
+def train(labels, device="cpu", epochs=1, batch_size=4, prepare=lambda labels: labels, **options):
+    """The warnings of a job with three classes."""
+    dataset = TensorDataset(torch.randn(len(labels), 2), torch.as_tensor(labels))
+    loader = DataLoader(dataset, batch_size, generator=torch.Generator().manual_seed(0), **options)
+    with caught_warnings() as texts:
+        for _ in range(epochs):
+            for _, batch in loader:
+                target = prepare(batch).to(device)
+                x = torch.zeros(len(target), 3, *target.shape[1:], device=device, requires_grad=True)
+                F.cross_entropy(x, target).backward()
+    return texts
+
+
+def labels_with(bad, count=24):
+    return [bad.get(index, index * index // 5 % 3) for index in range(count)]
+
+
+def named(texts):
+    rows = [line for text in texts for line in text.splitlines() if line.startswith("  sample")]
+    return [int(index) for row in rows for index in re.findall(r"dataset\[(\d+)\]", row)]
+
+
+def count():
+    return gpuguard.status().guards["checks"].reason.partition("tolerated ")[2]
+
+
+@everywhere
+@sanitizes
+def test_a_known_sample_is_charged_and_named_once_in_thirty_epochs(device, mode):
+    gpuguard.install(mode=mode, tolerate=2)
+    texts = train(labels_with({3: 7, 17: 7}), device, epochs=30, batch_size=8, shuffle=True)
+    assert sorted(named(texts)) == [3, 17]
+    assert count() == "2 of 2"
+
+
+@sanitizes
+def test_each_bad_sample_is_charged_once_however_the_batches_fall():
+    @settings(max_examples=12)
+    @given(
+        st.dictionaries(st.integers(0, 23), st.sampled_from([3, 7, -1]), min_size=1, max_size=4),
+        st.sampled_from([None, lambda samples: default_collate(samples)]),
+    )
+    def check(bad, collate):
+        gpuguard.install(tolerate=len(bad))
+        texts = train(labels_with(bad), epochs=4, batch_size=12, shuffle=True, collate_fn=collate)
+        assert set(named(texts)) == set(bad)
+        assert count() == f"{len(bad)} of {len(bad)}"
+
+    check()
+
+
+@sanitizes
+@pytest.mark.parametrize("value", [7, 9])
+def test_a_new_bad_sample_behind_a_known_one_is_named_and_charged(value):
+    masks = torch.randint(3, (8, 24, 24), generator=torch.Generator().manual_seed(0))
+    masks[:, 0] = 255  # The loop maps this to ignore_index, so it makes no sample bad.
+    masks[1, 4:] = 7
+    masks[6, 9, 9] = value
+    options = {
+        "batch_size": 1,
+        "batch_sampler": [[0, 1, 2], [1, 5, 6], [6, 1, 3]],
+        "prepare": lambda masks: masks.masked_fill(masks == 255, -100),
+    }
+    gpuguard.install(tolerate=2)
+    first, second = train(masks, **options)
+    assert named([first]) == [1]
+    assert "(2 of 2)" in second
+    assert "Also bad: dataset[6]" in second
+    gpuguard.install(tolerate=1)
+    with pytest.raises(OutOfRangeError, match="is used up"):
+        train(masks, **options)
+
+
+@sanitizes
+def test_a_wrong_class_count_ends_even_a_job_of_one_batch():
+    gpuguard.install(tolerate=10)
+    with pytest.raises(OutOfRangeError, match="tolerate=10 is used up"):
+        train([0, 1, 2, 3] * 16, batch_size=64, epochs=11)
+
+
+@sanitizes
+def test_the_first_calls_are_tolerated_however_many_bad_samples_they_hold():
+    gpuguard.install(tolerate=2)
+    assert named(train(labels_with({0: 7, 1: 7, 2: 9, 13: 7, 14: 7}), batch_size=12)) == [0, 1, 2, 13, 14]
+    assert count() == "5 of 2"
+
+
+@sanitizes
+def test_without_the_record_of_samples_each_call_counts():
+    gpuguard.install(tolerate=10, samples=False)
+    assert len(train(labels_with({3: 7}), epochs=3)) == 3
+    assert count() == "3 of 10"
+
+
+@sanitizes
+def test_each_install_and_each_scope_has_its_own_count():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")  # It would show the same text at the same line only once.
+        for _ in range(2):
+            gpuguard.install(tolerate=2)
+            step("cpu", [0, 7])
+        for tolerate in (1, 1, 0):
+            with gpuguard.guard(tolerate=tolerate):
+                step("cpu", [0, 7 if tolerate else 1])
+        step("cpu", [0, 7])
+    numbers = [re.search(r"\d of \d", str(warning.message))[0] for warning in caught]
+    assert numbers == ["1 of 2", "1 of 2", "1 of 1", "1 of 1", "2 of 2"]
+    with pytest.raises(OutOfRangeError, match="is used up"):
+        step("cpu", [0, 7])
+
+
+@everywhere
+@sanitizes
+def test_a_child_that_multiprocessing_forks_prints_its_own_bounded_summary(device, mode, capfd):
+    def child():
+        torch.set_num_threads(1)  # A forked child hangs in OpenMP if its parent has used several threads.
+        warnings.simplefilter("ignore")
+        train(labels_with({3: 7}), device, epochs=3)
+        with caught_warnings():
+            for value in range(10, 40):
+                step(device, [0, value])
+            # In deferred mode, this is only found as the process ends.
+            F.cross_entropy(torch.zeros(2, 3, device=device, requires_grad=True), torch.tensor([0, 10], device=device))
+
+    gpuguard.install(mode=mode, tolerate=100)
+    with caught_warnings():
+        F.cross_entropy(torch.zeros(2, 3, requires_grad=True), torch.tensor([0, 99]))
+        process = multiprocessing.get_context("fork").Process(target=child)
+        process.start()
+    process.join()
+    summary = capfd.readouterr().err.partition("gpuguard: this process tolerated bad labels in ")[2]
+    assert process.exitcode == 0
+    assert re.search(r"  dataset\[3\], at test_tolerate.py:\d+ in train \(3 calls\)", summary)
+    assert sum(map(int, re.findall(r"(?:^|labels in )(\d+) calls?, and", summary))) == 34
+    assert "and more" in summary
+    assert "target 39" not in summary
+    assert "target 99" not in summary
+
+
+@pytest.mark.gpu
+@everywhere
+@sanitizes
+def test_an_assert_on_the_original_label_points_to_skip_bad(mode):
+    gpuguard.install(mode=mode, tolerate=1)
+    x = torch.zeros(2, 3, device="cuda", requires_grad=True)
+    target = torch.tensor([0, 7], device="cuda")
+    with caught_warnings(), pytest.raises(RuntimeError, match="device-side assert") as caught:
+        loss = F.cross_entropy(x, target)
+        torch.zeros(3, device="cuda")[target]
+        loss.backward()
+        torch.cuda.synchronize()
+    note = note_on(caught.value)
+    assert note.count("gpuguard.skip_bad") == 1
+    assert "not tolerated" not in note
+
+
+def note_on(error):
+    session.annotate(error)
+    return flat(" ".join(notes(error)))
+
+
+@sanitizes
+def test_only_an_error_of_the_same_step_that_a_label_can_cause_gets_the_note():
+    gpuguard.install(tolerate=9)
+    assert not note_on(IndexError("list index out of range"))
+    with caught_warnings():
+        step("cpu", [0, 7])
+    for error in (IndexError("list index out of range"), KeyError(7), Exception("odd")):
+        assert "tolerated just before this error" in note_on(error)
+    with pytest.raises(OutOfRangeError) as caught:
+        F.multi_margin_loss(torch.zeros(2, 3), torch.tensor([0, 7]))
+    assert "gpuguard.skip_bad" in note_on(caught.value)
+    for error in (OSError("No space left"), RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")):
+        assert "tolerated" not in note_on(error)
+
+    step("cpu", [0, 1])
+    assert not note_on(KeyError(7))
+    assert "tolerated" in note_on(RuntimeError("CUDA error: device-side assert triggered"))
+    train(labels_with({3: 7}))
+    assert not note_on(KeyError(7))
+    assert "tolerated" not in note_on(RuntimeError("CUDA error: device-side assert triggered"))
+    train(labels_with({23: 7}))
+    assert "dataset[23]" in note_on(KeyError(7))

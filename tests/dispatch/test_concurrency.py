@@ -133,7 +133,7 @@ def test_a_forked_worker_leaves_the_parents_gpu_alone(mode):
         with controls.count() as counted, gpuguard.guard():
             lookup(index * 0)
             gpuguard.check_targets(index, 4)
-        return sum(vars(counted).values()) + len(session.kernel.launchers) + len(session.inbox.watched)
+        return sum(vars(counted).values()) + len(session.kernel.launchers) + len(session.ranges.async_findings.polled)
 
     gpuguard.install(mode=mode)
     F.embedding(torch.tensor([0]).cuda(), torch.zeros(1, 1).cuda())

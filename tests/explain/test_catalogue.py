@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import importlib.util
+import mmap
 import os
 import re
 import sys
@@ -22,19 +23,26 @@ from sample_logs import (
     uncaught,
 )
 
+import gpuguard
 from gpuguard import explain
 from gpuguard._caches.repair import CachesGuard
-from gpuguard._explain import render as words
 from gpuguard._explain.catalogue import ENTRIES, asserts
 from gpuguard._explain.error_evidence import Evidence
-from gpuguard._explain.selection import Match
+from gpuguard._explain.events import Failure
+from gpuguard._explain.selection import Selection
 from gpuguard._notes import host
+from gpuguard._notes.advise import explain_selection
 
 NO_IMAGE = "RuntimeError: CUDA error: no kernel image is available for execution on the device"
 DENIED = "PermissionError: [Errno 13] Permission denied"
 GCC = "subprocess.CalledProcessError: Command '['gcc', '/tmp/a/cuda_utils.c']' returned non-zero exit status 1."
+COMPILED_FOR_THE_CPU = "index out of bounds in compiled code"
+SAME_GPU = (
+    "Multiple Ranks are using the same GPU/Partition. Set NCCL_MULTI_RANK_GPU_ENABLE=1 to enable this configuration."
+)
+CUBINS = uncaught(f"{DENIED}: '{PACKAGES}/flashinfer_cubin/cubins/flashinfer'", f"{PACKAGES}/flashinfer/jit/a.py")
 
-SPELLINGS = [
+MESSAGES = [
     (ASSERT, "device-side assert", True),
     (THREAD, "device-side assert", True),
     ("cuda runtime error (59) : device-side assert triggered at THCTensorCopy.c:20", "device-side assert", True),
@@ -79,7 +87,7 @@ SPELLINGS = [
     ("train.py: error: unrecognized arguments: CUDA_LAUNCH_BLOCKING=1", "blocking as an argument", False),
     (WARNING, "kernel cache unavailable", False),
     ("Attempting to run cuBLAS, but there was no current CUDA context!", "context warning", False),
-    ("RuntimeError: Triton Error [CUDA]: context is destroyed", "context destroyed", True),
+    ("RuntimeError: Triton Error [CUDA]: context is destroyed", "context destroyed", False),
     ("failed call to cuInit: CUDA_ERROR_UNKNOWN: unknown error", "CUDA cannot start", False),
     ("Unexpected error from cudaGetDeviceCount(). Error 2: out of memory", "CUDA cannot start", False),
     ("RuntimeError: CUDA driver error: unknown error", "driver call failed", False),
@@ -100,6 +108,15 @@ SPELLINGS = [
     (GCC, "Triton cannot compile", False),
     ("RuntimeError: cannot cache function 'f': no locator available for file '/a/b.py'", "unwritable cache", False),
     (r'Catastrophic error: cannot open source file "C:\Users\Ünal\Temp\a.cubin.cu"', "non-ASCII temp folder", False),
+    ("RuntimeError: kernel, a.cpp:23, index out of bounds: 0 <= tmp21 < 3L", COMPILED_FOR_THE_CPU, False),
+    ("RuntimeError: index out of bounds: 0 <= tmp5 < ks0", COMPILED_FOR_THE_CPU, False),
+    ("cuDNN error: CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED", "mixed cuDNN installs", False),
+    ("cudnnFinalize failed cudnn_status: CUDNN_STATUS_SUBLIBRARY_VERSION_MISMATCH", "mixed cuDNN installs", False),
+    ("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED_SUBLIBRARY_UNAVAILABLE", "mixed cuDNN installs", False),
+    ("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED_ARCH_MISMATCH", "cuDNN lacks this GPU", False),
+    ("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED_INCOMPATIBLE_CUDA_DRIVER", "driver too old for cuDNN", False),
+    ("cuDNN error: CUDNN_STATUS_BAD_PARAM_STREAM_MISMATCH", "wrong stream for cuDNN", False),
+    ("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED_CUDART", "cuDNN failure", False),
     ("RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed.", "host memory exhausted", False),
 ]  # fmt: skip
 #: These come from a compiler, a library or the system.
@@ -120,15 +137,30 @@ PRINTED = [
     ("srun: error: triton: tasks 0-3: Out Of Memory", "host memory exhausted"),
     ("slurmstepd-cuda01: error: Detected 1 oom_kill event in StepId=7.batch.", "host memory exhausted"),
     ("ncclInvalidUsage: Duplicate GPU detected : rank 1 and rank 0 both on CUDA device 1000", "ranks share a GPU"),
+    (f"n1:7:9 [0] init.cc:9 NCCL WARN {SAME_GPU}", "ranks share a GPU"),
+    ("n1:7:9 [0] NCCL WARN Bootstrap : no socket interface found", "no network for NCCL"),
+    ("n1:7:9 [0] NCCL WARN Failed to CUDA calloc 10485760 bytes", "GPU memory exhausted"),
 ]  # fmt: skip
 
 
-def test_each_spelling_is_known():
-    for text, name, fatal in [*SPELLINGS, *((text, name, False) for text, name in PRINTED)]:
-        for found in explain(text), explain(RuntimeError(text)):
-            assert found and (found.name, found.fatal) == (name, fatal), text
-            assert ("Restart the process" in found.advice) == fatal
-            assert (text, name) in PRINTED or "trusted" in found.cause or "not affected" in found.cause
+def test_each_message_is_known():
+    for text, name, fatal in [*MESSAGES, *((text, name, False) for text, name in PRINTED)]:
+        for explanation in explain(text), explain(RuntimeError(text)):
+            assert explanation and (explanation.name, explanation.fatal) == (name, fatal), text
+            assert ("Restart the process" in explanation.advice) == fatal
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [(ASSERT, "line cannot be trusted"), (CUBLAS, "line cannot be trusted"), (OOM, "line can be trusted")],
+)
+def test_the_cause_says_whether_the_tracebacks_line_is_right(text, words):
+    assert words in explain(text).cause
+
+
+def test_a_message_with_no_traceback_gets_no_word_on_one():
+    for text in (WARNING, *(text for text, _ in PRINTED)):
+        assert "traceback" not in explain(text).cause, text
 
 
 @pytest.mark.parametrize(
@@ -140,6 +172,7 @@ def test_each_spelling_is_known():
         uncaught(f"{DENIED}: '/data/a.csv'", f"{PACKAGES}/gpuguard/_api.py", "/home/a/data.py"),
         uncaught(f"{DENIED}: '/data/a.csv'", f"{PACKAGES}/torch/_inductor/utils.py", "/home/a/data.py"),
         "MemoryError: out of memory",
+        "thread 'main' panicked: index out of bounds: the len is 3 but the index is 5",
         "cuda-node-03 sqlite3.OperationalError: out of memory",
         "/home/a/cuda/build/tool: misaligned address",
         "triton-07 mount: device is busy or unavailable",
@@ -156,24 +189,59 @@ def test_other_text_is_not_explained(text):
 
 
 def test_no_explanation_reads_as_a_failure_itself():
-    made = [words.explanation(Match(entry, Evidence(path))) for entry in ENTRIES for path in ("/home/a", r"C:\me")]
-    for found in [*made, *(explain(text) for text, *_ in SPELLINGS + PRINTED)]:
-        assert explain(str(found)) is None, found.name
-        assert "{" not in str(found)
+    failures = [Failure(entry, Evidence(path)) for entry in ENTRIES for path in ("/home/a", r"C:\me")]
+    made = [explain_selection(Selection(failure)) for failure in failures]
+    for explanation in [*made, *(explain(text) for text, *_ in MESSAGES + PRINTED)]:
+        assert explain(str(explanation)) is None, explanation.name
+        assert "{" not in str(explanation)
 
 
 @needs("nvidia.cu13")
-def test_every_error_that_nvidias_headers_call_sticky_is_fatal_in_each_spelling():
+def test_an_error_is_fatal_if_and_only_if_nvidias_headers_call_it_sticky():
     folder = Path(importlib.util.find_spec("nvidia.cu13").submodule_search_locations[0])
     runtime = ctypes.CDLL(str(next(folder.glob("lib/libcudart.so*"))))
     runtime.cudaGetErrorString.restype = ctypes.c_char_p
     headers = "".join((folder / "include" / name).read_text() for name in ("cuda.h", "driver_types.h"))
     errors = re.findall(r"/\*\*((?:(?!\*/).)*)\*/\s*((?:CUDA_ERROR_|cudaError)\w+)\s*=\s*(\d+)", headers, re.DOTALL)
-    codes = {int(code) for comment, _, code in errors if "relaunched" in comment} | {214, 220, 709}
-    assert len(codes) > 14
-    for name, code in ((name, int(code)) for _, name, code in errors if int(code) in codes):
-        for text in name, f"CUDA driver error: {runtime.cudaGetErrorString(code).decode()}":
-            assert explain(RuntimeError(text)).fatal, text
+    codes = {int(code) for comment, _, code in errors if "relaunched" in comment} | {214, 220}
+    assert {700, 710, 810, 911} < codes
+    for _, name, code in errors:
+        for text in name, f"CUDA driver error: {runtime.cudaGetErrorString(int(code)).decode()}":
+            explanation = explain(RuntimeError(text))
+            if int(code) not in (53, 999):  # One is a retired name for 719, and of the other the headers say nothing.
+                assert bool(explanation and explanation.fatal) == (int(code) in codes), text
+
+
+def installed_file(package, pattern):
+    folders = importlib.util.find_spec(package).submodule_search_locations
+    return next(path for folder in folders for path in Path(folder).glob(pattern))
+
+
+@needs("nvidia.cudnn")
+def test_each_specific_status_of_cudnn_is_explained_in_the_words_of_its_header():
+    header = installed_file("nvidia.cudnn", "include/cudnn_graph*.h").read_text()
+    statuses = re.findall(r"(CUDNN_STATUS_(?:BAD_PARAM|NOT_SUPPORTED|SUBLIBRARY)_\w+) += \d+, /\*\*< ([^.]+)", header)
+    if not statuses:
+        pytest.skip("this cudnn_graph.h does not document its statuses")
+    causes = set()
+    for status, meaning in statuses:
+        explanation = explain(f"RuntimeError: cuDNN error: {status}")
+        stems = {word[:5] for word in re.findall(r"\w{4,}", meaning.lower())} - {"suppo"}
+        assert any(stem in explanation.cause.lower() for stem in stems), status
+        assert ("contiguous" in explanation.advice) == status.endswith(("LAYOUT", "MISALIGNED_POINTER")), status
+        causes.add(explanation.cause)
+    assert len(causes) == len(statuses)
+
+
+@needs("nvidia.nccl")
+def test_the_installed_nccls_words_for_two_ranks_on_one_gpu():
+    with installed_file("nvidia.nccl", "lib/libnccl.so*").open("rb") as file:
+        library = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    start = max(library.find(words) for words in (b"Multiple Ranks are", b"Duplicate GPU"))
+    words = library[start : library.find(b"\0", start)].decode()
+    error = f"DistBackendError: NCCL error in: a.cpp:9, invalid usage\nncclInvalidUsage: \nLast error:\n{words}"
+    for explanation in explain(uncaught(error)), explain(RuntimeError(error)):
+        assert "set_device(local_rank)" in explanation.advice
 
 
 #: What torch's kernels assert, and a word of its meaning.
@@ -215,7 +283,7 @@ def test_each_assertion_has_one_meaning_whatever_the_kernels_signature_says():
     kernel = "a.cu:9: lambda [](int)->auto::operator()(embedding, nll_loss): block: [0,0,0], thread: [1,0,0] "
     for expression, meaning in ASSERTED.items():
         for line in (f"{start}Assertion `{expression}` failed." for start in ("", kernel)):
-            assert len(asserts.assertions(Evidence(line))) == 1, line
+            assert len(asserts.matching_assertions(Evidence(line))) == 1, line
             assert meaning in explain(f"{ASSERT}\n{line}").cause, line
     assert "Here" not in explain(f"{kernel}Assertion `boxes > 0` failed.").cause
 
@@ -251,16 +319,42 @@ OLD_FORM = (
     "RuntimeError: CUDA out of memory. Tried to allocate 20.00 MiB (GPU 0; 16.00 GiB total capacity; 1.00 GiB "
     "already allocated; 5.00 MiB free; 1.20 GiB reserved in total by PyTorch)"
 )
+LIMITED = full("4.00 GiB", f"{OWN} 400.00 MiB", "80.00 MiB", "0 bytes", "20.00 MiB").replace(
+    "Of the allocated", "81.92 MiB allowed; Of the allocated"
+)
+ASYNC_BACKEND = """torch.OutOfMemoryError: Allocation on device 0 would exceed allowed memory. (out of memory)
+Currently allocated     : 20.99 GiB
+Requested               : 1.19 GiB
+Device limit            : 22.06 GiB
+Free (according to CUDA): 8.12 MiB
+PyTorch limit (set by user-supplied memory fraction)
+                        : 17179869184.00 GiB"""
+ASYNC_AND_LIMITED = ASYNC_BACKEND.replace("20.99", "10.50").replace("8.12 M", "11.00 G").replace("17179869184", "11")
+OLD_AND_LIMITED = OLD_FORM.replace("5.00 MiB free;", "9.00 GiB free; 1.20 GiB allowed;")
+CUPY_LIMITED = "Out of memory allocating 512 bytes (allocated so far: 0 bytes, limit set to: 9 bytes)."
+REJECTED = (
+    "CUDA out of memory. Allocation was preemptively rejected because it would exceed per_process_memory_fraction"
+)
 WINDOWS_FILE = r"C:\Users\a\train.py"
 ADVICE = {
     "a neighbour": (full("2.00 MiB", f"{OWN} 4.00 GiB", "3.00 GiB", "9.00 MiB"), "Another process holds 36.0", "batch"),
     "a neighbour, in old words": (OLD_FORM, "holds 14.8", "batch"),
     "its pid in a container": (full("1.00 GiB", "Process 7 has 39.00 GiB", "38.00 GiB", "9.00 MiB"), "batch", "holds"),
     "no fragments": (full("1.00 GiB", f"{OWN} 39.00 GiB", "38.00 GiB", "9.00 MiB"), "batch", "expandable"),
-    "fragments": (uncaught(FRAGMENTED), "expandable_segments:True", "Another"),
+    "fragments": (uncaught(FRAGMENTED), "fragmented: 10.0 GiB is reserved", "Another"),
     "fragments on WSL": (uncaught(FRAGMENTED, "/mnt/c/a/train.py"), "batch", "expandable"),
-    "fragments on Windows": (FRAGMENTED + f"\n{WINDOWS_FILE}", "batch", "expandable"),
+    "fragments on Windows": (FRAGMENTED + f"\n{WINDOWS_FILE}", "is fragmented", "expandable"),
     "a huge tensor": (full("9.00 GiB", f"{OWN} 1.00 GiB", "0 bytes", "0 bytes", "512.00 GiB"), "shapes", "Another"),
+    "a fraction": (LIMITED, "memory fraction limits this process to 82 MiB. The GPU itself has 4.0 GiB free", "batch"),
+    "a fraction, in old words": (OLD_AND_LIMITED, "limits this process to 1.2 GiB", "batch"),
+    "a fraction that is not what stops it": (LIMITED.replace("4.00 GiB", "2.00 MiB"), "Another process", "fraction"),
+    "a fraction, checked beforehand": (REJECTED, "memory fraction", "nvidia-smi"),
+    "a fraction and cudaMallocAsync": (ASYNC_AND_LIMITED, "limits this process to 11.0 GiB", "batch"),
+    "a full GPU and cudaMallocAsync": (ASYNC_BACKEND, "tensors take 21.0 of 22.1 GiB", "fraction"),
+    "CuPy's limit": (CUPY_LIMITED, "CUPY_GPU", "batch"),
+    "an absurd size": ("CUDA out of memory. Tried to allocate more than 1EB memory.", "shapes", "batch"),
+    "FlashInfer's package": (CUBINS, "set FLASHINFER_CUBIN_DIR to the copy", "doctor"),
+    "compiled for the CPU": ("RuntimeError: index out of bounds: 0 <= tmp21 < 3L", "compiled=True", "launch_blocking"),
     "no sizes": (OOM, "nvidia-smi", "expandable"),
     "719 on Linux": (uncaught("RuntimeError: CUDA error: unspecified launch failure"), "Xid", "Windows"),
     "719 on Windows": (THC_719, "TdrDelay", "dmesg"),
@@ -296,9 +390,9 @@ ADVICE = {
 @pytest.mark.parametrize("case", ADVICE)
 def test_the_advice_fits_the_evidence(case):
     text, wanted, unwanted = ADVICE[case]
-    found = explain(text)
-    assert wanted in f"{found.cause} {found.advice}"
-    assert unwanted not in f"{found.cause} {found.advice}"
+    explanation = explain(text)
+    assert wanted in f"{explanation.cause} {explanation.advice}"
+    assert unwanted not in f"{explanation.cause} {explanation.advice}"
 
 
 def test_in_this_process_the_environment_is_evidence_too():
@@ -307,6 +401,70 @@ def test_in_this_process_the_environment_is_evidence_too():
     os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     assert "PYTORCH_ALLOC_CONF holds" in explain(error).advice
     assert "expandable" not in explain(RuntimeError(FRAGMENTED)).advice
+
+
+def test_a_process_that_has_called_install_is_never_told_to():
+    errors = [RuntimeError(text) for text, *_ in MESSAGES + PRINTED]
+    errors += [
+        OSError(CUBINS),
+        OSError("No usable temporary directory found"),
+        OSError("[WinError 183] '.cupy/a' -> '.cupy/b'"),
+    ]
+    assert sum("gpuguard.install()" in explain(error).advice for error in errors) >= 12
+    for settings in ({}, {"caches": (), "context": False}):
+        gpuguard.install(**settings)
+        for error in errors:
+            assert "gpuguard.install()" not in explain(error).advice, error
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "words"),
+    [
+        (f"{DENIED}: '/.triton'", {"caches": "cupy"}, 'caches="all"'),
+        ("invalid device context", {"context": False}, "context=True"),
+    ],
+)
+def test_a_setting_is_advised_only_if_it_is_off(text, settings, words):
+    gpuguard.install(**settings)
+    assert words in explain(RuntimeError(text)).advice
+    gpuguard.install()
+    assert words not in explain(RuntimeError(text)).advice
+
+
+@pytest.mark.parametrize(
+    ("text", "variable", "value", "words"),
+    [
+        ("NCCL error in: a.cpp", "NCCL_DEBUG", "INFO", "rerun with NCCL_DEBUG"),
+        ("failed to extend /dev/shm/nccl-a", "NCCL_SHM_DISABLE", "1", "NCCL_SHM_DISABLE=1"),
+        ("/bin/sh: 1: /cuda/bin/nvcc: not found", "CUDA_HOME", "/cuda", "point CUDA_HOME"),
+        (CUBINS, "FLASHINFER_CUBIN_DIR", "/scratch", "set FLASHINFER_CUBIN_DIR"),
+        pytest.param(
+            FRAGMENTED,
+            "PYTORCH_CUDA_ALLOC_CONF",
+            "expandable_segments:True",
+            "expandable_segments",
+            marks=pytest.mark.skipif(sys.platform == "win32", reason="Windows has no expandable segments"),
+        ),
+    ],
+)
+def test_a_variable_is_advised_only_if_it_is_not_set(text, variable, value, words, monkeypatch):
+    monkeypatch.delenv(variable, raising=False)
+    assert words in explain(RuntimeError(text)).advice
+    monkeypatch.setenv(variable, value)
+    assert words not in explain(RuntimeError(text)).advice
+
+
+@needs("torch")
+def test_the_workarounds_for_719_leave_out_those_that_are_in_force(monkeypatch):
+    import torch
+
+    monkeypatch.setattr(host, "is_wsl", lambda: True)
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", True)
+    error = RuntimeError(THC_719)
+    assert "(2) set torch.backends.cudnn.enabled = False; (3) CUDA_LAUNCH_BLOCKING=1" in explain(error).advice
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
+    assert "(2) a longer TdrDelay" in explain(error).advice
 
 
 @needs_version("triton", "3.5")

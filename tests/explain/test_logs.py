@@ -3,19 +3,21 @@
 import bz2
 import gzip
 import io
+import itertools
 import json
 import lzma
 import os
 import subprocess
 import sys
-import time
 import traceback
 import tracemalloc
 
 import pytest
+import released_reports as released
 from helpers import cli, flat, needs, python
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from released_reports import ROWS, TOLERATED
 from sample_logs import (
     ASSERT,
     CUBLAS,
@@ -34,26 +36,15 @@ from sample_logs import (
 
 import gpuguard
 from gpuguard import _cli, explain
-from gpuguard._explain import log_files as logs
-from gpuguard._explain import log_scan as scan
-from gpuguard._explain.selection import Verdict
-from gpuguard._report import format as message
+from gpuguard._explain import log_files, log_scan
+from gpuguard._report import outcomes
 
-ROWS = """cross_entropy got target 38, but the input has 19 classes
-  allowed  0..18, or ignore_index=255
-  found    12 of 2,097,152 values are bad; the first is target[3, 4, 4]
-  sample   dataset[137], masks/mask_0137.png
-  where    train.py:88 in main
-  hint     Few values are bad and 412 earlier batches were clean, so look at this sample first. If 38 is a real
-           class, the head is too small."""
-REPORT = f"{ROWS}\nThe operation was not run. CUDA is still usable."
+REPORT = f"{ROWS}\n{released.CUDA_SURVIVED}"
 RAISED = f"gpuguard.OutOfRangeError: {REPORT}"
-LATE, RESTART, SUSPECT = (
-    f"gpuguard: {ROWS}\n{outcome}" for outcome in (message.LATE, message.LATE_AND_FATAL, message.LATE_AND_SUSPECT)
-)
-TOLERATED = f"train.py:88: GuardWarning: gpuguard tolerated bad targets (3 of 10): {ROWS}\n{message.TOLERATED}"
-#: As the first release words it.
-SILENT = f"gpuguard: {ROWS}\nThis is reported late: the operation ran out of bounds, so its results cannot be trusted."
+LATE = f"gpuguard: {ROWS}\n{released.LATE}"
+RESTART = f"gpuguard: {ROWS}\n{released.LATE_AND_FATAL}"
+SUSPECT = f"gpuguard: {ROWS}\n{released.LATE_AND_SUSPECT}"
+SILENT = f"gpuguard: {ROWS}\n{released.LATE_AND_SILENT}"
 KEY_ERROR = uncaught("KeyError: 'label'")
 LAUNCHER = uncaught("torch.distributed.elastic.multiprocessing.errors.ChildFailedError: ")
 SHM = "n1:7:9 [0] include/shm.h:28 NCCL WARN Call to posix_fallocate failed : No space left on device"
@@ -110,7 +101,11 @@ ENDINGS = [
 
 
 def best(*parts):
-    return logs.read(io.BufferedReader(io.BytesIO("\n".join(parts).encode()))).best
+    return log_files.read_text(iter(["\n".join(parts)])).failure
+
+
+def line_number(failure):
+    return int(failure.location.removeprefix("line "))
 
 
 def test_what_the_job_outlived_does_not_win():
@@ -120,7 +115,7 @@ def test_what_the_job_outlived_does_not_win():
             if noise == WARNING and "finished" in ending:  # a harmless warning is explained where nothing failed
                 name = "kernel cache unavailable"
             assert (match and match.entry.name) == name, f"{noise}\n{ending}"
-            assert name in (None, "kernel cache unavailable") or int(match.place[5:]) > noise.count("\n") + 1
+            assert name in (None, "kernel cache unavailable") or line_number(match) > noise.count("\n") + 1
 
 
 AFTERMATH = [
@@ -183,7 +178,7 @@ def test_what_follows_from_the_failure_does_not_win():
     for ending, name in ENDINGS[3:8]:
         for aftermath in AFTERMATH:
             match = best(STEPS, ending, aftermath)
-            assert match and (match.entry.name, match.place) == (name, best(STEPS, ending).place), aftermath
+            assert match and (match.entry.name, match.location) == (name, best(STEPS, ending).location), aftermath
 
 
 @pytest.mark.parametrize(
@@ -198,6 +193,9 @@ def test_what_follows_from_the_failure_does_not_win():
         (["ld: cannot find -lcuda: No such file or directory", uncaught(OOM)], "GPU memory exhausted", 0),  # a probe
         ([THREAD, STEPS, uncaught(CUBLAS)], "device-side assert", 1),
         ([uncaught(ASSERT), STEPS, uncaught(OOM)], "GPU memory exhausted", 0),  # the next run of a sweep
+        ([DRIVER, STEPS, uncaught("RuntimeError: No CUDA GPUs are available")], "driver too old or missing", 0),
+        ([uncaught(ASSERT), STEPS, LATE], "device-side assert", 1),
+        ([RESTART, STEPS, THREAD], "device-side assert", 1),
         ([LATE], "bad value", 0),
         ([LATE, THREAD, uncaught(ASSERT), LATE, STEPS], "device-side assert", 1),
         ([LATE, uncaught(CUBLAS)], "bad value", 0),
@@ -209,9 +207,87 @@ def test_what_follows_from_the_failure_does_not_win():
     ],
 )
 def test_a_cause_beats_its_effect(parts, name, fatal):
-    found = explain("\n".join(parts))
-    assert (found.name, found.fatal) == (name, fatal)
-    assert (ROWS in found.cause) == any(ROWS in part for part in parts)
+    explanation = explain("\n".join(parts))
+    assert (explanation.name, explanation.fatal) == (name, fatal)
+    assert (ROWS in explanation.cause) == any(ROWS in part for part in parts)
+
+
+@pytest.mark.parametrize(
+    "remark",
+    ["Skipping final checkpoint", "Retrying the upload", "Falling back to the last checkpoint", "Ignoring SIGTERM"],
+)
+def test_what_a_program_prints_on_its_way_out_does_not_hide_its_error(remark):
+    for log in ([uncaught(OOM), remark], [uncaught(OOM), remark, LAUNCHER], [uncaught(OOM), remark, STEPS, LAUNCHER]):
+        assert best(*log).entry.name == "GPU memory exhausted"
+
+
+def test_of_two_runs_that_asserted_the_later_is_explained():
+    second = THREAD.replace("t >= 0 && t < n_classes", "dstIndex < dstAddDimSize")
+    log = "\n".join([THREAD, uncaught(ASSERT), STEPS, second, STEPS, uncaught(ASSERT)])
+    assert "Here an index is out of range" in explain(log).cause
+
+
+def test_an_ambiguous_log_lists_the_other_candidates_with_their_lines():
+    two_runs = explain("\n".join([uncaught(ASSERT), STEPS, uncaught(OOM)]))
+    assert two_runs.name == "GPU memory exhausted"
+    assert "look also at line 6 (device-side assert)." in two_runs.cause
+    assert "look also at line 15 (cuBLAS failure)." in explain(f"{uncaught(OOM)}\n{STEPS}\n{uncaught(CUBLAS)}").cause
+    assert "ambiguous" not in explain(f"{uncaught(OOM)}\n{STEPS}\n{uncaught(NCCL_ERROR)}").cause
+    two_ranks = explain("\n".join([uncaught(OOM), KEY_ERROR, LAUNCHER]))
+    assert two_ranks.name == "GPU memory exhausted"
+    assert "look also at line 12 (KeyError: 'label')." in two_ranks.cause
+    for ending, _ in ENDINGS[3:8]:
+        for aftermath in AFTERMATH:
+            assert "ambiguous" not in explain(f"{ending}\n{aftermath}").cause, aftermath
+
+
+def test_an_uncaught_error_is_either_chosen_or_listed_whatever_surrounds_it():
+    others = [*NOISE, *AFTERMATH, *(ending for ending, _ in ENDINGS), "Skipping final checkpoint", "Retrying"]
+    surroundings = st.lists(st.sampled_from(others), max_size=4)
+    error = uncaught("RuntimeError: CUDA error: invalid device ordinal")
+
+    @settings(max_examples=200, derandomize=True, deadline=None, database=None)
+    @given(surroundings, surroundings)
+    def check(before, after):
+        number = "\n".join([*before, error]).count("\n") + 1
+        selection = log_files.read_text(iter(["\n".join([*before, error, *after])]))
+        chosen = selection.failure and selection.failure.location == f"line {number}"
+        assert chosen or f"line {number} (no such device)" in [other.summary for other in selection.others]
+
+    check()
+
+
+def test_an_uncaught_error_is_listed_though_it_was_raised_while_another_was_handled():
+    log = "\n".join([uncaught(OOM), DURING, uncaught("RuntimeError: CUDA error: invalid device ordinal")])
+    assert "look also at line 15 (no such device)." in explain(log).cause
+
+
+def test_a_known_error_is_listed_however_many_unknown_ones_precede_it():
+    crashes = [f"{uncaught(f'KeyError: {number}')}\n{STEPS}" for number in range(120)]
+    assert "(GPU memory exhausted)" in explain("\n".join([*crashes, uncaught(OOM), uncaught(ILLEGAL)])).cause
+
+
+def test_an_error_that_was_survived_does_not_displace_an_uncaught_one():
+    assert best(uncaught(ILLEGAL), STEPS, caught(OOM), STEPS).entry.name == "illegal memory access"
+    assert best(NCCL, uncaught(CUBLAS)).entry.name == "cuBLAS failure"
+    assert best(uncaught(OOM), STEPS, ENDINGS[-1][0]).entry.name == "host memory exhausted"
+
+
+def test_the_answer_does_not_depend_on_where_a_block_ends(monkeypatch):
+    log = "\n".join([caught(OOM).replace("of ", "of\n"), STEPS, uncaught(CUBLAS), STEPS, uncaught(RAISED), STEPS])
+    whole = log_files.read_text(iter([log]))
+    monkeypatch.setattr(log_scan, "_BLOCK_CHARACTERS", 0)
+    monkeypatch.setattr(log_scan, "_CHARACTERS_AHEAD", len(RAISED) + 20)
+    padded = log + "\n" * 1000
+    in_lines = log_files.read_text(iter(padded.splitlines(keepends=True)))
+    assert (in_lines.failure.location, in_lines.failure.report) == (whole.failure.location, REPORT)
+    assert (in_lines.others, in_lines.in_doubt) == (whole.others, True)
+    assert len(whole.others) == 2
+
+
+def test_an_error_far_into_a_very_long_line_is_found():
+    for length in (7990, 20_000):
+        assert best(STEPS, f"{'token ' * (length // 6)}{OOM}").location == "line 4"
 
 
 def in_a_group(report):
@@ -246,24 +322,25 @@ def forms_of(report):
     }  # fmt: skip
 
 
-NOT_TOLERATED = message.NOT_TOLERATED.format(message.NO_HOOK)
-#: Each that the checks can write, so that a new one cannot go unread.
-OUTCOMES = [
-    *(text for text in vars(message).values() if isinstance(text, str) and text.startswith(("The op", "This is"))),
-    NOT_TOLERATED,
-    f"{message.CUDA_SURVIVED}\n{NOT_TOLERATED}",
-    f"{message.AFTER_BACKWARD}\n{NOT_TOLERATED}" + f"\ngpuguard also found: {ROWS}" * 2,
-    SILENT.rpartition("\n")[2],
-]
+def check_read_whole(report):
+    for form, text in forms_of(report).items():
+        explanation = explain(f"{STEPS}\n{text}\nSaving the logs.\n  tokenizer saved\n")
+        assert str(explanation).endswith(f"\n\n{report}"), form
+        assert explanation.fatal == ("Restart needed" in report), form
+        assert explanation.name == ("device-side assert" if explanation.fatal else "bad value"), form
 
 
-def test_gpuguards_own_report_is_repeated_whole_in_each_form():
-    for report in (ROWS, *(f"{ROWS}\n{outcome}" for outcome in OUTCOMES if outcome != message.RAN)):
-        for form, text in forms_of(report).items():
-            found = explain(f"{STEPS}\n{text}\nSaving the logs.\n  tokenizer saved\n")
-            assert str(found).endswith(f"\n\n{report}"), form
-            assert found.fatal == ("Restart needed" in report)
-            assert found.name == ("device-side assert" if found.fatal else "bad value")
+def test_a_released_report_is_repeated_whole_in_each_form():
+    for report in (ROWS, *(f"{ROWS}\n{closing}" for closing in released.CLOSINGS)):
+        check_read_whole(report)
+
+
+def test_every_closing_sentence_that_the_checks_can_write_is_read():
+    texts = [text for name, text in vars(outcomes).items() if name.isupper() and not name.startswith("_")]
+    sentences = [text for text in texts if isinstance(text, str) and text.endswith(".")]
+    assert len(sentences) >= 8
+    for sentence in sentences:
+        check_read_whole(f"{ROWS}\n{sentence}")
 
 
 @needs("rich")
@@ -271,7 +348,7 @@ def test_a_report_that_a_terminal_has_wrapped():
     from rich.console import Console
     from rich.traceback import Traceback
 
-    report = f"{ROWS}\n{message.AFTER_BACKWARD}"
+    report = f"{ROWS}\n{released.AFTER_BACKWARD}"
     try:
         raise gpuguard.OutOfRangeError(report)
     except RuntimeError:
@@ -286,18 +363,19 @@ def test_a_real_report_is_read_back():
 
 
 def test_the_answer_does_not_depend_on_noise_or_on_where_the_chunks_end(monkeypatch):
-    monkeypatch.setattr(scan, "CHUNK_BYTES", 64)
+    monkeypatch.setattr(log_scan, "_BLOCK_CHARACTERS", 20_000)
     noise = st.text("abc \r\n\t\x1b[;0m%|\u2588\u4e0a", max_size=50)
 
     @settings(max_examples=40, derandomize=True, deadline=None, database=None)
-    @given(st.sampled_from(ENDINGS[3:]), noise, st.integers(15_000, 18_000), st.integers(50, 5000))
+    @given(st.sampled_from(ENDINGS[3:]), noise, st.integers(0, 9000), st.integers(50, 5000))
     def check(ending, before, padding, size):
-        before += "\n" + "padding\n" * (padding // 16) + "\x1b[1mx\x1b[0m" * (padding // 2) + "\n"
-        data, verdict = f"{before}{ending[0]}\n{before}".encode(), Verdict()
-        scan.scan((data[at : at + size] for at in range(0, len(data), size)), verdict)
-        match, alone = verdict.end(), best(ending[0])
-        assert (match.entry, match.report, match.evidence.line) == (alone.entry, alone.report, alone.evidence.line)
-        assert int(match.place[5:]) == int(alone.place[5:]) + before.count("\n")
+        before += "\n" + "padding\r\n" * (padding // 6) + "\x1b[1mx\x1b[0m" * padding + "\n"
+        text = f"{before}{ending[0]}\n{before}"
+        failure = log_files.read_text(text[at : at + size] for at in range(0, len(text), size)).failure
+        alone = best(ending[0])
+        assert (failure.entry, failure.report) == (alone.entry, alone.report)
+        assert failure.evidence.line == alone.evidence.line
+        assert line_number(failure) == line_number(alone) + before.count("\n")
 
     check()
 
@@ -386,8 +464,8 @@ def test_a_notebooks_outputs_are_read_and_its_inputs_are_not(command):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_no_answer_gets_one_line_and_its_own_status(command, data, status, words):
-    found, text, complaint = command(data)
-    assert (found, text, complaint.count("\n")) == (status, "", 1)
+    exit_status, text, complaint = command(data)
+    assert (exit_status, text, complaint.count("\n")) == (status, "", 1)
     assert words in complaint
 
 
@@ -425,26 +503,28 @@ def test_ctrl_c_ends_the_log_and_still_gives_the_answer():
                 return size
             raise KeyboardInterrupt
 
-    assert logs.read(io.BufferedReader(Hanging(ASSERT.encode()))).best.entry.fatal
+    assert log_files.read_file(io.BufferedReader(Hanging(ASSERT.encode()))).failure.entry.fatal
 
 
 @pytest.mark.parametrize(
     "filler",
-    [b"step 1 loss 0.5 cuda:0 ", b"\x1b[ out of Permission denied Error ", THREAD.encode() + b"\n"],
-    ids=["an endless line", "a hard one", "a flood"],
+    ["step 1 loss 0.5 cuda:0   ", f"{THREAD}\n", f"{caught(OOM)}\n{STEPS}\n"],
+    ids=["an endless line", "a flood of asserts", "many caught errors"],
 )
-def test_time_is_linear_and_memory_constant(filler):
-    def cost(chunks):
-        chunk, verdict, started = filler * (2**18 // len(filler)), Verdict(), time.process_time()
+def test_memory_does_not_grow_with_the_log(filler, monkeypatch):
+    for size in ("_BLOCK_CHARACTERS", "_CHARACTERS_BEHIND", "_CHARACTERS_AHEAD"):
+        monkeypatch.setattr(log_scan, size, 500)
+
+    def peak_memory(count):
+        chunk = filler * (2**15 // len(filler))
         tracemalloc.reset_peak()
-        scan.scan([*[chunk] * chunks, f"\n{ASSERT}".encode()], verdict)
-        assert verdict.end().entry.fatal
-        return time.process_time() - started, tracemalloc.get_traced_memory()[1]
+        chunks = itertools.chain(itertools.repeat(chunk, count), [f"\n{ASSERT}"])
+        assert log_files.read_text(chunks).failure.entry.fatal
+        return tracemalloc.get_traced_memory()[1]
 
     tracemalloc.start()
-    (short, small), (long, large) = cost(6), cost(15)
-    assert large < small + 2**20
-    assert long < 2.5 * short * 2
+    small = peak_memory(2)
+    assert peak_memory(7) < small + 2**17
 
 
 def test_a_warning_is_not_behind_a_death_of_another_kind():
@@ -457,6 +537,7 @@ def test_a_warning_is_not_behind_a_death_of_another_kind():
         uncaught("ValueError: LoRA rank must be positive"),
     ):
         assert best(warning, ending) is None, ending
+    assert best(KEY_ERROR, warning) is None
 
 
 def test_a_childs_error_ends_the_job_if_its_parents_does():

@@ -1,5 +1,6 @@
 """Explanations reach the user as one note on their own exception, and launch_blocking."""
 
+import dataclasses
 import multiprocessing
 import operator
 import os
@@ -11,17 +12,18 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import INSTALL, QUICK, caught_warnings, flat, needs, notes, python, run, script
-from sample_logs import ASSERT, CUBLAS, ILLEGAL
+from helpers import INSTALL, QUICK, caught_warnings, flat, is_at_least, needs, needs_version, notes, python, run, script
+from sample_logs import ASSERT, CUBLAS, ILLEGAL, THREAD, prefixed, uncaught
 
 import gpuguard
-from gpuguard._explain import render as words
+from gpuguard._notes import advise
 from gpuguard._notes.annotate import ExplainGuard
 from gpuguard._session import session
 from gpuguard._settings import Settings
 
 RAISE = "raise RuntimeError('CUDA error: an illegal memory access was encountered')"
 MARK = "gpuguard: illegal memory access"
+COMPILED = "Assertion `index out of bounds: 0 <= tmp4 < 9` failed."
 
 
 def note_of(action, **settings):
@@ -41,12 +43,33 @@ def test_an_uncaught_error_gains_a_note_and_nothing_else(tmp_path, place):
 OWN_HOOK = "import sys; sys.excepthook = lambda kind, error, traceback: print('their hook', file=sys.stderr)"
 
 
-def test_a_hook_from_before_still_runs():
-    assert "their hook" in python(OWN_HOOK, INSTALL, RAISE, status=1).stderr
+def test_a_hook_from_before_still_runs_and_sees_the_note():
+    hook = "import sys; sys.excepthook = lambda kind, error, traceback: print('their hook:', *error.__notes__)"
+    assert python(hook, INSTALL, RAISE, status=1).stdout.startswith(f"their hook: {MARK}")
 
 
 def test_a_hook_from_later_does_not_hide_the_note():
     assert python(INSTALL, OWN_HOOK, RAISE, status=1).stderr.startswith(f"their hook\n{MARK}")
+
+
+def test_uninstall_restores_the_hooks():
+    originals = (sys.excepthook, threading.excepthook)
+    gpuguard.install()
+    assert sys.excepthook not in originals
+    assert threading.excepthook not in originals
+    gpuguard.uninstall()
+    assert (sys.excepthook, threading.excepthook) == originals
+
+
+@needs("IPython")
+def test_ipython_is_patched_only_while_gpuguard_is_on():
+    from IPython.core.interactiveshell import InteractiveShell
+
+    original = InteractiveShell.showtraceback
+    for _ in range(2):
+        with gpuguard.guard():
+            assert InteractiveShell.showtraceback.__wrapped__ is original
+        assert InteractiveShell.showtraceback is original
 
 
 def test_uninstall_keeps_a_hook_that_came_later():
@@ -63,15 +86,27 @@ def test_nested_scopes_add_one_note_and_explain_false_adds_none():
     assert note_of(lambda: exec(RAISE), explain=False) == ""
 
 
-def test_explaining_never_raises():
-    class Hostile(RuntimeError):
-        __notes__ = 5
+class Unprintable(RuntimeError):
+    def __str__(self):
+        raise ValueError
 
-        def __str__(self):
-            raise ValueError
 
-    with pytest.raises(Hostile), gpuguard.guard():
-        raise Hostile
+class WithOddNotes(RuntimeError):
+    __notes__ = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen(RuntimeError):
+    message: str
+
+
+@pytest.mark.parametrize("kind", [Unprintable, WithOddNotes, Frozen])
+def test_an_error_that_cannot_be_read_or_take_a_note_is_left_alone(kind):
+    gpuguard.install()
+    error = kind(ILLEGAL)
+    session.annotate(error)
+    assert "__notes__" not in vars(error)
+    assert gpuguard.status().guards["explain"].state == "active"
 
 
 @needs("ipykernel")
@@ -103,13 +138,23 @@ def calls_in(note):
         ({"mode": "record", "caches": "triton"}, CUBLAS, 'mode="record", caches=["triton"], watch="all"'),
         ({"kernel": "torch", "watch": "all"}, ASSERT, 'kernel="torch", watch="all", checks="all"'),
         ({"watch": "all"}, ASSERT, 'watch="all", launch_blocking=True'),
-        ({"checks": "all"}, "Assertion `index out of bounds: 0 <= tmp4 < 9` failed.", 'checks="all", compiled=True'),
+        pytest.param({"checks": "all"}, COMPILED, 'checks="all", compiled=True', marks=needs_version("torch", "2.6")),
         ({"mode": "record"}, ILLEGAL, 'mode="record", launch_blocking=True'),
     ],
 )
 def test_the_advice_is_one_call_that_keeps_what_was_chosen(chosen, error, call):
     gpuguard.install(**chosen)
     assert calls_in(str(gpuguard.explain(RuntimeError(error)))) == [f"gpuguard.install({call})"]
+
+
+def test_the_advice_on_compiled_code_works_on_this_version_of_torch():
+    gpuguard.install()
+    advice = gpuguard.explain(RuntimeError(COMPILED)).advice
+    (call,) = calls_in(advice)
+    eval(call)
+    can_check = gpuguard.status().guards["compiled"].state in ("active", "waiting")
+    assert can_check == is_at_least("torch", "2.6")
+    assert ("without torch.compile" in advice) != can_check
 
 
 def compiled_lookup():
@@ -132,7 +177,7 @@ def late_lookup():
     """Its bad value comes after a watched call site has stopped waiting."""
 
     def look_up(table, index):
-        return [table[each] for each in [index * 0] * 101 + [index]][-1]
+        return [table[rows] for rows in [index * 0] * 101 + [index]][-1]
 
     return look_up
 
@@ -177,6 +222,25 @@ def test_following_the_advice_names_the_value(arguments, make_lookup, wanted):
     assert re.search(r"(?s)got index 5.*where +\S*test_notes\.py", gpuguard.explain(after).cause)
 
 
+@pytest.mark.slow
+@needs_version("torch", "2.6")
+def test_following_the_advice_names_the_value_in_code_compiled_for_the_cpu():
+    def look_up():
+        torch._dynamo.reset()
+        torch.compile(lambda table, index: table[index] + 1)(torch.zeros(3), torch.tensor([5, 1]))
+
+    exec(QUICK)
+    gpuguard.install()
+    with pytest.raises(RuntimeError, match="index out of bounds") as caught:
+        look_up()
+    session.annotate(caught.value)
+    (call,) = calls_in(notes(caught.value)[0])
+    assert "compiled=True" in call
+    eval(call)
+    with pytest.raises(gpuguard.OutOfRangeError, match="got index 5"):
+        look_up()
+
+
 def test_a_variable_is_offered_only_where_no_argument_would_beat_it():
     gpuguard.install()
     assert "GPUGUARD_WATCH=all" in gpuguard.explain(RuntimeError(ASSERT)).advice
@@ -211,7 +275,7 @@ def test_a_note_is_printed_once_in_a_chain_of_errors():
 
 @pytest.mark.faults
 def test_a_fault_while_explaining_is_told_and_hides_nothing(monkeypatch):
-    monkeypatch.setattr(words, "explanation", lambda match: 1 / 0)
+    monkeypatch.setattr(advise, "render", lambda *_: 1 / 0)
     gpuguard.install()
     with caught_warnings() as texts:
         assert note_of(lambda: exec(RAISE)) == ""
@@ -219,18 +283,52 @@ def test_a_fault_while_explaining_is_told_and_hides_nothing(monkeypatch):
     assert gpuguard.status().guards["explain"].state == "failed"
 
 
-def test_findings_and_other_notes_are_delivered():
-    def annotated(text, sure, **settings):
-        session = SimpleNamespace(settings=None, chosen={}, guards={}, in_scope=False)
-        session.late_reports = lambda _: [("gpuguard: 38", sure)]
-        guard = ExplainGuard(session, [lambda error: "gpuguard: a file" if "json" in str(error) else None])
-        guard.settings = Settings(**settings)
-        return re.findall("gpuguard: (.*)", guard.annotate(RuntimeError(text)))
+def note_for(text, findings=(), find_lead=None, **settings):
+    """The note of a guard whose session has these findings, each with whether it surely is the cause."""
+    view = SimpleNamespace(settings=None, chosen={}, guards={}, in_scope=False, late_reports=lambda *_: findings)
+    guard = ExplainGuard(view, [lambda error: "gpuguard: a file" if "json" in str(error) else None], find_lead)
+    guard.name = "explain"
+    guard.settings = Settings(**settings)
+    return guard.annotate(RuntimeError(text))
 
-    assert annotated(ASSERT, True) == annotated(ASSERT, False, explain=False) == ["38"]
-    assert annotated(ASSERT, False) == ["38", "device-side assert"]
-    assert annotated(ILLEGAL, True) == ["38", "illegal memory access"]
-    assert annotated("bad json", True) == ["a file"]
+
+def test_findings_and_other_notes_are_delivered():
+    def headlines(text, is_the_cause, **settings):
+        return re.findall("gpuguard: (.*)", note_for(text, [("gpuguard: 38", is_the_cause)], **settings))
+
+    assert headlines(ASSERT, True) == headlines(ASSERT, False, explain=False) == ["38"]
+    assert headlines(ASSERT, False) == ["38", "device-side assert"]
+    assert headlines(ILLEGAL, True) == ["38", "illegal memory access"]
+    assert headlines("bad json", True) == ["a file"]
+
+
+LEAD = (
+    "The last batch held a value that none of the 159 before it did: class_labels has 91, where they had 0..79. "
+    "It is in dataset[137], images/0137.jpg."
+)
+
+
+def test_only_an_assert_or_an_illegal_access_with_no_finding_gets_a_lead():
+    for text in (ASSERT, ILLEGAL):
+        assert f" lead {LEAD} advice " in flat(note_for(text, find_lead=lambda: LEAD))
+        assert "lead" not in note_for(text, find_lead=lambda: None)
+        assert "lead" not in note_for(text, [("gpuguard: 38", True)], lambda: LEAD)
+    assert "lead" not in note_for("CUDA out of memory.", find_lead=lambda: LEAD)
+
+
+def test_a_lead_is_read_back_from_the_log():
+    for text in (ASSERT, ILLEGAL):
+        note = note_for(text, find_lead=lambda: LEAD)
+        log = prefixed("[rank1]: ", f"{uncaught(text)}\n{note}")
+        assert f" lead {LEAD} advice " in flat(gpuguard.explain(log))
+    assert LEAD in gpuguard.explain(f"{THREAD}\n{uncaught(ASSERT)}\n{note_for(ASSERT, find_lead=lambda: LEAD)}").cause
+
+
+@pytest.mark.faults
+def test_a_bug_in_finding_the_lead_costs_only_the_lead():
+    with caught_warnings() as texts:
+        assert note_for(ILLEGAL, find_lead=lambda: 1 / 0) == note_for(ILLEGAL)
+    assert ["ZeroDivisionError" in text for text in texts] == [True]
 
 
 @pytest.mark.simulator
@@ -239,6 +337,8 @@ def test_error_719(watchdog):
     from simulator import controls
 
     os.environ.update({"SIMULATOR_WATCHDOG": "1"} if watchdog == "on" else {})
+
+    torch.backends.cudnn.enabled = True  # The simulator turns it off.
 
     def train():
         loss = torch.ones(2, device="cuda").sum()

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 import gpuguard
 from gpuguard import OutOfRangeError
 from gpuguard._kernel import launcher
-from gpuguard._ranges import checker, reference
-from gpuguard._ranges.range_check import Bound
-from gpuguard._report import kinds as roles
-from gpuguard._report.out_of_range import Site
+from gpuguard._ranges import operands, reference
+from gpuguard._ranges.range_check import RangeCheck
+from gpuguard._report import kinds
+from gpuguard._report.out_of_range import CallInfo
 from gpuguard._session import session
 
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
@@ -48,7 +48,7 @@ def bounds(draw, dtypes=INTEGERS + FLOATS):
         tensor = tensor[draw(st.sampled_from([slice(None), slice(1, None), slice(None, None, 2)]))]
     if draw(st.booleans()):
         tensor = tensor.expand(draw(st.integers(0, 3)), *tensor.shape)
-    return Bound(roles.INDEX, tensor, low, high, ignored)
+    return RangeCheck(kinds.INDEX, tensor, low, high, ignored)
 
 
 def bad_positions(bound):
@@ -58,11 +58,11 @@ def bad_positions(bound):
     return [tuple(position) for position in torch.tensor(bad).reshape(bound.array.shape).nonzero().tolist()]
 
 
-def report_of(*drawn, copies=()):
-    regions = checker.regions_of(drawn, 0, copy_types=[copy.dtype for copy in copies])
-    if copies and regions:
-        regions = [(address, copy.data_ptr(), facts) for (address, _, facts), copy in zip(regions, copies, strict=True)]
-    return session.kernel.load(0).check(0, regions) if regions else None
+def result_of(*drawn, copies=()):
+    packed = operands.operands_of(drawn, 0, copy_dtypes=[copy.dtype for copy in copies])
+    if copies and packed:
+        packed = [(address, copy.data_ptr(), facts) for (address, _, facts), copy in zip(packed, copies, strict=True)]
+    return session.kernel.load(0).check(0, packed) if packed else None
 
 
 @pytest.mark.gpu
@@ -73,12 +73,12 @@ def test_the_kernel_and_the_reference_agree_with_plain_python():
     @given(st.lists(bounds(), min_size=1, max_size=3))
     def check(drawn):
         positions = [bad_positions(bound) for bound in drawn]
-        verdicts.add(verdict := bool(report_of(*drawn)))
+        verdicts.add(verdict := bool(result_of(*drawn)))
         assert verdict == any(positions)
         for bound, bad in zip(drawn, positions, strict=True):
-            found = reference.examine(reference.on_host(bound), Site("an operator"))
+            finding = reference.examine(reference.on_host(bound), CallInfo("an operator"))
             assert reference.is_clean(bound) == (not bad)
-            assert (found and (found.position, found.survey.bad_count)) == ((bad[0], len(bad)) if bad else None)
+            assert (finding and (finding.position, finding.stats.bad_count)) == ((bad[0], len(bad)) if bad else None)
 
     check()
     assert verdicts == {False, True}
@@ -91,36 +91,38 @@ def test_a_recorded_finding_is_a_real_bad_value_at_its_position():
     @settings(max_examples=150)
     @given(bounds().filter(lambda bound: bound.array.numel()))
     def check(bound):
-        slot = loaded.launch(0, checker.regions_of([bound], 0), ring=loaded.ring, site=5, wait=True)
-        latest, reports = loaded.ring.peek()
-        reports, bad = [report for report in reports if report.launch == slot.launch], bad_positions(bound)
-        assert (latest, bool(reports)) == (slot.launch, bool(bad))
-        for found in reports:
-            assert found.position in bad
-            assert (found.site, found.shape, found.low, found.high) == (5, bound.array.shape, bound.low, bound.high)
-            assert str(found.value) == str(bound.array[found.position].item())
+        launch = loaded.record(0, operands.operands_of([bound], 0), site=5)
+        torch.cuda.synchronize()
+        latest, results = loaded.ring.peek()
+        results = [result for result in results if result.launch == launch]
+        bad = bad_positions(bound)
+        assert (latest, bool(results)) == (launch, bool(bad))
+        for result in results:
+            assert result.position in bad
+            assert (result.site, result.shape, result.low, result.high) == (5, bound.array.shape, bound.low, bound.high)
+            assert str(result.value) == str(bound.array[result.position].item())
 
     check()
 
 
 @pytest.mark.gpu
-def test_the_copy_is_dense_and_has_a_stand_in_for_each_bad_value():
+def test_the_copy_is_dense_and_has_a_replacement_for_each_bad_value():
     @settings(max_examples=120)
     @given(bounds(INTEGERS), st.booleans())
     def check(bound, widen):
         narrow = bound.array.dtype != torch.int64 and not widen
         copy = torch.full(bound.array.shape, 77, dtype=torch.int32 if narrow else torch.int64, device="cuda")
-        report, expected, bad = report_of(bound, copies=[copy]), bound.array.cpu().long().clone(), bad_positions(bound)
+        report, expected, bad = result_of(bound, copies=[copy]), bound.array.cpu().long().clone(), bad_positions(bound)
         for position in bad:
             expected[position] = bound.ignored or 0
-        assert copy.tolist() == expected.tolist() == reference.mended(bound).tolist()
+        assert copy.tolist() == expected.tolist() == reference.sanitized(bound).tolist()
         assert report.position in bad if bad else report is None
 
     check()
 
 
 @pytest.mark.gpu
-def test_offsets_are_checked_and_mended_as_a_whole():
+def test_offsets_are_checked_and_sanitized_as_a_whole():
     verdicts = set()
 
     @settings(max_examples=60)
@@ -131,9 +133,9 @@ def test_offsets_are_checked_and_mended_as_a_whole():
             values[place] = data.draw(st.sampled_from([-1, 0, 1, size, size + 1]))
         is_good = values == sorted(values) and values[0] == 0 and values[-1] <= size
         offsets = torch.tensor(values, dtype=dtype).repeat_interleave(stride).cuda()[::stride]
-        bound, copy = Bound(roles.OFFSET, offsets, 0, size), torch.empty(size, dtype=torch.int64, device="cuda")
+        bound, copy = RangeCheck(kinds.OFFSET, offsets, 0, size), torch.empty(size, dtype=torch.int64, device="cuda")
         verdicts.add(is_good)
-        assert (report_of(bound) is None) == (report_of(bound, copies=[copy]) is None) == is_good
+        assert (result_of(bound) is None) == (result_of(bound, copies=[copy]) is None) == is_good
         assert reference.is_clean(bound) == is_good
         assert copy.tolist() == (values if is_good else [0] + [size] * (size - 1))
 
@@ -153,7 +155,7 @@ def test_a_row_of_zeros_is_found_whatever_the_layout():
             else:
                 empty.append((row,))
         weights = weights.t().contiguous().cuda().t() if transposed else weights.cuda()
-        report = report_of(Bound(roles.ROW_SUM, weights, 0, 0))
+        report = result_of(RangeCheck(kinds.ROW_SUM, weights, 0, 0))
         assert report.position in empty if empty else report is None
 
     check()
@@ -207,8 +209,8 @@ def test_when_the_known_answer_test_fails_torch_takes_over(sabotage, tmp_path):
 def test_a_false_alarm_cannot_stop_a_good_job():
     session.kernel.load(0)
     gpuguard.install()
-    describe = checker._describe
-    checker._describe = lambda *facts: describe(*facts[:5], 0, *facts[6:])  # the highest valid value
+    describe = operands._describe
+    operands._describe = lambda *facts: describe(*facts[:5], 0, *facts[6:])  # the highest valid value
     assert_torch_takes_over("torch finds none")
 
 

@@ -14,6 +14,8 @@ from helpers import QUICK, caught_warnings, notes, python, run, script
 import gpuguard
 from gpuguard import OutOfRangeError
 
+pytestmark = pytest.mark.slow
+
 SUPPORTED = torch.__version__ >= "2.6"
 supported = pytest.mark.skipif(not SUPPORTED, reason="needs torch 2.6")
 

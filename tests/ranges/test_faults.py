@@ -18,17 +18,21 @@ from gpuguard._ranges import rules
 pytestmark = [pytest.mark.gpu, pytest.mark.faults]
 
 # With these broken, a bad value cannot be found.
-ON_THE_WAY_IN = ["_ranges.rules:Rule.read", "_ranges.locator:Caller.locate", "_ranges.checker:Checker.launcher"]
+ON_THE_WAY_IN = [
+    "_ranges.rules:Rule.ranges",
+    "_ranges.locator:StackLocator.find_site",
+    "_ranges.checker:Checker.launcher",
+]
 # With these, plain torch finds it.
-KERNEL = ["_kernel.loader:Kernel.load", "_kernel.layout:describe", "_kernel.launcher:Launcher.run"]
+KERNEL = ["_kernel.loader:KernelGuard.load", "_kernel.layout:describe", "_kernel.launcher:Launcher.run"]
 # These run only once it has been found.
+MESSAGE = "_report.out_of_range:OutOfRangeFinding.message"
 ON_THE_WAY_OUT = [
     "_ranges.reference:on_host",
     "_ranges.reference:examine",
-    "_ranges.locator:module_name",
     "_where.frames:short_name",
-    "_report.format:hint",
-    "_report.format:describe",
+    "_ranges.hints:hint_for",
+    MESSAGE,
 ]
 
 
@@ -54,11 +58,11 @@ def step(target):
 
 MORE = {
     "strict": [],
-    "record": ["_ranges.async_findings:Inbox.watch"],
+    "record": ["_ranges.async_findings:AsyncFindings.start_polling"],
     "deferred": [
-        "_deferred.deferred_call:DeferringPlan.mended",
-        "_deferred.pending:Backlog.add",
-        "_deferred.pending:Lane.mark",
+        "_deferred.deferred_launch:DeferredLaunch.launch_and_copy",
+        "_deferred.pending:PendingChecks.add",
+        "_deferred.pending:StreamQueue.record_event",
     ],
 }
 
@@ -84,20 +88,20 @@ def test_a_bad_value_is_still_raised(mode, name):
     step(1)
 
 
-@pytest.mark.parametrize("name", ["_deferred.pending:Lane.mark", "_deferred.pending:Lane.finish"])
-def test_a_broken_barrier_still_raises(name):
+@pytest.mark.parametrize("name", ["_deferred.pending:StreamQueue.record_event", "_deferred.pending:StreamQueue.wait"])
+def test_a_broken_sync_still_raises(name):
     gpuguard.install(mode="deferred")
     with broken(name), pytest.raises(OutOfRangeError, match="target 77"):
         step(77)
 
 
 def test_a_recorded_value_is_still_a_note():
-    with broken("_report.format:describe"), pytest.raises(RuntimeError) as caught, gpuguard.guard(mode="record"):
+    with broken(MESSAGE), pytest.raises(RuntimeError) as caught, gpuguard.guard(mode="record"):
         step(77)
     assert "got 77 at [1]" in notes(caught.value)[0]
 
 
-@pytest.mark.parametrize("name", ["_ranges.rules:Rule.read", "_ranges.reference:is_clean"])
+@pytest.mark.parametrize("name", ["_ranges.rules:Rule.ranges", "_ranges.reference:is_clean"])
 def test_on_the_cpu_torchs_own_error_is_left(name):
     gpuguard.install()
     with broken(name), pytest.raises(IndexError, match="Target 77 is out of bounds"):
@@ -113,7 +117,7 @@ def test_an_error_from_the_programs_signal_handler_is_not_taken_for_a_fault():
 
     signal.signal(signal.SIGUSR1, on_signal)
     gpuguard.install()
-    with mock.patch.object(rules.Rule, "read", read), pytest.raises(TimeoutError):
+    with mock.patch.object(rules.Rule, "ranges", read), pytest.raises(TimeoutError):
         step(1)
     assert gpuguard.status().guards["checks"].state == "active"
 
@@ -130,3 +134,14 @@ def test_an_earlier_assert_that_surfaces_in_a_check_does_not_end_in_our_frames(s
     files = [frame.filename for frame in traceback.extract_tb(caught.tb)]
     assert not [name for name in files if name.startswith(str(ROOT / "src"))]
     assert "failed" not in {guard.state for guard in gpuguard.status().guards.values()}
+
+
+def test_a_fault_shows_in_status_when_groups_are_only_watched():
+    gpuguard.install(checks=(), watch="all")
+    with broken(MESSAGE), pytest.raises(OutOfRangeError):
+        step(77)
+
+
+def test_a_fault_shows_in_status_without_install():
+    with broken(MESSAGE), pytest.raises(OutOfRangeError):
+        gpuguard.check_targets(torch.tensor([7]), 3)

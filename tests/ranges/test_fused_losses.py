@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import gpuguard
 from gpuguard import OutOfRangeError
 
-pytestmark = needs("liger_kernel", "cut_cross_entropy", "triton")
+pytestmark = [pytest.mark.slow, needs("liger_kernel", "cut_cross_entropy", "triton")]
 
 CLASSES = 16
 

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 import gpuguard
 from gpuguard import OutOfRangeError
-from gpuguard._ranges import launch_cache as plans
-from gpuguard._ranges import rules
+from gpuguard._ranges import launch_cache, rules
 from gpuguard._session import session
 
 pytestmark = pytest.mark.gpu
@@ -27,7 +26,7 @@ CALLS = [
 
 
 @pytest.mark.parametrize("mode", ["strict", "deferred"])
-def test_whatever_varies_between_a_lines_calls_the_verdict_is_right(mode):
+def test_whatever_varies_between_a_lines_calls_the_result_is_right(mode):
     gpuguard.install(mode=mode, checks="losses,embeddings" + ",gather" * (mode == "strict"))
     leaf = torch.zeros((), device="cuda", requires_grad=True)
 
@@ -65,10 +64,10 @@ def test_a_repeated_call_reads_no_rule_and_is_still_counted_and_checked(mode, mo
     with pytest.raises(RuntimeError) as caught, gpuguard.guard(mode=mode):
         look_up(ids, table)
         with monkeypatch.context() as patch:
-            patch.setattr(rules.Rule, "read", None)
+            patch.setattr(rules.Rule, "ranges", None)
             for _ in range(3):
                 look_up(ids.clone(), table)
-        assert [site.calls for site in session.inbox.sites.values() if site.site.op == "embedding"] == [4]
+        assert [site.calls for site in session.ranges.sites.by_key.values() if site.call.op == "embedding"] == [4]
         look_up(ids + 1, table).sum().item()
     assert "embedding got id 2" in "".join([str(caught.value), *notes(caught.value)])
 
@@ -102,12 +101,12 @@ def test_a_repeated_call_may_come_from_another_context(mode):
     assert gpuguard.status().guards["kernel"].state == "active"
 
 
-def test_the_slots_of_dropped_plans_are_used_again(monkeypatch):
-    monkeypatch.setattr(plans, "_MOST_PLANS", 4)
+def test_the_states_of_dropped_launches_are_used_again(monkeypatch):
+    monkeypatch.setattr(launch_cache, "_MAX_LAUNCHES", 4)
     table, ids = torch.eye(2, device="cuda"), torch.zeros(100, dtype=torch.int64, device="cuda")
     for length in range(1, 100):
         if length % 10 == 1:
             gpuguard.install()
         look_up(ids[:length], table)
     gpuguard.uninstall()
-    assert len(session.kernel.launchers[0].idle) == 64
+    assert len(session.kernel.launchers[0].free_states) == 64

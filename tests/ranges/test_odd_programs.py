@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases import evaluate
-from helpers import CAN_MEND, INSTALL, caught_warnings, notes, python
+from helpers import CAN_SANITIZE, INSTALL, caught_warnings, notes, python
 
 import gpuguard
 from gpuguard import OutOfRangeError
@@ -128,7 +128,7 @@ def test_another_librarys_kernel_costs_only_that_operator():
 def test_a_finalizer_may_use_torch_late_in_shutdown():
     done = python(f"""
         import gpuguard, os, sys, torch
-        gpuguard.install(checks="all", tolerate={int(CAN_MEND)})
+        gpuguard.install(checks="all", tolerate={int(CAN_SANITIZE)})
         class Last:
             def __del__(self, x=torch.eye(2), index=torch.tensor([1]), loss=torch._C._nn.nll_loss, write=os.write):
                 write(1, b"%d" % loss(x[index], index).item())

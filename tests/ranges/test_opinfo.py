@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 import gpuguard
 
+pytestmark = pytest.mark.slow
+
 FUNCTIONAL = """binary_cross_entropy cross_entropy ctc_loss embedding embedding_bag max_unpool1d max_unpool2d
     max_unpool3d multi_margin_loss multilabel_margin_loss nll_loss one_hot""".split()
 OTHERS = """__getitem__ bernoulli gather index_add index_copy index_fill index_put index_reduce index_select
@@ -96,9 +98,11 @@ def bits(tensor):
 
 
 @pytest.mark.parametrize("names", [[f"nn.functional.{name}" for name in FUNCTIONAL], OTHERS], ids=["nn", "torch"])
-def test_every_sample_is_bit_identical(device, names):
+def test_every_sample_is_bit_identical(device, names, monkeypatch):
     from torch.testing._internal.common_methods_invocations import op_db  # it changes global state
 
+    # For every operator, torch would search the whole stack for a test case of its own.
+    monkeypatch.setattr("torch.testing._internal.common_utils.extract_test_fn", lambda: None, raising=False)
     torch.set_num_threads(1)  # duplicate indices race on several threads
     if device == "cuda":  # and on a real GPU
         torch.use_deterministic_algorithms(True, warn_only=True)

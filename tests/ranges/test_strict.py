@@ -117,7 +117,7 @@ def test_a_call_and_its_backward_add_one_launch_and_nothing_else(name, mode, wai
         return vars(counted)
 
     _, stock = cost(), cost()
-    gpuguard.install(checks="all", mode=mode)
+    gpuguard.install(checks="all", mode=mode, nan="off")
     _, guarded = cost(), cost()
     added = {name: guarded[name] - stock[name] for name in stock}
     assert added == dict.fromkeys(stock, 0) | {"driver_launches": 1, "waits": waits}
@@ -198,6 +198,7 @@ def test_the_module_is_named(device):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_a_hundred_million_bad_targets_need_little_extra_memory():
     def peak():
         with open("/proc/self/status") as lines:
@@ -230,3 +231,29 @@ def test_memory_is_flat_when_shapes_vary(mode):
         sizes.append(sum(trace.size for trace in ours.traces))
     assert gpuguard.status().guards["kernel"].state == "active"
     assert sizes[1] - sizes[0] < 10_000
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("mode", "syncs"), [("strict", True), ("record", False), ("deferred", False)])
+def test_a_thread_can_ask_whether_its_loss_has_just_synced(mode, syncs):
+    logits, ids = torch.zeros(2, 3, device="cuda", requires_grad=True), torch.tensor([0, 1], device="cuda")
+    gpuguard.install(mode=mode)
+    loss_sync = gpuguard._session.session.ranges.loss_sync
+    for _ in range(2):  # The second call uses the launch cache.
+        F.embedding(ids, logits)
+        assert not loss_sync.take()
+        F.cross_entropy(logits, ids)
+        assert (loss_sync.take(), loss_sync.take()) == (syncs, False)
+
+
+def test_a_name_that_the_user_chose_is_one_printable_line():
+    model = torch.nn.Sequential()
+    model.add_module("table\n  forged   row\x1b[2J", torch.nn.Embedding(2, 1))
+    gpuguard.install()
+    with pytest.raises(OutOfRangeError) as in_module:
+        model(torch.tensor([5]))
+    with pytest.raises(OutOfRangeError) as by_name:
+        gpuguard.check_targets(torch.tensor([5]), 2, name="caf\udce9\n" + "x" * 9000)
+    assert "  module   table\\n  forged   row\\x1b[2J\n" in str(in_module.value)
+    assert "caf\\udce9\\n" in str(by_name.value)
+    assert len(str(by_name.value).encode()) < 2000

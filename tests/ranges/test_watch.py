@@ -10,7 +10,7 @@ from helpers import notes
 
 import gpuguard
 from gpuguard import OutOfRangeError
-from gpuguard._ranges.policy import WAITS
+from gpuguard._ranges.policy import SYNC_CALLS_PER_SITE
 
 pytestmark = pytest.mark.gpu
 
@@ -83,12 +83,12 @@ def test_in_steady_state_a_call_is_one_launch_and_no_wait(ready):
     good, bad = ready()
     torch.gather(pick.table, 0, good)  # loads the kernel
     with controls.count() as first:
-        for _ in range(WAITS):
+        for _ in range(SYNC_CALLS_PER_SITE):
             pick(good)
     with controls.count() as later:
         for _ in range(10):
             pick(good)
-    assert (first.waits, later.waits, later.driver_launches) == (WAITS, 0, 10)
+    assert (first.waits, later.waits, later.driver_launches) == (SYNC_CALLS_PER_SITE, 0, 10)
     with pytest.raises(OutOfRangeError):  # another line has its own count
         torch.gather(pick.table, 0, bad)
     note = late_note(lambda: pick(bad))
@@ -115,7 +115,7 @@ def test_what_cannot_be_recorded_goes_unchecked_once_the_waits_are_used_up(ready
     from simulator import controls
 
     good, _ = ready(kernel="torch")
-    for _ in range(WAITS):
+    for _ in range(SYNC_CALLS_PER_SITE):
         pick(good)
     with controls.count() as counted:
         pick(good)
@@ -144,11 +144,12 @@ def test_nothing_is_hooked_before_cuda_starts_or_in_a_forked_child(ready):
 
 
 @pytest.mark.faults
-def test_if_it_cannot_start_the_checks_still_do(ready, monkeypatch):
-    from gpuguard._ranges import ruled_operators as operators
+def test_if_it_cannot_start_the_checks_still_do(monkeypatch):
+    from gpuguard._ranges import ruled_operators
 
-    monkeypatch.setattr(operators, "watched", None)
-    _, bad = ready()
+    gpuguard.install()
+    monkeypatch.setattr(ruled_operators, "in_groups", None)
+    pick.table, bad = T([1.0, 2.0]), T([0, 7])
     assert gpuguard.status().guards["watch"].state == "failed"
     with pytest.raises(OutOfRangeError):
         torch.nn.functional.embedding(bad, pick.table[:, None])

@@ -61,3 +61,13 @@ def run_driver_kernels(enabled):
 def close_context(device=0):
     """As numba.cuda.close() does."""
     assert lib.cuDevicePrimaryCtxReset_v2(device) == 0
+
+
+@contextlib.contextmanager
+def own_context(device=0):
+    """Work in a context that is not the device's primary one, as after cuCtxCreate."""
+    assert lib.simulator_push_own_context(device) == 0
+    try:
+        yield
+    finally:
+        lib.cuCtxPopCurrent_v2(None)

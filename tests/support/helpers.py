@@ -104,5 +104,5 @@ def needs_version(package, version):
     return pytest.mark.skipif(not is_at_least(package, version), reason=f"needs {package} {version}")
 
 
-CAN_MEND = is_at_least("torch", "2.9")
-mends = needs_version("torch", "2.9")
+CAN_SANITIZE = is_at_least("torch", "2.9")
+sanitizes = needs_version("torch", "2.9")

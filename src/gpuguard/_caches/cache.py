@@ -1,145 +1,186 @@
-"""What every cache is, and the examination that `install()` and `gpuguard doctor` share."""
+"""The base class that describes a library's cache, and the examination that `install()` and `doctor` share."""
 
 import contextlib
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 from .._guard import CacheStatus, Guard, log
 from .._imports import when_imported
-from . import paths as places
-from . import probe
-from .damage import COMPILED, Rule
+from .._patch import Patches
+from .._text import printable
+from . import damage, paths, probe
+from .damage import Rule
 
 
 class Condition(NamedTuple):
+    """What the examination of a cache found."""
+
+    #: The folder that has the problem, or else the cache's first folder. None if the cache has no folder at all.
     path: str | None
     problem: str | None = None
     chosen_by_user: bool = False
-    folders: tuple[str, ...] = ()  # CuPy has three
+    #: All of its folders. Most caches have one, and CuPy has three.
+    folders: tuple[str, ...] = ()
 
 
 class Cache:
-    """Each file in libraries/ fills this in. None of them imports its library."""
+    """One library's cache. A subclass must give `name` and `default_folders`, and overrides what else differs."""
 
-    #: Its name in `status()` and its folder below the fallback's.
+    #: Its name in `status()`, and the name of its subfolder in the fallback folder.
     name: str
+    #: The environment variable that tells the library where to keep it.
     variable: str | None = None
-    #: The variables that its default follows, beside HOME and XDG_CACHE_HOME.
+    #: The variables that its default folder depends on, besides HOME and XDG_CACHE_HOME.
     depends_on: tuple[str, ...] = ()
-    #: It is in use if one of these is installed.
+    #: It is in use if one of these packages is installed.
     packages: tuple[str, ...] = ("torch",)
-    #: Lower-case pieces of its paths and of its library's tracebacks, by which an error's text is traced to it.
+    #: Lower-case pieces of its paths, and of its library's source files. They show that an error involves this cache.
     fragments: tuple[str, ...] = ()
-    #: The first rule that matches a file's name judges it.
-    damage: tuple[Rule, ...] = COMPILED
-    #: The variable and value that switch the cache off.
-    off: tuple[str, str] | None = None
-    #: Tests that a fallback should pass if any can, the strictest first.
-    wishes: tuple[Callable[[str], bool], ...] = ()
+    #: The files that its library writes. No other file is ever called damaged.
+    layout: tuple[Rule, ...] = ()
+    #: The variable, and the value of it, with which the library does without the cache.
+    off_switch: tuple[str, str] | None = None
+    #: Tests that a fallback folder should pass, the strictest first. If no folder passes any, they are ignored.
+    preferences: tuple[Callable[[str], bool], ...] = ()
+    #: It holds shared libraries, which cannot be loaded from a file system that is mounted noexec.
     needs_exec = False
+    #: Its library cannot open a path that has characters outside ASCII.
     needs_ascii = False
-    writes_inside_entries = True
-    #: The library dies at import unless the folder exists or can be made.
-    made_at_import = False
-    #: The library records its default where the user's choice would be.
+    #: Its library adds files to existing subfolders, so a subfolder of another user's breaks it even if it can be read.
+    writes_in_subfolders = True
+    #: Importing its library fails unless the folder exists or can be created, even if the cache is switched off.
+    created_at_import = False
+    #: Its library stores the default folder where the user's choice would be, so a value there proves no choice.
     writes_back_default = False
-    #: Its errors come from C++ and name neither a file nor the library.
-    fails_namelessly = False
-    #: It also holds other programs' files and other caches, so it is not searched, and moves last.
-    holds_others = False
+    #: Its errors come from C++, and name neither a file nor the library.
+    has_anonymous_errors = False
+    #: Its folder also holds other caches, or other programs' files. So it is never searched, and it moves last.
+    shares_folder = False
+    #: The library can still read the old entries after a move, so the user need not be warned of losing them.
+    entries_survive_a_move = False
 
     def __init__(self, guard: Guard) -> None:
-        self.guard = guard
+        self._guard = guard
+        #: The library's functions that `move` has replaced. They are never restored, because a move is permanent.
+        self.patches = Patches()
+        #: The value of the `caches` setting that selects this cache. It is the name of the file that defines it.
         self.setting = type(self).__module__.rpartition(".")[2]
         self.status = CacheStatus("unchecked", None, "gpuguard was not asked to look at it")
 
-    def in_use(self) -> bool:
-        return any(map(places.installed, self.packages))
+    # Where the cache is.
 
-    def defaults(self) -> list[str]:
-        """Its folders when nobody has chosen one. May raise `places.Nowhere`."""
+    def in_use(self) -> bool:
+        """Return True if a library that uses this cache is installed."""
+        return any(map(paths.is_installed, self.packages))
+
+    def is_switched_off(self) -> bool:
+        """Return True if the library has been told to do without the cache."""
+        if self.off_switch is None:
+            return False
+        variable, value = self.off_switch
+        return os.environ.get(variable) == value
+
+    def default_folders(self) -> list[str]:
+        """Return the folders that the library uses if none is configured. This may raise `paths.NoUsablePath`."""
         raise NotImplementedError
 
-    def chosen(self) -> str:
-        return self.tidy(os.environ.get(self.variable, "") if self.variable else "")
+    def configured_folder(self) -> str:
+        """Return the folder that the library has been told to use, or an empty string if there is none."""
+        return self.normalize(os.environ.get(self.variable, "")) if self.variable else ""
+
+    def normalize(self, value: str) -> str:
+        """Return a value of the cache's variable as its author meant it."""
+        return paths.normalize(value)
 
     def folders(self) -> tuple[str, ...]:
-        """Where it is now. Empty if nowhere."""
-        with contextlib.suppress(places.Nowhere, OSError):
-            return self._folders()
-        return ()
+        """Return the folders where the cache is at present, or none if the library has no usable path."""
+        try:
+            return self._absolute_folders()
+        except (paths.NoUsablePath, OSError):
+            return ()
 
-    def _folders(self) -> tuple[str, ...]:
-        return tuple(map(os.path.abspath, [chosen] if (chosen := self.chosen()) else self.defaults()))
-
-    def owns(self, file: Path) -> bool:
-        return any(map(file.is_relative_to, self.folders()))
+    def _absolute_folders(self) -> tuple[str, ...]:
+        configured = self.configured_folder()
+        folders = [configured] if configured else self.default_folders()
+        return tuple(map(os.path.abspath, folders))
 
     def is_users_choice(self, folder: str) -> bool:
-        with contextlib.suppress(places.Nowhere):
-            if self.writes_back_default and Path(folder).is_relative_to(self.defaults()[0]):
+        """Return True if the user, and not the library, chose this folder."""
+        with contextlib.suppress(paths.NoUsablePath):
+            if self.writes_back_default and Path(folder).is_relative_to(self.default_folders()[0]):
                 return False
-        return bool(self.chosen())
+        return bool(self.configured_folder())
 
-    def problem_of(self, folder: str) -> str | None:
+    def rule_for(self, file: Path) -> Rule | None:
+        """Return the rule for this file, if it has a place in the cache's layout."""
+        rules = (damage.rule_for(self.layout, file, folder) for folder in self.folders())
+        return next(filter(None, rules), None)
+
+    # Whether it can work there.
+
+    def examine(self) -> Condition:
+        """Test the cache's folders, and return the first problem. This changes nothing."""
+        configured = self.configured_folder()
+        if paths.is_unexpanded(configured):
+            problem = f"{self.variable} gives {printable(repr(configured))}, which cannot be expanded"
+            return Condition(None, problem, chosen_by_user=True)
+        try:
+            folders = self._absolute_folders()
+        except (paths.NoUsablePath, OSError) as reason:
+            return Condition(None, printable(str(reason)))
+        for folder in folders:
+            if folder_problem := self.problem_with(folder):
+                return Condition(folder, folder_problem, self.is_users_choice(folder), folders)
+        return Condition(folders[0], None, bool(configured), folders)
+
+    def problem_with(self, folder: str) -> str | None:
+        """Return why this cache could not work in the folder, or None if it could."""
         problem = probe.write_problem(folder, needs_exec=self.needs_exec)
-        return problem or probe.entry_problem(folder, writes_inside_entries=self.writes_inside_entries)
+        return problem or probe.ownership_problem(folder, writes_in_subfolders=self.writes_in_subfolders)
 
-    def awaits_creation(self, found: Condition) -> bool:
-        """Whether the folder would work, but the library will not create it."""
+    def needs_creating(self, condition: Condition) -> bool:
+        """Return True if the folder would work, but is missing, and the library will not create it."""
         return False
 
-    def tidy(self, value: str) -> str:
-        return places.tidy(value)
+    # Repairing it.
 
-    def prepare(self) -> bool:
-        """Repair in place, before the examination. Returns whether the variable now names another path."""
-        value = os.environ.get(self.variable or "")
-        if not self.variable or value is None or ((tidied := self.tidy(value)) and tidied == value):
+    def fix_environment(self) -> bool:
+        """Normalize the cache's variable, or unset it if it is empty. Return True if it then names another path."""
+        if not self.variable or self.variable not in os.environ:
             return False
-        if tidied:
-            os.environ[self.variable] = tidied
-        else:
+        value = os.environ[self.variable]
+        normalized = self.normalize(value)
+        if not normalized:
             del os.environ[self.variable]
-        log.info("%s was %r, and is now %s", self.variable, value, tidied or "unset")
-        return bool(tidied)
+            log.info("gpuguard unset %s, which was %s", self.variable, printable(repr(value)))
+            return False
+        if normalized == value:
+            return False
+        os.environ[self.variable] = normalized
+        log.info("gpuguard set %s to %s. It was %s", self.variable, printable(normalized), printable(repr(value)))
+        return True
 
-    def subfolder(self) -> str:
+    def fallback_subfolder(self) -> str:
+        """Return the levels that the library needs below this cache's own folder in the fallback, if any."""
         return ""
 
     def move(self, path: str) -> None:
-        """A library that reads its variable only once needs more, if it is imported already."""
+        """Make the library use this folder. Override this if the library reads its variable only at import."""
         if self.variable:
             os.environ[self.variable] = path
 
-    def patch(self, module: str, change: Callable[[Any], None]) -> None:
-        """Change a module now, or when the program imports it."""
-
-        def harmlessly(imported: Any) -> None:
-            try:
-                change(imported)
-            except Exception as error:  # it would fail the user's import
-                self.guard.fail(error, f"The {self.name} cache could not be moved in this version of {module}.")
-
-        when_imported(module, harmlessly)
-
-    def too_late(self) -> bool:
+    def is_too_late_to_move(self) -> bool:
+        """Return True if the library may have settled on its folder for the rest of this process."""
         return False
 
-    def is_switched_off(self) -> bool:
-        return self.off is not None and os.environ.get(self.off[0]) == self.off[1]
+    def after_import(self, module_name: str, change: Callable[[ModuleType], None]) -> None:
+        """Apply a change to a module at once, or when the program imports it. A failure never fails that import."""
 
-    def examine(self) -> Condition:
-        """Changes nothing."""
-        if places.is_unexpanded(chosen := self.chosen()):
-            return Condition(None, f"{self.variable} gives {chosen!r}, which cannot be expanded", True)
-        try:
-            folders = self._folders()
-        except (places.Nowhere, OSError) as reason:
-            return Condition(None, str(reason))
-        for folder in folders:
-            if problem := self.problem_of(folder):
-                return Condition(folder, problem, self.is_users_choice(folder), folders)
-        return Condition(folders[0], None, bool(chosen), folders)
+        def apply(module: ModuleType) -> None:
+            with self._guard.contain_internal_errors():
+                change(module)
+
+        when_imported(module_name, apply)

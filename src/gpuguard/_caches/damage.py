@@ -1,95 +1,136 @@
-"""Recognises what a killed job leaves in a cache."""
+"""Recognises the files that a killed job or a full disk leaves half written in a cache.
+
+A cache's variable may name a folder that also holds the user's files, as in `TRITON_CACHE_DIR=$SCRATCH`. So a suffix
+proves nothing: `.ptx` is also a format for point clouds. A file is judged only if its library would have written a
+file of that name at that place.
+"""
 
 import contextlib
 import os
+import re
 import struct
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+_LONGEST_COMMAND = 1000
+#: What a message says in place of a command that is not fit to paste.
+BY_HAND = "by hand, as its path does not fit in a command. `gpuguard doctor --json` has the whole path."
 
-class Rule(NamedTuple):
-    pattern: str
-    is_whole: Callable[[Path], bool]
-    damage: str
+
+class Kind(NamedTuple):
+    """A kind of damage."""
+
+    description: str
     #: Lower-case pieces of the errors that this damage can cause.
     symptoms: tuple[str, ...] = ()
 
 
-def elf_is_whole(path: Path) -> bool:
-    """The tables of segments and sections come last in the file."""
-    with path.open("rb") as file:
-        header = file.read(64)
-    if len(header) < 64 or not header.startswith(b"\x7fELF"):
-        return False
-    segments_at, sections_at, *sizes = struct.unpack_from("<QQ6xHHHH", header, 32)
-    ends = segments_at + sizes[0] * sizes[1], sections_at + sizes[2] * sizes[3]
-    return bool(max(ends) <= path.stat().st_size)
-
-
-def library_is_whole(path: Path) -> bool:
-    return elf_is_whole(path) if sys.platform == "linux" else path.stat().st_size > 0
-
-
-def ptx_is_whole(path: Path) -> bool:
-    text = path.read_bytes()
-    return b".version" in text and text.count(b"{") == text.count(b"}") > 0
-
-
-def json_is_whole(path: Path) -> bool:
-    import json
-
-    try:
-        json.loads(path.read_bytes())
-    except ValueError:
-        return False
-    return True
-
-
-def _is_triton_entry(folder: Path) -> bool:
-    return any(folder.glob("__grp__*.json"))
-
-
-def _triton_json_is_whole(path: Path) -> bool:
-    """Inductor and vLLM keep Triton's entries too. A cache's folder may also hold the user's own JSON."""
-    return json_is_whole(path) or not _is_triton_entry(path.parent)
-
-
-KERNEL, LIBRARY, _TUNING = "truncated kernel", "broken library", "truncated autotuning result"
-BAD_JSON = ("jsondecodeerror", "unicodedecodeerror")
-BAD_KERNEL = ("kernel image is invalid", "invalid_image", "driver error: invalid argument", "ptx jit compilation")
-_BAD_LIBRARY = ("file too short", "invalid elf header", "elf load command", "cannot read file data", "valid win32")
-COMPILED = (
-    Rule("*.autotune.json", json_is_whole, _TUNING, BAD_JSON),
-    Rule("*.best_config", json_is_whole, _TUNING, BAD_JSON),
-    Rule("*.json", _triton_json_is_whole, KERNEL, BAD_JSON),
-    Rule("*.cubin", elf_is_whole, KERNEL, BAD_KERNEL),
-    Rule("*.ptx", ptx_is_whole, KERNEL, BAD_KERNEL),
-    Rule("*.so", library_is_whole, LIBRARY, _BAD_LIBRARY),
-    Rule("*.pyd", library_is_whole, LIBRARY, _BAD_LIBRARY),
+_JSON_ERRORS = ("jsondecodeerror", "unicodedecodeerror")
+TRUNCATED_KERNEL = Kind(
+    "truncated kernel",
+    ("kernel image is invalid", "invalid_image", "driver error: invalid argument", "ptx jit compilation"),
+)
+TRUNCATED_METADATA = Kind("truncated kernel", _JSON_ERRORS)
+TRUNCATED_HEADERS = Kind("truncated header cache", _JSON_ERRORS)
+TRUNCATED_TUNING = Kind("truncated autotuning result", _JSON_ERRORS)
+BROKEN_LIBRARY = Kind(
+    "broken library",
+    ("file too short", "invalid elf header", "elf load command", "cannot read file data", "valid win32"),
 )
 
 
-def rule_for(rules: Iterable[Rule], path: Path) -> Rule | None:
-    return next((rule for rule in rules if path.match(rule.pattern)), None)
+class Rule(NamedTuple):
+    """Says where a library keeps one type of file, and how to tell whether such a file is whole."""
+
+    #: A regular expression for the file's whole path below the cache's folder, with `/` as the separator.
+    pattern: str
+    is_whole: Callable[[Path], bool]
+    kind: Kind
+    #: A further test that the library wrote the file, for names that a user could have chosen too.
+    is_from_library: Callable[[Path], bool] = lambda file: True
+    #: Returns everything that must be removed for the library to build the file again.
+    to_remove: Callable[[Path], list[Path]] = lambda file: [file]
+
+    def finds_damage(self, file: Path) -> bool:
+        """Return True if the library wrote this file, and it is not whole."""
+        with contextlib.suppress(OSError):  # The file may be gone, or belong to another user.
+            return not file.is_symlink() and self.is_from_library(file) and not self.is_whole(file)
+        return False
+
+    def removal_command(self, file: Path) -> str | None:
+        """Return the shell command that removes a damaged file, or None if there is none that is fit to paste."""
+        targets = self.to_remove(file)
+        paths = [str(target) for target in targets]
+        recursive = any(target.is_dir() for target in targets)
+        if sys.platform == "win32":
+            remove = "Remove-Item -Recurse" if recursive else "Remove-Item"
+            command = f"{remove} -LiteralPath {', '.join(map(_quote_for_powershell, paths))}"
+        else:
+            remove = "rm -r" if recursive else "rm"
+            command = f"{remove} -- {' '.join(map(_quote_for_bash, paths))}"
+        # A command cannot be shortened as other text is, because it would then name another file.
+        return command if command.isprintable() and len(command) <= _LONGEST_COMMAND else None
 
 
-def damage_in(rules: Iterable[Rule], path: Path) -> str | None:
-    with contextlib.suppress(OSError):  # gone, or another user's
-        if (rule := rule_for(rules, path)) and not rule.is_whole(path):
-            return rule.damage
-    return None
+def _quote_for_powershell(path: str) -> str:
+    """Quote a path. PowerShell also ends a string at a typographic quote, so those are doubled too."""
+    return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", path) + "'"
 
 
-def removal(path: Path) -> str:
-    """The command that removes a damaged file. Triton fails on an entry that lacks one, so there all must go."""
+def _quote_for_bash(path: str) -> str:
+    """Quote a path. One that cannot be printed is spelled with the hexadecimal escapes of bash and zsh."""
     import shlex
 
-    whole_entry = _is_triton_entry(path.parent)
-    text = str(path.parent if whole_entry else path)
-    if sys.platform == "win32":
-        quoted = "".join(2 * c if c in "'\u2018\u2019\u201a\u201b" else c for c in text)
-        return f"Remove-Item {'-Recurse ' * whole_entry}-LiteralPath '{quoted}'"
-    escaped = "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(text)) + "'"
-    return f"rm {'-r ' * whole_entry}-- {shlex.quote(text) if text.isprintable() else escaped}"
+    if path.isprintable():
+        return shlex.quote(path)
+    escaped = re.sub(rb"[^\w/.-]", lambda match: rb"\x%02x" % ord(match[0]), os.fsencode(path))
+    return f"$'{escaped.decode()}'"
+
+
+def rule_for(rules: Iterable[Rule], file: Path, folder: str) -> Rule | None:
+    """Return the first rule whose pattern matches the file's path below the folder."""
+    if not file.is_relative_to(folder):
+        return None
+    relative = file.relative_to(folder).as_posix()
+    return next((rule for rule in rules if re.fullmatch(rule.pattern, relative)), None)
+
+
+def below(prefix: str, rules: Iterable[Rule]) -> tuple[Rule, ...]:
+    """Return the rules for a cache that another cache keeps in a subfolder. The prefix must have no capturing group."""
+    return tuple(rule._replace(pattern=f"{prefix}(?:{rule.pattern})") for rule in rules)
+
+
+def elf_is_whole(file: Path) -> bool:
+    """Return True if an ELF file reaches the end of its tables of segments and sections, which come last."""
+    with file.open("rb") as stream:
+        header = stream.read(64)
+    if len(header) < 64 or not header.startswith(b"\x7fELF"):
+        return False
+    segments_at, sections_at = struct.unpack_from("<QQ", header, 32)
+    segment_size, segments, section_size, sections = struct.unpack_from("<HHHH", header, 54)
+    end = max(segments_at + segment_size * segments, sections_at + section_size * sections)
+    return bool(end <= file.stat().st_size)
+
+
+def library_is_whole(file: Path) -> bool:
+    """Return True if a shared library is whole. Outside Linux, only an empty one is recognised as damaged."""
+    return elf_is_whole(file) if sys.platform == "linux" else file.stat().st_size > 0
+
+
+def ptx_is_whole(file: Path) -> bool:
+    """Return True if PTX has its version line, and closes every brace that it opens."""
+    text = file.read_bytes()
+    return b".version" in text and text.count(b"{") == text.count(b"}") > 0
+
+
+def json_is_whole(file: Path) -> bool:
+    """Return True if the file can be parsed as JSON."""
+    import json
+
+    try:
+        json.loads(file.read_bytes())
+    except ValueError:
+        return False
+    return True

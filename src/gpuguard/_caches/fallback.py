@@ -1,7 +1,7 @@
-"""Chooses where a broken cache goes: persistent storage, else the job's scratch, else a temp folder.
+"""Chooses where a broken cache goes: persistent storage if possible, else the job's scratch, else a temp folder.
 
-The choice depends on nothing but the user and the machine, so ranks agree on it and later runs find
-it warm. Users' caches live at these paths: they must not change between releases.
+The choice depends only on the user and the machine. So all ranks agree on it, and later runs find the cache warm.
+Users' caches live at these paths, so they must not change between releases.
 """
 
 import contextlib
@@ -12,80 +12,109 @@ import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from . import paths as places
-from . import probe
+from . import paths, probe
 from .cache import Cache
 from .probe import UID
 
-SCRATCH_VARIABLES = ("SCRATCH", "PSCRATCH", "SLURM_TMPDIR", "LOCAL_SCRATCH", "PBS_JOBFS")
-_LAST_RESORTS = ("XDG_RUNTIME_DIR", "ProgramData", "PUBLIC")
-_SPARE_NAMES = ("", "-1", "-2")  # in case another user has taken the first
+_SCRATCH_VARIABLES = ("SCRATCH", "PSCRATCH", "SLURM_TMPDIR", "LOCAL_SCRATCH", "PBS_JOBFS")
+_LAST_RESORT_VARIABLES = ("XDG_RUNTIME_DIR", "ProgramData", "PUBLIC")
+_SUFFIXES = ("", "-1", "-2")  # Another user may have taken the plain name.
 
 
-def _open_to_all(folder: str | Path) -> bool:
+class _Root(NamedTuple):
+    """A folder in which each cache that moves could get a subfolder."""
+
+    path: str
+    #: Other users may be able to write in its parent, as in /tmp.
+    in_shared_place: bool
+
+
+def _is_world_writable(folder: str | Path) -> bool:
     return UID is not None and os.path.isdir(folder) and bool(os.stat(folder).st_mode & stat.S_IWOTH)
 
 
 def _ascii_spelling(folder: str) -> str:
+    """Return the folder with the short 8.3 names of Windows, which are ASCII, if its own name is not."""
     if sys.platform == "win32" and not folder.isascii():
         import ctypes
 
-        existing, short = probe.nearest_existing(folder), ctypes.create_unicode_buffer(1024)
+        existing = probe.nearest_existing(folder)
+        short = ctypes.create_unicode_buffer(1024)
         if 0 < ctypes.windll.kernel32.GetShortPathNameW(existing, short, len(short)) < len(short):
             return short.value + folder.removeprefix(existing)
     return folder
 
 
-def _roots(cache_dir: str | None) -> Iterator[tuple[str, bool]]:
-    """Each candidate, and whether other users can write beside it."""
-    import platformdirs  # a healthy machine never gets here, and is spared the import
-
-    own = f"gpuguard-{zlib.crc32(os.fsencode(places.user_name() or '')) if UID is None else UID}"
-    if cache_dir:
-        yield (os.path.join(cache_dir, own), True) if _open_to_all(cache_dir) else (cache_dir, False)
-    personal = [os.path.expanduser(os.path.join("~", ".cache", "gpuguard"))]
-    with contextlib.suppress(KeyError, OSError, RuntimeError, ValueError):  # no home
-        personal.insert(0, platformdirs.user_cache_dir("gpuguard", appauthor=False, opinion=False))
-    for root in filter(os.path.isabs, personal):
-        yield root, _open_to_all(os.path.dirname(root))
-    bases = [os.environ.get(name, "") for name in (*SCRATCH_VARIABLES, *places.TEMP_VARIABLES)]
-    bases += ["/tmp", "/var/tmp", *(os.environ.get(name, "") for name in _LAST_RESORTS), "/dev/shm"]
-    for base in bases:
-        # A parent process may have pointed TMPDIR into the fallback itself.
-        if os.path.isabs(base) and os.path.isdir(base) and own not in base:
-            yield from ((os.path.join(base, own + spare), True) for spare in _SPARE_NAMES)
+def _name_in_shared_places() -> str:
+    """Return the name of this user's folder in a place such as /tmp. Windows has no uid, so it hashes the name."""
+    user_id = zlib.crc32(os.fsencode(paths.user_name() or "")) if UID is None else UID
+    return f"gpuguard-{user_id}"
 
 
-def _is_safe(root: str, shared: bool) -> bool:
-    """The caches hold code that gets loaded, so nobody else may be able to put any there."""
+def _roots(cache_dir: str | None) -> Iterator[_Root]:
+    """Yield the candidates, the best first."""
+    import platformdirs  # Importing it here spares a healthy machine the time.
+
+    own_name = _name_in_shared_places()
+    if cache_dir and _is_world_writable(cache_dir):
+        yield _Root(os.path.join(cache_dir, own_name), in_shared_place=True)
+    elif cache_dir:
+        yield _Root(cache_dir, in_shared_place=False)
+
+    in_home = [os.path.expanduser(os.path.join("~", ".cache", "gpuguard"))]
+    with contextlib.suppress(KeyError, OSError, RuntimeError, ValueError):  # There may be no home folder.
+        in_home.insert(0, platformdirs.user_cache_dir("gpuguard", appauthor=False, opinion=False))
+    for path in filter(os.path.isabs, in_home):
+        yield _Root(path, in_shared_place=_is_world_writable(os.path.dirname(path)))
+
+    parents = [os.environ.get(name, "") for name in (*_SCRATCH_VARIABLES, *paths.TEMP_VARIABLES)]
+    parents += ["/tmp", "/var/tmp", *(os.environ.get(name, "") for name in _LAST_RESORT_VARIABLES), "/dev/shm"]
+    for parent in parents:
+        # gpuguard in a parent process may have pointed TMPDIR into the fallback itself.
+        if os.path.isabs(parent) and os.path.isdir(parent) and own_name not in parent:
+            for suffix in _SUFFIXES:
+                yield _Root(os.path.join(parent, own_name + suffix), in_shared_place=True)
+
+
+def _is_private(root: _Root) -> bool:
+    """Return True if no other user can put files there. That matters because the caches hold code that gets run."""
     if UID is None:
         return True
-    for folder in (Path(root), *Path(root).parents):
-        if os.path.lexists(folder) and _open_to_all(folder.parent) and folder.lstat().st_uid not in (UID, 0):
+    for folder in (Path(root.path), *Path(root.path).parents):
+        if os.path.lexists(folder) and _is_world_writable(folder.parent) and folder.lstat().st_uid not in (UID, 0):
             return False
-    if not shared or not os.path.lexists(root):
+    if not root.in_shared_place or not os.path.lexists(root.path):
         return True
-    found = os.lstat(root)
-    return stat.S_ISDIR(found.st_mode) and found.st_uid == UID and not found.st_mode & 0o077
+    info = os.lstat(root.path)
+    return stat.S_ISDIR(info.st_mode) and info.st_uid == UID and not info.st_mode & 0o077
+
+
+def _any_folder(path: str) -> bool:
+    return True
 
 
 def find(cache: Cache, cache_dir: str | None, *, create: bool) -> str | None:
-    for wish, (root, shared) in itertools.product((*cache.wishes, bool), _roots(cache_dir)):
-        if places.is_unexpanded(root):
+    """Return the first folder in which the cache can work, or None. With `create`, also make that folder."""
+    for is_preferred, root in itertools.product((*cache.preferences, _any_folder), _roots(cache_dir)):
+        if paths.is_unexpanded(root.path):
             continue
-        root = _ascii_spelling(root) if cache.needs_ascii else root
-        path = os.path.normpath(os.path.join(root, cache.name, cache.subfolder()))
+        if cache.needs_ascii:
+            root = root._replace(path=_ascii_spelling(root.path))
+        own_folder = os.path.join(root.path, cache.name)
+        path = os.path.normpath(os.path.join(own_folder, cache.fallback_subfolder()))
+        if cache.needs_ascii and not path.isascii():
+            continue
         with contextlib.suppress(OSError):
-            if (cache.needs_ascii and not path.isascii()) or not _is_safe(root, shared):
-                continue
-            if not wish(path) or cache.problem_of(path):
+            if not _is_private(root) or not is_preferred(path) or cache.problem_with(path):
                 continue
             if create:
-                os.makedirs(root, 0o700, exist_ok=True)
-                if not _is_safe(root, shared):  # someone else came first
+                os.makedirs(root.path, 0o700, exist_ok=True)
+                if not _is_private(root):  # Another user created it between our test and our makedirs.
                     continue
-                for folder in (os.path.join(root, cache.name), path):
-                    os.makedirs(folder, 0o700, exist_ok=True)
+                # makedirs gives its mode only to the last level.
+                os.makedirs(own_folder, 0o700, exist_ok=True)
+                os.makedirs(path, 0o700, exist_ok=True)
             return path
     return None

@@ -1,4 +1,4 @@
-"""What the libraries build their caches' paths from. Worked out without importing them."""
+"""Works out what the libraries build their caches' paths from, without importing them."""
 
 import functools
 import getpass
@@ -9,88 +9,135 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
+from .._text import printable
+
 WINDOWS = sys.platform == "win32"
 TEMP_VARIABLES = ("TMPDIR", "TEMP", "TMP")
-# $NAME, ${NAME}, Kubernetes' $(NAME), and on Windows %NAME%.
-_REFERENCE = r"\$[A-Za-z_]\w*|\$\{[^}]+\}|\$\([^)]+\)" + r"|%[A-Za-z_]\w*%" * WINDOWS
+
+# A reference to a variable is $NAME, ${NAME}, Kubernetes' $(NAME), or on Windows %NAME%.
+_POSIX_REFERENCE = r"\$[A-Za-z_]\w*|\$\{[^}]+\}|\$\([^)]+\)"
+_REFERENCE = rf"{_POSIX_REFERENCE}|%[A-Za-z_]\w*%" if WINDOWS else _POSIX_REFERENCE
+_DEEPEST_NESTING = 4  # A variable's value may refer to other variables, or to itself.
 
 
-class Nowhere(Exception):
-    """The library would find no folder, or a nonsensical one such as ./~ . Carries the reason."""
+class NoUsablePath(Exception):
+    """The library would find no folder, or a nonsensical one such as `./~`. The message gives the reason."""
 
 
-def installed(package: str) -> bool:
-    """A lone module does not count: many projects have a warp.py."""
+def package_folder(package: str) -> str | None:
+    """Return the folder of an installed package, or None. A lone module is not one: many projects have a warp.py."""
     try:
-        return bool(sys.modules.get(package) or ((spec := find_spec(package)) and spec.origin and spec.parent))
+        spec = find_spec(package)
     except (ImportError, ValueError):
-        return False
+        return None
+    return os.path.dirname(spec.origin) if spec and spec.origin and spec.parent else None
+
+
+def is_installed(package: str) -> bool:
+    """Return True if the package has been imported, or can be."""
+    return bool(sys.modules.get(package) or package_folder(package))
 
 
 @functools.cache
-def torch_build() -> dict[str, str]:
-    """The assignments of torch/version.py: __version__, cuda, hip and so on."""
+def assigned_strings(package: str, file_name: str) -> dict[str, str]:
+    """Return the strings that a file of a package assigns to its globals, such as `__version__`, without running it."""
+    folder = package_folder(package)
     try:
-        spec = find_spec("torch")
-        text = Path((spec and spec.origin) or "").with_name("version.py").read_text()
-    except (ImportError, OSError, ValueError):
+        text = Path(folder, file_name).read_text() if folder else ""
+    except (OSError, ValueError):
         return {}
     return dict(re.findall(r"^(\w+)[^=\n]*= ['\"](.*)['\"]$", text, re.MULTILINE))
 
 
+def version_numbers(version: str) -> tuple[int, ...]:
+    """Return the numbers in a version's text, to compare with a tuple such as `(2, 8)`."""
+    return tuple(map(int, re.findall(r"\d+", version)))
+
+
+def torch_build() -> dict[str, str]:
+    """Return torch's `__version__`, and its `cuda` or `hip` version if it has one."""
+    return assigned_strings("torch", "version.py")
+
+
 def torch_version() -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", torch_build().get("__version__", ""))[:2]))
+    """Return torch's major and minor version, or an empty tuple if torch is not installed."""
+    return version_numbers(torch_build().get("__version__", ""))[:2]
 
 
-def references(path: str) -> list[re.Match[str]]:
-    """Those that a shell should have expanded. If a folder really has such a name, it holds none."""
+def unexpanded_references(path: str) -> list[re.Match[str]]:
+    """Return the references to variables that a shell should have expanded.
 
-    def is_literal(found: re.Match[str]) -> bool:
-        rest_of_name = re.split(r"[/\\]", path[found.end() :])[0]
-        return os.path.isabs(path) and os.path.isdir(path[: found.end()] + rest_of_name)
+    A folder may really have a `$` in its name. If such a folder exists, that part of the path is not a reference.
+    """
 
-    return [found for found in re.finditer(_REFERENCE, path) if not is_literal(found)]
+    def names_a_real_folder(reference: re.Match[str]) -> bool:
+        rest_of_name = re.split(r"[/\\]", path[reference.end() :])[0]
+        return os.path.isabs(path) and os.path.isdir(path[: reference.end()] + rest_of_name)
+
+    return [reference for reference in re.finditer(_REFERENCE, path) if not names_a_real_folder(reference)]
 
 
 def is_unexpanded(path: str) -> bool:
-    return path.startswith("~") or bool(references(path))
+    """Return True if the path begins with `~` or refers to a variable."""
+    return path.startswith("~") or bool(unexpanded_references(path))
 
 
 def _expand(path: str) -> str:
-    """All of it or none: a half-expanded path would hide the mistake."""
+    """Expand `~` and all variables. If one cannot be expanded, return the path unchanged, so that the mistake shows."""
     expanded = path
-    for _ in range(4):  # a variable's value may refer to others
-        for found in reversed(references(expanded)):
-            value = os.environ.get(found[0].strip("$%{}()")) or found[0]
-            expanded = expanded[: found.start()] + value + expanded[found.end() :]
-        if not is_unexpanded(expanded := os.path.expanduser(expanded)):
+    for _ in range(_DEEPEST_NESTING):
+        for reference in reversed(unexpanded_references(expanded)):
+            value = os.environ.get(reference[0].strip("$%{}()")) or reference[0]
+            expanded = expanded[: reference.start()] + value + expanded[reference.end() :]
+        expanded = os.path.expanduser(expanded)
+        if not is_unexpanded(expanded):
             return expanded
     return path
 
 
-def variable(name: str) -> str | None:
-    """The libraries take these literally."""
+def normalize(value: str) -> str:
+    """Return a variable's path as its author meant it.
+
+    Docker's env files and cmd.exe keep the quotes around a value, and expand nothing in it. The libraries would then
+    create a folder that is literally named `~` or `$SCRATCH`.
+    """
+    stripped = value.strip()
+    if WINDOWS:
+        unquoted = stripped.replace('"', "")
+        return os.path.normpath(_expand(unquoted)) if unquoted else ""
+    if not stripped:
+        return ""
+    is_quoted = stripped[0] == stripped[-1] and stripped[0] in "'\""
+    return _expand(stripped[1:-1] if is_quoted else value)
+
+
+def literal_variable(name: str) -> str | None:
+    """Return a variable that the libraries take literally. Raise `NoUsablePath` if it is blank or unexpanded."""
     value = os.environ.get(name)
     if value is not None and (not value.strip() or is_unexpanded(value)):
-        raise Nowhere(f"{name} is {value!r}")
+        raise NoUsablePath(f"{name} is {printable(repr(value))}")
     return value
 
 
 def home() -> str:
-    if is_unexpanded(folder := os.path.expanduser("~")):
-        raise Nowhere("there is no home folder")
+    """Return the home folder. Raise `NoUsablePath` if there is none."""
+    folder = os.path.expanduser("~")
+    if is_unexpanded(folder):
+        raise NoUsablePath("there is no home folder")
     return folder
 
 
 def user_cache() -> str:
+    """Return this platform's folder for a user's caches, as the libraries' copies of appdirs choose it."""
     if WINDOWS:
         return os.environ.get("LOCALAPPDATA") or os.path.join(home(), "AppData", "Local")
     if sys.platform == "darwin":
         return os.path.join(home(), "Library", "Caches")
-    return variable("XDG_CACHE_HOME") or os.path.join(home(), ".cache")
+    return literal_variable("XDG_CACHE_HOME") or os.path.join(home(), ".cache")
 
 
 def user_name() -> str | None:
+    """Return the user's name, or None if the uid has no account, as is common in containers."""
     try:
         return getpass.getuser()
     except (ImportError, KeyError, OSError):
@@ -98,18 +145,12 @@ def user_name() -> str | None:
 
 
 def python_temp() -> str:
-    chosen = tempfile.tempdir
+    """Return the temp folder that Python would choose. Raise `NoUsablePath` if none can be written."""
+    remembered = tempfile.tempdir
     try:
         return tempfile.gettempdir()
     except FileNotFoundError:
-        raise Nowhere("no temp folder can be written") from None
+        raise NoUsablePath("no temp folder can be written") from None
     finally:
-        tempfile.tempdir = chosen  # asking freezes the answer, and the program may yet set TMPDIR
-
-
-def tidy(value: str) -> str:
-    """A variable's path as its author meant it. Env files and cmd.exe keep quotes, and expand nothing."""
-    bare = value.strip()
-    if not bare or WINDOWS or (bare[0] == bare[-1] and bare[0] in "'\""):
-        value = bare.replace('"', "") if WINDOWS else bare[1:-1]
-    return os.path.normpath(_expand(value)) if value and WINDOWS else _expand(value)
+        # gettempdir remembers its answer for good, but the program may still be about to set TMPDIR.
+        tempfile.tempdir = remembered

@@ -1,4 +1,4 @@
-"""Finds out whether a folder can serve as a cache. It leaves nothing behind, and its cost is bounded."""
+"""Tests whether a folder can serve as a cache. The tests leave nothing behind, and their cost is bounded."""
 
 import collections
 import contextlib
@@ -7,23 +7,30 @@ import os
 import sys
 from collections.abc import Iterator
 
-_PROBE_BYTES = 16 * 1024  # more than file systems keep inside an inode
+from .._text import printable
+
+_PROBE_BYTES = 16 * 1024  # A smaller file might be stored inside its inode, which works even on a full disk.
 _LEAST_FREE_BYTES = 256 * 1024
 _MOST_ENTRIES = 128
 
+#: The effective user id, or None on Windows.
 UID = None if sys.platform == "win32" else os.geteuid()
 
 
 def nearest_existing(path: str) -> str:
+    """Return the path itself if it exists, and otherwise the nearest of its parents that does."""
     while not os.path.lexists(path) and os.path.dirname(path) != path:
         path = os.path.dirname(path)
     return path
 
 
 def _open_unnamed(folder: str) -> int:
-    """tempfile would do, but on Windows it retries a refused folder two billion times."""
+    """Open a new file that disappears when it is closed, and return its descriptor.
+
+    `tempfile.TemporaryFile` does the same, but on Windows it tries two billion names in a folder that it may not write.
+    """
     if sys.platform == "linux":
-        with contextlib.suppress(OSError):  # not on NFS, for one
+        with contextlib.suppress(OSError):  # Some file systems, such as NFS, lack O_TMPFILE.
             return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o600)
     path = os.path.join(folder, f".gpuguard-{os.urandom(8).hex()}")
     flags = os.O_CREAT | os.O_EXCL | os.O_WRONLY
@@ -36,35 +43,43 @@ def _open_unnamed(folder: str) -> int:
 
 
 def write_problem(path: str, *, needs_exec: bool = False) -> str | None:
-    """Why files cannot be written in the folder, or where it would be created."""
+    """Return why files cannot be written in the folder, or None. For a missing folder, test its nearest parent."""
     folder = nearest_existing(path)
     if not os.path.isdir(folder):
-        return f"{folder} is not a folder"
+        return f"{printable(folder)} is not a folder"
     try:
-        # Over quota, os.access and an empty file both succeed. NFS reports it only at close.
+        # A user who is over quota still passes os.access, and can still create an empty file. So write real bytes,
+        # and close the file too, because NFS reports the error only then.
         with open(_open_unnamed(folder), "wb") as file:
             file.write(os.urandom(_PROBE_BYTES))
         if sys.platform != "win32":
             disk = os.statvfs(folder)
-            free = disk.f_frsize * (disk.f_bavail if UID else disk.f_bfree)
-            if disk.f_blocks and free < _LEAST_FREE_BYTES:
-                return f"{folder} is on a full disk"
+            free_blocks = disk.f_bfree if UID == 0 else disk.f_bavail  # root may use the reserved blocks.
+            if disk.f_blocks and free_blocks * disk.f_frsize < _LEAST_FREE_BYTES:
+                return f"{printable(folder)} is on a full disk"
     except OSError as error:
-        return f"{folder} cannot be written ({error.strerror})"
+        return f"{printable(folder)} cannot be written ({error.strerror})"
     return exec_problem(folder) if needs_exec else None
 
 
 def exec_problem(path: str) -> str | None:
+    """Return why shared libraries cannot be loaded from the folder, or None."""
     if sys.platform == "linux":
+        folder = nearest_existing(path)
         with contextlib.suppress(OSError):
-            if os.statvfs(folder := nearest_existing(path)).f_flag & os.ST_NOEXEC:
-                return f"{folder} is mounted noexec"
+            if os.statvfs(folder).f_flag & os.ST_NOEXEC:
+                return f"{printable(folder)} is mounted noexec"
     return None
 
 
-def walk(*paths: str) -> Iterator[os.DirEntry[str]]:
-    """Everything below the folders, nearest first and lazily. Links are not followed."""
-    folders = collections.deque(paths)
+def allows_exec(path: str) -> bool:
+    """Return True if shared libraries can be loaded from the folder."""
+    return exec_problem(path) is None
+
+
+def walk(*roots: str) -> Iterator[os.DirEntry[str]]:
+    """Yield everything below the folders, breadth first. Links are not followed, and unreadable folders are skipped."""
+    folders = collections.deque(roots)
     while folders:
         with contextlib.suppress(OSError), os.scandir(folders.popleft()) as entries:
             for entry in entries:
@@ -73,15 +88,35 @@ def walk(*paths: str) -> Iterator[os.DirEntry[str]]:
                     folders.append(entry.path)
 
 
-def entry_problem(path: str, *, writes_inside_entries: bool) -> str | None:
-    """Looks at a sample, so that a large cache costs no more than a small one."""
+def ownership_problem(path: str, *, writes_in_subfolders: bool) -> str | None:
+    """Return which entry of the folder belongs to another user and is closed to this one, or None.
+
+    Only the first entries are tested, so that a large cache costs no more than a small one.
+    """
     if UID is None:
         return None
     if os.path.isdir(path) and not os.access(path, os.R_OK):
-        return f"{path} cannot be read"
+        return f"{printable(path)} cannot be read"
+    folder_access = os.R_OK | os.X_OK
+    if writes_in_subfolders:
+        folder_access |= os.W_OK
     for entry in itertools.islice(walk(path), _MOST_ENTRIES):
-        with contextlib.suppress(OSError):  # another rank has just renamed it
-            needs = os.R_OK | (os.X_OK | os.W_OK * writes_inside_entries if entry.is_dir() else 0)
-            if not os.access(entry.path, needs) and os.stat(entry.path).st_uid != UID:
-                return f"{entry.path} belongs to another user"
+        with contextlib.suppress(OSError):  # Another rank may have just renamed the entry.
+            access = folder_access if entry.is_dir() else os.R_OK
+            if not os.access(entry.path, access) and os.stat(entry.path).st_uid != UID:
+                return f"{printable(entry.path)} belongs to another user"
     return None
+
+
+def file_system(path: str) -> str | None:
+    """Return the type of the file system that holds the path, such as `nfs4`. Outside Linux, return None."""
+    try:
+        with open("/proc/self/mounts", errors="surrogateescape") as lines:
+            mounts = [line.split()[1:3] for line in lines]
+    except OSError:
+        return None
+    types = {mount_point.replace("\\040", " "): type_name for mount_point, type_name in mounts}
+    path = os.path.realpath(path)
+    while path not in types and os.path.dirname(path) != path:
+        path = os.path.dirname(path)
+    return types.get(path)

@@ -1,20 +1,16 @@
-"""`gpuguard explain`: the failure that ended a job, from its log."""
+"""`gpuguard explain`, which finds in a log the failure that ended the job."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
-from .._explain import log_files as logs
-from .._explain import render as words
+from .._explain import log_files
+from .._explain.render import describe_no_answer
+from .._notes.advise import explain_selection
+from .._text import printable
 
-_NO_MATCH, _UNREADABLE = 1, 2
-_LONGEST_QUOTE = 300
-
-
-def _shortened(line: str) -> str:
-    half = _LONGEST_QUOTE // 2
-    line = line.lstrip("\ufeff ").rstrip()
-    return line if len(line) <= _LONGEST_QUOTE else f"{line[:half]} ... {line[-half:]}"
+_NO_MATCH = 1
+_UNREADABLE = 2
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -28,20 +24,13 @@ def main(arguments: Sequence[str]) -> int:
     name = "standard input" if path == "-" else repr(path)
     try:
         with open(0 if path == "-" else path, "rb") as log:
-            verdict = logs.read(log)
-    except (OSError, logs.UnreadableLog) as error:
+            selection = log_files.read_file(log)
+    except (OSError, log_files.UnreadableLog) as error:
         print(f"gpuguard explain: cannot read {name}: {getattr(error, 'strerror', error)}.", file=sys.stderr)
         return _UNREADABLE
-    if not (match := verdict.best):
-        text = f"{name} holds no CUDA or cache failure that gpuguard knows."
-        if outlived := verdict.outlived:
-            text = (
-                f"no CUDA or cache failure that gpuguard knows ended the job in {name}. It went on after "
-                f"{outlived.place} ({outlived.entry.name})."
-                + " But if that progress was only written late, this error was the cause." * outlived.in_doubt
-                + " Pipe that line in alone to have it explained." * (not outlived.report)
-            )
-        print(f"gpuguard explain: {text}", file=sys.stderr)
+    failure = selection.failure
+    if failure is None:
+        print(f"gpuguard explain: {describe_no_answer(selection, name)}", file=sys.stderr)
         return _NO_MATCH
-    print(f"{match.place}: {_shortened(match.evidence.line)}\n\n{words.explanation(match)}")
+    print(f"{failure.location}: {printable(failure.evidence.line.strip())}\n\n{explain_selection(selection)}")
     return 0

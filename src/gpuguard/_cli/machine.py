@@ -1,6 +1,7 @@
-"""What `doctor` and `selftest` learn of this machine.
+"""Gathers the facts about this machine that `doctor` and `selftest` print.
 
-torch and the driver are asked in child processes: either may crash or hang, and neither may write a cache.
+torch and the driver are asked in child processes. On a broken machine either may crash or hang, and the command must
+still finish its report.
 """
 
 import ctypes
@@ -18,76 +19,106 @@ from typing import Any
 from .._cuda import driver, watchdog
 from .._notes import host
 
-_PATIENCE_SECONDS = 120
-_CAPABILITY = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
-# get_arch_list() would start the driver, and say nothing without a GPU.
+_TIMEOUT_SECONDS = 120
+
+# These are constants of cuda.h.
+_COMPUTE_CAPABILITY_MAJOR = 75
+_COMPUTE_CAPABILITY_MINOR = 76
+_ERROR_STUB_LIBRARY = 34
+_ERROR_NO_DEVICE = 100
+
+# The public torch.cuda.get_arch_list() would start the driver, and returns nothing on a machine with no GPU.
 _ASK_TORCH = """
 import json, torch
-flags = getattr(torch._C, "_cuda_getArchFlags", str)() or ""
-print(json.dumps({"version": torch.__version__, "cuda": torch.version.cuda, "architectures": flags.split()}))
+flags = torch._C._cuda_getArchFlags() if hasattr(torch._C, "_cuda_getArchFlags") else None
+print(json.dumps({"version": torch.__version__, "cuda": torch.version.cuda, "architectures": (flags or "").split()}))
 """
-_ASK_DRIVER = f"import json, {__name__} as m; print(json.dumps(m._driver()))"
+_ASK_DRIVER = f"import json, {__name__} as machine; print(json.dumps(machine._query_driver()))"
+_CUPY_DISTRIBUTION = re.compile(r"(amd[-_])?cupy([-_](cuda\d+x?|rocm[\w.-]{0,20}))?", re.IGNORECASE)
 
 
-def _ask(code: str) -> dict[str, Any]:
+def _ask_child(code: str) -> dict[str, Any]:
+    """Run code that prints JSON in a new Python, and return that. If it fails, return the reason under `"error"`."""
+    # The child must change nothing. The variables keep the driver and gpuguard from creating a cache, and -B keeps
+    # Python from writing bytecode. -P keeps it from importing a torch.py in the working folder.
     environment = {**os.environ, "CUDA_CACHE_DISABLE": "1", "GPUGUARD_DISABLE": "1"}
     try:
         child = subprocess.run(
-            [sys.executable, "-BPc", code],
-            capture_output=True, text=True, errors="replace", env=environment, timeout=_PATIENCE_SECONDS,
+            [sys.executable, "-B", "-P", "-c", code],
             stdin=subprocess.DEVNULL,
-        )  # fmt: skip
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=environment,
+            timeout=_TIMEOUT_SECONDS,
+        )
     except subprocess.TimeoutExpired:
-        return {"error": f"no answer in {_PATIENCE_SECONDS} s"}
+        return {"error": f"no answer in {_TIMEOUT_SECONDS} s"}
     try:
         return dict(json.loads(child.stdout.splitlines()[-1]))
     except (IndexError, TypeError, ValueError):
-        return {"error": (child.stderr.strip().splitlines() or [f"exit status {child.returncode}"])[-1]}
+        error_lines = child.stderr.strip().splitlines()
+        return {"error": error_lines[-1] if error_lines else f"exit status {child.returncode}"}
 
 
-def _driver() -> dict[str, Any]:
-    found: dict[str, Any] = {"cuda": None, "gpus": [], "capabilities": [], "watched": None}
+def _query_driver() -> dict[str, Any]:
+    """Start the driver in this process, and return what `driver_facts` describes."""
+    facts: dict[str, Any] = {"cuda": None, "gpus": [], "capabilities": [], "watched": None}
     try:
-        number = driver.integer("cuDriverGetVersion")
-        found["cuda"] = f"{number // 1000}.{number % 1000 // 10}"
+        version = driver.integer("cuDriverGetVersion")
+        facts["cuda"] = f"{version // 1000}.{version % 1000 // 10}"
         driver.call("cuInit", 0)
         for index in range(driver.integer("cuDeviceGetCount")):
-            name, device = ctypes.create_string_buffer(256), driver.integer("cuDeviceGet", index)
+            device = driver.integer("cuDeviceGet", index)
+            name = ctypes.create_string_buffer(256)
             driver.call("cuDeviceGetName", name, len(name), device)
-            major, minor = (driver.integer("cuDeviceGetAttribute", part, device) for part in _CAPABILITY)
-            found["gpus"].append(name.value.decode())
-            found["capabilities"].append(f"{major}.{minor}")
-        found["watched"] = watchdog.watched_devices()
+            major = driver.integer("cuDeviceGetAttribute", _COMPUTE_CAPABILITY_MAJOR, device)
+            minor = driver.integer("cuDeviceGetAttribute", _COMPUTE_CAPABILITY_MINOR, device)
+            facts["gpus"].append(name.value.decode())
+            facts["capabilities"].append(f"{major}.{minor}")
+        facts["watched"] = watchdog.watched_devices()
     except OSError:
-        pass  # no driver
+        pass  # No driver is installed.
     except driver.DriverError as error:
-        if error.code not in (34, 100):  # a stub library, or no GPU
-            found["error"] = str(error)
-    return found
+        if error.code not in (_ERROR_STUB_LIBRARY, _ERROR_NO_DEVICE):  # These two only mean that there is no GPU.
+            facts["error"] = str(error)
+    return facts
 
 
 def own_versions() -> dict[str, str]:
+    """Return the versions of gpuguard and of Python."""
     python = f"{platform.python_version()} on {platform.system()}"
     return {"gpuguard": importlib.metadata.version("gpuguard"), "python": python}
 
 
 def torch_facts() -> dict[str, Any]:
-    return _ask(_ASK_TORCH)
+    """Return torch's `version`, its `cuda` version and the GPU `architectures` that it was built for, or an `error`."""
+    return _ask_child(_ASK_TORCH)
 
 
 def driver_facts() -> dict[str, Any]:
-    return _ask(_ASK_DRIVER)
+    """Return what the driver reports, or an `error`.
+
+    `cuda` is the newest CUDA that it supports. `gpus` and `capabilities` have each GPU's name and compute capability.
+    `watched` lists the GPUs that are under a display watchdog.
+    """
+    return _ask_child(_ASK_DRIVER)
 
 
 def cupy_distributions() -> dict[str, str]:
-    """From metadata, since importing CuPy creates its cache."""
-    found = ((each.name or "", each) for each in importlib.metadata.distributions())
-    pattern = r"(amd[-_])?cupy([-_](cuda\d+x?|rocm.*))?"
-    return {name: each.version for name, each in found if re.fullmatch(pattern, name, re.IGNORECASE)}
+    """Return the version of each installed CuPy distribution. Importing CuPy instead would create its cache."""
+    return {
+        distribution.name: distribution.version
+        for distribution in importlib.metadata.distributions()
+        if _CUPY_DISTRIBUTION.fullmatch(distribution.name or "")
+    }
 
 
 def triton_facts() -> dict[str, str | None] | None:
-    """What Triton would build its launchers with. None without Triton, and on Windows, where it brings its own."""
+    """Return the C compiler that Triton would build its launchers with, and the path of Python.h if that is missing.
+
+    Return None without Triton, and on Windows, where Triton brings its own compiler.
+    """
     if sys.platform != "linux" or importlib.util.find_spec("triton") is None:
         return None
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
@@ -96,21 +127,9 @@ def triton_facts() -> dict[str, str | None] | None:
 
 
 def shared_memory() -> dict[str, int] | None:
+    """Return the `size` of /dev/shm and its `free` bytes, or None if there is none or it has no limit."""
     try:
         usage = shutil.disk_usage("/dev/shm")
     except OSError:
         return None
-    return {"size": usage.total, "free": usage.free} if usage.total else None  # 0 means that it has no limit
-
-
-def file_system(path: str) -> str | None:
-    """The type of the file system that holds the path. Linux only."""
-    try:
-        with open("/proc/self/mounts", errors="surrogateescape") as lines:
-            mounts = [line.split()[1:3] for line in lines]
-    except OSError:
-        return None
-    path, kinds = os.path.realpath(path), {point.replace("\\040", " "): kind for point, kind in mounts}
-    while path not in kinds and os.path.dirname(path) != path:
-        path = os.path.dirname(path)
-    return kinds.get(path)
+    return {"size": usage.total, "free": usage.free} if usage.total else None

@@ -1,33 +1,70 @@
-"""What `doctor` finds wrong in its report, each with the remedy."""
+"""Reads the facts that `doctor` has gathered, and words each problem with its remedy."""
 
 import os
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from .._caches.damage import BY_HAND
 from .._notes import host
+from .._text import printable
 
-_LEAST_SHARED_BYTES = 256 * 2**20  # NCCL takes tens of MB for each rank, and a DataLoader a few batches for each worker
+#: The document that `gpuguard doctor --json` prints.
+Report = dict[str, Any]
+
+_MIB = 2**20
+# NCCL takes tens of MB of shared memory for each rank, and a DataLoader takes a few batches for each worker.
+_LEAST_SHARED_BYTES = 256 * _MIB
+
+
+def problems(report: Report) -> list[str]:
+    """Return the things that will make a job fail."""
+    return [*_gpu_problems(report), *_library_problems(report), *_memory_problems(report), *_cache_problems(report)]
+
+
+def notes(report: Report) -> list[str]:
+    """Return the things that are worth knowing, but may be as the user wants them."""
+    torch = report["torch"]
+    lines = []
+    if "error" not in torch and not torch["cuda"] and not report["driver"].get("gpus"):
+        lines.append("No NVIDIA GPU can be used: none was found, and torch is not a CUDA build.")
+    for name, cache in report["caches"].items():
+        if (cache["file_system"] or "").startswith("nfs"):
+            lines.append(f"{name} is on NFS, where locks are slow and nodes can race. A local disk is safer.")
+    return lines
 
 
 def _runs_on(architecture: str, capability: str) -> bool:
-    """PTX runs on any later GPU, machine code within its major version, and either with an `a` on that GPU alone."""
-    if not (found := re.fullmatch(r"(sm|compute)_(\d+)(\d)([af]?)", architecture)):
-        return True  # a form that is newer than this code
-    built, card = (int(found[2]), int(found[3])), tuple(map(int, capability.split(".")))
-    if found[4] == "a":
+    """Return True if code built for an architecture, such as `sm_90`, runs on a compute capability, such as `9.0`."""
+    match = re.fullmatch(r"(?P<kind>sm|compute)_(?P<major>\d+)(?P<minor>\d)(?P<suffix>[af]?)", architecture)
+    if not match:
+        return True  # The form is newer than this code, so no problem is claimed.
+    built = (int(match["major"]), int(match["minor"]))
+    card = tuple(map(int, capability.split(".")))
+    if match["suffix"] == "a":  # The code uses features of that one architecture.
         return built == card
-    return built <= card and (built[0] == card[0] or (found[1], found[4]) == ("compute", ""))
+    if match["kind"] == "compute" and not match["suffix"]:  # The driver compiles plain PTX for any later GPU.
+        return built <= card
+    return built <= card and built[0] == card[0]
 
 
-def _gpu(report: dict[str, Any]) -> Iterator[str]:
-    torch, driver = report["torch"], report["driver"]
+def _major_version(version: str) -> int:
+    return int(version.split(".")[0])
+
+
+def _gpu_problems(report: Report) -> Iterator[str]:
+    """Yield the reasons why torch cannot use the GPUs."""
+    torch = report["torch"]
+    driver = report["driver"]
     if "error" in torch:
-        yield f"torch cannot be imported: {torch['error']}"
+        yield f"torch cannot be imported: {printable(torch['error'])}"
     if "error" in driver:
-        yield f"CUDA cannot start: {driver['error']}"
-    elif not torch.get("cuda"):
-        if driver["gpus"] and "error" not in torch:
+        yield f"CUDA cannot start: {printable(driver['error'])}"
+    if "error" in torch or "error" in driver:
+        return
+
+    if not torch["cuda"]:
+        if driver["gpus"]:
             yield f"The GPU cannot be used: torch {torch['version']} is not a CUDA build. Install one."
     elif not driver["cuda"]:
         yield (
@@ -36,62 +73,62 @@ def _gpu(report: dict[str, Any]) -> Iterator[str]:
         )
     elif not driver["gpus"]:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        why = "Check nvidia-smi" if visible is None else f"CUDA_VISIBLE_DEVICES is {visible!r}. Check that"
-        yield f"The GPU cannot be used: the driver shows none. {why}, and that the job or container asked for a GPU."
-    elif int(driver["cuda"].split(".")[0]) < int(torch["cuda"].split(".")[0]):
+        check = "Check nvidia-smi"
+        if visible is not None:
+            check = f"CUDA_VISIBLE_DEVICES is {printable(repr(visible))}. Check that"
+        yield f"The GPU cannot be used: the driver shows none. {check}, and that the job or container asked for a GPU."
+    elif _major_version(driver["cuda"]) < _major_version(torch["cuda"]):  # A driver runs later minor versions.
         yield (
             f"The GPU cannot be used: torch is built for CUDA {torch['cuda']}, and the driver goes up to "
             f"{driver['cuda']}. Update the driver, or install a build of torch for that CUDA."
         )
-    elif built := torch["architectures"]:
+    elif architectures := torch["architectures"]:
         for index, (name, capability) in enumerate(zip(driver["gpus"], driver["capabilities"], strict=True)):
-            if not any(_runs_on(architecture, capability) for architecture in built):
+            if not any(_runs_on(architecture, capability) for architecture in architectures):
                 yield (
-                    f"cuda:{index} cannot be used: {name} has compute capability {capability}, and torch was built "
-                    f"for {' '.join(built)}. Install a build that covers it."
+                    f"cuda:{index} cannot be used: {printable(name)} has compute capability {capability}, and torch "
+                    f"was built for {' '.join(architectures)}. Install a build that covers it."
                 )
 
 
-def _tools(report: dict[str, Any]) -> Iterator[str]:
+def _library_problems(report: Report) -> Iterator[str]:
+    """Yield what is wrong with CuPy's installation, and what Triton lacks in order to compile."""
     if len(report["cupy"]) > 1:
         names = " ".join(report["cupy"])
         yield f"CuPy's distributions conflict. Run `pip uninstall {names}`, then install one of them."
-    if triton := report["triton"]:
-        if not triton["compiler"]:
-            which = f"CC names {os.environ['CC']!r}, which is no program" if "CC" in os.environ else "there is none"
-            yield f"Triton and torch.compile need a C compiler, and {which}. Install gcc, or set CC to a compiler."
-        if header := triton["missing_header"]:
-            yield (
-                f"Triton and torch.compile need {header}, which is missing. Install Python's headers: "
-                f"{host.PYTHON_HEADERS} on Debian and Ubuntu, python3-devel on Red Hat."
-            )
-    if (shared := report["shared_memory"]) and shared["free"] < _LEAST_SHARED_BYTES:
-        small = shared["size"] < _LEAST_SHARED_BYTES * 2
+    triton = report["triton"]
+    if triton and not triton["compiler"]:
+        reason = "there is none"
+        if "CC" in os.environ:
+            reason = f"CC names {printable(repr(os.environ['CC']))}, which is not a program"
+        yield f"Triton and torch.compile need a C compiler, and {reason}. Install gcc, or set CC to a compiler."
+    if triton and triton["missing_header"]:
         yield (
-            f"/dev/shm has {shared['free'] // 2**20} of {shared['size'] // 2**20} MiB free, too little for NCCL and "
-            "DataLoader workers. "
-            + ("Start the container with --shm-size=8g or --ipc=host." if small else "See what fills it.")
+            f"Triton and torch.compile need {printable(triton['missing_header'])}, which is missing. Install Python's "
+            f"headers: {host.PYTHON_HEADERS} on Debian and Ubuntu, python3-devel on Red Hat."
         )
 
 
-def _caches(report: dict[str, Any]) -> Iterator[str]:
+def _memory_problems(report: Report) -> Iterator[str]:
+    """Yield a problem if there is too little shared memory."""
+    shared = report["shared_memory"]
+    if not shared or shared["free"] >= _LEAST_SHARED_BYTES:
+        return
+    is_small = shared["size"] < 2 * _LEAST_SHARED_BYTES
+    remedy = "Start the container with --shm-size=8g or --ipc=host." if is_small else "See what fills it."
+    yield (
+        f"/dev/shm has {shared['free'] // _MIB} of {shared['size'] // _MIB} MiB free, too little for NCCL and "
+        f"DataLoader workers. {remedy}"
+    )
+
+
+def _cache_problems(report: Report) -> Iterator[str]:
+    """Yield each broken cache, and each damaged file."""
     for name, cache in report["caches"].items():
-        if cache["problem"]:
-            cure = f"gpuguard.install() would use {cache['fallback']}"
-            none = "No other folder will do: set GPUGUARD_CACHE_DIR"
-            yield f"{name}: {cache['problem']}. {cure if cache['fallback'] else none}"
+        if cache["problem"] and cache["fallback"]:
+            yield f"{name}: {cache['problem']}. gpuguard.install() would use {printable(cache['fallback'])}"
+        elif cache["problem"]:
+            yield f"{name}: {cache['problem']}. No other folder can be used: set GPUGUARD_CACHE_DIR to a writable one."
         for entry in cache["damaged"]:
-            yield f"{name}: {entry['path']} is a {entry['damage']}. To remove it: {entry['command']}"
-
-
-def problems(report: dict[str, Any]) -> list[str]:
-    return [*_gpu(report), *_tools(report), *_caches(report)]
-
-
-def notes(report: dict[str, Any]) -> Iterator[str]:
-    """What may be as the user wants it."""
-    if "error" not in report["torch"] and not report["torch"]["cuda"] and not report["driver"].get("gpus"):
-        yield "No NVIDIA GPU can be used: none was found, and torch is not a CUDA build."
-    for name, cache in report["caches"].items():
-        if (cache["file_system"] or "").startswith("nfs"):
-            yield f"{name} is on NFS, where locks are slow and nodes can race. A local disk is safer."
+            remedy = f"To remove it: {entry['command']}" if entry["command"] else f"Remove it {BY_HAND}"
+            yield f"{name}: {printable(entry['path'])} is a {entry['damage']}. {remedy}"

@@ -1,4 +1,4 @@
-"""`gpuguard selftest`: verifies on this machine's GPUs what a simulator cannot."""
+"""`gpuguard selftest` verifies on this machine's GPUs what a simulator cannot. `selftest_cases` has the cases."""
 
 import argparse
 import hashlib
@@ -14,49 +14,38 @@ from typing import Any
 from .. import install, status
 from .._kernel.launcher import PTX
 from .._status import table
+from .._text import printable
 from . import machine
 
-_FAILED, _NO_GPU = 1, 2
-_PATIENCE_SECONDS = 120
+_FAILED = 1
+_NO_GPU = 2
+_TIMEOUT_SECONDS = 120
 
 
-def _child(name: str, device: int, answer: Connection) -> None:
-    from .selftest_cases import CASES
-
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # asserts are expected, and print a line a thread
-    for variable in [variable for variable in os.environ if variable.startswith("GPUGUARD_")]:
-        del os.environ[variable]
-    try:
-        case = CASES[name]
-        install(checks="all", mode=case.mode, caches=False)
-        detail = case.run(device)
-        # Plain torch would pass most cases in the kernel's place.
-        failures = [f"{name}: {guard.reason}" for name, guard in status().guards.items() if guard.state == "failed"]
-        answer.send((not failures, "; ".join(failures) or detail))
-    except Exception as error:
-        answer.send((False, f"{type(error).__name__}: {error}".splitlines()[0]))
-    os._exit(0)  # a dead context can crash an orderly exit
-
-
-def _run(name: str, device: int) -> dict[str, Any]:
-    """In a process of its own, since any case may kill the context. A fork saves importing torch again."""
-    processes: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    ours, theirs = processes.Pipe(duplex=False)
-    started, child = time.monotonic(), processes.Process(target=_child, args=(name, device, theirs))
-    child.start()
-    theirs.close()
-    try:
-        passed, detail = ours.recv() if ours.poll(_PATIENCE_SECONDS) else (False, "it hung")
-    except (EOFError, OSError):
-        child.join()
-        passed, detail = False, f"the process died with exit status {child.exitcode}"
-    child.kill()
-    child.join()
-    seconds = round(time.monotonic() - started, 1)
-    return {"case": name, "device": f"cuda:{device}", "passed": passed, "detail": detail, "seconds": seconds}
+def main(arguments: Sequence[str]) -> int:
+    """Run every case, print the results, and return the exit status."""
+    parser = argparse.ArgumentParser(
+        prog="gpuguard selftest",
+        description="Verify gpuguard on this machine's GPUs, and print a table for a bug report.",
+        epilog=f"The exit status is 0 if all cases pass, {_FAILED} if one fails, and {_NO_GPU} if there is no GPU.",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    options = parser.parse_args(arguments)
+    report = _run_all()
+    report["passed"] = not report["error"] and all(case["passed"] for case in report["cases"])
+    if options.json:
+        print(json.dumps(report, indent=2))
+    elif report["error"]:
+        print(f"gpuguard selftest: {printable(report['error'])}. `gpuguard doctor` may say more.", file=sys.stderr)
+    else:
+        print(_format(report))
+    if report["error"]:
+        return _NO_GPU
+    return 0 if report["passed"] else _FAILED
 
 
-def _report() -> dict[str, Any]:
+def _run_all() -> dict[str, Any]:
+    """Run the cases, and return the report as `--json` prints it. Its `error` says why none could run."""
     driver = machine.driver_facts()
     report: dict[str, Any] = {
         **machine.own_versions(),
@@ -70,33 +59,65 @@ def _report() -> dict[str, Any]:
     if not report["gpus"]:
         return report | {"error": f"there is no GPU to test ({driver.get('error', 'the NVIDIA driver finds none')})"}
     try:
-        from . import selftest_cases
+        from . import selftest_cases  # This imports torch, but does not start CUDA, so forking stays safe.
     except Exception as error:
         return report | {"error": f"torch cannot use the GPU ({error})"}
     report["torch"] = selftest_cases.TORCH_VERSION
     for name, case in selftest_cases.CASES.items():
-        report["cases"] += [_run(name, device) for device in range(len(report["gpus"]) if case.every_device else 1)]
+        devices = range(len(report["gpus"])) if case.every_device else [0]
+        report["cases"] += [_run_case(name, device) for device in devices]
     return report
 
 
-def main(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="gpuguard selftest",
-        description="Verify gpuguard on this machine's GPUs, and print a table for a bug report.",
-        epilog=f"Exit status: 0 if all cases pass, {_FAILED} if one fails, {_NO_GPU} if there is no GPU.",
-    )
-    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    as_json = parser.parse_args(arguments).json
-    report = _report()
-    report["passed"] = not report["error"] and all(case["passed"] for case in report["cases"])
-    if as_json:
-        print(json.dumps(report, indent=2))
-    elif report["error"]:
-        print(f"gpuguard selftest: {report['error']}. `gpuguard doctor` may say more.", file=sys.stderr)
-    else:
-        facts = [(name, report[name]) for name in ("gpuguard", "python", "torch", "ptx_sha256")]
-        facts += [("driver", f"for CUDA {report['driver']}")]
-        facts += [(f"cuda:{index}", name) for index, name in enumerate(report["gpus"])]
-        rows = [(c["case"], c["device"], "pass" if c["passed"] else "FAIL", c["detail"]) for c in report["cases"]]
-        print(table(facts), table([("case", "device", "result", "detail"), *rows]), sep="\n\n")
-    return _NO_GPU if report["error"] else 0 if report["passed"] else _FAILED
+def _run_case(name: str, device: int) -> dict[str, Any]:
+    """Run one case in a process of its own, because it may kill the CUDA context, and return its result."""
+    # A forked child need not import torch again.
+    processes: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    receiver, sender = processes.Pipe(duplex=False)
+    child = processes.Process(target=_run_in_child, args=(name, device, sender))
+    started = time.monotonic()
+    child.start()
+    sender.close()
+    try:
+        passed, detail = receiver.recv() if receiver.poll(_TIMEOUT_SECONDS) else (False, "it hung")
+    except (EOFError, OSError):
+        child.join()
+        passed = False
+        detail = f"the process died with exit status {child.exitcode}"
+    child.kill()
+    child.join()
+    seconds = round(time.monotonic() - started, 1)
+    return {"case": name, "device": f"cuda:{device}", "passed": passed, "detail": detail, "seconds": seconds}
+
+
+def _run_in_child(name: str, device: int, sender: Connection) -> None:
+    """Run one case under known settings, and send whether it passed and a line of detail."""
+    from .selftest_cases import CASES
+
+    # Some cases cause a device-side assert on purpose, and CUDA prints a line for each thread that fails it.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    for variable in list(os.environ):
+        if variable.startswith("GPUGUARD_"):
+            del os.environ[variable]
+    try:
+        case = CASES[name]
+        install(checks="all", mode=case.mode, caches=False)
+        detail = case.run(device)
+        # If gpuguard's kernel fails, plain torch takes over the checks and would pass most cases. That is a failure.
+        guards = status().guards.items()
+        failures = [f"{guard_name}: {guard.reason}" for guard_name, guard in guards if guard.state == "failed"]
+        sender.send((not failures, "; ".join(failures) or detail))
+    except Exception as error:
+        sender.send((False, f"{type(error).__name__}: {error}".splitlines()[0]))
+    os._exit(0)  # With a dead context, Python's normal exit can crash.
+
+
+def _format(report: dict[str, Any]) -> str:
+    """Return the report as a table of versions and a table of results."""
+    facts = [(name, report[name]) for name in ("gpuguard", "python", "torch", "ptx_sha256")]
+    facts.append(("driver", f"for CUDA {report['driver']}"))
+    facts += [(f"cuda:{index}", printable(name)) for index, name in enumerate(report["gpus"])]
+    results = [("case", "device", "result", "detail")]
+    for case in report["cases"]:
+        results.append((case["case"], case["device"], "pass" if case["passed"] else "FAIL", printable(case["detail"])))
+    return f"{table(facts)}\n\n{table(results)}"

@@ -1,5 +1,10 @@
-"""The cases of `gpuguard selftest`. Each runs in a fresh, guarded process, and raises if it fails."""
+"""The cases of `gpuguard selftest`.
 
+Each runs in a fresh process with gpuguard installed, and is given a GPU's index. It raises if it fails, and otherwise
+returns a line that says what it has shown.
+"""
+
+import functools
 import itertools
 import math
 import statistics
@@ -15,35 +20,41 @@ from torch import Tensor
 from .. import install, uninstall
 from .._errors import OutOfRangeError
 from .._ranges import reference
-from .._ranges.checker import regions_of
-from .._ranges.range_check import Bound
-from .._report import kinds as roles
+from .._ranges.operands import operands_of
+from .._ranges.range_check import RangeCheck
+from .._report import kinds
 from .._session import session
 from .._settings import ModeName
+from .selftest_nan import find_a_nan
 
 TORCH_VERSION = str(torch.__version__)
 _CLASSES = 10
+_BAD_VALUE = 77
 
 
-def _expect(condition: object, otherwise: str) -> None:
+def _expect(condition: object, failure: str) -> None:
+    """Raise unless the condition holds. An `assert` would be skipped under `python -O`."""
     if not condition:
-        raise AssertionError(otherwise)
+        raise AssertionError(failure)
 
 
 def _batch(device: int, last_target: int = 0) -> tuple[Tensor, Tensor]:
+    """Return the logits and the targets of 64 samples."""
     return torch.zeros(64, _CLASSES, device=device), torch.tensor([1] * 63 + [last_target], device=device)
 
 
-def _expect_refusal(logits: Tensor, targets: Tensor) -> None:
+def _expect_out_of_range(action: Callable[[], object], position: int) -> None:
+    """Expect the action to raise for the bad value at this position."""
     try:
-        F.cross_entropy(logits, targets)
+        action()
     except OutOfRangeError as error:
-        _expect((error.value, error.position) == (77, (63,)), f"wrong finding: {error}")
+        _expect(error.value == _BAD_VALUE and error.position == (position,), f"wrong finding: {error}")
     else:
-        raise AssertionError("a bad target was not refused")
+        raise AssertionError("a bad value raised no error")
 
 
-def _expect_late_finding(device: int, action: Callable[[], object]) -> str:
+def _expect_finding_after_assert(device: int, action: Callable[[], object]) -> str:
+    """Expect the action to end in torch's device-side assert, and gpuguard to know the bad target all the same."""
     try:
         action()
         torch.cuda.synchronize(device)
@@ -52,11 +63,13 @@ def _expect_late_finding(device: int, action: Callable[[], object]) -> str:
     else:
         raise AssertionError("torch's assert did not fire")
     text = "".join(text for text, _ in session.late_reports(context_lost=True))
-    _expect("target 77" in text and "target[63]" in text, f"the finding was lost or wrong: {text!r}")
+    _expect(f"target {_BAD_VALUE}" in text and "target[63]" in text, f"the finding was lost or wrong: {text!r}")
     return "value and position were read after the context died"
 
 
 def _kernel(device: int) -> str:
+    """Compare gpuguard's kernel with plain torch, on good and bad values of each dtype and layout."""
+    # Each range is a dtype, its highest allowed value, and a bad value.
     integers = [(dtype, _CLASSES - 1, _CLASSES) for dtype in (torch.int64, torch.int32, torch.uint8)]
     floats = [(dtype, 1, math.nan) for dtype in (torch.float32, torch.float16, torch.bfloat16)]
     extremes = [
@@ -64,110 +77,130 @@ def _kernel(device: int) -> str:
         (torch.int64, _CLASSES - 1, 2**32),
         (torch.float64, 1, -1e-9),
     ]
-    shapes = ((1, 1), (100, 3), (1100, 1))  # size and stride; the last needs two blocks
+    # Each layout is a size and a stride. The last one needs two blocks of threads.
+    layouts = ((1, 1), (100, 3), (1100, 1))
     inputs = 0
-    for (dtype, high, bad), (size, stride) in itertools.product(integers + floats + extremes, shapes):
-        for place in (None, size - 1 if inputs % 4 else size // 2):
+    for (dtype, high, bad), (size, stride) in itertools.product(integers + floats + extremes, layouts):
+        bad_position = size - 1 if inputs % 4 else size // 2  # It alternates between the middle and the end.
+        for position in (None, bad_position):
             values = torch.full([size * stride], high, dtype=dtype)
-            if place is not None:
-                values[place * stride] = bad
-            bound = Bound(roles.LABEL, values.to(device)[::stride], 0, high)
-            report = session.kernel.load(device).check(0, regions_of([bound], device) or ())
-            _expect((report is None) == reference.is_clean(bound), f"wrong on {size} values of {dtype}")
+            if position is not None:
+                values[position * stride] = bad
+            check = RangeCheck(kinds.LABEL, values.to(device)[::stride], 0, high)
+            result = session.kernel.load(device).check(0, operands_of([check], device) or ())
+            _expect((result is None) == reference.is_clean(check), f"wrong on {size} values of {dtype}")
             inputs += 1
     return f"agrees with plain torch on {inputs} inputs"
 
 
 def _survival(device: int) -> str:
-    _expect_refusal(*_batch(device, 77))
+    """Show that in strict mode the CUDA context survives a bad batch."""
+    _expect_out_of_range(lambda: F.cross_entropy(*_batch(device, _BAD_VALUE)), position=63)
     loss = F.cross_entropy(*_batch(device)).item()
     _expect(math.isclose(loss, math.log(_CLASSES), rel_tol=1e-4), f"the next loss was {loss}")
-    return "a bad batch was refused, and the next one ran"
+    return "a bad batch raised an error, and the next one ran"
 
 
 def _record(device: int) -> str:
-    batch = _batch(device, 77)
-    return _expect_late_finding(device, lambda: F.cross_entropy(*batch))
+    """Show that in record mode a finding can be read after the CUDA context has died."""
+    batch = _batch(device, _BAD_VALUE)
+    return _expect_finding_after_assert(device, lambda: F.cross_entropy(*batch))
 
 
 def _deferred(device: int) -> str:
-    # Enough bags for several blocks, which must agree on whether to mend the offsets.
-    table, ids = torch.ones(4, 2, device=device, requires_grad=True), torch.zeros(1100, dtype=torch.int64)
-    offsets = torch.arange(1100).index_fill(0, torch.tensor([1050]), 77)
-    logits, targets = _batch(device, 77)
-    losses = {
-        (63,): lambda: F.cross_entropy(logits.requires_grad_(), targets),
-        (1050,): lambda: F.embedding_bag(ids.to(device), table, offsets.to(device), mode="sum").sum(),
-    }
-    for position, forward in losses.items():
-        loss = forward()
-        try:
-            loss.backward()
-        except OutOfRangeError as error:
-            _expect((error.value, error.position) == (77, position), f"wrong finding: {error}")
-        else:
-            raise AssertionError("backward did not raise")
-    ignoring = torch.autograd.grad(F.cross_entropy(logits, _batch(device, -100)[1]), logits)
-    _expect(logits.grad is not None and torch.equal(logits.grad, ignoring[0]), "the bad target was not ignored")
-    _expect(table.grad is not None and table.grad.sum().item() == 2200, "the mended bags lost ids")
-    return "backward raised for a target and an offset, and ran on mended copies"
+    """Show that in deferred mode backward runs on sanitized copies, and then raises."""
+    logits, targets = _batch(device, _BAD_VALUE)
+    loss = F.cross_entropy(logits.requires_grad_(), targets)
+    _expect_out_of_range(loss.backward, position=63)
+    _, ignored_targets = _batch(device, -100)
+    (expected,) = torch.autograd.grad(F.cross_entropy(logits, ignored_targets), logits)
+    _expect(logits.grad is not None and torch.equal(logits.grad, expected), "the bad target was not ignored")
+
+    # This many bags need several blocks of threads, which must agree on whether to replace the offsets.
+    bags = 1100
+    table = torch.ones(4, 2, device=device, requires_grad=True)
+    ids = torch.zeros(bags, dtype=torch.int64, device=device)
+    offsets = torch.arange(bags)
+    offsets[1050] = _BAD_VALUE
+    loss = F.embedding_bag(ids, table, offsets.to(device), mode="sum").sum()
+    _expect_out_of_range(loss.backward, position=1050)
+    _expect(table.grad is not None and table.grad.sum().item() == 2 * bags, "the sanitized bags lost ids")
+    return "backward ran on sanitized copies, and raised for a target and an offset"
 
 
 def _graph(device: int) -> str:
-    (logits, targets), graph = _batch(device), torch.cuda.CUDAGraph()
+    """Show that a check which was captured in a CUDA graph runs at each replay."""
+    logits, targets = _batch(device)
     expected = F.cross_entropy(logits, targets).item()
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         loss = F.cross_entropy(logits, targets)
     graph.replay()
     _expect(loss.item() == expected and not session.late_reports(context_lost=False), "a good replay went wrong")
-    targets.copy_(_batch(device, 77)[1])
-    return _expect_late_finding(device, graph.replay)
+    _, bad_targets = _batch(device, _BAD_VALUE)
+    targets.copy_(bad_targets)
+    return _expect_finding_after_assert(device, graph.replay)
 
 
 def _streams(device: int) -> str:
-    (logits, good), (_, bad) = _batch(device), _batch(device, 77)
-    streams, work = [torch.cuda.Stream(device) for _ in range(2)], torch.ones(2**22, device=device)
+    """Show that a check sees what the earlier work on its own stream has written."""
+    logits, good = _batch(device)
+    _, bad = _batch(device, _BAD_VALUE)
+    streams = [torch.cuda.Stream(device) for _ in range(2)]
+    busy_work = torch.ones(2**22, device=device)
     torch.cuda.synchronize(device)
-    for stream, source in zip(streams * 2, (good, bad, bad, good), strict=True):
+    for stream, final in zip(streams * 2, (good, bad, bad, good), strict=True):
         with torch.cuda.stream(stream):
-            targets = (bad if source is good else good).clone()
-            for _ in range(100):  # so that a check on another stream would see the old values
-                work.neg_()
-            targets.copy_(source)
-            (F.cross_entropy if source is good else _expect_refusal)(logits, targets)
+            # The targets start as the opposite, and change only after a delay. A check that ran on another stream
+            # would see the old values, and give the wrong answer.
+            targets = (bad if final is good else good).clone()
+            for _ in range(100):
+                busy_work.neg_()
+            targets.copy_(final)
+            if final is good:
+                F.cross_entropy(logits, targets)
+            else:
+                _expect_out_of_range(functools.partial(F.cross_entropy, logits, targets), position=63)
     torch.cuda.synchronize(device)
     return "each check ran after its own stream's work"
 
 
 def _warm_up(device: int) -> str:
-    layer, x = torch.nn.Linear(16, 16, device=device), torch.ones(16, 16, device=device, requires_grad=True)
+    """Show that cuBLAS finds a CUDA context when it is the first to run on autograd's thread."""
+    layer = torch.nn.Linear(16, 16, device=device)
+    inputs = torch.ones(16, 16, device=device, requires_grad=True)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        layer(x).backward(x.detach())
+        layer(inputs).backward(inputs.detach())
     _expect(not any("CUDA context" in str(warning.message) for warning in caught), "cuBLAS warned")
     return "backward began with cuBLAS, which did not warn"
 
 
 def _overhead(device: int) -> str:
+    """Measure one `cross_entropy` without gpuguard, and in each mode. The modes take turns, so that drift hits all."""
     batch = _batch(device)
-    modes: list[ModeName | None] = [None, *get_args(ModeName)]
-
-    def microseconds(mode: ModeName | None) -> float:
-        install(mode=mode, caches=False) if mode else uninstall()
-        started = time.perf_counter()
-        for _ in range(50):
-            F.cross_entropy(*batch)
-        torch.cuda.synchronize(device)
-        return (time.perf_counter() - started) / 50 * 1e6
-
-    rounds = zip(*([microseconds(mode) for mode in modes] for _ in range(5)), strict=True)
-    times = [f"{mode or 'stock'} {statistics.median(own):.0f} us" for mode, own in zip(modes, rounds, strict=True)]
-    return f"cross_entropy on 64 x 10: {', '.join(times)}"
+    calls = 50
+    microseconds: dict[ModeName | None, list[float]] = {mode: [] for mode in (None, *get_args(ModeName))}
+    for _ in range(5):
+        for mode, times in microseconds.items():
+            if mode is None:
+                uninstall()
+            else:
+                install(mode=mode, caches=False)
+            started = time.perf_counter()
+            for _ in range(calls):
+                F.cross_entropy(*batch)
+            torch.cuda.synchronize(device)
+            times.append((time.perf_counter() - started) / calls * 1e6)
+    medians = [f"{mode or 'stock'} {statistics.median(times):.0f} us" for mode, times in microseconds.items()]
+    return f"cross_entropy on 64 x 10: {', '.join(medians)}"
 
 
 class Case(NamedTuple):
     run: Callable[[int], str]
+    #: The mode that gpuguard is installed in.
     mode: ModeName = "strict"
+    #: Whether it runs on every GPU, or only on the first.
     every_device: bool = False
 
 
@@ -179,5 +212,6 @@ CASES = {
     "graph": Case(_graph),
     "streams": Case(_streams),
     "warm-up": Case(_warm_up),
+    "nan": Case(find_a_nan),
     "overhead": Case(_overhead),
 }

@@ -1,4 +1,4 @@
-"""The launch_blocking guard. The driver reads the variable once, when CUDA starts."""
+"""The launch_blocking guard, which sets CUDA_LAUNCH_BLOCKING. The driver reads it only once, when CUDA starts."""
 
 import os
 
@@ -11,29 +11,34 @@ VARIABLE = "CUDA_LAUNCH_BLOCKING"
 
 class BlockingGuard(Guard):
     def __init__(self) -> None:
-        self._replaced: list[str | None] = []  # the earlier value, while ours is set
-        #: Whether the driver read the variable while ours was set.
+        self._has_set_it = False
+        self._earlier_value: str | None = None
+        #: Whether the driver started while the variable was set by us. If so, launches block for good.
         self.driver_has_it = False
 
     def start(self, settings: Settings) -> None:
         if self.driver_has_it or os.environ.get(VARIABLE) == "1":
             return
         if driver.started():
-            # Setting it now would only make torch leave out its remark that errors are reported late.
-            self.fail(
+            # Setting the variable at this point would only make torch stop saying that its errors are asynchronous.
+            self.mark_failed(
                 "it is too late, because CUDA has started",
                 "Call gpuguard.install() before anything uses CUDA, even torch.cuda.is_available().",
             )
             return
-        self._replaced.append(os.environ.get(VARIABLE))
+        self._has_set_it = True
+        self._earlier_value = os.environ.get(VARIABLE)
         os.environ[VARIABLE] = "1"
 
     def stop(self) -> None:
-        if self._replaced:
-            earlier, self.driver_has_it = self._replaced.pop(), driver.started()
+        if not self._has_set_it:
+            return
+        self._has_set_it = False
+        self.driver_has_it = driver.started()
+        if self._earlier_value is None:
             os.environ.pop(VARIABLE, None)
-            if earlier is not None:
-                os.environ[VARIABLE] = earlier
+        else:
+            os.environ[VARIABLE] = self._earlier_value
 
     def status(self) -> GuardStatus:
         return GuardStatus("active", f"{VARIABLE}=1")

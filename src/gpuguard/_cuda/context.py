@@ -1,33 +1,44 @@
-"""Binds the CUDA context on autograd's thread for device 0, before the first backward needs it.
+"""The context guard, which binds the CUDA context on autograd's thread for device 0 before a backward needs it.
 
-torch 2.3 and later skip cudaSetDevice there, because a new thread already reports device 0. If
-cuBLAS is that thread's first work, it warns that "there was no current CUDA context".
+torch 2.3 and later skip cudaSetDevice on that thread, because a new thread already reports device 0. If cuBLAS is the
+thread's first work, it then warns that "there was no current CUDA context". So just before the program's first
+backward, the guard runs an empty one of its own, whose only step is to bind the context.
 """
 
 import threading
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from .. import _torch_compat
-from .._dispatch.engine import EngineStandIn
 from .._guard import Guard, GuardStatus
 from .._settings import Settings
 from .._torch_compat import backward_uses_threads, compiled_autograd_enabled, in_backward
 from . import driver
 
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 
 
-def _nothing(device: str, requires_grad: bool = False) -> torch.Tensor:
+class _Engine(Protocol):
+    """What this guard uses of `_dispatch.engine.SharedEngine`."""
+
+    original: Any
+
+    def add(self, listener: "ContextGuard") -> None: ...
+
+    def remove(self, listener: "ContextGuard") -> None: ...
+
+
+def _empty_tensor(device: str, requires_grad: bool = False) -> torch.Tensor:
     return torch.empty(0, dtype=torch.float32, device=device, requires_grad=requires_grad)
 
 
-class _Visit(torch.autograd.Function):
+class _BindContext(torch.autograd.Function):
+    """Its output is on cuda:0, so autograd runs its backward on that device's thread."""
+
     @staticmethod
-    def forward(ctx: Any, anchor: torch.Tensor) -> torch.Tensor:
-        return _nothing("cuda:0")
+    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
+        return _empty_tensor("cuda:0")
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> None:
@@ -35,65 +46,69 @@ class _Visit(torch.autograd.Function):
             driver.call("cuCtxSetCurrent", driver.primary_context(0))
 
 
-def _visit(run_backward: Callable[..., Any], errors: list[Exception]) -> None:
-    try:
-        roots, seeds = (_Visit.apply(_nothing("cpu", requires_grad=True)),), (_nothing("cuda:0"),)
-        run_backward(roots, seeds, False, False, (), allow_unreachable=True, accumulate_grad=True)
-    except Exception as error:
-        errors.append(error)
-
-
 class ContextGuard(Guard):
-    def __init__(self) -> None:
-        self._has_context = _torch_compat.has_primary_context if torch.version.cuda else None
-        self._engine = EngineStandIn(self._before_backward)
+    def __init__(self, engine: _Engine) -> None:
+        self._engine = engine
+        self._has_primary_context = _torch_compat.has_primary_context if torch.version.cuda else None
         self._lock = threading.Lock()
-        self._done = False
+        self._is_done = False
 
     def start(self, settings: Settings) -> None:
-        if self._has_context and not self._done:
-            self._engine.step_in()
+        if self._has_primary_context and not self._is_done:
+            self._engine.add(self)
 
     def stop(self) -> None:
-        self._engine.step_aside()
+        self._engine.remove(self)
 
-    def _before_backward(self, run_backward: Callable[..., Any]) -> Callable[..., Any]:
-        with self.harmless():
-            if self._is_time():
-                self._warm_up()
-        return run_backward
+    def is_interested(self) -> bool:
+        """Bind the context if it is time. Return False, since nothing remains to be done around the user's pass."""
+        with self.contain_internal_errors():
+            if self._can_bind_now():
+                self._bind()
+        return False
 
-    def _is_time(self) -> bool:
-        # Any backward starts autograd's threads and so forbids backward in a forked child, and a rank
-        # on another GPU must not get a context on this one. So wait until both are the user's own doing.
-        if not (torch.cuda.is_initialized() and self._has_context and self._has_context(0)):
+    def before_backward(self, backward: object) -> None:
+        pass
+
+    def _can_bind_now(self) -> bool:
+        # A rank on another GPU must not be given a context on this one, so the program must have used cuda:0 itself.
+        if not (torch.cuda.is_initialized() and self._has_primary_context and self._has_primary_context(0)):
             return False
+        # Starting autograd's threads forbids backward in forked children, so the user's pass must start them too.
         if in_backward() or not backward_uses_threads() or compiled_autograd_enabled():
             return False
         return not torch.compiler.is_compiling() and not torch.cuda.graphs.is_current_stream_capturing()
 
-    def _warm_up(self) -> None:
-        with self._lock:
-            if self._done:
+    def _bind(self) -> None:
+        errors: list[Exception] = []
+        with self._lock:  # Other threads wait here, or their backward could overtake ours.
+            if self._is_done:
                 return
-            errors: list[Exception] = []
-            # A new thread has none of the caller's state: no no_grad, no jacrev, no modes.
-            arguments = self._engine.original.run_backward, errors
-            thread = threading.Thread(target=_visit, args=arguments, name="gpuguard-warm-up", daemon=True)
+            # A new thread has none of the caller's state, such as no_grad, a torch.func transform or a mode.
+            thread = threading.Thread(target=self._run_backward, args=[errors], name="gpuguard-warm-up", daemon=True)
             try:
                 thread.start()
-                thread.join(_PATIENCE_SECONDS)
+                thread.join(_TIMEOUT_SECONDS)
             except RuntimeError as error:
                 errors.append(error)
-            self._done = True  # only now, or other threads would overtake the warm-up
+            self._is_done = True
         self.stop()
         if errors:
-            self.fail(errors[0])
+            self.mark_failed(errors[0])
+
+    def _run_backward(self, errors: list[Exception]) -> None:
+        try:
+            root = _BindContext.apply(_empty_tensor("cpu", requires_grad=True))
+            self._engine.original.run_backward(
+                (root,), (_empty_tensor("cuda:0"),), False, False, (), allow_unreachable=True, accumulate_grad=True
+            )
+        except Exception as error:
+            errors.append(error)
 
     def status(self) -> GuardStatus:
-        if not self._has_context:
+        if not self._has_primary_context:
             return GuardStatus("off", "this build of torch has no CUDA")
-        if self._done:
+        if self._is_done:
             return GuardStatus("active", "the context is bound on autograd's thread")
         return GuardStatus("waiting", "for the first backward after cuda:0 is used")
 

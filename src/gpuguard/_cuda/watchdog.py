@@ -1,27 +1,27 @@
-"""Whether the operating system kills long kernels to keep a display alive. Only ever reads."""
+"""Reads whether the operating system kills long kernels to keep a display alive. It changes nothing."""
 
 import contextlib
 import sys
 
 from . import driver
 
-_KERNEL_EXEC_TIMEOUT = 17
+_KERNEL_EXEC_TIMEOUT = 17  # CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT
 _TDR_KEY = r"System\CurrentControlSet\Control\GraphicsDrivers"
 _TDR_DEFAULTS = {"TdrLevel": 3, "TdrDelay": 2, "TdrDdiDelay": 5}
 
 
 def watched_devices() -> list[int] | None:
-    """None if CUDA has not started, since this must not start it."""
+    """Return the devices whose kernels have a time limit, or None if CUDA has not started. It does not start CUDA."""
     try:
-        handles = [driver.integer("cuDeviceGet", n) for n in range(driver.integer("cuDeviceGetCount"))]
-        limited = [driver.integer("cuDeviceGetAttribute", _KERNEL_EXEC_TIMEOUT, handle) for handle in handles]
+        handles = [driver.integer("cuDeviceGet", device) for device in range(driver.integer("cuDeviceGetCount"))]
+        has_limit = [driver.integer("cuDeviceGetAttribute", _KERNEL_EXEC_TIMEOUT, handle) for handle in handles]
     except (OSError, driver.DriverError):
         return None
-    return [device for device, limit in enumerate(limited) if limit]
+    return [device for device, is_limited in enumerate(has_limit) if is_limited]
 
 
 def tdr_settings() -> dict[str, int]:
-    """Windows' timeout detection and recovery. Empty elsewhere."""
+    """Return the registry values of Windows' timeout detection and recovery. Other systems have none."""
     settings: dict[str, int] = {}
     if sys.platform == "win32":
         import winreg
@@ -34,6 +34,7 @@ def tdr_settings() -> dict[str, int]:
 
 
 def describe(devices: list[int] | None) -> str:
+    """Return the result of `watched_devices` in words, with Windows' settings."""
     state = "unknown" if devices is None else "off"
     if devices:
         state = "on for " + ", ".join(f"cuda:{device}" for device in devices)

@@ -1,181 +1,222 @@
-"""Runs a loss or a lookup on a mended copy of its indices, for deferred mode and for `tolerate`.
+"""The hook that runs a loss or a lookup on a sanitized copy of its indices, at the dispatcher's Autograd keys.
 
-This hook lies above autograd, so that autograd saves the copy. With a copy made lower down, backward
-would get the original, and several of its kernels write out of bounds with no assert.
+The copy must be made before autograd saves the operator's inputs. Otherwise backward would read the bad originals, and
+several of its kernels write out of bounds with no assert.
 """
 
+import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import is_grad_enabled
 from torch.overrides import has_torch_function
 
 from .._cuda.driver import DriverError
-from .._dispatch.hooks import Hook, Hooks, Spot, Threads
+from .._dispatch.hooks import Hook, Threads
+from .._dispatch.operators import Operator
 from .._errors import OutOfRangeError
-from .._guard import Guard, GuardStatus
+from .._guard import Guard, hide_own_frames
 from .._kernel.launcher import Capturing, Launcher
-from .._kernel.loader import Kernel
-from .._ranges import ruled_operators as operators
-from .._ranges.async_findings import CallSite, Inbox
-from .._ranges.eager import Check, is_inherited
-from .._ranges.eager_guards import CheckingGuard
-from .._ranges.launch_cache import Plan
-from .._ranges.policy import Arguments, Mode
-from .._ranges.range_check import Bounds, Shapes
-from .._ranges.ruled_operators import Operator
+from .._ranges import reference
+from .._ranges.base_guard import is_sticky_error
+from .._ranges.checker import NOT_CUDA, Call, Checker
+from .._ranges.eager import TORCH_ERRORS
+from .._ranges.launch_cache import LaunchCache
+from .._ranges.locator import StackLocator
+from .._ranges.range_check import Arguments, Ranges, Shapes
 from .._ranges.rules import Rule
-from .._settings import Settings
-from .._torch_compat import DispatchKey, backward_id, keys_after, keyset_identity, without_dispatch_modes
+from .._report import kinds, outcomes
+from .._torch_compat import (
+    DispatchKey,
+    backward_id,
+    existing_kernel,
+    keys_after,
+    keyset_identity,
+    name_of_next_key,
+    without_dispatch_modes,
+)
 from . import training
-from .backward_sync import Barrier
-from .deferred_call import deferring_plan
+from .deferred_launch import DeferredLaunch
+from .sanitizer import Sanitizer
+
+#: The arguments to run the operator on, or the error to raise. None leaves the call to the eager hook, further down.
+Decision = Arguments | OutOfRangeError | None
 
 
-class _Mend(Check):
-    #: Its mode is over, but a checkpoint may still run a mended call again.
-    retired = False
-    #: Whether its latest forward call could have had a copy.
-    _was_plain = False
+def _with_sanitized_targets(args: Arguments, ranges: Ranges) -> Arguments:
+    return (args[0], reference.sanitized(ranges[0]), *args[2:])
 
-    def __init__(self, op: Operator, rule: Rule, mode: Mode, guard: Guard, barrier: Barrier) -> None:
-        super().__init__(op, rule, mode, guard)
-        self._barrier = barrier
 
-    def new_plan(
-        self, launcher: Launcher, site: CallSite, bounds: Bounds, shapes: Shapes | None, args: Arguments
-    ) -> Plan | None:
-        return deferring_plan(self.rule, self.mode, launcher, site, bounds, shapes, args)
+def _make_launch(
+    rule: Rule, sanitizer: Sanitizer, launcher: Launcher, call: Call, shapes: Shapes | None
+) -> DeferredLaunch | None:
+    launch = DeferredLaunch.for_call(rule, launcher, call, shapes, sanitizer.pending)
+    if launch:
+        sanitizer.shared.async_findings.start_polling(launcher)
+        # A checkpoint compares the dtypes that its two runs save.
+        sanitizer.has_changed_arguments |= launch.changes_dtype
+    return launch
 
-    def run(self, frame: FrameType | None, args: Arguments, on_gpu: bool) -> Arguments | OutOfRangeError | None:
-        """The arguments to use, or the error to raise. None leaves the call to the check below autograd."""
-        if again := backward_id() != -1:
+
+class SanitizingCheck:
+    """One rule on one operator, on the CPU or on CUDA."""
+
+    def __init__(
+        self, op: Operator, rule: Rule, defers: bool, checker: Checker, sanitizer: Sanitizer, guard: Guard
+    ) -> None:
+        self.rule = rule
+        #: Set when its settings have ended. It then serves only checkpoints that recompute an earlier call.
+        self.is_retired = False
+        self._defers = defers
+        self._checker = checker
+        self._sanitizer = sanitizer
+        self._guard = guard
+        self._locator = StackLocator(op.name, rule.group, rule.asserts, rule.reshaped, op.overload)
+        self._launches = LaunchCache(rule, self._locator, checker, functools.partial(_make_launch, rule, sanitizer))
+        self._last_forward_was_plain = False
+
+    def before_call(self, args: Arguments, is_plain: bool) -> Decision:
+        """Decide what a call runs on. `is_plain` says that no mode, subclass or transform is going to see it."""
+        try:
+            frame = sys._getframe(2)  # This is the frame that called the operator.
+        except ValueError:  # torch's own threads have none.
+            frame = None
+        try:
+            return self._before_plain_call(frame, args) if is_plain else self._before_observed_call(frame, args)
+        except Exception as error:  # This is `contain_internal_errors`, without the two calls that `with` would cost.
+            self._guard.report_bug(error)
+            return None
+
+    def _before_plain_call(self, frame: FrameType | None, args: Arguments) -> Decision:
+        is_recomputation = backward_id() != -1
+        if is_recomputation:
             if not training.is_recomputing():
                 return None
-        elif self.retired or not (is_grad_enabled() or training.backward_will_come()):
+        elif self.is_retired or not (is_grad_enabled() or training.backward_would_use_copy()):
             return None
         else:
-            self._was_plain = True
+            self._last_forward_was_plain = True
         if has_torch_function(args):
             return None
-        mode = self.mode
         try:
-            if mode.inbox.backlog.is_full:
-                self._barrier.settle(everyone=False)
-            if on_gpu and mode.defers and (plan := self.plan_for(frame, args)):
-                try:
-                    if mended := plan.mended(frame, args, again):
-                        return mended  # type: ignore[no-any-return]
-                except DriverError as error:
-                    self.checker.blame(error)
-            if not (bounds := self.rule.read(args, {})):
-                return None
-            if again:
-                return mode.mend_again(bounds, args)
-            return mode.mend(self, self.locate(mode.inbox, frame, bounds), bounds, args, args[0].get_device())
+            launch = self._launches.get(frame, args) if self._defers else None
+            if launch and frame and (is_recomputation or launch.expects_backward(frame, args)):
+                sanitized_args = launch.launch_and_copy(frame, args, is_recomputation)
+                if sanitized_args:
+                    return sanitized_args
         except Capturing:
             return None
-        except OutOfRangeError as earlier:
-            return earlier
+        except DriverError as error:
+            self._checker.disable_kernel(error)
+        return self._sanitize_again(args) if is_recomputation else self._check_now(frame, args)
 
-    def run_observed(
-        self, frame: FrameType | None, args: Arguments, on_gpu: bool
-    ) -> Arguments | OutOfRangeError | None:
-        """A mode, a subclass or a transform must not see a copy, unless a checkpoint's first run had one."""
+    def _before_observed_call(self, frame: FrameType | None, args: Arguments) -> Decision:
+        """Decide on a call that a dispatch mode, a subclass or a torch.func transform sees next.
+
+        They must not see a copy. The exception is a checkpoint that recomputes a call which had one, under a mode that
+        was entered only for backward.
+        """
         if backward_id() == -1:
-            self._was_plain = False
-        if not self._was_plain:
+            self._last_forward_was_plain = False
+        if not self._last_forward_was_plain:
             return None
         with without_dispatch_modes():
-            return self.run(frame, args, on_gpu)
+            return self._before_plain_call(frame, args)
+
+    def _check_now(self, frame: FrameType | None, args: Arguments) -> Decision:
+        """Check with a sync, and copy only if bad targets are tolerated."""
+        ranges = self.rule.ranges(args, {})
+        if not ranges:
+            return None
+        site = self._locator.count_call(self._sanitizer.shared.sites, frame, ranges)
+        device = args[0].get_device()
+        try:
+            finding = self._checker.find(Call(self._locator, site, ranges, args, device))
+        except Capturing:
+            return None
+        if finding is None:
+            return args
+        # On the CPU, this error takes the place of torch's own IndexError.
+        is_on_cpu = device == NOT_CUDA
+        outcome = None if is_on_cpu else outcomes.NOT_RUN_ON_GPU
+        error = self._sanitizer.tolerate_or_refuse(
+            finding, site, finding.good is not None, outcome, index_error=is_on_cpu
+        )
+        return error or _with_sanitized_targets(args, ranges)
+
+    def _sanitize_again(self, args: Arguments) -> Decision:
+        """Give a checkpoint's recomputation the copy that its first run had. That run has been reported."""
+        ranges = self.rule.ranges(args, {})
+        if not ranges:
+            return None
+        may_have_had_copy = self._sanitizer.has_changed_arguments and ranges[0].kind is kinds.TARGET
+        if may_have_had_copy and not reference.is_clean(ranges[0]):
+            return _with_sanitized_targets(args, ranges)
+        return args
+
+    def after_torch_error(self, torch_error: Exception, sanitized_args: Arguments) -> None:
+        """Drop the call's pending check, unless torch's error only says that the context is lost."""
+        with self._guard.contain_internal_errors():
+            if not is_sticky_error(torch_error):
+                self._sanitizer.pending.discard_finding(sanitized_args[1])
 
 
-class _MendingHook(Hook):
-    def kernel(self, op: Operator, key: Any, threads: Threads) -> Callable[..., Any]:
-        call, identity = torch.library.get_kernel(op.overload, key).call_boxed, keyset_identity()
-        below = keys_after(DispatchKey.AutogradOther).remove(DispatchKey.ADInplaceOrView)
-        ours, routes = DispatchKey.BackendSelect, dict[object, tuple[Any, bool]]()
-        outer_frame, is_finalizing, on_gpu = sys._getframe, sys.is_finalizing, key == DispatchKey.AutogradCUDA
+class SanitizingHook(Hook):
+    def make_kernel(self, op: Operator, dispatch_key: Any, threads: Threads) -> Callable[..., Any]:
+        # As in the eager hook, all that a call needs for being passed on is in the closure.
+        autograd_kernel = existing_kernel(op.overload, dispatch_key)
+        below_autograd = keys_after(DispatchKey.AutogradOther).remove(DispatchKey.ADInplaceOrView)
+        eager_hook_key = DispatchKey.BackendSelect
+        identity = keyset_identity()
+        next_key_name = name_of_next_key
+        is_finalizing = sys.is_finalizing
+        hide_frames = hide_own_frames
+        routes: dict[object, tuple[Any, bool]] = {}
 
-        def mending_operator(keys: Any, *args: Any) -> Any:
+        def learn_route(keys: Any) -> tuple[Any, bool]:
+            """Return the keys that skip the eager hook, and whether the device's own kernel comes next."""
+            checked_keys = keys.remove(eager_hook_key)
+            is_plain = next_key_name(checked_keys & below_autograd) in ("CPU", "CUDA")
+            route = routes[identity(keys)] = (checked_keys, is_plain)
+            return route
+
+        def sanitizing_operator(keys: Any, *args: Any) -> Any:
+            checked_keys, is_plain = routes.get(identity(keys)) or learn_route(keys)
+            thread = threads.state
+            was_inside_hook = thread.inside_hook
+            original_was_saved = thread.original_may_be_saved
+            decision = None
             try:
-                checked, plain = routes[identity(keys)]
-            except KeyError:
-                checked = keys.remove(ours)
-                # Or else a mode, a subclass or a transform comes next.
-                plain = (checked & below).highestPriorityTypeId().name in ("CPU", "CUDA")
-                routes[identity(keys)] = checked, plain
-            thread, mended = threads.state, None
-            was_inside, was_unmended = thread.inside, thread.unmended
-            try:
-                if was_inside:
-                    return call(checked, *args)
-                plain = plain and not was_unmended  # torch.func comes here again for each of its levels
-                for check in () if is_finalizing() else self.checks:
-                    thread.inside = True
-                    try:
-                        frame = outer_frame(1)
-                    except ValueError:  # one of torch's own threads
-                        frame = None
-                    try:
-                        mended = check.run(frame, args, on_gpu) if plain else check.run_observed(frame, args, on_gpu)
-                    except Exception as fault:
-                        check.harmless(fault)
-                if mended is None:
-                    thread.inside, thread.unmended = False, not plain
-                    return call(keys, *args)
-                if isinstance(mended, OutOfRangeError):
-                    raise mended
-                thread.covered = None
+                if was_inside_hook:
+                    return autograd_kernel(checked_keys, *args)
+
+                # torch.func comes here once for each of its levels, and the last of those calls looks plain.
+                is_plain = is_plain and not original_was_saved
+                checks = self.checks
+                if checks and not is_finalizing():
+                    thread.inside_hook = True
+                    decision = checks[0].before_call(args, is_plain)
+                if decision is None:
+                    thread.inside_hook = False
+                    thread.original_may_be_saved = not is_plain
+                    return autograd_kernel(keys, *args)
+                if isinstance(decision, OutOfRangeError):
+                    raise decision
+
+                thread.already_checked = None
                 try:
-                    return call(checked, *mended)
-                except (IndexError, RuntimeError, ValueError) as refusal:
-                    if mended is not args and not is_inherited(refusal):
-                        check.mode.inbox.backlog.withdraw(mended[1])
+                    return autograd_kernel(checked_keys, *decision)
+                except TORCH_ERRORS as torch_error:
+                    checks[0].after_torch_error(torch_error, decision)
                     raise
-            except BaseException as passing:  # the traceback should end where it would without gpuguard
-                passing.__traceback__ = passing.__traceback__ and passing.__traceback__.tb_next
+            except BaseException as error:
+                hide_frames(error)
                 raise
             finally:
-                thread.inside, thread.unmended, mended = was_inside, was_unmended, None
+                thread.inside_hook = was_inside_hook
+                thread.original_may_be_saved = original_was_saved
+                decision = None  # An error and its traceback would form a cycle that keeps tensors alive.
 
-        return mending_operator
-
-
-class MendingGuard(CheckingGuard):
-    def __init__(self, hooks: Hooks, kernel: Kernel, inbox: Inbox) -> None:
-        super().__init__(hooks, kernel, inbox)
-        self.barrier = Barrier(inbox, self)
-        self._claimed: dict[Spot, Sequence[_Mend]] = {}
-
-    def start(self, settings: Settings) -> None:
-        if not hasattr(torch.library, "get_kernel"):
-            self.fail(
-                f"it needs torch 2.9 or later, and this is {torch.__version__}",
-                "Targets and ids are checked as in strict mode, and none is tolerated.",
-            )
-            return
-        mode = self.mode(settings)
-        self.barrier.put_up() if mode.mends("embeddings", on_gpu=True) else self.barrier.take_down()
-        self._claimed = {
-            (_MendingHook, op, key): [_Mend(op, rule, mode, self, self.barrier)]
-            for op in operators.mendable()
-            for rule in op.rules
-            for key, on_gpu in ((DispatchKey.AutogradCUDA, True), (DispatchKey.AutogradCPU, False))
-            if rule.is_in(settings.checks) and mode.mends(rule.group, on_gpu)
-        }
-        self.hooks.claim(self, self._claimed)
-
-    def stop(self) -> None:
-        self.barrier.take_down()
-        for (check,) in self._claimed.values():
-            check.retired = True
-        if not self.inbox.has_mended and not self.inbox.backlog.lanes:
-            super().stop()
-
-    def status(self) -> GuardStatus:
-        names = sorted({check.rule.group for (check,) in self._claimed.values()})
-        return GuardStatus("active", f"{' and '.join(names) or 'no operators'} can run on a mended copy")
+        return sanitizing_operator

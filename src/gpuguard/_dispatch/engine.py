@@ -1,50 +1,158 @@
-"""Stands in for autograd's engine, to act when a backward begins."""
+"""One proxy for autograd's engine, through which guards act before and after each backward pass.
 
-from collections.abc import Callable
-from typing import Any
+`Tensor.backward`, `torch.autograd.backward` and `torch.autograd.grad` all look the engine up at every call. So a proxy
+there sees every pass, whichever names the program imported before gpuguard started.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any, NamedTuple, Protocol
 
 from torch.autograd import Variable
 
-from .._torch_compat import ENGINE_ATTRIBUTE, Engine, hidden_from_dynamo
+from .._guard import hide_own_frames
+from .._patch import Patches
+from .._torch_compat import (
+    ENGINE_ATTRIBUTE,
+    Engine,
+    hidden_from_dynamo,
+    in_backward,
+    pending_backward,
+    skipped_by_dynamo,
+)
 
-Backward = Callable[..., Any]
+#: Called when the engine has finished, with the exception that is on its way out, if there is one.
+AfterBackward = Callable[[BaseException | None], None]
+
+_ACCUMULATE_GRAD = 6  # The position of that argument in the engine's run_backward.
+
+
+class Backward(NamedTuple):
+    """A backward pass that is about to run, as the arguments of the engine's `run_backward`."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def roots(self) -> Sequence[Any]:
+        """The tensors, or gradient edges, at which the pass starts."""
+        return self.args[0] if self.args else self.kwargs.get("tensors", ())  # type: ignore[no-any-return]
+
+    @property
+    def is_grad(self) -> bool:
+        """Whether this is `torch.autograd.grad`, which returns the gradients instead of accumulating them."""
+        if len(self.args) > _ACCUMULATE_GRAD:
+            return not self.args[_ACCUMULATE_GRAD]
+        return not self.kwargs.get("accumulate_grad")
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether another backward pass has started this one, as a reentrant checkpoint does."""
+        return in_backward()
+
+
+class BackwardListener(Protocol):
+    """Whatever a listener raises comes out of the user's `backward()`, so it must contain its own bugs."""
+
+    def is_interested(self) -> bool:
+        """Return whether to be called for the pass that is starting. If nobody is, it runs as without gpuguard."""
+
+    def before_backward(self, backward: Backward) -> AfterBackward | None:
+        """Act before the engine runs, and return what to call after it."""
+
+
+class _AfterOnly(NamedTuple):
+    """Takes the place of a listener that has already acted."""
+
+    after: AfterBackward
+
+    def is_interested(self) -> bool:
+        return True
+
+    def before_backward(self, backward: Backward) -> AfterBackward:
+        return self.after
 
 
 @hidden_from_dynamo
-def _ask(stand_in: "EngineStandIn") -> Backward:
-    run_backward: Backward = stand_in.beneath.run_backward
-    return stand_in.wrap(run_backward) if stand_in.active else run_backward
+def _call_hidden(callback: Callable[[Any], Any], argument: object) -> Any:
+    return callback(argument)
 
 
-class EngineStandIn(Engine):  # type: ignore[misc]  # Dynamo insists on a subclass
-    """`wrap` is given the function that runs a backward, and returns the one to call."""
+@skipped_by_dynamo
+def _run_backward(run: Callable[..., Any], listeners: Sequence[BackwardListener], *args: Any, **kwargs: Any) -> Any:
+    """Run the engine between the listeners' callbacks, which nest as `with` blocks do."""
+    __tracebackhide__ = True
+    try:
+        after = _call_hidden(listeners[0].before_backward, Backward(args, kwargs))
+        try:
+            if len(listeners) > 1:
+                gradients = _run_backward(run, listeners[1:], *args, **kwargs)
+            else:
+                gradients = run(*args, **kwargs)
+        except BaseException as error:
+            if after:
+                _call_hidden(after, error)
+            raise
+        if after:
+            _call_hidden(after, None)
+        return gradients
+    except BaseException as error:
+        hide_own_frames(error)
+        raise
 
-    def __new__(cls, wrap: Callable[[Backward], Backward]) -> "EngineStandIn":
+
+@hidden_from_dynamo
+def _choose_run_backward(proxy: "EngineProxy", caller: FrameType) -> Callable[..., Any]:
+    run: Callable[..., Any] = proxy.engine.run_backward
+    interested = [listener for listener in proxy.shared.listeners if listener.is_interested()]
+    arguments = pending_backward(caller) if len(interested) == 1 else None
+    if arguments is not None:
+        # torch's warnings from backward name the innermost Python frame, and filters match its module. So a lone
+        # listener acts now, and if it has nothing to do afterwards, the engine runs with no frame of ours around it.
+        after = interested[0].before_backward(Backward(*arguments))
+        interested = [_AfterOnly(after)] if after else []
+    return functools.partial(_run_backward, run, interested) if interested else run
+
+
+class EngineProxy(Engine):  # type: ignore[misc]  # Dynamo accepts only an instance of torch's own class.
+    def __new__(cls, engine: Any, shared: "SharedEngine") -> "EngineProxy":
         return super().__new__(cls)  # type: ignore[no-any-return]
 
-    def __init__(self, wrap: Callable[[Backward], Backward]) -> None:
-        self.wrap, self.active = wrap, False
-        self.beneath: Any = None
+    def __init__(self, engine: Any, shared: "SharedEngine") -> None:
+        self.engine = engine
+        self.shared = shared
 
     @property
-    def run_backward(self) -> Backward:  # a property, so that no frame of ours need stay on the stack
-        return _ask(self)
+    @skipped_by_dynamo
+    def run_backward(self) -> Callable[..., Any]:
+        """It is a property, so that a pass in which no listener is interested has no frame of ours on its stack."""
+        __tracebackhide__ = True
+        try:
+            return _choose_run_backward(self, sys._getframe(1))
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
 
-    @property
-    def original(self) -> Any:
-        return getattr(self.beneath, "original", self.beneath)
 
-    def step_in(self) -> None:
-        engine = top = getattr(Variable, ENGINE_ATTRIBUTE)
-        while isinstance(engine, EngineStandIn) and engine is not self:
-            engine = engine.beneath
-        if engine is not self:
-            self.beneath = top
-            setattr(Variable, ENGINE_ATTRIBUTE, self)
-        self.active = True
+class SharedEngine:
+    """Keeps the proxy in place for as long as any guard listens."""
 
-    def step_aside(self) -> None:
-        """If it lies under another, it stays there and does nothing until that one goes."""
-        self.active = False
-        while isinstance(top := getattr(Variable, ENGINE_ATTRIBUTE), EngineStandIn) and not top.active:
-            setattr(Variable, ENGINE_ATTRIBUTE, top.beneath)
+    def __init__(self) -> None:
+        #: The outermost comes first. The tuple is replaced and never changed, since other threads may be reading it.
+        self.listeners: tuple[BackwardListener, ...] = ()
+        #: torch's own engine, for a pass that no listener should see.
+        self.original: Any = getattr(Variable, ENGINE_ATTRIBUTE)
+        self._patches = Patches()
+
+    def add(self, listener: BackwardListener, *, outermost: bool = False) -> None:
+        """Start calling a listener. The outermost is the first to be called before a pass, and the last after it."""
+        if listener not in self.listeners:
+            self.listeners = (listener, *self.listeners) if outermost else (*self.listeners, listener)
+        self._patches.replace(Variable, ENGINE_ATTRIBUTE, lambda engine: EngineProxy(engine, self))
+
+    def remove(self, listener: BackwardListener) -> None:
+        self.listeners = tuple(other for other in self.listeners if other is not listener)
+        if not self.listeners:
+            self._patches.restore()

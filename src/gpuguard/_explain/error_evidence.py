@@ -1,64 +1,97 @@
-"""A line that tells of a failure, with the text around it."""
+"""What the catalogue can draw on: an error's line, the text around it, and facts about the process that raised it."""
 
 import re
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from .._notes import host
+from .._settings import Settings
 
-#: As Python and pytest print a frame, and as IPython does.
+#: A frame of a traceback, as Python and pytest print it, and as IPython does.
 FRAME = re.compile(r'File "([^"\n]+)"|^File (\S.*?):\d+, in |^(Cell In ?\[|<ipython-input|\S+\.py in )', re.MULTILINE)
 _PACKAGE = re.compile(r"/(?:site|dist)-packages/(\w+)[^ :]*")
 _STANDARD_LIBRARY = re.compile(r"<frozen |/lib(64)?/(python[\d.]+/)?(?!.*-packages/)(\w+/)?\w+\.py$")
+_TORCH_DISPATCH = re.compile(r"/torch/(_ops\.py|_library/|_compile|_dynamo/)")
 _WINDOWS = re.compile(r"\b[a-z]:[\\/]+\w\w|\\aten\\|\.(dll|pyd|exe)\b|winerror", re.IGNORECASE)
 _POSIX = re.compile(r"(?<![\w:/\\])/(home|usr|opt|tmp|root|mnt|workspace|pytorch)/|/lib/python|aten/src|\.so\b|slurm")
+_WSL = re.compile(r"\bwsl2?\b|/mnt/[a-z]/", re.IGNORECASE)
 
 
-def plain(text: str) -> str:
-    """The form that the catalogue's patterns are written for."""
+def normalize(text: str) -> str:
+    """Return the text as the catalogue's patterns expect it: lower case, single spaces and forward slashes."""
     return re.sub(r"\\+", "/", " ".join(text.lower().split()))
+
+
+@dataclass(frozen=True)
+class ProcessFacts:
+    """What is known of the process that raised an error. None of it is known of a log."""
+
+    #: gpuguard's settings, or None if it is off.
+    settings: Settings | None
+    environment: Mapping[str, str]
+    on_wsl: bool
+    launch_blocking: bool
+    cudnn_enabled: bool
+    #: The path of Python.h if it is missing, and the Debian package that has it.
+    missing_python_header: str | None
+    python_headers_package: str
+    #: The state of the display watchdog, such as "on for cuda:0", or None if it is unknown.
+    watchdog: str | None
+
+    @property
+    def expandable_segments(self) -> str | None:
+        """The name of the variable that turns expandable segments on, or None."""
+        for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+            if "expandable_segments:True" in self.environment.get(name, "").replace(" ", ""):
+                return name
+        return None
 
 
 @dataclass
 class Evidence:
+    """The line that tells of a failure, and what is known around it."""
+
     line: str
     #: The traceback that ends in this line, if there is one.
     traceback: str = ""
     #: The text that follows the line.
     after: str = ""
-    #: Whether it comes from an exception, so that this process and this machine can be asked too.
-    in_this_process: bool = False
-    #: The last error before it that the catalogue does not know.
+    #: An uncaught error that came just before this one, and that the catalogue does not know.
     earlier_error: str = ""
+    process: ProcessFacts | None = None
 
     @cached_property
     def text(self) -> str:
-        return plain(self.line)
+        """The line, normalized."""
+        return normalize(self.line)
 
     @cached_property
     def frames(self) -> list[str]:
-        """The files in the traceback, innermost first, but for the standard library's."""
-        paths = [plain(found[1] or found[2] or "") for found in FRAME.finditer(self.traceback)]
+        """The files of the traceback, innermost first, without those of the standard library."""
+        paths = [normalize(frame[1] or frame[2] or "") for frame in FRAME.finditer(self.traceback)]
         return [path for path in reversed(paths) if not _STANDARD_LIBRARY.search(path)]
 
     @cached_property
     def package(self) -> str | None:
         """The installed package that the line names, or else the one that raised it or called torch's operator."""
-        frames = [path for path in self.frames if not re.search(r"/torch/(_ops\.py|_library/|_compile|_dynamo/)", path)]
-        found = _PACKAGE.search(" ".join([self.text, *frames[:1]]))
-        return found and found[1]
+        frames = [path for path in self.frames if not _TORCH_DISPATCH.search(path)]
+        match = _PACKAGE.search(" ".join([self.text, *frames[:1]]))
+        return match[1] if match else None
 
-    @cached_property
+    @property
     def on_windows(self) -> bool:
-        """A log may come from another machine. Only if it holds no path does this one stand in."""
-        for text in () if self.in_this_process else (self.line, self.traceback, self.after):
-            if (windows := _WINDOWS.search(text)) or _POSIX.search(text):
-                return bool(windows)
+        """Whether the job ran on Windows. A log may come from another machine, so its paths decide if it has any."""
+        if self.process is None:
+            for text in (self.line, self.traceback, self.after):
+                if _WINDOWS.search(text):
+                    return True
+                if _POSIX.search(text):
+                    return False
         return sys.platform == "win32"
 
-    @cached_property
+    @property
     def on_wsl(self) -> bool:
-        if self.in_this_process:
-            return host.is_wsl()
-        return bool(re.search(r"\bwsl2?\b|/mnt/[a-z]/", self.traceback + self.line + self.after, re.IGNORECASE))
+        if self.process:
+            return self.process.on_wsl
+        return bool(_WSL.search(self.traceback + self.line + self.after))

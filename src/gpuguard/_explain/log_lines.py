@@ -1,137 +1,152 @@
-"""Tells what kind of line a line of a log is: source code, a warning, an exception, progress."""
+"""Tells what kind of line a line of a log is: quoted source, a warning, an error, or progress."""
 
+import itertools
 import re
+from collections.abc import Iterator
 
-from . import own_reports as reports
-from .catalogue.entry import CUDA, Entry, Rank
+from .._text import printable
+from .catalogue.entry import CUDA, Entry, Kind
 from .error_evidence import FRAME, Evidence
-from .selection import Tone
+from .events import Failure, Progress, Severity
 
-_LAUNCHER = r"^(?:\[\w+\]: ?|\d+: )?"
-_SOURCE = re.compile(
-    _LAUNCHER + r"(?:"
-    r"\s*-+> ?\d+ |\s{2,}\d+ (?![\w.]+Error: )[ a-z#'\"]|\s*│ +(?:❱ +)?\d+ "  # as IPython and rich number it
-    r"|In ?\[\d*\]:|\s+\.\.\.:|>>> |\++ |\s*# "  # typed, traced by a shell, or a comment
-    r"|>?\s*(?:(?:if|elif|raise|except|assert|return|with|and|or) |print\(|[\w.]+ = ).*['\"#]"
-    r"|\s+(?:f?['\"][^'\"]*['\"](?!:)|[a-z_][\w.]*\(f?['\"])"
-    r")"
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\xa0\u2028-\u202e\u2066-\u2069\ufeff]")
+_SOURCE_CODE = re.compile(
+    r"""^(?:\[\w+\]:\ ?|\d+:\ )?(?:                               # a launcher's label for the rank, and then:
+        \s*-+>\ ?\d+\ | \s{2,}\d+\ (?![\w.]+Error:\ )[ a-z\#'"]   # a numbered line of IPython's,
+      | \s*│\ +(?:❱\ +)?\d+\                                      # or of rich's,
+      | In\ ?\[\d*\]: | \s+\.\.\.: | >>>\ | \++\ | \s*\#\         # a prompt, a shell's trace or a comment,
+      | >?\s*(?:(?:if|elif|raise|except|assert|return|with|and|or)\ | print\( | [\w.]+\ =\ ).*['"\#]  # a statement,
+      | \s+(?:f?['"][^'"]*['"](?!:) | [a-z_][\w.]*\(f?['"])       # or the rest of one
+    ) | ['"]\ (?:not\ )?in\ (?:str\(|repr\(|\w+\.args|(?:e|err|msg|message)\b) | match=r?['"]  # a test for an error
+    """,
+    re.VERBOSE,
 )
-_QUOTED_CODE = re.compile(r"['\"] (not )?in (str\(|repr\(|\w+\.args|(e|err|msg|message)\b)|match=r?['\"]")
 _ADVICE = re.compile(r"\b(if you|in case|to (avoid|prevent|debug)|tip:|hint:)", re.IGNORECASE)
+# NCCL calls its errors warnings. TensorFlow logs errors whenever it is imported next to torch, and they are harmless.
 _WARNING = re.compile(
-    r"(?<!nccl )warn(ing)?\b|\[w\d* |\b[wi]\d{4} |(?<!nccl )\binfo\b|\bdebug\b|\b[wie] (tensorflow|external)/"
-    r"|\b(cuda_(driver|platform|dnn|blas|fft|diagnostics)|dso_loader)\.cc"
-    r"|(bash|(?<!/sh): line \d+): nvcc: ",  # a batch script asks for its version, and goes on
-    re.IGNORECASE,
-)
-_HANDLED = re.compile(
-    r"\b(re-?try|retried|skipp(ing|ed)|fall(ing|s)? ?back|recover(ed|ing)|ignoring|continuing|trying (again|with|\d)|"
-    r"(reducing|halving|lowering|decreasing) (the )?batch)",
+    r"(?<!nccl )(warn(ing)?|\binfo)\b|\bdebug\b|\[w\d* |\b[wi]\d{4} "
+    r"|\b[wie] (tensorflow|external)/|\b(cuda_(driver|platform|dnn|blas|fft|diagnostics)|dso_loader)\.cc",
     re.IGNORECASE,
 )
 _EXCEPTION = re.compile(r"(?<![\w'\"(.])(?:\w+\.)*[A-Z]\w*(?:Error|Exception)(?:: |:?$)|KeyboardInterrupt$|what\(\): ")
-_NATIVE_ERROR = re.compile("CUDA error|NCCL WARN")
-_ENDING = re.compile(r"DUE TO TIME LIMIT|DUE TO PREEMPTION|Segmentation fault|(^|\d )Killed\b|\.py: error: ")
-_TOP_OF_THE_PROGRAM = re.compile(
-    r"in <module>|in _run_module_as_main|in _bootstrap$|Cell In ?\[|<ipython-input|Error executing job", re.MULTILINE
+_KILLED = re.compile(r"DUE TO TIME LIMIT|DUE TO PREEMPTION|Segmentation fault|(^|\d )Killed\b|\.py: error: ")
+#: Each line that `unknown_error` accepts holds one of these.
+CRASH_WORDS = ("Error", ".py: error", "Exception", "Interrupt", "what(): ", "DUE TO ", "Segmentation fault", "Killed")
+_SECONDARY = re.compile(
+    r"ChildFailed|ProcessExited|ProcessRaised|CalledProcess|SignalException|Dist\w+Error|Ray\w+Error|EngineDead"
+    r"|BrokenPipe|EOFError|Connection ?(Reset|reset|closed|Refused)|exited unexpectedly|KeyboardInterrupt"
+    r"|Socket Timeout|Error (building extension|compiling objects)|(?i:\b(worker|engine|rank|peer|child|above)\b)"
 )
-_PROGRESS = re.compile(
-    r"\b(epoch|step|iter|iteration|batch|loss|update)s?['\"]?[ :=\[(#]{1,3}\d|_(loss|step)\W{1,3}\d"
-    r"|\d%\||\d ?(it/s|s/it)",
-    re.IGNORECASE,
-)
-FINISHED = re.compile(r"\btraining (is )?(finished|complete|done)|\bfinished (training|successfully)", re.IGNORECASE)
-_NOT_PROGRESS = re.compile(r"error:|Error|fail|abort|erminat|CANCELLED|srun:|slurmstepd|wandb:|File \"|^\s+\w.* = ")
-_START = "Traceback (most recent call last)"
+
+# The signs of life are matched in lower case.
+_RETRY = r"trying (again|with|\d)|retrying|(reducing|halving|lowering|skipping) (the |this )?batch"
+_STEP = r"(epoch|step|iter(?<![a-z]iter)|iteration|batch|loss|update)s?['\"]?[ :=\[(#]{1,3}\d|\d(%\|| ?it/s| ?s/it)"
+STEP_OR_RETRY = re.compile(f"{_STEP}|{_RETRY}")
+#: A pattern that starts with a plain word is searched for many times faster, so these two are kept apart.
+FINISHED = ("training (is )?(finished|complete|done)", "finished (training|successfully)")
+_SIGNS_OF_LIFE = {Progress.RETRY: _RETRY, Progress.FINISHED: "|".join(FINISHED), Progress.STEP: _STEP}
+_NOT_A_RETRY = re.compile(r"\b(try|consider|by|if you)\b|wandb:")
+_NOT_A_STEP = re.compile(r"error|fail|abort|terminat|cancelled|srun:|slurmstepd|wandb:|gpuguard|file \"")
+
+_TRACEBACK = "Traceback (most recent call last)"
 #: How a DataLoader, DataParallel and spawn introduce a child's traceback within their own error.
-_INNER = re.compile(r"Original $|terminated with the following error:\s*\S*\s*$")
-_STARTS_IN_A_LIBRARY = re.compile(r'[^"]*"[^"\n]*-packages[/\\]')
-_LONGEST_MESSAGE = 16  # lines from a traceback's last frame to a line that belongs to it
+_CHILD_TRACEBACK = re.compile(r"Original Traceback|terminated with the following error:")
+#: A library's own `<module>` frame does not count, because libraries log what they catch while they are imported.
+_TOP_OF_THE_PROGRAM = re.compile(
+    r"^(?!.*-packages[/\\]).*in <module>|in _run_module_as_main|in _bootstrap\s*$|Cell In ?\[|<ipython-input"
+    r"|Error executing job",
+    re.MULTILINE,
+)
+_LONGEST_MESSAGE = 16  # lines, from a traceback's last frame to the end of its error's message
 
-#: One of these is in each line of progress, and of these in each line that `is_unknown_error`.
-PROGRESS_WORDS = b"epoch step iter batch loss update %| it/s s/it finished training".split()
-ERROR_WORDS = (b"Error", b"Exception", b"KeyboardInterrupt", b"DUE TO ", b"Segmentation fault", b"Killed", b"py: error")
+
+def without_control_characters(line: str) -> str:
+    """Return a log's line with spaces in place of the characters that a terminal would act on."""
+    return _CONTROL_CHARACTER.sub(" ", line)
 
 
-def is_quotation(line: str, lead: str, previous: str) -> bool:
-    """Whether the line only quotes an error's words. `lead` is what comes before them."""
-    # Under a frame, the source is indented further, whatever a launcher puts before both.
+def is_source_of_frame(line: str, previous: str) -> bool:
+    """Return True for the source line below a frame. It is indented further, whatever a launcher put before both."""
     column = previous.find('File "')
-    under_a_frame = column >= 0 and ", line " in previous and line[max(0, column - 1) : column + 2].isspace()
-    return bool(
-        under_a_frame
-        or _SOURCE.match(line)
-        or _QUOTED_CODE.search(line)
-        or (_ADVICE.search(lead) and not _EXCEPTION.search(lead))
-        or ("GuardWarning: " in lead and not reports.was_tolerated(line))  # it tells of what gpuguard cured
-    )
+    return column >= 0 and ", line " in previous and line[max(0, column - 1) : column + 2].isspace()
 
 
-def progress(line: str, previous: str) -> int:
-    """How many lines of progress it is worth."""
-    if not (finished := FINISHED.search(line)) and not _PROGRESS.search(line):
-        return 0
-    return 0 if _NOT_PROGRESS.search(line) or is_quotation(line, "", previous) else 2 if finished else 1
+def is_quotation(line: str, phrase_start: int) -> bool:
+    """Return True if the line only quotes an error's words, as source code and advice do."""
+    before = line[:phrase_start]
+    # gpuguard's own warning quotes the error that it has cured.
+    if "GuardWarning: " in before and "gpuguard tolerated" not in line:
+        return True
+    return bool(_SOURCE_CODE.search(line) or (_ADVICE.search(before) and not _EXCEPTION.search(before)))
 
 
-def traceback_above(before: str) -> str:
-    """The traceback that the next line belongs to, with the few lines that introduce it."""
-    last_lines = [line for line in before[-4000:].splitlines() if line.strip()][-_LONGEST_MESSAGE:]
-    for index in reversed(range(len(last_lines))):
-        if FRAME.search(last_lines[index]) or _START in last_lines[index]:
-            start = before.rfind(_START)
-            if start > 0 and _INNER.search(before[max(0, start - 160) : start]) and _START in before[:start]:
-                start = before.rfind(_START, 0, start)
-            return before[max(0, start - 160) :] if start >= 0 else before[-4000:]
-        if progress(last_lines[index], last_lines[index - 1]):
+def progress(line: str) -> Progress | None:
+    """Return the sign of life that the line gives, if any."""
+    text = line.lower()
+    sign = next((sign for sign, pattern in _SIGNS_OF_LIFE.items() if re.search(pattern, text)), None)
+    if sign is None or _SOURCE_CODE.search(line):
+        return None
+    is_something_else = _NOT_A_RETRY if sign is Progress.RETRY else _NOT_A_STEP
+    return None if is_something_else.search(text) else sign
+
+
+def traceback_above(upwards: Iterator[str]) -> str:
+    """Return the traceback that a line belongs to, with its two lines of introduction, from the lines above it."""
+    lines = []
+    for line in upwards:
+        lines.append(line)
+        if FRAME.search(line) or _TRACEBACK in line:
             break
-    return ""
+        if len(lines) == _LONGEST_MESSAGE or progress(line):
+            return ""
+    else:
+        return ""
+    for line in itertools.chain([lines.pop()], upwards):
+        lines.append(line)
+        if _TRACEBACK in line:
+            lines += itertools.islice(upwards, 2)
+            # A child's traceback is part of its parent's error, and only the parent's shows whether that was caught.
+            if not _CHILD_TRACEBACK.search("".join(lines[-3:])):
+                break
+    return "".join(f"{line}\n" for line in reversed(lines))
 
 
-def is_uncaught(traceback: str) -> bool:
-    introduction, start, frames = traceback.rpartition(_START)
-    if _START in introduction and _INNER.search(introduction[-160:]):
-        return is_uncaught(introduction)
-    if start and _STARTS_IN_A_LIBRARY.match(frames):  # it logged what it caught while it was imported
-        frames = frames.replace("in <module>", "")
-    return bool(_TOP_OF_THE_PROGRAM.search(frames)) or "Error executing job" in introduction
+def _is_uncaught(line: str, traceback: str) -> bool:
+    # The lines that introduce a traceback may be the end of another one, so of them only Hydra's counts.
+    introduction, _, frames = traceback.partition(_TRACEBACK) if _TRACEBACK in traceback else ("", "", traceback)
+    return bool(_TOP_OF_THE_PROGRAM.search(frames)) or "Error executing job" in introduction or "what(): " in line
 
 
 def is_chained(traceback: str) -> bool:
-    return "above exception" in traceback.rpartition(_START)[0]
+    """Return True if Python introduces the traceback as following from the exception above it."""
+    return "above exception" in traceback.partition(_TRACEBACK)[0]
 
 
-def is_unknown_error(line: str, previous: str) -> bool:
-    if not (found := _EXCEPTION.search(line) or _ENDING.search(line)):
-        return False
-    lead = line[: found.start()]
-    return not (_WARNING.search(lead) or _HANDLED.search(line) or is_quotation(line, lead, previous))
+def severity(entry: Entry, evidence: Evidence, phrase_end: int) -> Severity:
+    """Return how serious the line's wording and its traceback make a known failure."""
+    start = evidence.line[:phrase_end]
+    raised = bool(_EXCEPTION.search(start))
+    if entry.fatal and (raised or entry.printed or re.search(CUDA, evidence.text)):
+        return Severity.FINAL
+    uncaught = _is_uncaught(evidence.line, evidence.traceback)
+    if entry.kind is Kind.HARMLESS or (_WARNING.search(start) and not (raised and uncaught)):
+        return Severity.WARNING
+    if uncaught:
+        return Severity.FINAL
+    from_a_library = entry.printed or entry.asynchronous or "CUDA error" in start or "NCCL WARN" in start
+    return Severity.ERROR if raised or evidence.traceback or from_a_library else Severity.WARNING
 
 
-def is_ignored_at_exit(traceback: str) -> bool:
-    return "Exception ignored" in traceback.rpartition(_START)[0] or "in _run_finalizers" in traceback
-
-
-def tone(entry: Entry, evidence: Evidence, lead: str) -> Tone:
-    """`lead` is the line as far as the end of the entry's spelling."""
-    uncaught = is_uncaught(evidence.traceback) or "what(): " in lead
-    raised = Tone.UNCAUGHT if uncaught else Tone.RAISED
-    if entry.fatal and (entry.printed or re.search(CUDA, evidence.text) or _EXCEPTION.search(lead)):
-        return raised  # nothing can handle these
-    if entry.rank is Rank.WARNING or (_WARNING.search(lead) and not uncaught):
-        return Tone.ASIDE
-    # torch's own advice follows some errors, so a handler's words may be a few lines down.
-    below = [line for line in evidence.after.split("\n", 7)[:7] if "wandb: " not in line]
-    if _HANDLED.search("\n".join([evidence.line, *below])):
-        return Tone.ASIDE
-    # A message may have several lines, of which only the first names the exception.
-    in_a_message = evidence.traceback and not lead.startswith("gpuguard: ")
-    if (
-        entry.printed
-        or (entry.late and not entry.fatal)
-        or in_a_message
-        or _EXCEPTION.search(lead)
-        or _NATIVE_ERROR.search(lead)
-    ):
-        return raised
-    return Tone.MENTIONED
+def unknown_error(evidence: Evidence, location: str) -> Failure | None:
+    """Return the exception or the signal that a line tells of, if any."""
+    line = evidence.line
+    killed = _KILLED.search(line)
+    match = killed or _EXCEPTION.search(line)
+    if match is None or is_quotation(line, match.start()):
+        return None
+    secondary = not killed and bool(_SECONDARY.search(line))
+    kind = Kind.SECONDARY if secondary else Kind.UNKNOWN
+    entry = Entry(printable(line.strip(), 120), "", "", "", kind=kind, between_ranks=secondary)
+    severity = Severity.FINAL if killed or _is_uncaught(line, evidence.traceback) else Severity.ERROR
+    # A job that hangs after an error is killed later, so a signal counts as following from the error before it.
+    return Failure(entry, evidence, severity, location, chained=bool(killed) or is_chained(evidence.traceback))

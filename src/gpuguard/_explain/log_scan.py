@@ -1,195 +1,213 @@
-"""Finds a log's events in a stream of UTF-8, in linear time and constant memory."""
+"""Finds the events of a log in one pass, a block of text at a time.
 
-import collections
+Most lines of a log differ only in their numbers. So a block is first reduced to its distinct lines, with every digit
+set to zero, and it is searched only for the patterns whose words that short summary holds.
+"""
+
+import dataclasses
 import functools
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from . import log_lines as lines
-from . import own_reports as reports
+from . import log_lines, own_reports
 from .catalogue import ENTRIES
 from .catalogue.entry import Entry
 from .error_evidence import Evidence
-from .selection import Match, Tone, Verdict
+from .events import STEPS_THAT_PROVE_LIFE, Event, Failure, Progress
 
-CHUNK_BYTES = 2**20
-_BEHIND, _AHEAD = 2**16, 2**13  # room for a traceback, and for a report
-_REACH = 1500  # from a match to either end of its line, which may be endless
-_REPEATS = 8  # of lines that differ only in their numbers, this many in a chunk are read, and the last
-_GAP = rb"\s{1,200}"
-_DIGITS = b"0123456789"
-_COLOUR = re.compile(rb"\x1b\[[0-?]{0,64}[ -/]?[@-~]")
-_LOWER_CASE = bytes.maketrans(bytes(range(65, 91)) + b"\r", bytes(range(97, 123)) + b"\n")
-
-
-@functools.cache
-def _phrases() -> dict[tuple[bytes, ...], list[Entry]]:
-    found = collections.defaultdict(list)
-    for entry in (*ENTRIES, reports.REPORT):
-        for spelling in entry.spellings.split("|"):
-            found[tuple(spelling.encode().split())].append(entry)
-    return found
+_BLOCK_CHARACTERS = 2**19
+_CHARACTERS_BEHIND = 2**16  # room for the tracebacks of several ranks
+_CHARACTERS_AHEAD = 2**14  # room for the reports of several ranks
+_LONGEST_LINE = 8000  # An endless line is read in pieces.
+_REST_OF_THE_LINE = re.compile(rf"[^\r\n]{{0,{_LONGEST_LINE}}}")
+_COLOUR = re.compile(r"\x1b\[[0-?]{0,64}[ -/]?[@-~]")
+_PLAIN_FORM = bytes.maketrans(b"123456789\r", b"000000000\n")
 
 
-def _fits(entry: Entry, evidence: Evidence) -> bool:
-    if entry.unless and re.search(entry.unless, evidence.text):
-        return False
-    if re.search(entry.near, evidence.text):
-        return True
-    return entry.or_raised_in and any(re.search(entry.near, path) for path in evidence.frames[:1])
+class _Phrase(NamedTuple):
+    entry: Entry
+    pattern: str
+    #: Its words as a summary has them, the longest first.
+    words: list[str]
 
 
-def _printable(line: str) -> str:
-    return line if line.isprintable() else "".join(each if each.isprintable() else " " for each in line)
+class _Hit(NamedTuple):
+    """Where a block holds a phrase of the catalogue, or else the words of a crash or of the end of training."""
+
+    start: int
+    end: int
+    entry: Entry | None = None
 
 
-class _Window:
-    """The lines that start between two offsets of a text, with the text around them."""
+def _without_numbers(text: str) -> bytes:
+    """Return the text in ASCII, with every digit set to zero and one kind of line ending."""
+    return text.encode("ascii", "replace").translate(_PLAIN_FORM)
 
-    def __init__(self, text: bytes, start: int, stop: int) -> None:
-        self.text, self.start, self.stop = text, start, stop
-        self.lowered = text.translate(_LOWER_CASE)
-        # Most lines of a log differ only in their numbers, so this is far shorter and has the same words.
-        forms = set(self.lowered[start : stop + _REACH].translate(None, _DIGITS).split(b"\n"))
-        self.words = b" ".join({word for form in forms for word in form.split()})
 
-    def _line(self, start: int, end: int) -> tuple[int, int]:
-        first, last = max(0, start - _REACH), min(end + _REACH, len(self.text))
-        newline = self.lowered.find(b"\n", end, last)
-        return max(first, self.lowered.rfind(b"\n", first, start) + 1), last if newline < 0 else newline
+def _phrase(text: str, entry: Entry) -> _Phrase:
+    words = _without_numbers(text).decode().split()
+    return _Phrase(entry, r"\s+".join(map(re.escape, text.split())), sorted(words, key=len, reverse=True))
 
-    def _text(self, start: int, stop: int) -> str:
-        return self.text[max(0, start) : stop].decode(errors="replace")
 
-    def _previous(self, start: int) -> str:
-        return self._text(start - 400, start).rstrip("\r\n").rpartition("\n")[2]
+_PHRASES = [_phrase(text, entry) for entry in (*ENTRIES, *own_reports.ENTRIES) for text in entry.phrases.split("|")]
 
-    def _hits(self, pattern: re.Pattern[bytes], text: bytes) -> Iterator[tuple[int, int]]:
-        """The first in each line, but not in each of a flood of like lines."""
-        seen, last = collections.Counter[bytes](), {}
-        at = self.start
-        while (found := pattern.search(text, at, self.stop + _REACH)) and found.start() < self.stop:
-            start, stop = self._line(*found.span())
-            at = stop if stop < found.end() + _REACH else stop - _REACH // 2
-            seen[form := text[start:stop].translate(None, _DIGITS)] += 1
-            if seen[form] <= _REPEATS:
-                yield found.span()
-            else:
-                last[form] = found.span()
-        yield from last.values()
 
-    def candidates(self) -> list[tuple[int, list[tuple[int, int, Entry | None]]]]:
-        """By the start of its line: where each spelling is, with its entry. None stands for any other error."""
-        found = collections.defaultdict[int, list[tuple[int, int, Entry | None]]](list)
-        for words, entries in _phrases().items():
-            if all(word.translate(None, _DIGITS) in self.words for word in sorted(words, key=len, reverse=True)):
-                for start, end in self._hits(re.compile(_GAP.join(map(re.escape, words))), self.lowered):
-                    found[self._line(start, end)[0]] += [(start, end, entry) for entry in entries]
-        for word in lines.ERROR_WORDS:
-            if word.lower().split()[0] in self.words:
-                for start, end in self._hits(re.compile(word), self.text):
-                    found[self._line(start, end)[0]].append((start, end, None))
-        return sorted(found.items())
+def _line_start(text: str, position: int) -> int:
+    """Return where the line at a position starts. A progress bar ends its line with a carriage return alone."""
+    limit = max(0, position - _LONGEST_LINE)
+    return max(limit, text.rfind("\n", limit, position) + 1, text.rfind("\r", limit, position) + 1)
 
-    def match(self, spellings: list[tuple[int, int, Entry | None]], in_this_process: bool) -> Match | None:
-        """The entry that says most about one line."""
-        best, weight = None, None
-        traceback = functools.cache(lambda start: lines.traceback_above(self._text(start - _BEHIND, start)))
-        for first, end, entry in spellings:
-            start, stop = self._line(first, end)
-            evidence = Evidence(_printable(self._text(start, stop)), in_this_process=in_this_process)
-            if entry is None or not (entry.or_raised_in or _fits(entry, evidence)):
+
+class _Block:
+    """The lines of a text from `start` to `stop`. The text around them is there for their tracebacks and reports."""
+
+    def __init__(self, text: str, start: int, stop: int) -> None:
+        self.text = text
+        self.start = start
+        self.stop = stop
+        distinct_lines = set(_without_numbers(text[start : stop + _LONGEST_LINE]).split(b"\n"))
+        self._summary = b"\n".join(distinct_lines).decode().lower()
+        self._vocabulary = " ".join(set(self._summary.split()))
+        #: How many more signs of life are worth looking for. Only the first ones after an error prove anything.
+        self.signs_wanted = 0
+
+    @functools.cached_property
+    def _lowered(self) -> str:
+        # str.lower() alone would change the length of some texts, and so every position after that.
+        return self.text.encode("ascii", "replace").decode().lower()
+
+    @functools.cached_property
+    def _may_show_progress(self) -> bool:
+        return bool(log_lines.STEP_OR_RETRY.search(self._summary))
+
+    def _line(self, start: int, end: int) -> tuple[str, int]:
+        """Return the text from `start` to the end of the line that `end` is in, and where that is."""
+        rest = _REST_OF_THE_LINE.match(self.text, end)
+        assert rest
+        return log_lines.without_control_characters(self.text[start : rest.end()]).rstrip(), rest.end()
+
+    def _lines_above(self, start: int) -> Iterator[str]:
+        """Yield the lines above a position that are not blank, from the nearest upwards."""
+        limit = max(0, start - _CHARACTERS_BEHIND)
+        while start > limit:
+            end = start
+            start = _line_start(self.text, end - 1)
+            if not self.text[start:end].isspace():
+                yield self.text[start:end].rstrip()
+
+    def _is_source(self, line: str, start: int) -> bool:
+        return log_lines.is_source_of_frame(line, next(self._lines_above(start), ""))
+
+    def _search(self, pattern: str, text: str, entry: Entry | None = None) -> list[_Hit]:
+        matches = re.compile(pattern).finditer(text, self.start, self.stop + _LONGEST_LINE)
+        return [_Hit(*match.span(), entry) for match in matches if match.start() < self.stop]
+
+    def _hits(self) -> list[_Hit]:
+        hits = []
+        for phrase in _PHRASES:
+            if all(map(self._vocabulary.__contains__, phrase.words)):
+                hits += self._search(phrase.pattern, self._lowered, phrase.entry)
+        for word in log_lines.CRASH_WORDS:
+            if word.lower() in self._summary:
+                hits += self._search(re.escape(word), self.text)
+        for pattern in log_lines.FINISHED:
+            if re.search(pattern, self._summary):
+                hits += self._search(pattern, self._lowered)
+        return sorted(hits, key=lambda hit: hit.start)
+
+    def _progress(self, position: int, stop: int) -> Iterator[Progress]:
+        """Yield the steps and retries between two positions, as long as they are wanted."""
+        while self.signs_wanted and self._may_show_progress:
+            match = log_lines.STEP_OR_RETRY.search(self._lowered, position, stop)
+            if match is None:
+                return
+            start = _line_start(self.text, match.start())
+            line, position = self._line(start, match.end())
+            progress = log_lines.progress(line)
+            if progress and not self._is_source(line, start):
+                self.signs_wanted -= 1
+                yield progress
+
+    def _known_failure(self, start: int, hits: list[_Hit], evidence: Evidence, location: str) -> Failure | None:
+        """Return the failure that says most about the line at `start`, if the catalogue knows one."""
+        failures: dict[tuple[int, ...], Failure] = {}
+        for first, end, entry in hits:
+            if entry is None:
                 continue
-            evidence.traceback = traceback(start)
-            if lines.is_quotation(evidence.line, self._text(start, first), self._previous(start)):
+            # A terminal may have wrapped the line in the middle of the phrase.
+            whole = dataclasses.replace(evidence, line=self._line(start, end)[0])
+            if entry.fits(whole) and not log_lines.is_quotation(whole.line, first - start):
+                # Of equally serious entries, the first phrase in the line wins, and then the longest.
+                weight = (entry in own_reports.ENTRIES, entry.kind, entry.fatal, entry.printed, -first, end)
+                severity = log_lines.severity(entry, whole, end - start)
+                failure = Failure(entry, whole, severity, location, log_lines.is_chained(whole.traceback))
+                failures.setdefault(weight, failure)
+        return own_reports.with_report(failures[max(failures)]) if failures else None
+
+    def events(self, label: str, number: int) -> Iterator[Event]:
+        """Yield the block's events. Its first line has the given number."""
+        position = self.start
+        previous_line = b""
+        pending = deque(self._hits())
+        while pending:
+            start = _line_start(self.text, pending[0].start)
+            line, end = self._line(start, pending[0].start)
+            hits = []
+            while pending and pending[0].start < end:
+                hits.append(pending.popleft())
+            yield from self._progress(position, start)
+            number += self.text.count("\n", position, start)
+            # Every thread of a kernel prints the same assertion, and only the first of them is read.
+            is_repeated = start - position <= len("\r\n") and _without_numbers(line) == previous_line
+            position = end
+            previous_line = _without_numbers(line)
+            if is_repeated or self._is_source(line, start):
                 continue
-            if _fits(entry, evidence):
-                new = (entry is reports.REPORT, entry.rank, entry.fatal, entry.printed, -first, end)
-                if weight is None or new > weight:
-                    evidence.after = self._text(stop, stop + _AHEAD - _REACH)
-                    best, weight = Match(entry, evidence, tone=lines.tone(entry, evidence, self._text(start, end))), new
-        if best:
-            best.chained = lines.is_chained(best.evidence.traceback)
-            if best.entry is reports.REPORT:
-                _read_report(best)
-        return best
-
-    def unknown_error(self, first: int, end: int) -> tuple[str, bool, bool] | None:
-        """The line, whether it ended the program, and whether it was raised on account of the error before it."""
-        start, stop = self._line(first, end)
-        if not lines.is_unknown_error(line := self._text(start, stop).rstrip(), self._previous(start)):
-            return None
-        traceback = lines.traceback_above(self._text(start - _BEHIND, start))
-        if lines.is_ignored_at_exit(traceback):
-            return None
-        return _printable(line), lines.is_uncaught(traceback), lines.is_chained(traceback)
-
-    def report_progress(self, start: int, stop: int, verdict: Verdict) -> None:
-        if verdict.wants_progress and start < stop and any(word in self.words for word in lines.PROGRESS_WORDS):
-            previous = ""
-            for found in re.compile(rb"[^\r\n]{1,2000}").finditer(self.text, start, stop):
-                verdict.progress(lines.progress(line := found[0].decode(errors="replace"), previous))
-                previous = line
-                if not verdict.wants_progress:
-                    start = found.end()
-                    break
-        # A batch script says "finished" after a crash too, but then no progress comes between.
-        if verdict.in_doubt and lines.FINISHED.search(self._text(start, stop)):
-            verdict.set_aside()
-
-    def end_of(self, spellings: list[tuple[int, int, Entry | None]]) -> int:
-        return self._line(*max(spelling[:2] for spelling in spellings))[1]
+            after = self.text[end + 1 : end + _CHARACTERS_AHEAD]
+            evidence = Evidence(line, log_lines.traceback_above(self._lines_above(start)), after)
+            location = f"{label} {number}"
+            event = (
+                self._known_failure(start, hits, evidence, location)
+                or own_reports.lead(evidence)
+                or log_lines.unknown_error(evidence, location)
+            )
+            if event:
+                self.signs_wanted = STEPS_THAT_PROVE_LIFE
+                yield event
+            progress = log_lines.progress(line)
+            if progress and (event is None or progress is Progress.RETRY):
+                yield progress
+        yield from self._progress(position, self.stop)
 
 
-def _read_report(match: Match) -> None:
-    line = match.evidence.line
-    match.report = "\n".join(map(_printable, reports.read(line, match.evidence.after).split("\n")))
-    if reports.says_context_is_lost(match.report):
-        match.entry, match.tone = reports.FATAL_REPORT, max(match.tone, Tone.RAISED)
-    elif "OutOfRangeError" not in line:
-        match.tone = Tone.MENTIONED
+def _clean(text: str) -> str:
+    # NULs remain where PowerShell has appended UTF-16 to a log, or logrotate has truncated it in place.
+    return _COLOUR.sub("", text.replace("\0", "").replace("\xa0", " "))
 
 
-def _windows(chunks: Iterable[bytes]) -> Iterator[tuple[_Window, int]]:
-    """Each with the number of lines before its text."""
-    text, start, lines_before = b"", 0, 0
+def _blocks(chunks: Iterable[str]) -> Iterator[_Block]:
+    text = ""
+    start = 0
     for chunk in chunks:
-        # PowerShell appends UTF-16 to any file, and without its NULs that is ASCII.
-        kept = max(start, len(text) - 80)  # an escape sequence may straddle two chunks
-        text = text[:kept] + _COLOUR.sub(b"", text[kept:] + chunk.replace(b"\0", b"")).replace(b"\xc2\xa0", b" ")
-        if len(text) - start >= 2 * _AHEAD + CHUNK_BYTES // 2:
-            stop = len(text) - _AHEAD
-            stop = text.rfind(b"\n", stop - _REACH, stop) + 1 or stop
-            yield _Window(text, start, stop), lines_before
-            dropped = max(0, stop - _BEHIND)
-            text, start, lines_before = text[dropped:], stop - dropped, lines_before + text.count(b"\n", 0, dropped)
-    yield _Window(text, start, len(text)), lines_before
+        text += chunk
+        if len(text) - start > _BLOCK_CHARACTERS:
+            text = text[:start] + _clean(text[start:])
+            stop = max(start, _line_start(text, max(0, len(text) - _CHARACTERS_AHEAD)))
+            yield _Block(text, start, stop)
+            start = min(stop, _CHARACTERS_BEHIND)
+            text = text[stop - start :]
+    text = text[:start] + _clean(text[start:])
+    yield _Block(text, start, len(text))
 
 
-def scan(chunks: Iterable[bytes], verdict: Verdict, place: str = "") -> None:
-    for window, lines_before in _windows(chunks):
-        read, counted = window.start, 0
-        for start, spellings in window.candidates():
-            match = window.match(spellings, in_this_process=False)
-            unknown = None if match else window.unknown_error(*spellings[-1][:2])
-            if not match and not unknown:
-                continue
-            window.report_progress(read, start, verdict)
-            read = max(read, window.end_of(spellings))
-            lines_before, counted = lines_before + window.text.count(b"\n", counted, start), start
-            if match:
-                match.place = f"{place}line {lines_before + 1}"
-                verdict.failure(match)
-            elif unknown:
-                verdict.unknown_error(*unknown)
-        window.report_progress(read, window.stop, verdict)
-
-
-def matches(message: str) -> Iterator[Match]:
-    """Those in an exception's text. It was raised, whatever its words sound like."""
-    for window, _ in _windows([message.encode(errors="replace")]):
-        for _, spellings in window.candidates():
-            if match := window.match(spellings, in_this_process=True):
-                match.tone = Tone.MENTIONED if match.is_late_finding else Tone.RAISED
-                match.chained = True
-                yield match
+def scan(chunks: Iterable[str], label: str = "line", *, continues_a_log: bool = False) -> Iterator[Event]:
+    """Yield the events of a text in their order. Each one's location is `label` and a line number."""
+    number = 1
+    signs_wanted = STEPS_THAT_PROVE_LIFE if continues_a_log else 0
+    for block in _blocks(chunks):
+        block.signs_wanted = signs_wanted
+        yield from block.events(label, number)
+        signs_wanted = block.signs_wanted
+        number += block.text.count("\n", block.start, block.stop)

@@ -1,61 +1,84 @@
-"""Completes a catalogue entry with the evidence. Nothing here waits for the GPU."""
+"""Writes the explanation of a failure, from its entry in the catalogue and the evidence."""
 
-import os
-import sys
-
-from .._cuda import blocking
-from .._notes import install_call as rerun
-from . import Explanation
-from .catalogue.entry import Rank, Words
+from .catalogue.entry import Kind, Text
 from .error_evidence import Evidence
-from .selection import Match
+from .events import Failure
+from .explanation import Explanation
+from .selection import Selection
 
-_BY_SYSTEM = {
+#: Each placeholder's words on Linux and on Windows.
+_PLACEHOLDERS = {
     "{system_log}": ("Xid lines in dmesg", "display resets in the Windows event log"),
     "{library_path}": ("LD_LIBRARY_PATH", "PATH"),
 }
 
 
-def _fill(words: Words, evidence: Evidence) -> str:
-    text = words if isinstance(words, str) else words(evidence)
-    for blank, fillings in _BY_SYSTEM.items():
-        text = text.replace(blank, fillings[evidence.on_windows]) if blank in text else text
-    return text
+def _fill(text: Text, evidence: Evidence) -> str:
+    filled = text if isinstance(text, str) else text(evidence)
+    for placeholder, (linux, windows) in _PLACEHOLDERS.items():
+        filled = filled.replace(placeholder, windows if evidence.on_windows else linux)
+    return filled
 
 
-def _mistakes() -> list[str]:
-    """Attempts to set the variable that have no effect."""
-    name = blocking.VARIABLE
-    attempts = {
-        "a Python variable": hasattr(sys.modules.get("__main__"), name),
-        "an argument of the program": any(argument.startswith(name) for argument in sys.argv[1:]),
-    }
-    return [
-        f"{name} is {what} here, which has no effect: it must be an environment variable."
-        for what, tried in attempts.items()
-        if tried and os.environ.get(name) != "1"
-    ]
+def _has_traceback(failure: Failure) -> bool:
+    """Return False for a warning, for another program's message, and for a report, which names its own line."""
+    entry = failure.entry
+    if entry.rerun and entry.rerun(failure.evidence).on_the_cpu:  # Its line is in generated code.
+        return False
+    return not failure.report and entry.kind is not Kind.HARMLESS and (entry.fatal or not entry.printed)
 
 
-def explanation(match: Match) -> Explanation:
-    entry, evidence = match.entry, match.evidence
-    cause, advice = [_fill(entry.cause, evidence)], [_fill(entry.advice, evidence)]
-    # A report has its own line, and a warning or another program's message has no traceback.
-    of_a_traceback = not match.report and entry.rank is not Rank.WARNING and (entry.fatal or not entry.printed)
-    if of_a_traceback and entry.late:
-        if rerun.is_blocking(evidence):
-            cause.append("The traceback's line can be trusted if CUDA_LAUNCH_BLOCKING=1 was set before CUDA started.")
-        else:
-            cause.append("The traceback's line cannot be trusted: the GPU reports errors late.")
-        advice.append((entry.rerun or rerun.to_find_the_line)(evidence))
-        advice += _mistakes() if evidence.in_this_process else []
-    elif of_a_traceback:
-        cause.append("The traceback's line can be trusted.")
-    if match.in_doubt:
+def _trust_in_the_traceback(failure: Failure) -> str:
+    process = failure.evidence.process
+    if not failure.entry.asynchronous:
+        return "The traceback's line can be trusted."
+    if process and process.launch_blocking:
+        return "The traceback's line can be trusted if CUDA_LAUNCH_BLOCKING=1 was set before CUDA started."
+    return "The traceback's line cannot be trusted, because the GPU reports errors asynchronously."
+
+
+def render(failure: Failure, selection: Selection, rerun_advice: str) -> Explanation:
+    """Return the explanation of the selected failure. `rerun_advice` says how to run again to learn more."""
+    entry = failure.entry
+    cause = [_fill(entry.cause, failure.evidence)]
+    advice = [_fill(entry.advice, failure.evidence), rerun_advice]
+    reports = [failure.report]
+    if _has_traceback(failure):
+        cause.append(_trust_in_the_traceback(failure))
+    if selection.in_doubt:
         cause.append("Progress follows it in the log. Either that was written late, or the job outlived this error.")
+    rivals = [other.summary for other in selection.others if other.uncaught or not other.progress_follows]
+    if rivals:
+        cause.append(f"The log is ambiguous, so look also at {', '.join(rivals)}.")
+    earlier = selection.earlier
+    if earlier:
+        cause.append(f"See also {earlier.location}. {_fill(earlier.entry.cause, earlier.evidence)}")
+        advice[0] = _fill(earlier.entry.advice, earlier.evidence)
+        reports.insert(0, earlier.report)
     if entry.fatal:
         advice.insert(0, "Restart the process: its CUDA context is lost.")
-    elif of_a_traceback:
+    elif _has_traceback(failure):
         advice.append("This error alone does not end the CUDA context.")
-    report = f"\n\n{match.report}" if match.report else ""
-    return Explanation(entry.name, entry.fatal, " ".join(cause) + report, " ".join(filter(None, advice)).strip())
+
+    summary = "\n".join(filter(None, [" ".join(cause), selection.lead]))
+    text = "\n\n".join(filter(None, [summary, *reports]))
+    return Explanation(entry.name, entry.fatal, text, " ".join(filter(None, advice)))
+
+
+def describe_no_answer(selection: Selection, log_name: str) -> str:
+    """Return one line on a log in which no known failure ended the job, with the errors that it does hold."""
+    if not selection.others:
+        return f"{log_name} holds no CUDA or cache failure that gpuguard knows."
+    sentences = [f"no CUDA or cache failure that gpuguard knows ended the job in {log_name}."]
+    survived = [other for other in selection.others if other.progress_follows]
+    remaining = [other.summary for other in selection.others if not other.progress_follows]
+    if survived:
+        sentences.append(f"It went on after {', '.join(other.summary for other in survived)}.")
+    for other in survived:
+        if other.uncaught:
+            sentences.append(f"If the progress after {other.summary} was only written late, this error was the cause.")
+    if remaining:
+        sentences.append(f"Look at {', '.join(remaining)}.")
+    if survived:
+        sentences.append("Pipe an error in alone to have it explained.")
+    return " ".join(sentences)

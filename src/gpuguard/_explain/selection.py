@@ -1,175 +1,189 @@
-"""Decides which of a log's failures ended the job."""
+"""Chooses which of a log's errors ended the job, and lists the others that may have.
 
-import re
-from dataclasses import dataclass
-from enum import IntEnum
+One error is the best explanation so far. Each later error is compared with it, by three questions in this order:
 
-from . import own_reports as reports
+1. `_merge`: do the two tell of the same failure? Then they become one.
+2. `_was_survived`: does the later one show that the job went on? Then it takes the earlier one's place.
+3. `_weight`: which of the two explains more? The other is listed, unless it merely follows (`_are_related`).
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+from . import own_reports
 from .catalogue.asserts import ASSERT, ASSERTION_LINE
-from .catalogue.entry import Entry, Rank
-from .error_evidence import Evidence
+from .catalogue.entry import Kind
+from .events import STEPS_THAT_PROVE_LIFE, Event, Failure, Lead, Progress, Severity
 
-#: Lines of progress that show that a job went on. One does not: a progress bar is drawn again on the way out.
-WENT_ON = 2
-#: What launchers, builders and the other ranks raise once a process has died.
-_AFTERMATH = re.compile(
-    r"ChildFailed|ProcessExited|ProcessRaised|CalledProcess|SignalException|Dist\w+Error|Ray\w+Error|EngineDead"
-    r"|BrokenPipe|EOFError|Connection ?(Reset|reset|closed|Refused)|exited unexpectedly|KeyboardInterrupt"
-    r"|Socket Timeout|Error (building extension|compiling objects)"
-    r"|(?i:\b(worker|engine|rank|peer|child|above)\b)"
-)
+_MOST_LISTED = 100
 
 
-class Tone(IntEnum):
-    """How a line tells of its failure."""
+class Candidate(NamedTuple):
+    """An error of the log that was not chosen."""
 
-    ASIDE = 0  # as a warning, or as something that is tried again
-    MENTIONED = 1
-    RAISED = 2
-    UNCAUGHT = 3  # with a traceback from the top of the program
+    #: Its location and its name, such as "line 12 (GPU memory exhausted)".
+    summary: str
+    uncaught: bool
+    progress_follows: bool
+    #: Whether it is a warning or a launcher's error. Those are worth a look only if nothing is explained.
+    minor: bool = False
 
 
-@dataclass
-class Match:
-    entry: Entry
-    evidence: Evidence
-    place: str = ""
-    tone: Tone = Tone.RAISED
-    #: Whether it was raised while the error before it was being handled.
-    chained: bool = False
-    #: gpuguard's own report, if that is what it is.
-    report: str = ""
-    #: Whether a launcher or another rank then told of a death.
-    confirmed: bool = False
-    #: Whether it looks uncaught, and yet progress follows. A handler at a script's top level prints the same traceback.
+class Selection(NamedTuple):
+    failure: Failure | None
+    #: The other errors, one of each kind.
+    others: tuple[Candidate, ...] = ()
+    #: Whether the failure looks uncaught, and yet progress follows it. A script's top level may have caught it.
     in_doubt: bool = False
+    lead: str = ""
+    #: An earlier finding of gpuguard's from which the failure may follow.
+    earlier: Failure | None = None
+
+
+@dataclasses.dataclass
+class _Suspect:
+    """An error, and what the log has shown since."""
+
+    failure: Failure
+    steps: int = 0
+    retried: bool = False
+    #: Whether a launcher or another rank has told of a process that died.
+    confirmed: bool = False
+    lead: str = ""
 
     @property
-    def detail(self) -> int:
-        """One assert may be told of four times: by torch, by the kernel, and by gpuguard before and after."""
-        return 2 + reports.says_context_is_lost(self.report) if self.report else int(self.entry is ASSERTION_LINE)
-
-    @property
-    def context_lost(self) -> bool:
-        return self.entry.fatal and self.tone >= Tone.RAISED
-
-    @property
-    def may_be_an_assert(self) -> bool:
-        return self.entry.name == ASSERT.name or (self.entry.late and self.entry.rank is Rank.SYMPTOM)
-
-    @property
-    def is_late_finding(self) -> bool:
-        """Printed when the GPU reported it, before anyone knew whether the job would survive."""
-        return bool(self.report) and self.tone is Tone.MENTIONED
-
-
-class Verdict:
-    """Is told a log's events in their order, and keeps one failure.
-
-    Progress after a failure is not always proof that the job outlived it: Python flushes its standard output
-    after the traceback, and other ranks go on for a while.
-    """
-
-    def __init__(self) -> None:
-        self.best: Match | None = None
-        #: The last failure that was set aside.
-        self.outlived: Match | None = None
-        #: Lines of progress since the best failure, and since the last unknown error.
-        self._since_best = self._since_unknown = WENT_ON
-        self._unknown = ""
-
-    @property
-    def wants_progress(self) -> bool:
-        return min(self._since_best, self._since_unknown) < WENT_ON
+    def progress_follows(self) -> bool:
+        return self.steps >= STEPS_THAT_PROVE_LIFE
 
     @property
     def in_doubt(self) -> bool:
-        best = self.best
-        unproven = best and best.tone is Tone.UNCAUGHT and not (best.context_lost or best.confirmed)
-        return bool(unproven) and self._since_best >= WENT_ON
+        is_certain = self.failure.context_lost or self.confirmed
+        return self.failure.uncaught and self.progress_follows and not is_certain
 
-    def progress(self, lines: int) -> None:
-        self._since_best += lines
-        self._since_unknown += lines
 
-    def set_aside(self) -> None:
-        if self.best:
-            self.best.in_doubt = self.in_doubt
-            self.best, self.outlived = None, self.best
+def _detail(failure: Failure) -> tuple[bool, bool, bool]:
+    """Rank the accounts of one assert: gpuguard's after and before the context was lost, the kernel's, and torch's."""
+    return own_reports.says_context_is_lost(failure.report), bool(failure.report), failure.entry is ASSERTION_LINE
 
-    def unknown_error(self, line: str, uncaught: bool, chained: bool) -> None:
-        aftermath = _AFTERMATH.search(line)
-        if not aftermath and (self._since_unknown or not self._unknown):
-            self._unknown, self._since_unknown = line, 0
-        if not (best := self.best) or best.context_lost:
-            return
-        best.confirmed |= bool(aftermath and uncaught)
-        # An error that was caught and logged is not behind an unrelated one that ended the program.
-        follows = best.tone >= Tone.RAISED and (chained or best.entry.printed or not uncaught)
-        if not self._since_best and (follows or (aftermath and best.tone >= Tone.MENTIONED)):
-            if uncaught and not best.is_late_finding:  # the same death, in other words
-                best.tone = Tone.UNCAUGHT
-        elif (not aftermath or best.tone is Tone.ASIDE) and (best.tone < Tone.UNCAUGHT or self._since_best >= WENT_ON):
-            self.set_aside()
 
-    def failure(self, new: Match) -> None:
-        if self._since_unknown < WENT_ON:
-            new.evidence.earlier_error = self._unknown
-        if new.report and reports.was_tolerated(new.evidence.line):
-            self.outlived = new
-        elif (old := self.best) and (story := self._one_story(old, new)):
-            story.tone, self.best, self._since_best = max(old.tone, new.tone), story, 0
-        elif not old or self._beats(new, old):
-            self.best, self._since_best = new, 0
-        elif not self._since_best and new.tone is Tone.UNCAUGHT:
-            old.tone = Tone.UNCAUGHT
+def _may_tell_of_an_assert(failure: Failure) -> bool:
+    return failure.entry.name == ASSERT.name or own_reports.was_printed(failure)
 
-    def _one_story(self, old: Match, new: Match) -> Match | None:
-        """If both tell of the same failure, the one that says more."""
-        at_once = self._since_best < WENT_ON
-        if at_once and new.report and new.context_lost and new.detail > old.detail:  # gpuguard's note on that error
-            new.entry = new.entry._replace(name=old.entry.name) if old.context_lost else new.entry
-            return new
-        finding, error = (old, new) if old.is_late_finding else (new, old)
-        if finding.is_late_finding and at_once and error.may_be_an_assert:
-            if error.report:
-                return error
-            finding.entry = reports.FATAL_REPORT if error.context_lost else finding.entry
-            return finding
-        if old.context_lost and new.context_lost and old.entry.name == new.entry.name:
-            another_run = old.tone is Tone.UNCAUGHT and not at_once and new.detail
-            return new if new.detail > old.detail or another_run else old
-        # torch only warns of why CUDA cannot start, and later says that there is no GPU.
-        return old if "cuda initialization:" in old.evidence.text and new.entry.name == "no GPU" else None
 
-    def _beats(self, new: Match, old: Match) -> bool:
-        went_on = self._since_best >= WENT_ON
-        if old.context_lost or old.tone is Tone.UNCAUGHT:
-            # Only a new run can follow these.
-            real = new.entry.rank is Rank.REAL and new.tone >= Tone.RAISED
-            if went_on and real and (old.tone is Tone.UNCAUGHT or not new.entry.fatal):
-                return True
-            if old.report:
-                return False
-        elif went_on or (self._since_best and new.tone >= old.tone):
-            return True
+def _merge(best: _Suspect, later: Failure) -> Failure | None:
+    """If both tell of the same failure, return the account that says more."""
+    earlier = best.failure
+    # torch only warns of why CUDA cannot start, and later raises that there is no GPU.
+    if "cuda initialization:" in earlier.evidence.text and later.entry.name == "no GPU":
+        return dataclasses.replace(earlier, severity=later.severity)
+    # Buffered progress can lie between the accounts of one assert. If an account is repeated, it is another run's.
+    if best.progress_follows and (not earlier.context_lost or _detail(earlier) == _detail(later)):
+        return None
+    sticky = earlier if earlier.context_lost else later
+    is_note_on_earlier = earlier.context_lost and own_reports.says_context_is_lost(later.report)
+    is_one_assert = sticky.context_lost and _may_tell_of_an_assert(earlier) and _may_tell_of_an_assert(later)
+    if not (is_note_on_earlier or is_one_assert):
+        return None
+    detailed = max(earlier, later, key=_detail)
+    entry = own_reports.BAD_VALUE_THAT_ASSERTED._replace(name=sticky.entry.name) if detailed.report else detailed.entry
+    return dataclasses.replace(detailed, entry=entry, severity=Severity.FINAL)
 
-        def weight(match: Match) -> tuple[int, ...]:
-            # An error that was raised on account of the one before it does not outweigh that one.
-            uncaught = match.tone is Tone.UNCAUGHT and not (new.chained or old.context_lost)
-            rank = match.entry.rank
-            return min(match.tone, Tone.RAISED), rank, match.context_lost and rank is Rank.REAL, uncaught
 
-        # Of two different errors that weigh the same, the job outlived the first.
-        survivable = old.tone is Tone.RAISED and not (new.chained or old.context_lost or old.entry.printed)
-        different = new.entry.rank is Rank.REAL and new.entry.name != old.entry.name
-        return weight(new) >= weight(old) if survivable and different else weight(new) > weight(old)
+def _are_related(best: _Suspect, later: Failure) -> bool:
+    """Return True if one of the two errors follows from the other."""
+    earlier = best.failure
+    if not earlier.known or Severity.WARNING in (earlier.severity, later.severity):
+        return False
+    if best.progress_follows:
+        return earlier.uncaught and later.entry.between_ranks
+    if later.known:
+        return later.chained or Kind.SYMPTOM in (earlier.entry.kind, later.entry.kind)
+    # What a compiler or a library prints is followed by an exception in other words.
+    return later.chained or later.entry.between_ranks or earlier.entry.printed
 
-    def end(self) -> Match | None:
-        best = self.best
-        survivable = best and not best.context_lost and best.tone < Tone.UNCAUGHT
-        if best and survivable and self._since_best >= WENT_ON and best.entry.rank is not Rank.WARNING:
-            self.set_aside()
+
+def _was_survived(best: _Suspect, later: Failure) -> bool:
+    """Return True if the later error shows that the job went on after the earlier one."""
+    if not best.failure.uncaught:
+        return best.progress_follows or (later.severity >= Severity.ERROR and not _are_related(best, later))
+    # Progress alone does not clear an uncaught error: standard output is buffered, and other ranks go on for a while.
+    if not best.progress_follows or later.severity is Severity.WARNING:
+        return False
+    is_another_run = later.entry.kind is Kind.CAUSE and (later.uncaught or later.entry.printed)
+    # No handler can bring back a lost context.
+    was_handled = later.entry.kind is Kind.UNKNOWN or (best.retried and later.known)
+    return is_another_run or (was_handled and not best.failure.context_lost)
+
+
+def _weight(failure: Failure) -> tuple[bool, Kind, bool, bool]:
+    return failure.severity >= Severity.ERROR, failure.entry.kind, failure.context_lost, failure.uncaught
+
+
+class FailureSelector:
+    """Takes a log's events in their order, and keeps the best explanation so far."""
+
+    def __init__(self) -> None:
+        self._best: _Suspect | None = None
+        self._others: dict[str, Candidate] = {}
+
+    def add(self, event: Event) -> None:
+        best = self._best
+        if isinstance(event, Failure):
+            # Libraries log many errors that they catch, so an unknown one counts only if it ended the program.
+            if event.known or event.uncaught:
+                self._best = self._compare(best, event) if best else _Suspect(event)
+        elif best and isinstance(event, Lead):
+            best.lead = best.lead or event.text
+        # A batch script prints "finished" after a crash too, but then no steps come between the two.
+        elif best and event is Progress.FINISHED and best.in_doubt:
+            self._list(best)
+            self._best = None
         elif best:
-            best.in_doubt = self.in_doubt
-        return self.best
+            best.retried |= event is Progress.RETRY and not best.progress_follows
+            best.steps += 1 if event is Progress.STEP else STEPS_THAT_PROVE_LIFE
+
+    def _compare(self, best: _Suspect, later: Failure) -> _Suspect:
+        """Return the better explanation of the two."""
+        if best.failure.entry.kind is Kind.UNKNOWN and not best.progress_follows:
+            later.evidence.earlier_error = best.failure.evidence.line
+        merged = _merge(best, later)
+        if merged:
+            return _Suspect(merged, confirmed=best.confirmed, lead=best.lead)
+        new = _Suspect(later)
+        if _was_survived(best, later):
+            self._list(best)
+            return new
+        winner, loser = (new, best) if _weight(later) > _weight(best.failure) else (best, new)
+        related = _are_related(best, later)
+        if related:
+            winner.failure.severity = max(winner.failure.severity, loser.failure.severity)
+            winner.confirmed |= loser.failure.entry.between_ranks
+        if not related or loser.failure.entry.kind is Kind.CAUSE:
+            self._list(loser)
+        return winner
+
+    def _list(self, suspect: _Suspect) -> None:
+        """List an error. Of each kind, the first that was uncaught is kept, or else the last."""
+        failure = suspect.failure
+        name = failure.entry.name
+        is_listed = name in self._others and self._others[name].uncaught
+        # Only unknown errors have countless names, so a known one always has room.
+        is_full = len(self._others) >= _MOST_LISTED and not failure.known
+        if is_listed or is_full or failure.entry.kind is Kind.HARMLESS:
+            return
+        minor = failure.severity is Severity.WARNING or failure.entry.kind is Kind.SECONDARY
+        self._others[name] = Candidate(
+            f"{failure.location} ({name})", failure.uncaught, suspect.progress_follows, minor
+        )
+
+    def finish(self) -> Selection:
+        best = self._best
+        if best is None:
+            return Selection(None, tuple(self._others.values()))
+        failure = best.failure
+        was_survived = best.progress_follows and not failure.uncaught and failure.entry.kind is not Kind.HARMLESS
+        if was_survived or not failure.known:
+            self._list(best)
+            return Selection(None, tuple(self._others.values()))
+        others = [other for name, other in self._others.items() if name != failure.entry.name and not other.minor]
+        return Selection(failure, tuple(others), best.in_doubt, best.lead)

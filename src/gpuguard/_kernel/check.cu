@@ -1,5 +1,5 @@
 // Reads every operand of one operator, once and in place, and reports values outside their ranges.
-// It can also copy an operand, with a stand-in for each bad value.
+// It can also copy an operand, with each bad value replaced.
 // Header-free, so that NVRTC alone builds it. After an edit, run `python tools/build_ptx.py`.
 // layout.py mirrors these structs, in which every field is 8 bytes wide.
 
@@ -12,38 +12,41 @@ enum Test { RANGE, OFFSETS, ROWS };
 
 struct Operand {
   const void* data;
-  void* copy;   // dense, or null
-  int64 count;  // of elements to read
+  void* copy;   // where to write a dense, sanitized copy, or null
+  int64 count;  // the number of elements to read
   int64 width, copy_width, encoding, test;
-  int64 low, high, has_ignored, ignored;  // `ignored` is also the stand-in, and 0 if there is none
-  int64 role;                             // for the host: comes back with a report
+  int64 low, high, has_ignored, ignored;  // `ignored` is also the replacement, and 0 if there is none
+  int64 tag;                              // only the host reads it, from a result
   int64 dense;                            // whether element i lies at data[i]
   int64 skips_repeats;                    // whether a dimension with stride 0 is read only once
   int64 rank, sizes[MAX_RANK], strides[MAX_RANK];
 };
 
-struct Report {
+struct Result {
   int64 launch;  // written last, and 0 until then
   int64 sequence, site, position, value;
-  int64 operand[sizeof(Operand) / 8];  // a copy, so that the host keeps nothing per launch
+  int64 operand[sizeof(Operand) / 8];  // a copy of the operand, so that the host keeps nothing for a launch
 };
 
-// Mapped host memory, where only plain stores are atomic.
-struct Mailbox {
+// It lies in mapped host memory. Atomic operations are not safe there, so it is only written with plain stores.
+struct ResultBuffer {
   int64 latest_launch;
-  int64 signature;    // the host's
-  Report reports[1];  // a ring of `capacity`
+  int64 signature;    // the host uses it to tell that this memory is still its own
+  Result results[1];  // a ring of `capacity`
 };
 
-// Device memory, one for each mailbox. It starts as zeros and needs no clearing between launches.
+// Device memory, one for each ResultBuffer. It starts as zeros and needs no clearing between launches.
 struct Scratch {
-  uint64 latches[2 * MAX_OPERANDS];  // the first thread to put its launch's number in one reports
+  // Many threads may find a bad value. Only the first to put its launch's number in a latch writes a result.
+  uint64 latches[2 * MAX_OPERANDS];
+  // The number of results so far.
   uint64 sequence;
-  uint64 tally;  // of the blocks that have copied their offsets; in the upper half, of those that met a bad one
+  // The lower half counts the blocks that have copied their offsets, and the upper half those that met a bad one.
+  uint64 tally;
 };
 
 struct Arguments {
-  volatile Mailbox* mailbox;
+  volatile ResultBuffer* buffer;
   int64 launch, site;
   Scratch* scratch;
   int64 capacity;
@@ -63,7 +66,7 @@ __device__ __forceinline__ int64 decode(Bits bits, int64 encoding) {
   return encoding == FLOAT ? -(value & magnitude) : value & (magnitude << 1 | 1);
 }
 
-// One element, whatever the width and the strides.
+// Reads one element, whatever the width and the strides.
 __device__ __forceinline__ int64 load(const Operand& operand, uint64 position) {
   int64 offset = operand.dense ? position : 0;
 #pragma unroll 1
@@ -83,7 +86,7 @@ __device__ __forceinline__ void store(const Operand& operand, int64 position, in
   else ((int*)operand.copy)[position] = value;
 }
 
-// Returns whether the scan may stop.
+// Tests one value and copies it. Returns whether the scan may stop, which it may not while it makes a copy.
 __device__ __forceinline__ bool visit(const Operand& operand, int64 position, int64 value, Bad& bad) {
   const bool ignored = operand.has_ignored && value == operand.ignored;
   const bool is_bad = !ignored && (value < operand.low || value > operand.high);
@@ -106,7 +109,7 @@ __device__ __forceinline__ void scan_dense(const Operand& operand, int64 first, 
   }
 }
 
-// The first value out of range among the positions first, first + step, ...
+// Returns the first value out of range among the positions first, first + step, ...
 __device__ __forceinline__ Bad scan(const Operand& operand, int64 first, int64 end, int64 step) {
   Bad bad;
   if (!operand.dense) {
@@ -119,21 +122,21 @@ __device__ __forceinline__ Bad scan(const Operand& operand, int64 first, int64 e
   return bad;
 }
 
-// Offsets start at 0, never fall, and stay in range.
+// Returns an offset that is out of range, is smaller than the one before it, or is the first and is not 0.
 __device__ __forceinline__ Bad scan_offsets(const Operand& operand, int64 first, int64 step) {
   Bad bad;
 #pragma unroll 1
   for (int64 position = first; position < operand.count; position += step) {
     const int64 value = load(operand, position);
     const bool is_bad = position ? value < 0 || value > operand.high || value < load(operand, position - 1) : value;
-    if (is_bad && bad.position <= 0) bad = {position, value};  // any other is worse than a bad first one
+    if (is_bad && bad.position <= 0) bad = {position, value};  // CUDA ignores the first, so prefer any other
     if (operand.copy) store(operand, position, value);
   }
   return bad;
 }
 
-// No single stand-in keeps offsets in order. So if any is bad, the last block to finish puts every id in one bag.
-__device__ __forceinline__ void mend_offsets(const Operand& operand, Scratch* scratch, bool met_bad) {
+// No single replacement keeps offsets in order. So if any is bad, the last block to finish puts every id in one bag.
+__device__ __forceinline__ void sanitize_offsets(const Operand& operand, Scratch* scratch, bool met_bad) {
   __threadfence();
   const uint64 share = __syncthreads_or(met_bad) ? (1ull << 32) + 1 : 1;
   bool rewrites = false;
@@ -152,12 +155,13 @@ __device__ __forceinline__ void mend_offsets(const Operand& operand, Scratch* sc
 }
 
 __device__ __forceinline__ void report(const Arguments& arguments, const Operand& operand, Bad bad) {
-  // torch lets some values through. In a ring they get a latch of their own, so that they hide no fatal one.
+  // torch may not assert on a first offset, or on a value beyond 32 bits. When results go to a ring, such values have a
+  // latch of their own, so that they cannot hide one that is about to end the context.
   const bool may_pass = bad.value != (int)bad.value || (operand.test == OFFSETS && bad.position == 0);
   uint64* latch = &arguments.scratch->latches[arguments.capacity > 1 ? 2 * blockIdx.y + may_pass : 0];
   if (atomicExch(latch, arguments.launch) == arguments.launch) return;
   const uint64 sequence = atomicAdd(&arguments.scratch->sequence, 1);
-  volatile Report* entry = arguments.mailbox->reports + sequence % arguments.capacity;
+  volatile Result* entry = arguments.buffer->results + sequence % arguments.capacity;
   entry->launch = 0;
   __threadfence_system();
   entry->sequence = sequence;
@@ -170,25 +174,25 @@ __device__ __forceinline__ void report(const Arguments& arguments, const Operand
   entry->launch = arguments.launch;
 }
 
-// One row of blocks an operand.
+// blockIdx.y chooses the operand.
 extern "C" __global__ void gpuguard_check(const Arguments arguments) {
   const Operand& operand = arguments.operands[blockIdx.y];
   const int64 thread = (int64)blockIdx.x * blockDim.x + threadIdx.x, threads = (int64)gridDim.x * blockDim.x;
-  if (thread == 0 && blockIdx.y == 0) arguments.mailbox->latest_launch = arguments.launch;
+  if (thread == 0 && blockIdx.y == 0) arguments.buffer->latest_launch = arguments.launch;
 
   Bad bad;
   if (operand.test == OFFSETS) {
     bad = scan_offsets(operand, thread, threads);
-    if (operand.copy) mend_offsets(operand, arguments.scratch, bad.position >= 0);
+    if (operand.copy) sanitize_offsets(operand, arguments.scratch, bad.position >= 0);
   } else {
     // ROWS has the range 0..0 and gives each row to one block. A row is bad if nothing in it is out of that range.
     const bool by_row = operand.test == ROWS;
     const int64 length = by_row ? operand.sizes[operand.rank - 1] : operand.count;
 #pragma unroll 1
     for (int64 start = by_row ? blockIdx.x * length : 0; start < operand.count; start += gridDim.x * length) {
-      const Bad found = scan(operand, start + (by_row ? threadIdx.x : thread), start + length, by_row ? blockDim.x : threads);
-      if (!by_row) bad = found;
-      else if (!__syncthreads_or(found.position >= 0) && bad.position < 0) bad.position = start;
+      const Bad first_bad = scan(operand, start + (by_row ? threadIdx.x : thread), start + length, by_row ? blockDim.x : threads);
+      if (!by_row) bad = first_bad;
+      else if (!__syncthreads_or(first_bad.position >= 0) && bad.position < 0) bad.position = start;
     }
   }
   if (bad.position >= 0) report(arguments, operand, bad);

@@ -1,4 +1,7 @@
-"""Launches the fused kernel on one device."""
+"""Launches the fused kernel on one device.
+
+`Launcher.run` is on the path of every check, so all that can be prepared for it is kept in a `LaunchState`.
+"""
 
 import ctypes
 import functools
@@ -9,15 +12,16 @@ from pathlib import Path
 
 from .._cuda import driver
 from . import layout
-from .layout import FIRST_REPORT, LATEST_LAUNCH, LAUNCH_WORD, Region, Report
-from .result_buffer import Mailbox, mailboxes
+from .layout import FIRST_RESULT, LATEST_LAUNCH, LAUNCH_WORD, KernelResult, Operand
+from .result_buffer import ResultBuffer, allocate_result_buffers
 
 PTX = Path(__file__).with_name("check.ptx")
 
-_NON_BLOCKING = 1
-_SLOTS_AT_A_TIME = 64
-_RING = 14  # reports; the most that fit 4,096 bytes
-_converted = functools.cache(c_int.from_param)  # ctypes would otherwise convert each number at each call
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
+_STATES_PER_ALLOCATION = 64
+_RING_CAPACITY = 14  # This is the most that `read_if_mapped` can copy at once.
+# ctypes would otherwise convert each number anew at each call.
+_as_c_argument = functools.cache(c_int.from_param)
 
 
 class KernelError(RuntimeError):
@@ -25,138 +29,175 @@ class KernelError(RuntimeError):
 
 
 class Capturing(Exception):
-    """The stream is being captured in a graph, so nothing can wait for it."""
+    """The stream is being captured in a CUDA graph, so nothing can sync with it."""
 
 
-class Slot:
-    """What one check owns until it has been answered: a mailbox, its arguments, and room for the driver's answers."""
+class ForeignContext(Exception):
+    """torch is working in a context of the program's own, and the kernel is loaded in the primary one."""
 
-    def __init__(self, mailbox: Mailbox) -> None:
-        self.mailbox, self.launch, self.reports_here = mailbox, 0, True
+
+class LaunchState:
+    """What one launch owns until its result has been read: its packed arguments, and a buffer for that result."""
+
+    def __init__(self, buffer: ResultBuffer) -> None:
+        self.buffer = buffer
+        self.result_words = memoryview(buffer.words).cast("B").cast("q")
+        #: False if the arguments name some other buffer.
+        self.uses_own_buffer = True
+        #: The number of its latest launch.
+        self.launch = 0
         self.arguments = ctypes.create_string_buffer(layout.ARGUMENTS_SIZE)
-        self.words, self.argument_words = (
-            memoryview(each).cast("B").cast("q") for each in (mailbox.words, self.arguments)
-        )
-        self.parameters = (c_void_p * 1)(ctypes.addressof(self.arguments))
-        self.capturing, self.mode = c_int(), c_int(driver.RELAXED_CAPTURE)
-        self.to_capturing, self.to_mode = byref(self.capturing), byref(self.mode)
-        #: cuLaunchKernel's arguments before the stream, and all of them for the default stream.
-        self.grid: tuple[object, ...] = ()
-        self.on_default_stream: tuple[object, ...] = ()
+        self.argument_words = memoryview(self.arguments).cast("B").cast("q")
+        self.kernel_parameters = (c_void_p * 1)(ctypes.addressof(self.arguments))
+        #: The arguments of cuLaunchKernel that come before the stream, and all of them for the default stream.
+        self.configuration: tuple[object, ...] = ()
+        self.default_stream_launch: tuple[object, ...] = ()
+        # The driver writes its answers to these.
+        self.capture_status = c_int()
+        self.capture_status_pointer = byref(self.capture_status)
+        self.capture_mode_pointer = byref(c_int(driver.RELAXED_CAPTURE))
 
-    def report(self) -> Report | None:
-        """Once the launch has finished. Launches are numbered, so a stale answer is never believed."""
-        words = self.words
+    def result(self) -> KernelResult | None:
+        """Return the bad value that the launch found, if any. The launch must have finished.
+
+        The buffer is never cleared. Launches are numbered instead, so that an old result is not taken for a new one.
+        """
+        words = self.result_words
         if words[LATEST_LAUNCH] != self.launch:
             raise KernelError("the kernel was launched but did not run")
-        return layout.unpack_report(words[FIRST_REPORT:].tolist()) if words[FIRST_REPORT] == self.launch else None
+        return layout.unpack_result(words[FIRST_RESULT:].tolist()) if words[FIRST_RESULT] == self.launch else None
 
 
 class Launcher:
     def __init__(self, device: int) -> None:
-        self.device, self.context = device, driver.primary_context(device)
-        self._numbers = itertools.count(1)
-        #: The slots that no check owns.
-        self.idle: list[Slot] = []
-        #: Whether a check has come from outside the device's context. Until one does, a repeated launch need not ask.
-        self._has_strayed = False
-        self._bins: dict[int, Mailbox] = {}
+        self.device = device
+        self.context = driver.primary_context(device)
+        #: The states that no launch owns.
+        self.free_states: list[LaunchState] = []
+        self._launch_numbers = itertools.count(1)
+        self._discard_buffers: dict[int, ResultBuffer] = {}
+        #: Set by the first launch from a thread on which the primary context is not current. Until then, `run` saves
+        #: itself a driver call by not asking.
+        self._must_ask_context = False
         with driver.inside(self.context):
             module = driver.pointer("cuModuleLoadData", PTX.read_bytes())
             self._function = c_void_p.from_param(driver.pointer("cuModuleGetFunction", module, b"gpuguard_check").value)
-            #: For setting up. A wait for one of the program's streams could hang a pipeline.
+            #: Setting up uses this stream, because a sync with one of the program's could hang a pipeline.
             self.own_stream = driver.pointer("cuStreamCreate", _NON_BLOCKING)
-            #: For the launches that nobody waits for.
-            (self.ring,) = mailboxes(1, _RING, self.own_stream)
+            #: It takes the results of the launches that nobody syncs with.
+            (self.ring,) = allocate_result_buffers(1, _RING_CAPACITY, self.own_stream)
 
         library = driver.library()
-        self._launch, self._wait = library.cuLaunchKernel, library.cuStreamSynchronize
-        self._is_capturing = library.cuStreamIsCapturing
-        # These only touch thread-local state, so they are not worth giving up the GIL for.
-        quick = ctypes.PyDLL(library._name)
-        self._get_context, self._swap_mode = quick.cuCtxGetCurrent, quick.cuThreadExchangeStreamCaptureMode
+        self._launch_kernel = library.cuLaunchKernel
+        self._synchronize = library.cuStreamSynchronize
+        self._get_capture_status = library.cuStreamIsCapturing
+        # These two only touch thread-local state, so they are not worth releasing the GIL for.
+        holding_the_gil = ctypes.PyDLL(library._name)
+        self._get_context = holding_the_gil.cuCtxGetCurrent
+        self._swap_capture_mode = holding_the_gil.cuThreadExchangeStreamCaptureMode
 
-    def _new_slot(self) -> Slot:
-        with driver.inside(self.context):
-            first, *others = map(Slot, mailboxes(_SLOTS_AT_A_TIME, 1, self.own_stream))
-        self.idle += others
-        return first
+    def _take_state(self) -> LaunchState:
+        try:
+            return self.free_states.pop()
+        except IndexError:
+            with driver.inside(self.context):
+                first, *others = map(LaunchState, allocate_result_buffers(_STATES_PER_ALLOCATION, 1, self.own_stream))
+            self.free_states += others
+            return first
 
-    def bin(self, stream: int) -> Mailbox:
-        """A mailbox that nobody reads."""
-        if stream not in self._bins:
-            self._bins[stream] = (self.idle.pop() if self.idle else self._new_slot()).mailbox
-        return self._bins[stream]
+    def discard_buffer(self, stream: int) -> ResultBuffer:
+        """Return a buffer that nobody reads, for a launch whose only purpose is its sanitized copy."""
+        if stream not in self._discard_buffers:
+            self._discard_buffers[stream] = self._take_state().buffer
+        return self._discard_buffers[stream]
 
     def _is_current(self) -> bool:
-        self._get_context(byref(current := c_void_p()))
+        current = c_void_p()
+        self._get_context(byref(current))
         return current.value == self.context.value
 
-    def pack(self, regions: Sequence[Region], ring: Mailbox | None = None, site: int = 0) -> Slot:
-        """A slot that checks the regions in one launch. The caller puts it back in `idle` when it has its answer.
+    def is_usable(self) -> bool:
+        """Return False while this thread is in another context on the same device."""
+        return self._is_current() or not driver.foreign_context(self.device)
 
-        A report goes to the slot, unless a ring is given. Only a launch with a ring can be captured.
+    def pack(self, operands: Sequence[Operand], buffer: ResultBuffer | None = None, site: int = 0) -> LaunchState:
+        """Return a state that checks the operands in one launch. The caller hands it back to `free_states`.
+
+        A result goes to the state's own buffer unless another is given. Only a launch with another can be captured in a
+        CUDA graph, since a replay would write to a state that has been handed back.
         """
-        try:
-            slot = self.idle.pop()
-        except IndexError:
-            slot = self._new_slot()
-        self._has_strayed = self._has_strayed or not self._is_current()
-        mailbox, slot.reports_here = ring or slot.mailbox, not ring
-        layout.HEADER.pack_into(slot.arguments, 0, mailbox.address, 0, site, mailbox.scratch, mailbox.capacity)
+        state = self._take_state()
+        self._must_ask_context = self._must_ask_context or not self._is_current()
+        state.uses_own_buffer = buffer is None
+        buffer = buffer or state.buffer
+        layout.HEADER.pack_into(state.arguments, 0, buffer.address, 0, site, buffer.scratch_address, buffer.capacity)
         blocks = threads = 0
-        for index, (address, copy, facts) in enumerate(regions):
-            layout.OPERAND.pack_into(slot.arguments, 8 * layout.address_word(index), address, copy, facts.packed)
-            blocks, threads = max(blocks, facts.blocks), max(threads, facts.threads)
-        slot.grid = self._function, *map(_converted, (blocks, len(regions), 1, threads, 1, 1, 0))
-        slot.on_default_stream = *slot.grid, None, byref(slot.parameters), None
-        return slot
+        for index, (address, copy_address, description) in enumerate(operands):
+            offset = 8 * layout.address_word(index)
+            layout.OPERAND.pack_into(state.arguments, offset, address, copy_address, description.packed)
+            blocks = max(blocks, description.blocks)
+            threads = max(threads, description.threads)
+        grid_block_and_shared_memory = (blocks, len(operands), 1, threads, 1, 1, 0)
+        state.configuration = (self._function, *map(_as_c_argument, grid_block_and_shared_memory))
+        state.default_stream_launch = (*state.configuration, None, byref(state.kernel_parameters), None)
+        return state
 
-    def run(self, slot: Slot, stream: int, wait: bool) -> bool:
-        """Returns False if it has waited, and the answer is not that all is well."""
-        if self._has_strayed and not self._is_current():
+    def run(self, state: LaunchState, stream: int, sync: bool) -> bool:
+        """Launch a packed state. Return False if it has synced, and the kernel did not confirm that all is well."""
+        if self._must_ask_context and not self._is_current():
+            if driver.foreign_context(self.device):
+                raise ForeignContext
             with driver.inside(self.context):
-                return self.run(slot, stream, wait)
-        slot.launch = slot.argument_words[LAUNCH_WORD] = number = next(self._numbers)
+                return self.run(state, stream, sync)
+
+        state.launch = state.argument_words[LAUNCH_WORD] = launch = next(self._launch_numbers)
         if stream:
             handle = c_void_p(stream)
-            code = slot.reports_here and self._is_capturing(handle, slot.to_capturing)
-            if not code and slot.reports_here and slot.capturing.value:
-                raise Capturing
-            code = code or self._launch(*slot.grid, handle, slot.parameters, None)
-        else:  # it cannot be captured
-            handle, code = None, self._launch(*slot.on_default_stream)
-        if code:
+            error = 0
+            if state.uses_own_buffer:
+                error = self._get_capture_status(handle, state.capture_status_pointer)
+                if not error and state.capture_status.value:
+                    raise Capturing
+            error = error or self._launch_kernel(*state.configuration, handle, state.kernel_parameters, None)
+        else:  # The default stream cannot be captured.
+            handle = None
+            error = self._launch_kernel(*state.default_stream_launch)
+        if error:
             if self._is_current():
-                raise driver.DriverError("cuLaunchKernel", code)
-            self._has_strayed = True  # the driver refuses a launch from any other context
-            return self.run(slot, stream, wait)
-        if not wait:
+                raise driver.DriverError("cuLaunchKernel", error)
+            self._must_ask_context = True  # The driver has refused a launch from another context.
+            return self.run(state, stream, sync)
+        if not sync:
             return True
-        swap_mode, synchronize = self._swap_mode, self._wait
-        swap_mode(slot.to_mode)  # an ordinary wait would invalidate a graph that another thread is capturing
+
+        # In the default capture mode, a sync would invalidate a graph that another thread is capturing.
+        swap_capture_mode = self._swap_capture_mode
+        swap_capture_mode(state.capture_mode_pointer)
         try:
-            code = synchronize(handle)
+            error = self._synchronize(handle)
         finally:
-            swap_mode(slot.to_mode)
-        if code:
-            raise driver.DriverError("cuStreamSynchronize", code)
-        return slot.words[LATEST_LAUNCH] == number != slot.words[FIRST_REPORT]
+            swap_capture_mode(state.capture_mode_pointer)
+        if error:
+            raise driver.DriverError("cuStreamSynchronize", error)
+        words = state.result_words
+        return words[LATEST_LAUNCH] == launch and words[FIRST_RESULT] != launch
 
-    def launch(
-        self, stream: int, regions: Sequence[Region], *, ring: Mailbox | None = None, site: int = 0, wait: bool = False
-    ) -> Slot:
-        slot = self.pack(regions, ring, site)
+    def record(self, stream: int, operands: Sequence[Operand], site: int, ring: ResultBuffer | None = None) -> int:
+        """Launch without a sync, and return the launch's number. Any result goes to the ring."""
+        state = self.pack(operands, ring or self.ring, site)
+        self.run(state, stream, sync=False)
+        self.free_states.append(state)
+        return state.launch
+
+    def check(self, stream: int, operands: Sequence[Operand]) -> KernelResult | None:
+        """Launch and sync, and return a bad value if there is one."""
+        state = self.pack(operands)
         try:
-            self.run(slot, stream, wait)
+            self.run(state, stream, sync=True)
         except Capturing:
-            self.idle.append(slot)
+            self.free_states.append(state)
             raise
-        return slot
-
-    def check(self, stream: int, regions: Sequence[Region]) -> Report | None:
-        """Launch, and wait for the answer."""
-        slot = self.launch(stream, regions, wait=True)
-        report = slot.report()
-        self.idle.append(slot)
-        return report
+        # After any other error the launch may still be running, so its state is never used again.
+        result = state.result()
+        self.free_states.append(state)
+        return result

@@ -1,4 +1,4 @@
-"""The fused kernel. This package takes pointers, and knows no tensors."""
+"""The kernel guard, which loads the fused kernel on each device and stops using it if it ever fails."""
 
 import threading
 from typing import TYPE_CHECKING
@@ -8,42 +8,47 @@ from .._guard import BUG, Guard, GuardStatus
 if TYPE_CHECKING:
     from .launcher import Launcher
 
+_FALLBACK = "Plain torch operators will check instead, which is slower."
 
-class Kernel(Guard):
-    """It is loaded by the first check on each device, and stays loaded, since a captured graph may launch it."""
+
+class KernelGuard(Guard):
+    """A device's first check loads the kernel. It is never unloaded, since a captured CUDA graph may launch it.
+
+    The launcher is imported only then, which keeps `install()` fast.
+    """
 
     def __init__(self) -> None:
-        #: The devices on which the kernel has passed its test. Empty once it has given up.
+        #: By device, for those on which the kernel has passed its test. It is emptied if the kernel is disabled.
         self.launchers: dict[int, Launcher] = {}
         self._lock = threading.RLock()
 
     def load(self, device: int) -> "Launcher":
-        """Not while this thread captures a graph."""
+        """Return the device's launcher, loading and testing the kernel if need be. A graph capture forbids that."""
         from . import known_answers
         from .launcher import Launcher
 
         with self._lock:
             if device not in self.launchers:
-                loaded = Launcher(device)
-                known_answers.verify(loaded)
-                self.launchers[device] = loaded
+                launcher = Launcher(device)
+                known_answers.verify(launcher)
+                self.launchers[device] = launcher
             return self.launchers[device]
 
-    def give_up(self, cause: object) -> None:
-        """The cause is a bug of ours, unless it is the machine's refusal or a wrong answer."""
+    def disable(self, cause: object) -> None:
+        """Stop using the kernel on every device, and warn."""
         from .._cuda.driver import DriverError
         from .launcher import KernelError
 
-        is_bug = isinstance(cause, Exception) and not isinstance(
-            cause, DriverError | KernelError | ImportError | OSError
-        )
-        self.fail(cause, f"{BUG} " * is_bug + "Plain torch operators will check instead, which is slower.")
+        is_the_machines = isinstance(cause, DriverError | KernelError | ImportError | OSError)
+        is_our_bug = isinstance(cause, Exception) and not is_the_machines
+        self.mark_failed(cause, f"{BUG} {_FALLBACK}" if is_our_bug else _FALLBACK)
         self.launchers.clear()
 
     def status(self) -> GuardStatus:
         if not self.launchers:
             return GuardStatus("waiting", "no CUDA tensor has been checked")
-        return GuardStatus("active", "passed its test on " + ", ".join(f"cuda:{n}" for n in sorted(self.launchers)))
+        devices = ", ".join(f"cuda:{device}" for device in sorted(self.launchers))
+        return GuardStatus("active", f"passed its test on {devices}")
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()

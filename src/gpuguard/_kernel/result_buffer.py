@@ -1,6 +1,7 @@
-"""Host memory that the kernel reports to. It can still be read after an assert has ended the context."""
+"""Host memory to which the kernel writes its results. It can still be read after an assert has ended the context."""
 
 import ctypes
+import errno
 import os
 import sys
 from collections.abc import Sequence
@@ -9,15 +10,15 @@ from typing import Any
 
 from .._cuda import driver
 from . import layout
-from .layout import FIRST_REPORT, LATEST_LAUNCH, REPORT_WORDS, SIGNATURE, Report
+from .layout import FIRST_RESULT, LATEST_LAUNCH, RESULT_WORDS, SIGNATURE, KernelResult
 
-_PORTABLE_AND_MAPPED = 3
+_PORTABLE_AND_MAPPED = 3  # CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP
 
 
-def mapped_words(count: int) -> tuple[Any, int]:
-    """Zeroed host memory that kernels can write, and its address for them.
+def allocate_mapped_words(count: int) -> tuple[Any, int]:
+    """Return zeroed host memory that kernels can write, and its address on the device. It is never freed.
 
-    It is never freed, and it is not torch's, whose pinned memory may be merely registered.
+    torch's pinned memory would not do: it may be only registered, and then Windows maps it at another address.
     """
     host = driver.pointer("cuMemHostAlloc", c_size_t(8 * count), _PORTABLE_AND_MAPPED)
     ctypes.memset(host, 0, 8 * count)
@@ -25,57 +26,72 @@ def mapped_words(count: int) -> tuple[Any, int]:
     return (c_int64 * count).from_address(host.value or 0), address or 0
 
 
-def _copy_of(words: Any) -> bytes:
-    """Raises OSError, and does not crash, if the memory is gone."""
-    if sys.platform == "win32":  # ctypes catches the access violation
+def read_if_mapped(words: Any) -> bytes:
+    """Return a copy of a ctypes array of up to 4,096 bytes. If its memory is gone, raise OSError and do not crash."""
+    if sys.platform == "win32":  # There, ctypes turns an access violation into OSError.
         return ctypes.string_at(words, ctypes.sizeof(words))
-    reader, writer = os.pipe()  # the operating system does the reading, and a mailbox fits the smallest pipe
     try:
+        reader, writer = os.pipe()
+    except OSError:
+        # The process has run out of file descriptors. access() needs none, and fails with EFAULT if it cannot read its
+        # path. It is only the second choice, because another thread could close the context before we read.
+        if ctypes.CDLL(None, use_errno=True).access(words, os.F_OK) and ctypes.get_errno() == errno.EFAULT:
+            raise
+        return bytes(words)
+    try:
+        # The operating system does the reading, and answers a bad address with an error.
         return os.read(reader, os.write(writer, words))
     finally:
         os.close(reader)
         os.close(writer)
 
 
-class Mailbox:
-    def __init__(self, words: Any, address: int, scratch: int, capacity: int) -> None:
-        #: Safe to read only after a driver call has shown that the context exists.
+class ResultBuffer:
+    """A ring of the latest `capacity` results, and the device memory that the kernel needs for writing to it."""
+
+    def __init__(self, words: Any, address: int, scratch_address: int, capacity: int) -> None:
+        #: Read these directly only after something has shown that the context still exists.
         self.words = words
-        self.address, self.scratch, self.capacity = address, scratch, capacity
-        self._signature = words[SIGNATURE] = int.from_bytes(os.urandom(7)) + 1
+        self.address = address
+        self.scratch_address = scratch_address
+        self.capacity = capacity
+        self._signature = int.from_bytes(os.urandom(7)) + 1
+        words[SIGNATURE] = self._signature
 
-    def snapshot(self) -> Sequence[int]:
-        """Empty if the program has closed its context, as numba.cuda.close() does. It makes no CUDA call.
-
-        That unmaps this memory, and something else may then take its place.
-        """
+    def _snapshot(self) -> Sequence[int]:
+        """Return a copy of the words, or none if the memory has been unmapped, or has since been given to others."""
         try:
-            words = memoryview(_copy_of(self.words)).cast("q")
+            words = memoryview(read_if_mapped(self.words)).cast("q")
         except OSError:
             return ()
         return words if len(words) == len(self.words) and words[SIGNATURE] == self._signature else ()
 
-    def peek(self) -> tuple[int, list[Report]]:
-        """The latest launch that has begun, and the reports, oldest first."""
-        if not (words := self.snapshot()):
+    def is_mapped(self) -> bool:
+        """Return False if the program has closed its context, as numba.cuda.close() does. It makes no CUDA call."""
+        return bool(self._snapshot())
+
+    def peek(self) -> tuple[int, list[KernelResult]]:
+        """Return the number of the latest launch that has begun, and the results, oldest first, with no CUDA call."""
+        words = self._snapshot()
+        if not words:
             return 0, []
-        starts = [start for start in range(FIRST_REPORT, len(words), REPORT_WORDS) if words[start]]
-        again = self.snapshot() if starts else words
-        entries = (slice(start, start + REPORT_WORDS) for start in starts)
-        # One that differs was being overwritten.
-        reports = [layout.unpack_report(words[entry]) for entry in entries if words[entry] == again[entry]]
-        return words[LATEST_LAUNCH], sorted(reports, key=lambda report: report.sequence)
+        starts = range(FIRST_RESULT, len(words), RESULT_WORDS)
+        entries = [slice(start, start + RESULT_WORDS) for start in starts if words[start]]
+        # An entry that differs at a second reading was being overwritten.
+        again = self._snapshot() if entries else words
+        results = [layout.unpack_result(words[entry]) for entry in entries if words[entry] == again[entry]]
+        return words[LATEST_LAUNCH], sorted(results, key=lambda result: result.sequence)
 
 
-def mailboxes(count: int, capacity: int, stream: c_void_p) -> list[Mailbox]:
-    """Each holds the latest `capacity` reports. The context must be current."""
-    size = FIRST_REPORT + capacity * REPORT_WORDS
-    words, address = mapped_words(count * size)
+def allocate_result_buffers(count: int, capacity: int, stream: c_void_p) -> list[ResultBuffer]:
+    """Return new buffers for the current context. It syncs with the stream."""
+    size = FIRST_RESULT + capacity * RESULT_WORDS
+    words, address = allocate_mapped_words(count * size)
     scratch = driver.pointer("cuMemAlloc_v2", c_size_t(count * layout.SCRATCH_SIZE))
     driver.call("cuMemsetD8Async", scratch, 0, c_size_t(count * layout.SCRATCH_SIZE), stream)
     driver.call("cuStreamSynchronize", stream)
     return [
-        Mailbox(
+        ResultBuffer(
             (c_int64 * size).from_buffer(words, 8 * size * index),
             address + 8 * size * index,
             (scratch.value or 0) + layout.SCRATCH_SIZE * index,

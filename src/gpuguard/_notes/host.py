@@ -1,4 +1,4 @@
-"""What the explanations and `doctor` both ask of this machine."""
+"""Facts about this machine that both the notes and `gpuguard doctor` use."""
 
 import os
 import platform
@@ -13,16 +13,8 @@ def is_wsl() -> bool:
 
 
 def missing_python_header() -> str | None:
-    """Where Triton looks for Python.h, if it is not there."""
+    """Return the path at which Triton looks for Python.h, or None if the file is there."""
     # Debian's default scheme, posix_local, names a folder that never holds it.
     scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
     header = os.path.join(sysconfig.get_path("include", scheme), "Python.h")
     return None if os.path.isfile(header) else header
-
-
-def expandable_segments() -> str | None:
-    """The variable that turns them on, if one does."""
-    names = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
-    return next(
-        (name for name in names if "expandable_segments:True" in os.environ.get(name, "").replace(" ", "")), None
-    )

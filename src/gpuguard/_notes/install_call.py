@@ -1,99 +1,116 @@
-"""The one call with which to run again. A second install() replaces the first, so it repeats what the user chose."""
+"""Writes the `install(...)` call with which a second run would say more.
+
+A second `install()` replaces the first, so the call repeats the settings that the user chose. Throughout, `session` is
+None for a log, whose settings are unknown.
+"""
 
 import json
-import os
-import sys
 from collections.abc import Sequence
 from typing import Any
 
-from .._cuda import blocking
-from .._explain import this_process
+from .._explain.catalogue.entry import Rerun
 from .._explain.error_evidence import Evidence
 from .._settings import CACHES, GROUPS, Settings, variable
+from .._torch_compat import can_check_compiled_code, compiled_graphs_ran
+from . import process
+from .process import SessionView
 
-_ALL_CHECKS: dict[str, Any] = {"checks": GROUPS}
-_WATCH_ALL: dict[str, Any] = {"watch": GROUPS}
 
-
-def _spelled(value: object) -> str:
+def _as_source(value: object) -> str:
     if value in (GROUPS, CACHES):
         return '"all"'
     return json.dumps(value, ensure_ascii=False) if isinstance(value, str | tuple) else repr(value)
 
 
-def _call(evidence: Evidence, more: dict[str, Any]) -> str:
-    session = this_process.session if evidence.in_this_process else None
+def _call(session: SessionView | None, added: dict[str, Any]) -> str:
+    """Return the words that complete "run again with"."""
     chosen = session.chosen if session else {}
-    # A scope would override install(), but it opens too late for launch_blocking.
-    scoped = session and session.in_scope
-    settings = {name: value for name, value in {**chosen, **more}.items() if (name, value) != ("tolerate", 0)}
-    arguments = ", ".join(f"{name}={_spelled(value)}" for name, value in settings.items())
-    variables = " ".join(f"{variable(name)}={'all' if value == GROUPS else 1}" for name, value in more.items())
-    if scoped and "launch_blocking" in more:
+    # An open scope overrides install(), so the call to change is the scope's.
+    in_scope = session is not None and session.in_scope
+    settings = {name: value for name, value in {**chosen, **added}.items() if (name, value) != ("tolerate", 0)}
+    arguments = ", ".join(f"{name}={_as_source(value)}" for name, value in settings.items())
+    call = f"gpuguard.{'guard' if in_scope else 'install'}({arguments})"
+    variables = " ".join(f"{variable(name)}={'all' if value == GROUPS else 1}" for name, value in added.items())
+    if in_scope and "launch_blocking" in added:  # A scope opens after CUDA has started, which is too late.
         return f"{variables} in the environment"
-    call = f"gpuguard.{'guard' if scoped else 'install'}({arguments})"
-    if not more:
+    if not added:
         return f"{call} at the top of the program"
-    if not evidence.in_this_process:
+    if session is None:
         return f"{call}, keeping any settings that you already pass"
-    # An argument would beat the variable, and with gpuguard off nothing reads it.
-    by_variable = session and session.settings and not chosen.keys() & more.keys()
-    return f"{call}, or with {variables} in the environment" if by_variable else call
+    # Nothing reads a variable while gpuguard is off, and an argument would override it.
+    if session.settings is None or chosen.keys() & added.keys():
+        return call
+    return f"{call}, or with {variables} in the environment"
 
 
-def _has_failed(name: str) -> bool:
-    guard = this_process.session and this_process.session.guards.get(name)
-    return bool(guard and guard.failure)
+def _settings_to_add(session: SessionView | None, groups: Sequence[str], compiled: bool) -> dict[str, Any]:
+    """Return the settings that would cover these groups of operators, beyond those in force."""
+    settings = (session and session.settings) or Settings()
+    # Without the kernel, a watched call site goes unchecked after its first calls.
+    can_watch = settings.kernel == "fused"
+    if session and (process.has_failed(session, "kernel") or process.has_failed(session, "watch")):
+        can_watch = False
+    covered = {*settings.checked, *(settings.watched if can_watch else ())}
+    added: dict[str, Any] = {}
+    if not covered.issuperset(groups):
+        added["watch" if can_watch else "checks"] = GROUPS
+    if compiled and not settings.compiled:
+        added["compiled"] = True
+    return added
 
 
-def _compiled_graphs_ran(evidence: Evidence) -> bool:
-    if evidence.in_this_process:
-        counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-        return "torch._inductor.compile_fx" in sys.modules and bool(counters.get("stats", {}).get("unique_graphs"))
+def _blocking_could_help(session: SessionView | None, rerun: Rerun) -> bool:
+    return not (rerun.on_the_cpu or (session and process.launches_are_blocking(session)))
+
+
+def _to_find_the_line(session: SessionView | None, rerun: Rerun) -> str:
+    if not _blocking_could_help(session, rerun):
+        return ""
+    advice = f"To find the real line, run again with {_call(session, {'launch_blocking': True})}"
+    if session and process.has_failed(session, "launch_blocking"):
+        return f"{advice}, before anything starts CUDA."
+    return f"{advice}."
+
+
+def _compiled_code_is_suspect(session: SessionView | None, rerun: Rerun, evidence: Evidence) -> bool:
+    if rerun.compiled or rerun.groups:  # The assertion of an eager kernel shows that no graph is to blame.
+        return rerun.compiled
+    if session:
+        return compiled_graphs_ran()
     return any("torchinductor" in path or "/_inductor/" in path for path in evidence.frames)
 
 
-def _missing(evidence: Evidence, settings: Settings, groups: Sequence[str], compiled: bool) -> dict[str, Any]:
-    covered = set(settings.checks) | ({"gather"} if "indexing" in settings.checks else set())
-    # Without the kernel, a watched call site goes unchecked after its first calls.
-    can_watch = settings.kernel == "fused"
-    if evidence.in_this_process and (_has_failed("kernel") or _has_failed("watch")):
-        can_watch = False
-    if can_watch:
-        covered |= set(settings.watch) | ({"gather"} if "indexing" in settings.watch else set())
-    more = {} if covered >= set(groups) else _WATCH_ALL if can_watch else _ALL_CHECKS
-    return more | ({"compiled": True} if compiled and not settings.compiled else {})
+def _to_run_uncompiled(session: SessionView) -> str:
+    advice = "Checks in compiled code need torch 2.6 or later. To get the value, run again without torch.compile"
+    added = _settings_to_add(session, GROUPS, compiled=False)
+    return f"{advice}, and with {_call(session, added)}." if added else f"{advice}."
 
 
-def to_name_the_value(
-    evidence: Evidence, groups: Sequence[str] = GROUPS, *, compiled: bool = False, lead: str = "To get"
-) -> str:
-    """For an assert that one of these groups of checks would have caught."""
-    settings = this_process.session.settings if evidence.in_this_process and this_process.session else None
-    if settings and _has_failed("checks"):
-        return f"gpuguard's checks failed: gpuguard.status() says why. {to_find_the_line(evidence)}"
-    # An eager kernel's own assertion shows that no compiled graph is to blame.
-    compiled = compiled or (groups is GROUPS and _compiled_graphs_ran(evidence))
-    more = _missing(evidence, settings or Settings(), groups, compiled)
-    if settings and not more:
-        covered = "Every check that could apply was on, so it came from a call that gpuguard does not check."
-        return f"{covered} {to_find_the_line(evidence)}"
-    advice = f"{lead} the value, its position and your line, run again with {_call(evidence, more)}."
-    if len(groups) == 1:
-        return f'The "{groups[0]}" checks cover this. {advice}'
-    if is_blocking(evidence):
+def _to_name_the_value(session: SessionView | None, rerun: Rerun, evidence: Evidence) -> str:
+    compiled = _compiled_code_is_suspect(session, rerun, evidence)
+    if compiled and session and not can_check_compiled_code():
+        return _to_run_uncompiled(session)
+    added = _settings_to_add(session, rerun.groups or GROUPS, compiled)
+    if session and session.settings:
+        if process.has_failed(session, "checks"):
+            return f"gpuguard's checks failed: gpuguard.status() says why. {_to_find_the_line(session, rerun)}"
+        if not added:
+            covered = "Every check that could apply was on, so it came from a call that gpuguard does not check."
+            return f"{covered} {_to_find_the_line(session, rerun)}"
+    opening = "If it is an assert, to get" if rerun.uncertain else "To get"
+    advice = f"{opening} the value, its position and your line, run again with {_call(session, added)}."
+    if len(rerun.groups) == 1:
+        return f'The "{rerun.groups[0]}" checks cover this. {advice}'
+    if not _blocking_could_help(session, rerun):
         return advice
     return f"{advice} If it still gets through, add launch_blocking=True to find the line."
 
 
-def is_blocking(evidence: Evidence) -> bool:
-    guard = this_process.session and this_process.session.guards.get("launch_blocking")
-    was_set = os.environ.get(blocking.VARIABLE) == "1" or getattr(guard, "driver_has_it", False)
-    return evidence.in_this_process and was_set
-
-
-def to_find_the_line(evidence: Evidence) -> str:
-    if is_blocking(evidence):
-        return ""
-    early = ", before anything starts CUDA" * (evidence.in_this_process and _has_failed("launch_blocking"))
-    return f"To find the real line, run again with {_call(evidence, {'launch_blocking': True})}{early}."
+def rerun_advice(session: SessionView | None, rerun: Rerun, evidence: Evidence) -> str:
+    """Return the sentences on how to run again, or "" if no setting would say more."""
+    if rerun.names_the_value:
+        advice = _to_name_the_value(session, rerun, evidence)
+    else:
+        advice = _to_find_the_line(session, rerun)
+    mistakes = process.misplaced_launch_blocking() if session and not rerun.on_the_cpu else []
+    return " ".join([advice, *mistakes]).strip()

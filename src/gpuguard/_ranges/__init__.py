@@ -1,1 +1,6 @@
-"""Finding a bad value, and saying so. Only `torch/` imports torch."""
+"""Detects values that an operator cannot accept, before torch's kernel asserts on them.
+
+A call arrives at a hook (`eager`, `vmap`, `compiled` or `fused_losses`). Its operator's rule (`rules`) gives the arrays
+and their valid ranges. The group's policy (`policy`) says whether the check syncs, and the `checker` runs it. The
+`reporter` makes an error of a finding, and `async_findings` collects those of the checks that did not sync.
+"""

@@ -1,8 +1,9 @@
-"""The ways to run a check: wait for it, record it, or defer it. Which one is used is up to the mode."""
+"""Runs a call's checks as its policy says: with the fused kernel where it can, and with plain torch where it must."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,166 +11,175 @@ from torch import Tensor
 from .. import _torch_compat
 from .._cuda import driver
 from .._cuda.devices import is_capturing
-from .._kernel import layout
+from .._errors import OutOfRangeError
+from .._guard import warn_once
 from .._kernel.launcher import Capturing, Launcher
-from .._kernel.layout import Description, Region, Report
-from .._kernel.loader import Kernel
-from .._report.kinds import ROLES
-from .._report.out_of_range import Finding, Site
+from .._kernel.layout import KernelResult
+from .._report import outcomes
+from .._report.out_of_range import CallInfo, OutOfRangeFinding
 from .._torch_compat import DisableTorchFunction
-from . import reference
-from . import surroundings as evidence
-from .async_findings import CallSite, Inbox, from_report
-from .range_check import Bound, Bounds, Shapes
+from . import reference, surroundings
+from .call_sites import CallSite
+from .locator import Locator
+from .operands import operands_of
+from .policy import Policy
+from .range_check import Arguments, RangeCheck, Ranges
+from .reporter import finding_from_result
+from .shared_state import SharedState
 
-_FORMATS = {getattr(torch, name): element for name, element in layout.FORMATS.items()}
+#: The `device` of a call that does not run on CUDA.
+NOT_CUDA = -1
 
-
-class Origin(Protocol):
-    """Whatever knows where a check came from."""
-
-    name: str
-    group: str
-    #: Whether torch's CUDA kernel asserts on a bad value.
-    asserts: bool
-
-    def shapes(self, bounds: Bounds) -> Shapes | None:
-        """None if torch has reshaped nothing."""
-
-    def describe(self, bound: Bound, args: Sequence[Any]) -> tuple[Site, Bound, str]:
-        """The call, the bound as the user passed it, and the text that lists the call's tensors."""
+_SKIPPED_IN_CAPTURE = (
+    "gpuguard skipped a check while a CUDA graph was captured, so that graph's replays are unchecked. Only the fused "
+    "kernel can be captured, and only after its first use on the device: run one step before you capture."
+)
 
 
-@functools.lru_cache(maxsize=1024)
-def _describe(role: int, dtype: torch.dtype, shape: Sequence[int], *rest: Any) -> Description | None:
-    element = _FORMATS.get(dtype)
-    return layout.describe(ROLES[role], element, shape, *rest) if element and len(shape) <= layout.MAX_RANK else None
+class Call(NamedTuple):
+    """One call that is to be checked."""
 
+    locator: Locator
+    site: CallSite
+    ranges: Ranges
+    #: The operator's arguments, for the message.
+    args: Arguments
+    device: int
 
-def regions_of(
-    bounds: Bounds, device: int, shapes: Shapes | None = None, copy_types: Sequence[torch.dtype] = ()
-) -> list[Region] | None:
-    """None unless every array is plain memory on the operator's own device."""
-    regions = []
-    for index, bound in enumerate(bounds):
-        tensor = bound.array
-        try:
-            address, shape, strides = tensor.data_ptr(), tensor.shape, None
-            if not tensor.is_contiguous():
-                strides = tensor.stride()
-            elif shapes:
-                shape = shapes[index] or shape
-        except RuntimeError:  # sparse or nested
-            return None
-        copy_width = copy_types[index].itemsize if copy_types else 0
-        facts = _describe(
-            bound.role.number, tensor.dtype, shape, strides, bound.low, bound.high, bound.ignored, copy_width
-        )
-        if facts is None or tensor.get_device() != device:
-            return None
-        if facts.blocks:
-            if not address or address % facts.width:
-                return None
-            regions.append((address, 0, facts))
-    return regions if len(regions) <= layout.MAX_OPERANDS else None
+    @property
+    def outcome_if_raised(self) -> str:
+        return outcomes.NOT_RUN if self.device == NOT_CUDA else outcomes.NOT_RUN_ON_GPU
 
 
 class Checker:
-    """Uses the fused kernel where it can, and plain torch where it must. A `device` of -1 is not a CUDA one."""
+    """Its methods return errors instead of raising them, so that callers can tell those from gpuguard's own bugs."""
 
-    def __init__(self, kernel: Kernel | None, inbox: Inbox) -> None:
-        self.kernel, self.inbox = kernel, inbox
-        self.launchers = kernel.launchers if kernel else {}
+    def __init__(self, shared: SharedState, use_kernel: bool) -> None:
+        self.shared = shared
+        self._kernel = shared.kernel if use_kernel else None
+        #: The kernel guard's own dictionary, which it empties if the kernel is disabled.
+        self.launchers = shared.kernel.launchers if use_kernel else {}
 
     @functools.cached_property
-    def stream(self) -> Callable[[int], int]:
-        """Only a CUDA build of torch has it."""
+    def _current_stream(self) -> Callable[[int], int]:
+        """It is looked up at its first use, since only a CUDA build of torch has it."""
         return _torch_compat.raw_stream  # type: ignore[no-any-return]
 
     def launcher(self, device: int) -> Launcher | None:
-        if launcher := self.launchers.get(device):
-            return launcher
-        if device < 0 or self.kernel is None or self.kernel.failure or is_capturing(device):
+        """Return the device's launcher, or None if the fused kernel cannot be used for this call."""
+        launcher = self.launchers.get(device)
+        if launcher:
+            return launcher if launcher.is_usable() else None
+        if device == NOT_CUDA or self._kernel is None or self._kernel.failure or is_capturing(device):
             return None
         try:
             if torch.version.hip:
                 raise ImportError("it is CUDA code, and this is a ROCm build of torch")
-            self.stream(device)
-            return self.kernel.load(device)
+            self._current_stream(device)  # If torch lacks this function, the kernel is of no use.
+            return None if driver.foreign_context(device) else self._kernel.load(device)
         except Exception as error:
-            self.blame(error)
+            self.disable_kernel(error)
             return None
 
-    def blame(self, error: Exception) -> None:
-        """Give the kernel up, unless the program had already lost its context or broken its capture."""
-        if isinstance(error, driver.DriverError) and error.is_inherited:
+    def disable_kernel(self, error: Exception) -> None:
+        """Fall back to plain torch for good. A sticky error is the program's and not the kernel's, so it is raised."""
+        if isinstance(error, driver.DriverError) and error.is_sticky:
             raise error
-        if self.kernel:
-            self.kernel.give_up(error)
+        if self._kernel:
+            self._kernel.disable(error)
 
-    def wait(
-        self, origin: Origin, site: CallSite | None, bounds: Bounds, args: Sequence[Any], device: int
-    ) -> Finding | None:
-        """Raises Capturing if nothing may wait."""
-        report = None
-        if launcher := self.launcher(device):
+    def check(self, call: Call, policy: Policy) -> OutOfRangeError | None:
+        """Check a call, and return the error to raise in place of running it, if that is known by now."""
+        if not policy.syncs(call.site.calls, call.locator.asserts):
+            was_recorded = call.locator.asserts and self._record(call)
+            if was_recorded or policy.is_watched:
+                return None
+        return self.check_now(call, policy)
+
+    def check_now(self, call: Call, policy: Policy) -> OutOfRangeError | None:
+        """Check with a sync, whatever the policy's action. A graph capture forbids that, so there it records."""
+        try:
+            finding = self.find(call)
+        except Capturing:
+            if not self._record(call) and not policy.is_watched:
+                warn_once(_SKIPPED_IN_CAPTURE)
+            return None
+        return self.shared.error(finding, call.outcome_if_raised) if finding else None
+
+    def find(self, call: Call) -> OutOfRangeFinding | None:
+        """Sync, and return the call's first bad value, if it has one. Raise Capturing if nothing may sync."""
+        is_on_gpu = call.device != NOT_CUDA
+        if is_on_gpu and call.locator.group == "losses":
+            self.shared.loss_sync.note()
+        result = None
+        launcher = self.launcher(call.device)
+        if launcher:
             try:
-                regions = regions_of(bounds, device)
-                if regions is not None and not (regions and (report := launcher.check(self.stream(device), regions))):
+                operands = operands_of(call.ranges, call.device)
+                if operands:
+                    result = launcher.check(self._current_stream(call.device), operands)
+                if operands is not None and result is None:
                     return None
             except Capturing:
                 raise
             except Exception as error:
-                self.blame(error)
-        if device >= 0 and is_capturing(device):
+                self.disable_kernel(error)
+        if is_on_gpu and is_capturing(call.device):
             raise Capturing
-        return self.diagnose(origin, site, bounds, args, report)
+        return self.diagnose(call, result)
 
-    def record(self, origin: Origin, site: CallSite, bounds: Bounds, device: int) -> bool:
-        """Launch, and leave any finding to the inbox. Returns False if the kernel cannot do it."""
-        if not (launcher := self.launcher(device)):
+    def _record(self, call: Call) -> bool:
+        """Launch the check without a sync. Return False if the fused kernel cannot do it."""
+        launcher = self.launcher(call.device)
+        if launcher is None:
             return False
-        self.inbox.watch(launcher)
-        shapes = origin.shapes(bounds)
+        self.shared.async_findings.start_polling(launcher)
+        shapes = call.locator.shapes(call.ranges)
         try:
-            if regions := regions_of(bounds, device, shapes):
-                slot = launcher.launch(self.stream(device), regions, ring=launcher.ring, site=site.number)
-                site.latest_launch = slot.launch
-                launcher.idle.append(slot)
+            operands = operands_of(call.ranges, call.device, shapes)
+            if operands:
+                call.site.latest_launch = launcher.record(self._current_stream(call.device), operands, call.site.number)
         except Exception as error:
-            self.blame(error)
+            self.disable_kernel(error)
             return False
-        return regions is not None
+        return operands is not None
 
-    def diagnose(
-        self, origin: Origin, site: CallSite | None, bounds: Bounds, args: Sequence[Any], report: Report | None = None
-    ) -> Finding | None:
-        """With plain torch, which also confirms the kernel's report. A fault here costs only detail."""
+    def diagnose(self, call: Call, result: KernelResult | None = None) -> OutOfRangeFinding | None:
+        """Look for a bad value with plain torch, and gather all that the message says of it.
+
+        If the kernel has given a result, this confirms it. A bug in here then costs only detail.
+        """
+        reporter = self.shared.reporter
         with DisableTorchFunction():
             try:
-                bad = next((b for b in bounds if b.array.layout is torch.strided and not reference.is_clean(b)), None)
-                finding = self._examine(origin, bad, args) if bad else None
-            except Exception as fault:
-                if report is None:
+                dense = (check for check in call.ranges if check.array.layout is torch.strided)
+                failed = next((check for check in dense if not reference.is_clean(check)), None)
+                finding, values = self._examine(call, failed) if failed else (None, None)
+            except Exception as error:
+                if result is None:
                     raise
-                self.inbox.guard.fault(fault)
-                return from_report(report, site.site if site else Site(origin.name), bounds[0].array.get_device())
-            if finding is None:
-                if report and self.kernel:
-                    self.kernel.give_up("it reported a bad value where torch finds none")
+                reporter.guard.report_bug(error)
+                return finding_from_result(result, call.site.call, call.device)
+            if failed is None or finding is None:
+                if result and self._kernel:
+                    self._kernel.disable("it reported a bad value where torch finds none")
                 return None
-        found, values = finding
-        if site:
-            found = found._replace(clean_calls=site.clean_calls)
-            site.findings += 1
-        with self.inbox.guard.harmless(), DisableTorchFunction():
-            found = evidence.gathered(found)
-        return self.inbox.traced(found, values)
+            finding = call.site.count_finding(finding)
+            with reporter.guard.contain_internal_errors():
+                finding = surroundings.add_to(finding)
+            if not math.isfinite(finding.value) and failed.array.grad_fn is not None:
+                finding = reporter.with_origin(finding, failed.array)
+        return reporter.with_sample(finding, values)
 
-    def _examine(self, origin: Origin, bound: Bound, args: Sequence[Any]) -> tuple[Finding, Tensor] | None:
-        site, tensors, device = Site(origin.name), "", bound.array.device
-        bound = reference.on_host(bound)
-        with self.inbox.guard.harmless():
-            site, bound, tensors = origin.describe(bound, args)
-        found = reference.examine(bound, site)
-        return found and (found._replace(tensors=f"{tensors}, {device}" if tensors else ""), bound.array)
+    def _examine(self, call: Call, check: RangeCheck) -> tuple[OutOfRangeFinding | None, Tensor]:
+        """Return the finding for a check that has failed, and its values on the host."""
+        device = check.array.device
+        check = reference.on_host(check)
+        info = CallInfo(call.locator.name)
+        tensors = ""
+        with self.shared.reporter.guard.contain_internal_errors():
+            info, check, tensors = call.locator.describe(check, call.args)
+        finding = reference.examine(check, info)
+        if finding and tensors:
+            finding = finding._replace(tensors=f"{tensors}, {device}")
+        return finding, check.array

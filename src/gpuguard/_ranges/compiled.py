@@ -1,252 +1,171 @@
-"""Checks inside torch.compile, by putting a custom operator before each guarded one.
+"""The compiled guard, which checks inside torch.compile by putting a custom operator before each checked one.
 
-It is inserted while Inductor traces Dynamo's graph, just before an operator is decomposed. A pass
-over the finished graph would come too late: by then binary_cross_entropy is plain arithmetic, and
-index_select an index that wraps.
+The check is inserted while Inductor traces Dynamo's graph, just before an operator is decomposed. A pass over the
+finished graph would come too late: by then binary_cross_entropy is plain arithmetic, and index_select wraps its index.
 """
 
 import functools
 import hashlib
-import json
-import re
-import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule
 
+from .._dispatch.hooks import Hooks
+from .._errors import OutOfRangeError
 from .._guard import GuardStatus
-from .._imports import wrap
-from .._report import kinds as roles
-from .._report.kinds import ROLES
-from .._report.out_of_range import Place, Site
+from .._patch import Patches
+from .._report import kinds
 from .._settings import Settings
 from .._torch_compat import (
-    HigherOrderOperator,
+    COMPILE_FUNCTION,
+    DECOMPOSE_FUNCTION,
     compile_fx_module,
     hidden_from_dynamo,
     in_backward,
-    inductor_state,
+    is_compiling_ahead_of_time,
     proxy_tensor_module,
-    tree_map_only,
 )
-from .._where import frames as places
-from . import locator as callsite
-from . import ruled_operators as operators
-from . import rules
-from .eager import is_inherited
-from .eager_guards import CheckingGuard
-from .policy import Mode, Watched
-from .range_check import Bound, Bounds
-from .rules import RULES, Rule
-
-# The bodies of others, such as flex_attention's, are fused where no custom operator can go.
-_TRANSPARENT = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "autograd_function_apply")
-_FRAME = re.compile(r'File "([^"]+)", line (\d+), in (\S+)')
+from . import graph_checks, ruled_operators, rules
+from .base_guard import RangeGuard
+from .checker import NOT_CUDA, Call
+from .policy import Policy, policies
+from .shared_state import SharedState
 
 if not hasattr(getattr(torch.compiler, "config", None), "cache_key_tag"):
     raise ImportError(f"compiled=True needs torch 2.6 or later, and this is {torch.__version__}")
 
+# A change to any of these files changes what a graph holds, so it must miss in torch's compile caches.
+_SOURCE_FILES = (__file__, graph_checks.__file__, rules.__file__, kinds.__file__)
+_SOURCE_DIGEST = hashlib.sha256(b"".join(Path(name).read_bytes() for name in _SOURCE_FILES))
 
-# A change to any of these changes what a graph holds, so it must miss in the compile caches.
-_SOURCE = hashlib.sha256(b"".join(Path(name).read_bytes() for name in (__file__, rules.__file__, roles.__file__)))
+_locator_of = functools.lru_cache(maxsize=4096)(graph_checks.GraphLocator)
 
 
 class _Compiling(threading.local):
-    #: The rules for the graph that this thread is compiling, by operator. None if it compiles none.
-    rules: dict[str, list[Rule]] | None = None
-    inside = False
+    #: The rules for the graph that this thread is compiling, by operator. None if it is compiling none.
+    rules_by_name: dict[str, list[rules.Rule]] | None = None
+    #: True while a checked operator is decomposed. Its parts are covered by its own check.
+    inside_operator = False
 
 
-class _Origin:
-    """The origin of a check in a graph, as written down when it was traced."""
-
-    def __init__(self, text: str) -> None:
-        self.group, self.asserts, (self.name, *lines, module), self._facts = json.loads(text)
-        place, caller = (line and Place(*line) for line in lines)
-        self._site = Site(self.name, place, caller, module)
-
-    def bounds(self, tensors: Sequence[Tensor], integers: Sequence[int]) -> Bounds:
-        given = iter(integers)
-        return [
-            Bound(ROLES[role], tensor, *(next(given) if number == "given" else number for number in numbers))
-            for (role, *numbers), tensor in zip(self._facts, tensors, strict=True)
-        ]
-
-    def site(self) -> Site:
-        return self._site._replace(rank=callsite.rank())
-
-    def shapes(self, bounds: Bounds) -> None:
-        """They were restored when the graph was traced."""
-
-    def describe(self, bound: Bound, args: Sequence[Any]) -> tuple[Site, Bound, str]:
-        site = self.site()._replace(caller=self._site.caller or places.caller_of(sys._getframe()))
-        return site, bound, callsite.describe_tensors([(bound.role.argument, bound.array)])
-
-
-_origin = functools.lru_cache(maxsize=4096)(_Origin)
-
-
-def _receipt(tensors: list[Tensor], *_: Any) -> Tensor:
-    """Its value is never used. Depending on it is what keeps the guarded operator after the check."""
+def _make_token(tensors: list[Tensor], *_: object) -> Tensor:
+    """Return the check's output. Its value is never used: depending on it keeps the operator after the check."""
     return tensors[0].new_empty((), dtype=torch.bool)
 
 
-def _user_node() -> tuple[Node, FrameType | None] | None:
-    """The node of Dynamo's graph that is being traced, and its torch.nn.functional frame."""
-    nodes, public = [], None
-    for frame in places.outward(sys._getframe()):
-        if frame.f_code is Interpreter.run_node.__code__:
-            nodes.append(frame.f_locals["n"])
-        elif not nodes and frame.f_code.co_filename == torch.nn.functional.__file__:
-            public = frame
-    opaque = (isinstance(n.target, HigherOrderOperator) and n.target.name() not in _TRANSPARENT for n in nodes)
-    # Inductor also traces its own patterns and rewrites, whose nodes Dynamo never saw.
-    return (nodes[0], public) if nodes and "example_value" in nodes[0].meta and not any(opaque) else None
+def _cache_tag(model: GraphModule, groups: tuple[str, ...]) -> str:
+    """Return a tag for torch's compile caches. They ignore line numbers, and would serve those of an older file."""
+    graphs = (module.graph for module in model.modules() if isinstance(module, GraphModule))
+    calls = [graph_checks.call_of_node("", node) for graph in graphs for node in graph.nodes]
+    digest = _SOURCE_DIGEST.copy()
+    digest.update(repr([groups, calls]).encode())
+    return f"gpuguard-{digest.hexdigest()}"
 
 
-def _site(op: str, node: Node) -> Site:
-    stack = [Place(file, int(line), name) for file, line, name in _FRAME.findall(node.meta.get("stack_trace") or "")]
-    place = next((each for each in reversed(stack) if not each.filename.startswith(callsite.TORCH)), None)
-    caller = next((each for each in reversed(stack) if places.is_users(each.filename)), None)
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    # L['self']._modules['encoder'].layers[0] is encoder.layers.0
-    names = re.findall(r"\w+", paths[-1])[2:] if paths else []
-    return Site(op, place, caller, ".".join(name for name in names if name != "_modules") or None)
-
-
-def _one_hot_bounds(op: Any, args: Sequence[Any]) -> Bounds:
-    """one_hot is split up before it is traced, and its first part is the test `tensor >= 0`."""
-    if op is torch.ops.aten.ge.Scalar:
-        for frame in places.outward(sys._getframe()):
-            if frame.f_code.co_name == "one_hot" and frame.f_code.co_filename.startswith(callsite.TORCH):
-                return rules.classes(args[0], frame.f_locals["num_classes"])
-    return ()
-
-
-def _insert_check(op: Any, args: Any, kwargs: Any, chosen: dict[str, list[Rule]]) -> Any:
-    """Trace a check, and return arguments that depend on it. None if the operator needs no check."""
-    one_hot_rule = RULES["aten::scatter_.value"]
-    one_hot = _one_hot_bounds(op, args) if one_hot_rule in chosen.get("aten::scatter_.value", ()) else ()
-    if not (op.name() in chosen or one_hot) or in_backward() or not (found := _user_node()):
-        return None
-    node, public = found
-    rule = one_hot_rule if one_hot else chosen[op.name()][-1]
-    if not (bounds := one_hot or rule.read(args, kwargs)):
-        return None
-    checked = [bound.array for bound in bounds]
-    name = "one_hot" if one_hot else callsite.op_name(op.overloadpacket.__name__, bounds, None, public)
-    if rule.reshaped and not one_hot:
-        bounds = [callsite.as_passed(bound, public) for bound in bounds]
-
-    # An integer may be symbolic, so it is an argument. Reading it here would compile one graph for each value.
-    integers, facts = [], []
-    for bound in bounds:
-        numbers = bound.low, bound.high, bound.ignored
-        integers += [number for number in numbers if not isinstance(number, float | None)]
-        facts.append([bound.role.number, *(n if isinstance(n, float | None) else "given" for n in numbers)])
-    origin = json.dumps([rule.group, rule.asserts, _site(name, node)[:4], facts])
-    receipt = torch.ops.gpuguard.check.default([bound.array for bound in bounds], integers, origin)
-
-    def after_check(tensor: Tensor) -> Tensor:
-        index = tensor is not args[0] and not tensor.is_floating_point() and not tensor.is_complex()
-        wanted = index or any(tensor is other for other in checked)
-        return torch.where(receipt, tensor, tensor) if wanted and tensor.device == receipt.device else tensor
-
-    return tree_map_only(Tensor, after_check, args)
-
-
-class CompiledGuard(CheckingGuard):
-    _library: torch.library.Library | None = None
+class CompiledGuard(RangeGuard):
+    def __init__(self, shared: SharedState, hooks: Hooks) -> None:
+        super().__init__(shared, hooks)
+        self._policies: dict[str, Policy] = {}
+        self._compiling = _Compiling()
+        self._patches = Patches()
+        # The operator is never removed, since graphs that call it may outlive the setting.
+        self._library = torch.library.Library("gpuguard", "DEF")
+        self._library.define("check(Tensor[] tensors, SymInt[] integers, str origin) -> Tensor")
+        self._library.impl("check", functools.partial(_run_check, self), "CompositeExplicitAutograd")
+        torch.library.register_fake("gpuguard::check", _make_token, lib=self._library)
 
     def start(self, settings: Settings) -> None:
-        checked, watched = self.mode(settings), Watched(settings, self.checker(settings))
-        #: By group.
-        self._modes: dict[str, Mode] = {
-            rule.group: checked if rule.is_in(settings.checks) else watched
-            for rule in RULES.values()
-            if rule.is_in(settings.checks + settings.watch)
-        }
-        if self._library is None:  # once and for good: graphs that call the operator may outlive the setting
-            self._compiling = _Compiling()
-            wrap(proxy_tensor_module, "maybe_handle_decomp", self._decompose)
-            wrap(compile_fx_module, "compile_fx", self._compile)
-            self._library = library = torch.library.Library("gpuguard", "DEF")
-            library.define("check(Tensor[] tensors, SymInt[] integers, str origin) -> Tensor")
-            library.impl("check", functools.partial(_run_check, self), "CompositeExplicitAutograd")
-            torch.library.register_fake("gpuguard::check", _receipt, lib=library)
+        self._checker = self.make_checker(settings)
+        self._policies = {group: policy.for_compiled_code() for group, policy in policies(settings).items()}
+        self._patches.replace(proxy_tensor_module, DECOMPOSE_FUNCTION, self._wrap_decompose)
+        self._patches.replace(compile_fx_module, COMPILE_FUNCTION, self._wrap_compile)
 
     def stop(self) -> None:
-        self._modes = {}
+        """The patches stay, and pass calls on. Another thread may be compiling a graph whose tag promises checks."""
+        self._policies = {}
 
     def status(self) -> GuardStatus:
         return GuardStatus("active", "graphs that Inductor compiles from now on are checked")
 
-    def check(self, tensors: list[Tensor], integers: list[int], text: str) -> Exception | None:
-        origin = _origin(text)
-        # The compiler runs operators on small constants.
-        if not (mode := self._modes.get(origin.group)) or in_backward() or self._compiling.rules is not None:
+    def find_error(self, tensors: list[Tensor], integers: list[int], text: str) -> OutOfRangeError | None:
+        """Run a check that a graph has called."""
+        locator = _locator_of(text)
+        policy = self._policies.get(locator.group)
+        # While it compiles, Inductor runs operators on small constants.
+        if policy is None or in_backward() or self._compiling.rules_by_name is not None:
             return None
-        site = self.inbox.sites.get(text) or self.inbox.add_site(text, origin.site, origin.asserts, None)
+        sites = self.shared.sites
+        site = sites.by_key.get(text) or sites.add(text, locator.call, locator.asserts)
         site.calls += 1
-        bounds = origin.bounds(tensors, integers)
+        ranges = locator.ranges(tensors, integers)
         if tensors[0].is_cuda:
-            return mode.check_compiled(origin, site, bounds, tensors[0].get_device())
-        # On the CPU too, where Inductor's own check aborts the process from a parallel loop.
-        return Mode.check(mode, origin, site, bounds, (), -1)
+            return self._checker.check(Call(locator, site, ranges, (), tensors[0].get_device()), policy)
+        # Even a watched group is checked on the CPU, where Inductor's own check can abort the process.
+        return self._checker.check_now(Call(locator, site, ranges, (), NOT_CUDA), policy)
 
-    def _decompose(self, wrapped: Callable[..., Any], _: Any, positional: Any, named: Any) -> Any:
-        compiling = self._compiling
-        if not compiling.rules or compiling.inside:
-            return wrapped(*positional, **named)
-        mode, op, args, kwargs = positional
-        compiling.inside, checked = True, None  # what an operator decomposes into is covered by its own check
-        try:
-            with mode:
-                with self.harmless():
-                    checked = _insert_check(op, args, kwargs, compiling.rules)
-                if checked is not None:
-                    return op(*checked, **kwargs)
-            compiling.inside = op.name() in compiling.rules
-            return wrapped(*positional, **named)
-        finally:
-            compiling.inside = False
+    def _wrap_decompose(self, decompose: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(decompose)
+        def check_and_decompose(*decompose_args: Any, **decompose_kwargs: Any) -> Any:
+            compiling = self._compiling
+            rules_by_name = compiling.rules_by_name
+            if not rules_by_name or compiling.inside_operator:
+                return decompose(*decompose_args, **decompose_kwargs)
+            tracing_mode, op, args, kwargs = decompose_args
+            checked_args = None
+            compiling.inside_operator = True
+            try:
+                with tracing_mode:
+                    with self.contain_internal_errors():
+                        checked_args = graph_checks.insert_check(op, args, kwargs, rules_by_name)
+                    if checked_args is not None:
+                        return op(*checked_args, **kwargs)
+                # An operator without a rule may decompose into some that have one.
+                compiling.inside_operator = op.name() in rules_by_name
+                return decompose(*decompose_args, **decompose_kwargs)
+            finally:
+                compiling.inside_operator = False
 
-    def _compile(self, wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-        groups, model, tag = tuple(self._modes), args[0] if args else kwargs.get("model_"), None
-        ahead_of_time = inductor_state.aot_compilation is True  # when unset, some versions give a placeholder
-        if groups and self._compiling.rules is None and not ahead_of_time and isinstance(model, GraphModule):
-            with self.harmless():
-                # The caches ignore line numbers, and would serve the lines of an earlier version of the file.
-                graphs = (module.graph for module in model.modules() if isinstance(module, GraphModule))
-                digest = _SOURCE.copy()
-                digest.update(repr([groups, *(_site("", node) for graph in graphs for node in graph.nodes)]).encode())
-                tag = f"gpuguard-{digest.hexdigest()}"
-        if tag is None:
-            return wrapped(*args, **kwargs)
-        config: Any = torch.compiler.config
-        self._compiling.rules = {op.qualified: its_rules for op, its_rules in operators.checked(groups).items()}
-        try:
-            with config.patch(cache_key_tag=config.cache_key_tag + tag):
-                return wrapped(*args, **kwargs)
-        finally:
-            self._compiling.rules = None
+        return check_and_decompose
+
+    def _wrap_compile(self, compile_fx: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(compile_fx)
+        def compile_with_checks(*args: Any, **kwargs: Any) -> Any:
+            groups = tuple(sorted(self._policies))
+            model = args[0] if args else kwargs.get("model_")
+            is_outermost = self._compiling.rules_by_name is None  # compile_fx calls itself.
+            tag = None
+            # A model that is compiled ahead of time must run without gpuguard.
+            if groups and is_outermost and isinstance(model, GraphModule) and not is_compiling_ahead_of_time():
+                with self.contain_internal_errors():
+                    tag = _cache_tag(model, groups)
+            if tag is None:
+                return compile_fx(*args, **kwargs)
+            config: Any = torch.compiler.config
+            operators = ruled_operators.in_groups(groups)
+            self._compiling.rules_by_name = {op.qualified_name: its_rules for op, its_rules in operators.items()}
+            try:
+                with config.patch(cache_key_tag=config.cache_key_tag + tag):
+                    return compile_fx(*args, **kwargs)
+            finally:
+                self._compiling.rules_by_name = None
+
+        return compile_with_checks
 
 
 @hidden_from_dynamo
 def _run_check(guard: CompiledGuard, tensors: list[Tensor], integers: list[int], origin: str) -> Tensor:
     __tracebackhide__ = True
     error = None
-    try:
-        error = guard.check(tensors, integers, origin)
-    except Exception as fault:
-        if not is_inherited(fault):
-            guard.fault(fault)
-    if error is not None:
-        raise error
-    return _receipt(tensors)
+    with guard.contain_internal_errors():
+        error = guard.find_error(tensors, integers, origin)
+    if error:
+        try:
+            raise error
+        finally:
+            del error  # The error and its traceback would form a cycle that keeps tensors alive.
+    return _make_token(tensors)

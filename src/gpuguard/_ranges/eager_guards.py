@@ -1,110 +1,115 @@
-"""The guards that turn the eager checks on: `checks`, and `watch`."""
+"""The guards that turn the eager checks on: one for the checked groups, and one for the watched ones."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from .. import _torch_compat
-from .._dispatch.hooks import Hooks, Spot
-from .._guard import Guard, GuardStatus
-from .._kernel.loader import Kernel
+from .._dispatch.hooks import HookKey, Hooks
+from .._dispatch.operators import Operator
+from .._guard import GuardStatus
 from .._settings import Settings
 from .._torch_compat import DispatchKey
-from . import ruled_operators as operators
-from .async_findings import Inbox
-from .checker import Checker
-from .eager import Check, EagerHook
+from . import ruled_operators
+from .base_guard import RangeGuard
+from .eager import EagerHook, OperatorCheck
 from .fused_losses import FusedLosses
-from .policy import MODES, WAITS, Mode, Watched
-from .ruled_operators import Operator
+from .policy import SYNC_CALLS_PER_SITE, policies
 from .rules import Rule
+from .shared_state import SharedState
+from .vmap import DECOMPOSED_BY_VMAP, VmapHook
+
+# On a GPU, index_select calls this, and so does embedding. Watching it would put a hook on every call of theirs.
+_USED_BY_INDEX_SELECT = "aten::gather.out"
 
 
-class CheckingGuard(Guard):
-    def __init__(self, hooks: Hooks, kernel: Kernel, inbox: Inbox) -> None:
-        self.hooks, self.kernel, self.inbox = hooks, kernel, inbox
-
-    def checker(self, settings: Settings) -> Checker:
-        return Checker(self.kernel if settings.kernel == "fused" else None, self.inbox)
-
-    def mode(self, settings: Settings) -> Mode:
-        return MODES[settings.mode](settings, self.checker(settings))
-
-    def claim(self, chosen: dict[Operator, list[Rule]], mode: Mode) -> None:
-        wanted: dict[Spot, Any] = {
-            (EagerHook, op, DispatchKey.BackendSelect): [Check(op, rule, mode, self) for rule in rules]
-            for op, rules in chosen.items()
-        }
-        self.hooks.claim(self, wanted)
+class _EagerGuard(RangeGuard):
+    def hook(self, operators: Mapping[Operator, Sequence[Rule]], settings: Settings) -> None:
+        checker = self.make_checker(settings)
+        policy_of = policies(settings)
+        checks = {}
+        for op, rules in operators.items():
+            own_checks = [OperatorCheck(op, rule, policy_of[rule.group], checker, self) for rule in rules]
+            checks[HookKey(EagerHook, op, DispatchKey.BackendSelect)] = own_checks
+            if op.qualified_name in DECOMPOSED_BY_VMAP:
+                checks[HookKey(VmapHook, op, DispatchKey.FuncTorchVmapMode)] = own_checks
+        self.hooks.set_checks(self, checks)
 
     def stop(self) -> None:
-        self.hooks.claim(self, {})
-
-    def has_kernel(self, settings: Settings) -> bool:
-        return settings.kernel == "fused" and not self.kernel.failure
+        self.hooks.set_checks(self, {})
 
 
-class ChecksGuard(CheckingGuard):
-    def __init__(self, hooks: Hooks, kernel: Kernel, inbox: Inbox) -> None:
-        super().__init__(hooks, kernel, inbox)
-        self.fused = FusedLosses(self)
+class ChecksGuard(_EagerGuard):
+    def __init__(self, shared: SharedState, hooks: Hooks) -> None:
+        super().__init__(shared, hooks)
+        self._fused_losses = FusedLosses(self)
 
     def start(self, settings: Settings) -> None:
-        self.inbox.guard = self
-        self.claim(operators.checked(settings.checks), mode := self.mode(settings))
-        self.fused.start(mode) if "losses" in settings.checks else self.fused.stop()
+        self.shared.reporter.guard = self
+        self.hook(ruled_operators.in_groups(settings.checked), settings)
+        if "losses" in settings.checked:
+            self._fused_losses.start(self.make_checker(settings))
+        else:
+            self._fused_losses.stop()
 
     def stop(self) -> None:
         super().stop()
-        self.fused.stop()
+        self._fused_losses.stop()
 
     def after_fork(self) -> None:
-        self.fused.after_fork()
+        self._fused_losses.after_fork()
 
     def status(self) -> GuardStatus:
         settings = self.settings or Settings()
-        facts = [", ".join(settings.checks), f"{settings.mode} mode"]
-        if settings.mode != "strict" and not self.has_kernel(settings):
-            facts[-1] = f"strict mode, since {settings.mode} mode needs the fused kernel"
-        if settings.tolerate or self.inbox.tolerated:
-            facts.append(f"tolerated {self.inbox.tolerated} of {settings.tolerate}")
-        if self.hooks.taken:
-            facts.append(f"another library intercepts {', '.join(sorted(self.hooks.taken))}")
-        facts += [f"this version of {name} is unchecked" for name in sorted(self.fused.unknown)]
+        facts = [", ".join(settings.checked)]
+        if settings.mode == "strict" or self.has_kernel(settings):
+            facts.append(f"{settings.mode} mode")
+        else:
+            facts.append(f"strict mode, since {settings.mode} mode needs the fused kernel")
+        tolerated = self.shared.tolerance.used if self.shared.tolerance else 0
+        if settings.tolerate or tolerated:
+            facts.append(f"tolerated {tolerated} of {settings.tolerate}")
+        if self.hooks.unavailable:
+            facts.append(f"another library intercepts {', '.join(sorted(self.hooks.unavailable))}")
+        facts += [f"this version of {name} is unchecked" for name in sorted(self._fused_losses.unrecognised)]
         return GuardStatus("active", "; ".join(facts))
 
 
-class WatchGuard(CheckingGuard):
+class WatchGuard(_EagerGuard):
     """It hooks nothing until CUDA starts, so that a CPU job and a DataLoader's worker pay nothing."""
 
-    _asked = _cuda_started = False
+    _is_waiting_for_cuda = False
+    _cuda_has_started = False
 
     def start(self, settings: Settings) -> None:
-        if not self._asked and torch.backends.cuda.is_built():
-            self._asked = True
-            _torch_compat.when_cuda_starts(self._on_cuda)
-        elif self._cuda_started:
-            self.claim(operators.watched(settings.watch, settings.checks), Watched(settings, self.checker(settings)))
+        if not settings.checked:
+            self.shared.reporter.guard = self
+        if self._cuda_has_started:
+            operators = ruled_operators.in_groups(settings.watched)
+            if "indexing" not in settings.watched:
+                operators = {op: rules for op, rules in operators.items() if op.qualified_name != _USED_BY_INDEX_SELECT}
+            self.hook(operators, settings)
+        elif not self._is_waiting_for_cuda and torch.backends.cuda.is_built():
+            self._is_waiting_for_cuda = True
+            _torch_compat.when_cuda_starts(self._on_cuda_start)
 
-    def _on_cuda(self) -> None:
-        self._cuda_started = True
-        try:
+    def _on_cuda_start(self) -> None:
+        self._cuda_has_started = True
+        # torch would raise an exception from here out of the program's first CUDA call.
+        with self.contain_internal_errors():
             if self.settings:
                 self.start(self.settings)
-        except Exception as error:  # torch would fail the user's first CUDA call with it
-            self.fail(error)
-            self.stop()
 
     def after_fork(self) -> None:
-        if self._cuda_started:
-            self._cuda_started = False
+        if self._cuda_has_started:
+            self._cuda_has_started = False
             self.stop()
 
     def status(self) -> GuardStatus:
-        settings = self.settings or Settings()
-        if not self._cuda_started:
+        if not self._cuda_has_started:
             return GuardStatus("waiting", "CUDA has not started")
-        then = "recorded" if self.has_kernel(settings) else "unchecked, since recording needs the fused kernel"
-        waits = Watched(settings, self.checker(settings)).may_wait()
-        first = f"strict at a line's first {WAITS} calls, then " if waits else ""
-        return GuardStatus("active", f"{', '.join(settings.watched)}; {first}{then}")
+        settings = self.settings or Settings()
+        how = "recorded" if self.has_kernel(settings) else "unchecked, since recording needs the fused kernel"
+        if policies(settings)[settings.watched[0]].syncs(call_number=1, asserts=True):
+            how = f"strict at a line's first {SYNC_CALLS_PER_SITE} calls, then {how}"
+        return GuardStatus("active", f"{', '.join(settings.watched)}; {how}")

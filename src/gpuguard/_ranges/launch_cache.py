@@ -1,108 +1,143 @@
-"""A shortcut for a call that differs from an earlier one only in where its tensors lie.
+"""A shortcut for a call that differs from an earlier one only in the addresses of its tensors.
 
-Between torch's operators Python runs from cold caches, so reading a rule and packing a launch cost more than
-the launch. A plan keeps both. It only ever says that all is well: any other call takes the long way.
+Between torch's operators, Python runs from cold CPU caches, so applying a rule and packing the kernel's arguments cost
+more than the launch itself. A cached launch keeps both. It can only say that all is well: after anything else, the call
+is checked again by the ordinary path.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any
+from typing import Generic, TypeVar
+
+import torch
 
 from .. import _torch_compat
 from .._cuda.driver import DriverError
 from .._kernel import layout
-from .._kernel.launcher import Capturing, Launcher, Slot
-from .._kernel.layout import Region
-from . import locator as callsite
-from .async_findings import CallSite
-from .checker import Checker
-from .locator import INTERNAL_FILES, Caller
-from .range_check import Bounds, Shapes
-from .ruled_operators import Operator
+from .._kernel.launcher import Capturing, ForeignContext, Launcher, LaunchState
+from .._kernel.layout import Operand
+from .._where.torch_frames import INTERNAL_FILES, find_callers
+from .call_sites import CallSite
+from .checker import Call, Checker
+from .locator import StackLocator
+from .range_check import Arguments, Shapes
 from .rules import Rule
 
-_MOST_PLANS = 256  # for each operator
+_MAX_LAUNCHES = 256  # This is for each operator.
 
 
-class Plan:
-    def __init__(self, rule: Rule, launcher: Launcher, site: CallSite, regions: Sequence[Region], waits: bool) -> None:
-        self.launcher, self.site, self.regions, self.waits = launcher, site, regions, waits
-        #: Each array's place among the operator's arguments, and that of its address among the kernel's.
-        self.places = [(place, layout.address_word(index)) for index, place in enumerate(rule.arrays)]
-        #: Those that are packed for this plan, and not in use.
-        self.slots: list[Slot] = []
-        self.stream = functools.partial(_torch_compat.raw_stream, launcher.device)
-        #: The rule's, if an operator did follow the first call.
+class CachedLaunch:
+    def __init__(
+        self, rule: Rule, launcher: Launcher, site: CallSite, operands: Sequence[Operand], syncs: bool
+    ) -> None:
+        self.launcher = launcher
+        self.site = site
+        self.operands = operands
+        self.syncs = syncs
+        #: For each array, its index among the operator's arguments, and the kernel's word that takes its address.
+        self.address_words = [(arg_index, layout.address_word(n)) for n, arg_index in enumerate(rule.array_args)]
+        #: States that are packed for this launch and are not in use. Threads need one each.
+        self.states: list[LaunchState] = []
+        self.current_stream = functools.partial(_torch_compat.raw_stream, launcher.device)
+        #: The rule's function of this name, or None if it named no operator at this line's first call.
         self.followed_by = rule.followed_by
 
     def __del__(self) -> None:
-        self.launcher.idle += self.slots
+        self.launcher.free_states += self.states
 
-    def passes(self, args: Sequence[Any]) -> bool:
-        """Whether the operator may run."""
+    def launch_and_check(self, args: Arguments) -> bool:
+        """Launch the check for these arguments, and return True if the operator may run."""
+        launcher = self.launcher
+        site = self.site
         try:
-            slot = self.slots.pop()
+            state = self.states.pop()
         except IndexError:
-            slot = self.launcher.pack(self.regions, None if self.waits else self.launcher.ring, self.site.number)
-        for place, word in self.places:
-            slot.argument_words[word] = args[place].data_ptr()
+            state = launcher.pack(self.operands, None if self.syncs else launcher.ring, site.number)
+        for arg_index, word in self.address_words:
+            state.argument_words[word] = args[arg_index].data_ptr()
         try:
-            passed = self.launcher.run(slot, self.stream(), self.waits)
-        except (Capturing, DriverError):
-            passed = False
-        self.site.calls += passed
-        self.site.latest_launch = slot.launch
-        self.slots.append(slot)
-        return passed
+            has_passed = launcher.run(state, self.current_stream(), self.syncs)
+        except (Capturing, ForeignContext, DriverError):
+            has_passed = False
+        site.calls += has_passed  # Otherwise the ordinary path counts the call.
+        site.latest_launch = state.launch
+        self.states.append(state)
+        return has_passed
 
 
-class Planner(Caller):
-    """One rule on one operator, with the plans of its calls."""
+Launch = TypeVar("Launch", bound=CachedLaunch)
 
-    def __init__(self, op: Operator, rule: Rule, checker: Checker) -> None:
-        super().__init__(op.name, rule.group, rule.asserts, rule.reshaped, op.overload)
-        self.rule, self.checker, self.plans = rule, checker, dict[object, Any]()
-        self._numbers = rule.numbers
-        self._array, self._other_arrays = next(iter(rule.arrays), None), rule.arrays[1:]
 
-    def plan_for(self, frame: FrameType | None, args: Sequence[Any]) -> Any:
-        if frame is None or self._array is None:
+class LaunchCache(Generic[Launch]):
+    """The launches of one rule on one operator. `make_launch` may return None for a call that cannot have one."""
+
+    def __init__(
+        self,
+        rule: Rule,
+        locator: StackLocator,
+        checker: Checker,
+        make_launch: Callable[[Launcher, Call, Shapes | None], Launch | None],
+    ) -> None:
+        self._rule = rule
+        self._locator = locator
+        self._checker = checker
+        self._make_launch = make_launch
+        self._launches: dict[object, Launch] = {}
+        self._first_array = next(iter(rule.array_args), None)
+        self._other_arrays = rule.array_args[1:]
+
+    def get(self, frame: FrameType | None, args: Arguments) -> Launch | None:
+        """Return the launch for the call that this frame makes, or None if it must take the ordinary path."""
+        rule = self._rule
+        if frame is None or self._first_array is None:
             return None
-        user, code, array = frame, frame.f_code, args[self._array]
-        function = code.co_name
-        while code.co_filename in INTERNAL_FILES and (outer := user.f_back):
-            user, code = outer, outer.f_code
+        if rule.depends_on_determinism and torch.are_deterministic_algorithms_enabled():
+            return None
+
+        # This is a quicker `find_callers`. `_add` caches a launch only where the two agree.
+        caller = frame
+        code = frame.f_code
+        function_name = code.co_name
+        while code.co_filename in INTERNAL_FILES and (outer := caller.f_back):
+            caller = outer
+            code = outer.f_code
+
+        array = args[self._first_array]
         key: tuple[object, ...] = (
-            id(code), user.f_lasti, function, args[0].shape, args[self._numbers],
+            id(code), caller.f_lasti, function_name,
+            args[0].shape, args[rule.scalar_args],
             array.dtype, array.shape, array.is_contiguous() or array.stride(), array.get_device(),
         )  # fmt: skip
-        for place in self._other_arrays:
-            array = args[place]
-            key += array.dtype, array.shape, array.is_contiguous() or array.stride(), array.get_device()
-        if self.checker.launchers and (plan := self.plans.get(key)):  # the kernel may have been given up
-            return plan
-        return self._first_call(key, frame, user, args)
+        for arg_index in self._other_arrays:
+            array = args[arg_index]
+            key += (array.dtype, array.shape, array.is_contiguous() or array.stride(), array.get_device())
 
-    def _first_call(self, key: object, frame: FrameType, user: FrameType, args: Sequence[Any]) -> Plan | None:
-        bounds, device = self.rule.read(args, {}), args[0].get_device()
-        if len(bounds) != len(self.rule.arrays) or not (launcher := self.checker.launcher(device)):
+        launch = self._launches.get(key)
+        if launch and self._checker.launchers:  # There are none once the kernel has been disabled.
+            return launch
+        return self._add(key, frame, caller, args)
+
+    def _add(self, key: object, frame: FrameType, caller: FrameType, args: Arguments) -> Launch | None:
+        ranges = self._rule.ranges(args, {})
+        device = args[0].get_device()
+        launcher = self._checker.launcher(device) if len(ranges) == len(self._rule.array_args) else None
+        if launcher is None:
             return None
-        site, shapes = self.locate(self.checker.inbox, frame, bounds, calls=0), self.shapes(bounds)
-        if not (plan := self.new_plan(launcher, site, bounds, shapes, args)):
+        site = self._locator.find_site(self._checker.shared.sites, frame, ranges)
+        shapes = self._locator.shapes(ranges)
+        launch = self._make_launch(launcher, Call(self._locator, site, ranges, args, device), shapes)
+        if launch is None:
             return None
-        if plan.followed_by and not plan.followed_by(args, frame):
-            plan.followed_by = None
-        # A volume arrives flattened, so the next may have had another shape.
+        if launch.followed_by and not launch.followed_by(args, frame):
+            launch.followed_by = None
+
+        # Don't cache 3-D segmentation targets. torch reshapes [N, D, H, W] to [N, 1, D*H*W] before we see it, so two
+        # shapes can share a key, and we would report the wrong position.
         is_volume = any(len(shape or ()) > 3 for shape in shapes or ())
-        # The site keeps its code alive, so that no other gets its id.
-        if not is_volume and site.keep_alive is user.f_code and callsite.frames(frame)[0] is user:
-            if len(self.plans) >= _MOST_PLANS:
-                self.plans.clear()
-            self.plans[key] = plan
-        return plan
-
-    def new_plan(
-        self, launcher: Launcher, site: CallSite, bounds: Bounds, shapes: Shapes | None, args: Sequence[Any]
-    ) -> Plan | None:
-        raise NotImplementedError
+        # The key holds the id of the caller's code, which stays unique only if the site keeps that code alive.
+        if not is_volume and site.code is caller.f_code and find_callers(frame)[0] is caller:
+            if len(self._launches) >= _MAX_LAUNCHES:
+                self._launches.clear()
+            self._launches[key] = launch
+        return launch

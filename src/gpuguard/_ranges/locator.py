@@ -1,209 +1,191 @@
-"""Reads from the stack what the dispatcher has lost: the user's line, function, module and shapes."""
+"""Recovers from the stack what the dispatcher has lost: the user's line, the function they called, and their shapes."""
 
 import ast
 import dataclasses
 import functools
 import linecache
-import os
-import socket
 import sys
 from collections.abc import Iterable, Sequence
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from .._guard import PACKAGE
-from .._report import kinds as roles
-from .._report.out_of_range import Site
+from .._report import kinds
+from .._report.out_of_range import CallInfo
 from .._torch_compat import argument_names, base_of
-from .._where import frames as places
-from .async_findings import CallSite, Inbox
-from .range_check import Bound, Bounds, Shapes
-from .surroundings import running_modules
+from .._where import frames
+from .._where.modules import module_name, running_modules
+from .._where.ranks import rank
+from .._where.torch_frames import TORCH, find_callers
+from .call_sites import CallSite, CallSiteRegistry
+from .range_check import Arguments, RangeCheck, Ranges, Shapes
 
-TORCH = os.path.dirname(torch.__file__) + os.sep
-_INTERNAL, _GENERATED = (TORCH, PACKAGE), "<eval_with_key>"
-_OVERRIDES = ("__torch_function__", "__torch_dispatch__")
-_FUNCTIONAL = torch.nn.functional.__file__
-_MOST_TENSORS = 3
-#: Those that have been seen on a stack.
-INTERNAL_FILES = {_FUNCTIONAL}
-# What torchrun, Slurm and the MPI launchers call the number of processes.
-_SIZES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_MAX_TENSORS_SHOWN = 3
 
 
-def frames(frame: FrameType | None) -> tuple[FrameType | None, FrameType | None]:
-    """The innermost frame outside torch, and the frame of the torch.nn.functional function that it called."""
-    public = None
-    while frame is not None:
-        code = frame.f_code
-        if code.co_filename == _FUNCTIONAL:
-            public = frame
-        elif code.co_filename.startswith(_INTERNAL):
-            INTERNAL_FILES.add(code.co_filename)
-        elif not code.co_filename.startswith(_GENERATED) and code.co_name not in _OVERRIDES:
-            break
-        frame = frame.f_back
-    return frame, public
+class Locator(Protocol):
+    """Knows where a check came from. In eager mode that is on the stack; a compiled graph has it written down."""
 
+    #: The operator's name in the dispatcher.
+    name: str
+    group: str
+    #: Whether torch's CUDA kernel asserts on a bad value.
+    asserts: bool
 
-def is_running(frame: FrameType, public_function: str) -> bool:
-    return frame.f_code.co_name == public_function and frame.f_code.co_filename == _FUNCTIONAL
+    def shapes(self, ranges: Ranges) -> Shapes | None:
+        """Return the shapes as the user passed them, or None if torch never reshapes this operator's arrays."""
+
+    def describe(self, check: RangeCheck, args: Arguments) -> tuple[CallInfo, RangeCheck, str]:
+        """Return the call, the check with its array as the user passed it, and a list of the call's tensors."""
 
 
 @functools.lru_cache(maxsize=256)
 def _call_at(code: CodeType, instruction: int, filename: str) -> ast.Call | None:
-    """The call that this instruction makes, if its source is at hand."""
-    first, last, start, end = list(code.co_positions())[instruction // 2]
-    lines = [line.encode() for line in linecache.getlines(filename)[(first or 1) - 1 : last]]
-    if not lines or start is None:
+    """Parse the call that an instruction makes. The file name is part of the key, since code objects ignore it."""
+    first_line, last_line, start_column, end_column = list(code.co_positions())[instruction // 2]
+    # The columns count bytes.
+    lines = [line.encode() for line in linecache.getlines(filename)[(first_line or 1) - 1 : last_line]]
+    if not lines or start_column is None:
         return None
-    lines[-1] = lines[-1][:end]
+    lines[-1] = lines[-1][:end_column]
     try:
-        node = ast.parse(b"(" + b"".join(lines)[start:] + b")", mode="eval").body
+        node = ast.parse(b"(" + b"".join(lines)[start_column:] + b")", mode="eval").body
     except (SyntaxError, ValueError):
         return None
     return node if isinstance(node, ast.Call) else None
 
 
-def _call(frame: FrameType | None) -> ast.Call | None:
-    return frame and _call_at(frame.f_code, frame.f_lasti, frame.f_code.co_filename)
+def _written_call(frame: FrameType | None) -> ast.Call | None:
+    """Return the call that a frame is making, if its source is at hand."""
+    return _call_at(frame.f_code, frame.f_lasti, frame.f_code.co_filename) if frame else None
 
 
-def op_name(operator: str, bounds: Bounds, user: FrameType | None, public: FrameType | None) -> str:
-    if public:
-        return public.f_code.co_name
-    if operator.startswith("scatter"):  # one_hot and index_add have no Python frame, and on a GPU they scatter
-        written: str = getattr(getattr(_call(user), "func", None), "attr", "")
-        if bounds and bounds[0].role is roles.CLASS:
+def public_name(operator: str, ranges: Ranges, caller: FrameType | None, functional: FrameType | None) -> str:
+    """Return the name by which the user knows an operator, such as `cross_entropy` for `nll_loss_forward`."""
+    if functional:
+        return functional.f_code.co_name
+    if operator.startswith("scatter"):
+        # On a GPU, one_hot and index_add arrive as a scatter. They have no Python frame, so only the source can tell.
+        written: str = getattr(getattr(_written_call(caller), "func", None), "attr", "")
+        if ranges and ranges[0].kind is kinds.CLASS:
             return operator if written == operator else "one_hot"
         if written.startswith("index_add"):
             return written
     return operator.lstrip("_").removesuffix("_only").removesuffix("_forward").replace("entropy_loss", "entropy")
 
 
-def module_name(running: Sequence[torch.nn.Module]) -> str | None:
-    """The name of the innermost running module, within the outermost that owns it, or else its class."""
-    for owner in reversed(running[1:]):
-        for name, module in owner.named_modules():
-            if name and module is running[0]:
-                return str(name)
-    if running and type(running[0]).__module__.startswith("torch."):  # such as a loss that was made on the spot
-        return module_name(running[1:])
-    return type(running[0]).__name__ if running else None
-
-
-def _in_group() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
-def is_one_of_several() -> bool:
-    """Whether this process has peers, which may be waiting for it."""
-    if _in_group() and torch.distributed.get_world_size() > 1:
-        return True
-    return any(os.environ.get(name, "1") not in ("", "1") for name in _SIZES)
-
-
-def rank() -> str | None:
-    """Asks no other rank."""
-    if _in_group():
-        own, size = str(torch.distributed.get_rank()), str(torch.distributed.get_world_size())
-    else:
-        own, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "1")
-    return f"{own} of {size}, on {socket.gethostname()}" if own and size != "1" else None
-
-
-def _bags_were_rows(ids: Tensor, bags: int, public: FrameType) -> bool:
-    """embedding_bag flattens a 2-D input and makes up offsets, keeping no trace of either."""
-    caller = public.f_back
+def _bags_were_rows(ids: Tensor, bags: int, functional: FrameType) -> bool:
+    """Return whether embedding_bag was given 2-D ids. It flattens those and makes up offsets, and keeps no trace."""
+    caller = functional.f_back
     if caller and caller.f_code.co_filename.startswith(TORCH) and "offsets" in caller.f_code.co_varnames:
-        return caller.f_locals.get("offsets") is None
-    if (call := _call(caller)) and not any(isinstance(argument, ast.Starred) for argument in call.args):
-        named = {keyword.arg for keyword in call.keywords}
-        if len(call.args) <= 2 and not named & {None, "offsets"}:
+        return caller.f_locals.get("offsets") is None  # The caller is nn.EmbeddingBag.
+    call = _written_call(caller)
+    if call and not any(isinstance(argument, ast.Starred) for argument in call.args):
+        keywords = {keyword.arg for keyword in call.keywords}  # None stands for **kwargs.
+        if len(call.args) <= 2 and not keywords & {None, "offsets"}:
             return True
     base = base_of(ids)
     return base is not None and base.dim() == 2 and base.shape[0] == bags and base.numel() == ids.numel()
 
 
-def shape_as_passed(bound: Bound, public: FrameType | None) -> tuple[int, ...] | None:
-    """A [2, 4, 5, 6] target arrives as [2, 1, 120]. None if nothing is known to have changed it."""
-    tensor, role = bound.array, bound.role
-    if role is roles.CLASS:
-        return tuple(tensor.shape[:-1])
-    if public is None or role is roles.OFFSET:
+def _shape_as_passed(check: RangeCheck, functional: FrameType | None) -> tuple[int, ...] | None:
+    """Return the shape that the user passed, if it is known. A [2, 4, 5, 6] target, for one, arrives as [2, 1, 120]."""
+    if check.kind is kinds.CLASS:
+        return tuple(check.array.shape[:-1])  # one_hot has added a dimension.
+    if functional is None or check.kind is kinds.OFFSET:
         return None
-    given = public.f_locals
-    passed, offsets = given.get(role.argument), given.get("offsets")
-    if not isinstance(passed, Tensor) or passed.is_nested or (count := passed.numel()) != tensor.numel():
+    variables = functional.f_locals
+    passed = variables.get(check.kind.argument)
+    if not isinstance(passed, Tensor) or passed.is_nested or passed.numel() != check.array.numel():
         return None
-    if isinstance(offsets, Tensor) and (bags := offsets.numel()) and not count % bags:
-        return (bags, count // bags) if _bags_were_rows(passed, bags, public) else None
+    offsets = variables.get("offsets")
+    bags = offsets.numel() if isinstance(offsets, Tensor) else 0
+    if bags and not passed.numel() % bags:
+        return (bags, passed.numel() // bags) if _bags_were_rows(passed, bags, functional) else None
     return passed.shape
 
 
-def as_passed(bound: Bound, public: FrameType | None) -> Bound:
-    shape = shape_as_passed(bound, public)
-    return bound if shape is None else dataclasses.replace(bound, array=bound.array.reshape(shape))
+def as_passed(check: RangeCheck, functional: FrameType | None) -> RangeCheck:
+    """Return the check with its array in the shape that the user passed."""
+    shape = _shape_as_passed(check, functional)
+    return check if shape is None else dataclasses.replace(check, array=check.array.reshape(shape))
 
 
 def describe_tensor(name: str, dtype: torch.dtype, shape: Sequence[int]) -> str:
+    """Return text such as `target int64 [8]`."""
     return f"{'input' if name == 'self' else name} {str(dtype).removeprefix('torch.')} {list(shape)}"
 
 
-def describe_tensors(named: Iterable[tuple[str, Any]], public: FrameType | None = None) -> str:
-    """The call's tensors, by the public function's names for them if there is one."""
-    if public:
-        names = public.f_code.co_varnames[: public.f_code.co_argcount]
-        named = [(name, public.f_locals.get(name)) for name in names]
-    described = [
+def describe_tensors(arguments: Iterable[tuple[str, Any]]) -> str:
+    """Describe the first few tensors among named arguments."""
+    descriptions = [
         describe_tensor(name, tensor.dtype, tensor.shape)
-        for name, value in named
+        for name, value in arguments
         for tensor in (value if isinstance(value, Sequence) else [value])
         if isinstance(tensor, Tensor) and not tensor.is_nested
     ]
-    return ", ".join(described[:_MOST_TENSORS])
+    return ", ".join(descriptions[:_MAX_TENSORS_SHOWN])
 
 
-class Caller:
-    """The origin of an eager call: the stack."""
+class StackLocator:
+    """The locator for an eager call."""
 
     def __init__(self, name: str, group: str, asserts: bool, reshaped: bool = False, overload: Any = None) -> None:
-        self.name, self.group, self.asserts, self._reshaped, self._overload = name, group, asserts, reshaped, overload
+        self.name = name
+        self.group = group
+        self.asserts = asserts
+        self._reshaped = reshaped
+        self._overload = overload
 
-    def locate(self, inbox: Inbox, frame: FrameType | None, bounds: Bounds = (), calls: int = 1) -> CallSite:
-        """The call's site, at which it is counted."""
-        user, public = frames(frame)
-        code = user and user.f_code
-        # By id, because hashing a code object hashes all of its contents.
-        key = self.name, id(code), user and user.f_lasti, public and id(public.f_code)
-        if (site := inbox.sites.get(key)) is None:
+    def find_site(self, sites: CallSiteRegistry, frame: FrameType | None, ranges: Ranges = ()) -> CallSite:
+        """Return the site of the call that this frame makes, registering it if it is new."""
+        caller, functional = find_callers(frame)
+        code = caller and caller.f_code
+        # Hashing a code object would hash all of its contents, so the key holds its id.
+        key = (self.name, id(code), caller and caller.f_lasti, functional and id(functional.f_code))
+        site = sites.by_key.get(key)
+        if site:
+            return site
 
-            def describe() -> Site:
-                # One line may run many modules, and a library's line may serve many of the user's.
-                place = places.place_of(user)
-                caller = place if place and places.is_users(place.filename) else None
-                return Site(op_name(self.name, bounds, user, public), place, caller, rank=rank())
+        def describe() -> CallInfo:
+            # A site keeps only what holds for all of its calls. One line may run many modules, and a library's line may
+            # serve many of the user's.
+            line = frames.line_of(caller)
+            users_line = line if line and frames.is_users(line.filename) else None
+            op = public_name(self.name, ranges, caller, functional)
+            return CallInfo(op, line, users_line, rank=rank(), first_caller=frames.caller_of(caller))
 
-            site = inbox.add_site(key, describe, self.asserts, code)
-        site.calls += calls
+        return sites.add(key, describe, self.asserts, code)
+
+    def count_call(self, sites: CallSiteRegistry, frame: FrameType | None, ranges: Ranges = ()) -> CallSite:
+        """Count a call at its site, and return that."""
+        site = self.find_site(sites, frame, ranges)
+        site.calls += 1
         return site
 
-    def shapes(self, bounds: Bounds) -> Shapes | None:
+    def shapes(self, ranges: Ranges) -> Shapes | None:
         if not self._reshaped:
             return None
-        _, public = frames(sys._getframe())
-        return [shape_as_passed(bound, public) for bound in bounds]
+        _, functional = find_callers(sys._getframe())
+        return [_shape_as_passed(check, functional) for check in ranges]
 
-    def describe(self, bound: Bound, args: Sequence[Any]) -> tuple[Site, Bound, str]:
-        user, public = frames(here := sys._getframe().f_back)
-        op = op_name(self.name, [bound], user, public)
-        site = Site(op, places.place_of(user), places.caller_of(user), module_name(running_modules(here)), rank())
+    def describe(self, check: RangeCheck, args: Arguments) -> tuple[CallInfo, RangeCheck, str]:
+        frame = sys._getframe(1)  # A variable that held this function's own frame would keep the stack alive.
+        caller, functional = find_callers(frame)
+        op = public_name(self.name, [check], caller, functional)
+        module = module_name(running_modules(frame))
+        call = CallInfo(op, frames.line_of(caller), frames.caller_of(caller), module, rank())
+
         if self._reshaped:
-            bound = as_passed(bound, public)
-        elif op.startswith("index_add") and bound.array.dim() > 1:  # torch has repeated the index for each column
-            bound = dataclasses.replace(bound, array=bound.array.flatten(1)[:, 0])
-        names = argument_names(self._overload) if self._overload else [bound.role.argument]
-        return site, bound, describe_tensors(zip(names, args, strict=False), public)
+            check = as_passed(check, functional)
+        elif op.startswith("index_add") and check.array.dim() > 1:  # torch has repeated the index for each column.
+            check = dataclasses.replace(check, array=check.array.flatten(1)[:, 0])
+
+        if functional:
+            names = list(functional.f_code.co_varnames[: functional.f_code.co_argcount])
+            args = [functional.f_locals.get(name) for name in names]
+        else:
+            names = argument_names(self._overload) if self._overload else [check.kind.argument]
+        return call, check, describe_tensors(zip(names, args, strict=False))

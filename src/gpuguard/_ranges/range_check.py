@@ -1,25 +1,27 @@
-"""One thing to check."""
+"""One array, and the values that it may hold."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .._report.kinds import Role
+from .._report.kinds import ValueKind
 
 
 @dataclass(slots=True)
-class Bound:
-    #: What the values mean, and how they are tested.
-    role: Role
-    #: A tensor, or a NumPy array.
+class RangeCheck:
+    kind: ValueKind
+    #: A tensor or a NumPy array.
     array: Any
-    #: The lowest and the highest valid value. They are symbolic while torch.compile traces.
+    #: The lowest and the highest valid value. They may be symbolic while torch.compile traces.
     low: Any
     high: Any
-    #: One more valid value.
+    #: One more valid value, such as `ignore_index`.
     ignored: int | None = None
 
 
-Bounds = Sequence[Bound]
-#: Of each array as the user passed it, where torch has reshaped it on the way to the operator.
+#: All that one call must satisfy.
+Ranges = Sequence[RangeCheck]
+#: For each range, its array's shape as the user passed it, or None if torch has not reshaped it since.
 Shapes = Sequence[Sequence[int] | None]
+#: An operator's positional arguments.
+Arguments = Sequence[Any]

@@ -1,78 +1,79 @@
-"""The check in plain torch operators: the kernel's reference and fallback, and the diagnosis."""
+"""The check in plain torch operators. It is the fused kernel's reference and fallback, and it diagnoses a finding."""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from .._cuda import driver
-from .._report import kinds as roles
-from .._report.kinds import Test
-from .._report.out_of_range import Finding, Site
-from . import stats as survey
-from .range_check import Bound
+from .._cuda.devices import syncs_allowed
+from .._kernel.layout import Test
+from .._report import kinds
+from .._report.out_of_range import CallInfo, OutOfRangeFinding
+from . import stats
+from .range_check import RangeCheck
 
-_PIECE = 2**20  # larger than the host's, since on a GPU each piece costs launches
+# This is larger than on the host, since on a GPU each piece costs several launches.
+_PIECE_SIZE = 2**20
 
 
-def _widened(piece: Tensor) -> Tensor:
+def _widen(piece: Tensor) -> Tensor:
     if piece.is_floating_point():
         return piece if piece.dtype == torch.float64 else piece.float()
     return piece.long()
 
 
-def _ranges(bound: Bound) -> list[Bound]:
-    """The same test, as plain ranges of derived tensors."""
-    tensor = bound.array.detach()
-    if bound.role.test is Test.ROWS:
-        return [Bound(bound.role, tensor.any(-1), 1, 1)]
-    own = Bound(bound.role, tensor, bound.low, bound.high, bound.ignored)
-    if bound.role.test is Test.RANGE:
-        return [own]
+def _as_plain_ranges(check: RangeCheck) -> list[RangeCheck]:
+    """Express any of the kernel's tests as simple ranges, of the tensor or of tensors derived from it."""
+    tensor = check.array.detach()
+    if check.kind.test is Test.ROWS:
+        return [RangeCheck(check.kind, tensor.any(-1), 1, 1)]
+    in_range = dataclasses.replace(check, array=tensor)
+    if check.kind.test is Test.RANGE:
+        return [in_range]
+    # This holds each offset that is smaller than the one before it, and -1 everywhere else.
     falling = torch.where(tensor < torch.cat([tensor[:1], tensor[:-1]]), tensor.long(), -1)
-    return [own, Bound(roles.FIRST_OFFSET, tensor[:1], 0, 0), Bound(roles.FALLING_OFFSET, falling, -1, -1)]
+    return [
+        in_range,
+        RangeCheck(kinds.FIRST_OFFSET, tensor[:1], 0, 0),
+        RangeCheck(kinds.FALLING_OFFSET, falling, -1, -1),
+    ]
 
 
-@contextlib.contextmanager
-def waits_allowed(tensor: Tensor) -> Iterator[None]:
-    """Our waits must neither trip the user's set_sync_debug_mode, nor break a graph that another thread captures."""
-    with contextlib.ExitStack() as undo:
-        if tensor.is_cuda and not torch.version.hip:
-            undo.enter_context(driver.relaxed())
-        if mode := tensor.is_cuda and torch.cuda.get_sync_debug_mode():
-            torch.cuda.set_sync_debug_mode(0)
-            undo.callback(torch.cuda.set_sync_debug_mode, mode)
-        yield
-
-
-def on_host(bound: Bound) -> Bound:
-    tensor = bound.array.detach()
-    with waits_allowed(tensor):
+def on_host(check: RangeCheck) -> RangeCheck:
+    """Return the same check with its tensor on the CPU."""
+    tensor = check.array.detach()
+    with syncs_allowed(tensor.device):
         try:
             copy = tensor.cpu()
-        except torch.cuda.OutOfMemoryError:  # torch gathers a strided tensor on the GPU first
+        except torch.cuda.OutOfMemoryError:
+            # torch makes a strided tensor dense on the GPU first. Copying all the memory that it spans needs no room.
             span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
             copy = tensor.as_strided([span], [1]).cpu().as_strided(tensor.shape, tensor.stride())
-    return dataclasses.replace(bound, array=copy)
+    return dataclasses.replace(check, array=copy)
 
 
-def is_clean(bound: Bound) -> bool:
-    with waits_allowed(bound.array), contextlib.suppress(torch.cuda.OutOfMemoryError):
-        pieces = ((each, piece) for each in _ranges(bound) for piece in survey.pieces(each.array, _PIECE))
-        flags = (survey.good_and_bad(_widened(piece), each)[1].any() for each, piece in pieces)
-        return not functools.reduce(torch.logical_or, flags).item()
-    return is_clean(on_host(bound))  # the job may need all of its GPU's memory
+def is_clean(check: RangeCheck) -> bool:
+    """Return whether every value is valid. It syncs once."""
+    with syncs_allowed(check.array.device), contextlib.suppress(torch.cuda.OutOfMemoryError):
+        has_bad_value = (
+            stats.good_and_bad(_widen(piece), plain)[1].any()
+            for plain in _as_plain_ranges(check)
+            for piece in stats.pieces(plain.array, _PIECE_SIZE)
+        )
+        return not functools.reduce(torch.logical_or, has_bad_value).item()
+    return is_clean(on_host(check))  # The job needs all of its GPU's memory.
 
 
-def mended(bound: Bound) -> Tensor:
-    """What the kernel's copy holds."""
-    values: Tensor = bound.array.long()
-    return values.masked_fill(survey.good_and_bad(values, bound)[1], bound.ignored or 0)
+def sanitized(check: RangeCheck) -> Tensor:
+    """Return what the kernel's sanitized copy holds: the ignored value, or else 0, in place of each bad one."""
+    values: Tensor = check.array.long()
+    _, is_bad = stats.good_and_bad(values, check)
+    return values.masked_fill(is_bad, check.ignored or 0)
 
 
-def examine(bound: Bound, site: Site) -> Finding | None:
-    """The tensor must be on the host."""
-    return next(filter(None, (survey.examine(each, site, _widened) for each in _ranges(bound))), None)
+def examine(check: RangeCheck, call: CallInfo) -> OutOfRangeFinding | None:
+    """Return the finding for a tensor on the CPU, or None if it has no bad value."""
+    findings = (stats.examine(plain, call, _widen) for plain in _as_plain_ranges(check))
+    return next(filter(None, findings), None)

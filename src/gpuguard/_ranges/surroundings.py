@@ -1,108 +1,101 @@
-"""Looks around after a finding, for what the hints need: the model, its dtype and its parameters."""
+"""Looks around the stack after a finding, for what the hints need: the model's state, and whether it is a graph's."""
 
 import contextlib
 import math
 import sys
-from collections.abc import Iterator
 from types import FrameType
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .._report import kinds as roles
-from .._report.out_of_range import Finding, Model
-from .._where import frames as places
-from . import reference
+from .._cuda.devices import syncs_allowed
+from .._report import kinds
+from .._report.out_of_range import ModelState, OutOfRangeFinding
+from .._where.frames import is_users, outward
+from .._where.modules import running_modules
+from .._where.torch_frames import find_callers
 
-_READABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-
-def _module_classes() -> set[str]:
-    """The names of all classes that a module may have a method from, mixins included."""
-    found, waiting = set[type](), [Module]
-    while waiting:
-        if (kind := waiting.pop()) not in found:
-            found.add(kind)
-            waiting += type.__subclasses__(kind)
-    return {base.__qualname__ for kind in found for base in kind.__mro__}
+#: The narrowest comes first.
+_FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def running_modules(frame: FrameType | None) -> list[Module]:
-    """The innermost first. `generate` and `training_step` run outside any forward, so every method counts."""
-    # Before Python 3.13, reading a frame's variables keeps their values alive, so a training loop's are not read.
-    classes, found = _module_classes(), dict[int, Module]()
-    for each in places.outward(frame):
-        code = each.f_code
-        if code.co_argcount and code.co_qualname.rpartition(".")[0] in classes:
-            owner: Any = each.f_locals.get(code.co_varnames[0])
-            if issubclass(type(owner), Module):
-                found.setdefault(id(owner), owner)
-    return list(found.values())
+def _has_parameters(value: object) -> bool:
+    # isinstance would run a proxy's __class__.
+    return issubclass(type(value), Module) and next(Module.parameters(value), None) is not None  # type: ignore[arg-type]
 
 
 def _models(frame: FrameType) -> dict[str, Module]:
-    """The outermost one that is running, or else those that the nearest of the user's functions can see."""
+    """Return, by name, the outermost model that is running, or else those that the user's nearest function can see."""
     for module in reversed(running_modules(frame)):
         if _has_parameters(module):
             return {type(module).__name__: module}
-    for each in places.outward(frame):
-        if places.is_users(each.f_code.co_filename):
-            names: dict[str, Any] = {name: each.f_globals.get(name) for name in each.f_code.co_names}
-            names |= dict(each.f_locals)
-            names |= {f"self.{name}": value for name, value in getattr(names.get("self"), "__dict__", {}).items()}
-            if found := {name: value for name, value in names.items() if _has_parameters(value)}:
-                return found
+    for outer in outward(frame):
+        if not is_users(outer.f_code.co_filename):
+            continue
+        variables = {name: outer.f_globals[name] for name in outer.f_code.co_names if name in outer.f_globals}
+        variables.update(outer.f_locals)
+        attributes = getattr(variables.get("self"), "__dict__", {})
+        variables.update({f"self.{name}": value for name, value in attributes.items()})
+        models = {name: value for name, value in variables.items() if _has_parameters(value)}
+        if models:
+            return models
     return {}
 
 
-def _has_parameters(value: Any) -> bool:
-    return issubclass(type(value), Module) and next(Module.parameters(value), None) is not None
-
-
 def _extremes(tensor: Tensor) -> list[float] | None:
-    """None unless the values are here: reading a sharded one could wait for other ranks, or touch freed memory."""
-    if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.dtype in _READABLE and not tensor.is_meta:
-        with contextlib.suppress(RuntimeError):  # it is sparse or a transform's wrapper, or memory is short
-            if 0 < tensor.nbytes <= tensor.untyped_storage().nbytes():
-                with reference.waits_allowed(tensor):
-                    return [each.item() for each in tensor.detach().aminmax()]
+    """Return the smallest and the largest value, or None if they cannot be read safely.
+
+    Reading a sharded parameter could wait for other ranks, or touch memory that FSDP has freed.
+    """
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.dtype not in _FLOAT_TYPES or tensor.is_meta:
+        return None
+    with contextlib.suppress(RuntimeError):  # It is sparse or a wrapper of torch.func's, or memory is short.
+        if 0 < tensor.nbytes <= tensor.untyped_storage().nbytes():
+            with syncs_allowed(tensor.device):
+                return [extreme.item() for extreme in tensor.detach().aminmax()]
     return None
 
 
-def _inspect(name: str, model: Module) -> Model:
+def _compute_dtype(parameters: list[Tensor]) -> str:
+    """Return the name of the narrowest dtype in which a model computes."""
+    dtypes = {parameter.dtype for parameter in parameters}
+    device_type = parameters[0].device.type
+    if device_type in ("cpu", "cuda") and torch.is_autocast_enabled(device_type):
+        dtypes = {torch.get_autocast_dtype(device_type)}
+    narrowest = next((dtype for dtype in _FLOAT_TYPES if dtype in dtypes), parameters[0].dtype)
+    return str(narrowest).removeprefix("torch.")
+
+
+def _inspect(name: str, model: Module) -> ModelState:
     parameters = dict(model.named_parameters())
     extremes = {key: _extremes(tensor) for key, tensor in (*parameters.items(), *model.named_buffers())}
-    # NaN first, and in a buffer nothing else: a mask may hold infinities on purpose.
-    broken = [key for key, pair in extremes.items() if pair and math.isnan(pair[0])]
-    broken += [key for key in parameters if any(map(math.isinf, extremes[key] or ()))]
-    all_read = all(extremes[key] for key in parameters)
-    return Model(name, _dtype(list(parameters.values())), next(iter(broken), None), all_read and not broken)
+    # An infinity counts only in a parameter, since a buffer such as an attention mask may hold one on purpose.
+    not_finite = [key for key, pair in extremes.items() if pair and math.isnan(pair[0])]
+    not_finite += [key for key in parameters if any(map(math.isinf, extremes[key] or ()))]
+    is_finite = not not_finite and all(extremes[key] for key in parameters)
+    return ModelState(name, _compute_dtype(list(parameters.values())), next(iter(not_finite), None), is_finite)
 
 
-def _dtype(parameters: list[Tensor]) -> str:
-    """The narrowest that it computes in."""
-    dtypes, device = {each.dtype for each in parameters}, parameters[0].device.type
-    if device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
-        dtypes = {torch.get_autocast_dtype(device)}
-    return str(next((each for each in _READABLE if each in dtypes), parameters[0].dtype)).removeprefix("torch.")
+def _is_in_graph_layer(frame: FrameType) -> bool:
+    """Return whether the code that made the call, or a library's code around it, has a variable `edge_index`."""
+    caller, _ = find_callers(frame)
+    for outer in outward(caller):
+        code = outer.f_code
+        is_users_code = is_users(code.co_filename)
+        if (outer is caller or not is_users_code) and "edge_index" in code.co_varnames + code.co_freevars:
+            return True
+        if is_users_code:
+            break
+    return False
 
 
-def _library_frames(frame: FrameType) -> Iterator[FrameType]:
-    for each in places.outward(frame):
-        if places.is_users(each.f_code.co_filename):
-            return
-        yield each
-
-
-def gathered(found: Finding) -> Finding:
-    """Called where the operator was, so the stack is still the program's."""
-    frame = sys._getframe(1)  # this one would refer to itself, and keep the stack alive
-    if not math.isfinite(found.value) and found.role is not roles.SOFT_TARGET:
-        models = [_inspect(name, model) for name, model in _models(frame).items()]
-        # Of several, any may have made the value. Only one that is broken is worth naming.
-        suspects = models if len(models) == 1 else [model for model in models if model.not_finite]
-        return found._replace(model=next(iter(suspects), None))
-    has_edges = any("edge_index" in each.f_code.co_varnames for each in _library_frames(frame))
-    return found._replace(in_graph_layer=has_edges or "edge_index" in places.source(found.site.place))
+def add_to(finding: OutOfRangeFinding) -> OutOfRangeFinding:
+    """Return the finding with what its surroundings say. The operator's call must still be on the stack."""
+    frame = sys._getframe(1)  # A variable that held this function's own frame would keep the stack alive.
+    if math.isfinite(finding.value) or finding.kind is kinds.SOFT_TARGET:
+        return finding._replace(in_graph_layer=_is_in_graph_layer(frame))
+    models = [_inspect(name, model) for name, model in _models(frame).items()]
+    # Any one of several models may have made the value, so only a broken one is worth naming.
+    suspects = models if len(models) == 1 else [model for model in models if model.not_finite]
+    return finding._replace(model=next(iter(suspects), None))

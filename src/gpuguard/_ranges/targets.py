@@ -1,72 +1,76 @@
-"""`check_targets`, which works without `install()`, and without torch unless it is given a tensor."""
+"""`check_targets`, which works without `install()`, and imports torch only if it is given a tensor."""
 
 import sys
 from typing import Any
 
 from .._guard import PACKAGE
-from .._kernel.loader import Kernel
-from .._report import kinds as roles
-from .._report.out_of_range import Finding, Site
+from .._report import kinds
+from .._report.out_of_range import CallInfo, OutOfRangeFinding
 from .._settings import integer
-from .._where import frames as places
-from . import stats as survey
-from .async_findings import Inbox
-from .range_check import Bound
+from .._text import printable
+from .._where import frames
+from . import stats
+from .range_check import RangeCheck
+from .shared_state import SharedState
 
 
 def _require_integers(is_integer: bool, dtype: object) -> None:
     if not is_integer:
         raise TypeError(
-            f"check_targets needs integer class labels, but got {dtype}. Convert them to int64 if "
-            "they are labels; probabilities have no range to check."
+            f"check_targets needs integer class labels, but got {printable(str(dtype))}. Convert them to int64 if they "
+            "are labels; probabilities have no range to check."
         )
 
 
-def _in_numpy(bound: Bound, site: Site, device: str) -> Finding | None:
-    array = bound.array
-    if not array.size or (array.min() >= 0 and int(array.max()) <= bound.high):
+def _find_in_numpy(check: RangeCheck, device: str) -> OutOfRangeFinding | None:
+    array = check.array
+    if not array.size or (array.min() >= 0 and int(array.max()) <= check.high):
         return None
-    found = survey.examine(bound, site, lambda piece: piece if piece.itemsize == 8 else piece.astype("int64"))
-    return found and found._replace(tensors=f"targets {array.dtype.name} {list(array.shape)}, {device}")
+    stack = frames.outward(sys._getframe())
+    caller = next((frame for frame in stack if not frame.f_code.co_filename.startswith(PACKAGE)), None)
+    call = CallInfo("check_targets", frames.line_of(caller), frames.caller_of(caller))
+    finding = stats.examine(check, call, lambda piece: piece if piece.itemsize == 8 else piece.astype("int64"))
+    return finding and finding._replace(tensors=f"targets {array.dtype.name} {list(array.shape)}, {device}")
 
 
-def find(
-    targets: Any, num_classes: int, ignore_index: int | None, kernel: Kernel | None, inbox: Inbox
-) -> Finding | None:
+def find_bad_target(
+    targets: Any, num_classes: int, ignore_index: int | None, shared: SharedState, use_kernel: bool
+) -> OutOfRangeFinding | None:
+    """Return the first bad value of a torch, NumPy or CuPy array, if it has one."""
     high = integer("num_classes", num_classes) - 1
     if high < 0:
         raise ValueError(f"num_classes must be at least 1, not {num_classes}.")
-    bound = Bound(
-        roles.LABEL, targets, 0, high, None if ignore_index is None else integer("ignore_index", ignore_index)
-    )
-    if str(getattr(targets, "dtype", "")).endswith("uint64") and (bound.ignored or 0) < 0:
-        bound.ignored = None  # or a huge label with the same bits would pass
+    ignored = None if ignore_index is None else integer("ignore_index", ignore_index)
+    if str(getattr(targets, "dtype", "")).endswith("uint64") and (ignored or 0) < 0:
+        ignored = None  # Otherwise a huge label with the same bits would pass.
+    check = RangeCheck(kinds.LABEL, targets, 0, high, ignored)
 
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    torch = sys.modules.get("torch")
     if torch and isinstance(targets, torch.Tensor):
-        from .tensor_targets import in_tensor
+        from .tensor_targets import find_in_tensor
 
-        other = targets.is_floating_point() or targets.is_complex() or targets.dtype == torch.bool
-        _require_integers(not other, targets.dtype)
-        return in_tensor(bound, kernel, inbox)
+        is_integer = not (targets.is_floating_point() or targets.is_complex() or targets.dtype == torch.bool)
+        _require_integers(is_integer, targets.dtype)
+        return find_in_tensor(check, shared, use_kernel)
 
-    frames = places.outward(sys._getframe())
-    frame = next((each for each in frames if not each.f_code.co_filename.startswith(PACKAGE)), None)
-    site = Site("check_targets", places.place_of(frame), places.caller_of(frame))
+    numpy = sys.modules.get("numpy")
     if numpy and isinstance(targets, numpy.ndarray | numpy.generic):
         _require_integers(targets.dtype.kind in "iu", targets.dtype)
-        bound.array = numpy.asarray(numpy.ma.filled(targets, 0) if hasattr(targets, "mask") else targets)
-        return _in_numpy(bound, site, "cpu")
-    if (interface := getattr(targets, "__cuda_array_interface__", None)) is not None:
+        check.array = numpy.asarray(numpy.ma.filled(targets, 0) if hasattr(targets, "mask") else targets)
+        return _find_in_numpy(check, "cpu")
+
+    interface = getattr(targets, "__cuda_array_interface__", None)
+    if interface is not None:
         from .device_array import DeviceArray
 
         array = DeviceArray(targets, interface)
         _require_integers(array.dtype.kind in "iu", array.dtype)
-        if not array.size or (kernel and array.passes(bound, kernel)):
+        if not array.size or (use_kernel and array.is_surely_clean(check, shared.kernel)):
             return None
-        bound.array = array.to_numpy()
-        return _in_numpy(bound, site, f"cuda:{array.device}")
+        check.array = array.to_numpy()
+        return _find_in_numpy(check, f"cuda:{array.device}")
+
     raise TypeError(
-        f"check_targets takes a torch, CuPy or NumPy array, not {type(targets).__name__}. "
+        f"check_targets takes a torch, CuPy or NumPy array, not {printable(type(targets).__name__)}. "
         "Convert it with torch.as_tensor or numpy.asarray."
     )

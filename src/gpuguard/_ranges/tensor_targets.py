@@ -1,25 +1,29 @@
-"""The torch half of `check_targets`."""
+"""The part of `check_targets` that needs torch."""
 
 import torch
 
 from .._cuda.devices import is_capturing
-from .._kernel.loader import Kernel
-from .._report.out_of_range import Finding
-from .async_findings import Inbox
-from .checker import Checker
-from .locator import Caller
-from .range_check import Bound
+from .._report.out_of_range import CallInfo, OutOfRangeFinding
+from .call_sites import CallSite
+from .checker import NOT_CUDA, Call, Checker
+from .locator import StackLocator
+from .range_check import RangeCheck
+from .shared_state import SharedState
 
-_ORIGIN = Caller("check_targets", "losses", asserts=False)
+_NAME = "check_targets"
+_LOCATOR = StackLocator(_NAME, group=_NAME, asserts=False)
 
 
-def in_tensor(bound: Bound, kernel: Kernel | None, inbox: Inbox) -> Finding | None:
-    tensor = bound.array
+def find_in_tensor(check: RangeCheck, shared: SharedState, use_kernel: bool) -> OutOfRangeFinding | None:
+    tensor = check.array
     if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
         raise TypeError("check_targets needs a dense tensor that has values. Pass the labels themselves.")
-    bound.array, device = tensor.resolve_neg(), tensor.get_device() if tensor.is_cuda else -1
+    device = tensor.get_device() if tensor.is_cuda else NOT_CUDA
     if tensor.is_cuda and is_capturing(device):
         raise RuntimeError("check_targets waits for the GPU, so call it outside the graph capture.")
-    # A subclass may have no memory of its own.
-    checker = Checker(kernel if type(tensor) is torch.Tensor else None, inbox)
-    return checker.wait(_ORIGIN, None, [bound], [tensor], device)
+    check.array = tensor.resolve_neg()
+    # A subclass may have no memory of its own for the kernel to read.
+    checker = Checker(shared, use_kernel and type(tensor) is torch.Tensor)
+    # The call always syncs, so no result needs a registered site to be traced back to it.
+    site = CallSite(0, CallInfo(_NAME))
+    return checker.find(Call(_LOCATOR, site, [check], [tensor], device))

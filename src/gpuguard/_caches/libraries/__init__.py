@@ -1,1 +1,5 @@
-"""One file a cache. The file's name is its name in the `caches` setting, and nothing else lists it."""
+"""One file for each library that keeps a cache.
+
+A file's name is a released value of the `caches` setting, so it must not change, and no helper module may lie here.
+None of these files imports its library, because several libraries fail at import if their cache is broken.
+"""

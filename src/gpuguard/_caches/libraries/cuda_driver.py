@@ -1,21 +1,24 @@
-"""The machine code that the driver makes from PTX."""
+"""The machine code that the NVIDIA driver compiles from PTX."""
 
 import os
 
-from .. import paths as places
+from .. import paths
 from ..cache import Cache
 
 
 class CudaDriver(Cache):
-    name, variable, off = "cuda_driver", "CUDA_CACHE_PATH", ("CUDA_CACHE_DISABLE", "1")
-    packages, fragments = ("torch", "triton", "cupy"), ("computecache",)
+    name = "cuda_driver"
+    variable = "CUDA_CACHE_PATH"
+    packages = ("torch", "triton", "cupy")
+    fragments = ("computecache",)
+    off_switch = ("CUDA_CACHE_DISABLE", "1")
 
-    def defaults(self) -> list[str]:
-        if places.WINDOWS:
-            return [os.path.join(os.environ.get("APPDATA") or places.home(), "NVIDIA", "ComputeCache")]
-        return [os.path.join(places.home(), ".nv", "ComputeCache")]
+    def default_folders(self) -> list[str]:
+        if paths.WINDOWS:
+            return [os.path.join(os.environ.get("APPDATA") or paths.home(), "NVIDIA", "ComputeCache")]
+        return [os.path.join(paths.home(), ".nv", "ComputeCache")]
 
-    def too_late(self) -> bool:
+    def is_too_late_to_move(self) -> bool:
         from ..._cuda import driver
 
         return driver.started()

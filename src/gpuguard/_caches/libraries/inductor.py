@@ -1,58 +1,87 @@
-"""torch.compile's cache, and its precompiled headers."""
+"""The cache of Inductor, which is torch.compile's default backend, and its precompiled C++ headers."""
 
 import os
 import re
 import sys
-from typing import Any
+from types import ModuleType
 
 from ..._guard import log
-from .. import paths as places
-from .. import probe
+from .. import damage, paths, probe
 from ..cache import Cache
+from ..damage import Rule
+from . import triton
 
-_PRECOMPILE = "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"
-_OFF_UNTIL_MOVED = "gpuguard"  # torch reads anything but 1 as off
+_PRECOMPILE_VARIABLE = "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"
+# torch reads any value but 1 as off. This one also tells gpuguard in a child process that the user did not ask for it.
+_OFF_UNTIL_MOVED = "gpuguard"
+
+# A file is named after the hash of its source. Its folder has two letters of such a hash, or under AOTInductor all.
+_KEY = "c[a-z2-7]{51}"
+_FOLDER = f"(?:[a-z2-7]{{2}}|{_KEY})"
+#: vLLM keeps Inductor's entries inside its own cache too.
+LAYOUT = (
+    Rule(rf"{_FOLDER}/{_KEY}(\.\w+)?\.(so|pyd)", damage.library_is_whole, damage.BROKEN_LIBRARY),
+    Rule(rf"{_FOLDER}/{_KEY}\.cubin", damage.elf_is_whole, damage.TRUNCATED_KERNEL),
+    Rule(rf"{_FOLDER}/({_KEY}|[0-9a-f]{{64}})\.best_config", damage.json_is_whole, damage.TRUNCATED_TUNING),
+    *damage.below(r"triton/(?:\d+/)?", triton.LAYOUT),
+)
 
 
-def _default() -> str:
-    name = re.sub(r'[\\/:*?"<>|]', "_", places.user_name() or f"uid_{probe.UID}")
-    return os.path.join(places.python_temp(), f"torchinductor_{name}")
+def _default_folder() -> str:
+    user = re.sub(r'[\\/:*?"<>|]', "_", paths.user_name() or f"uid_{probe.UID}")
+    return os.path.join(paths.python_temp(), f"torchinductor_{user}")
 
 
 class Inductor(Cache):
-    name, variable, fragments = "inductor", "TORCHINDUCTOR_CACHE_DIR", ("torchinductor", "_inductor/")
-    needs_exec = made_at_import = writes_back_default = True
+    name = "inductor"
+    variable = "TORCHINDUCTOR_CACHE_DIR"
+    fragments = ("torchinductor", "_inductor/")
+    layout = LAYOUT
+    needs_exec = True
+    created_at_import = True
+    writes_back_default = True
 
-    def defaults(self) -> list[str]:
-        return [_default()]
+    def default_folders(self) -> list[str]:
+        return [_default_folder()]
 
-    def prepare(self) -> bool:
-        """getpass.getuser() raises if the uid has no account, and even torch 2.14 has unguarded calls to it."""
-        if probe.UID is not None and places.user_name() is None:
-            os.environ["LOGNAME"] = f"uid_{probe.UID}"  # Inductor's own stand-in, so its folder stays
-            log.info("This uid has no account, so LOGNAME is now %s", os.environ["LOGNAME"])
-        return super().prepare()
+    def fix_environment(self) -> bool:
+        """Also give a name to a uid that has no account, because `getpass.getuser()` would raise.
+
+        Inductor copes with that since torch 2.13, but other parts of torch 2.14 still do not:
+        https://github.com/pytorch/pytorch/issues/140765
+        """
+        if probe.UID is not None and paths.user_name() is None:
+            # Inductor falls back to this very name, so its folder stays where it is.
+            os.environ["LOGNAME"] = f"uid_{probe.UID}"
+            log.info("gpuguard set LOGNAME to %s, because this uid has no account", os.environ["LOGNAME"])
+        return super().fix_environment()
 
 
-class Headers(Cache):
-    """torch 2.8 and later keep these in the default folder, whatever the variable says."""
+class InductorHeaders(Cache):
+    """torch 2.8 and later keep precompiled headers in Inductor's default folder, whatever its variable says."""
 
-    name, fragments = "inductor_headers", ("precompiled_headers", "inductor_headers")
+    name = "inductor_headers"
+    fragments = ("precompiled_headers", "inductor_headers")
 
     def in_use(self) -> bool:
-        return places.torch_version() >= (2, 8) and not places.WINDOWS
+        return paths.torch_version() >= (2, 8) and not paths.WINDOWS
 
-    def defaults(self) -> list[str]:
-        frozen = getattr(sys.modules.get("torch._inductor.codecache"), "_HEADER_DIR", None)
-        return [frozen or os.path.join(_default(), "precompiled_headers")]
+    def default_folders(self) -> list[str]:
+        set_at_import = getattr(sys.modules.get("torch._inductor.codecache"), "_HEADER_DIR", None)
+        return [set_at_import or os.path.join(_default_folder(), "precompiled_headers")]
 
     def move(self, path: str) -> None:
-        def redirect(codecache: Any) -> None:
-            codecache._HEADER_DIR, codecache._HEADER_LOCK_DIR = path, os.path.join(path, "locks")
-            if os.environ.get(_PRECOMPILE) == _OFF_UNTIL_MOVED:
+        """Point Inductor's two globals at the folder.
+
+        No variable can pass the folder on to a child process. So precompiling is switched off in the environment, and
+        on again in each process where gpuguard has moved the headers. A child without gpuguard does without them.
+        """
+
+        def redirect(codecache: ModuleType) -> None:
+            vars(codecache).update(_HEADER_DIR=path, _HEADER_LOCK_DIR=os.path.join(path, "locks"))
+            if os.environ.get(_PRECOMPILE_VARIABLE) == _OFF_UNTIL_MOVED:
                 codecache.config.cpp_cache_precompile_headers = True
 
-        # No variable can move them for a child process, so one without gpuguard does without them.
-        if os.environ.get(_PRECOMPILE, "1") == "1":
-            os.environ[_PRECOMPILE] = _OFF_UNTIL_MOVED
-        self.patch("torch._inductor.codecache", redirect)
+        if os.environ.get(_PRECOMPILE_VARIABLE, "1") == "1":
+            os.environ[_PRECOMPILE_VARIABLE] = _OFF_UNTIL_MOVED
+        self.after_import("torch._inductor.codecache", redirect)

@@ -1,61 +1,77 @@
-"""What numba keeps for `cache=True`.
+"""The functions that numba stores for `cache=True`.
 
-numba takes the first that it can write of NUMBA_CACHE_DIR, the `__pycache__` beside the source, and the user's cache
-folder. Setting the variable would displace every good `__pycache__`, so gpuguard replaces only the last resort.
+numba uses the first of three folders that it can write: NUMBA_CACHE_DIR, the `__pycache__` beside the source, and the
+user's cache folder. Setting the variable would displace every good `__pycache__`, so gpuguard moves only the third.
 """
 
+import functools
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from ..._imports import wrap
-from .. import paths as places
-from .. import probe
+from .. import damage, paths, probe
 from ..cache import Cache
-from ..damage import KERNEL, Rule
+from ..damage import Kind, Rule
 
 _VARIABLE = "NUMBA_CACHE_DIR"
-_BAD_PICKLE = ("eoferror", "unpicklingerror")
+_TRUNCATED_PICKLE = Kind("truncated kernel", ("eoferror", "unpicklingerror"))
 
 
-def _pickle_is_whole(path: Path) -> bool:
-    """Loading it would run code. A pickle ends with a full stop."""
-    return path.read_bytes().endswith(b".")
+def _pickle_is_whole(file: Path) -> bool:
+    """Return True if the file ends with a pickle's STOP opcode. Loading it instead would run its code."""
+    return file.read_bytes().endswith(b".")
+
+
+def _with_real_write(ensure_cache_path: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Wrap numba's test of a folder. numba 0.68 creates only an empty file, which succeeds even on a full disk."""
+    writable_folders = set()
+
+    @functools.wraps(ensure_cache_path)
+    def wrapper(locator: Any) -> None:
+        folder = locator.get_cache_path()
+        if folder not in writable_folders:
+            if problem := probe.write_problem(folder):
+                raise OSError(problem)  # numba then tries its next folder.
+            writable_folders.add(folder)
+        ensure_cache_path(locator)
+
+    return wrapper
 
 
 class Numba(Cache):
-    name, variable, packages = "numba", _VARIABLE, ("numba",)
+    name = "numba"
+    variable = _VARIABLE
+    packages = ("numba",)
     fragments = (".cache/numba", "numba/core/caching.py", "numba/cuda/core/caching.py")
-    damage = (Rule("*.nb[ic]", _pickle_is_whole, KERNEL, _BAD_PICKLE),)
-    _last_resort = ""
+    # An index is named like module.function-12.py311.nbi, and its entries like module.function-12.py311.1.nbc.
+    layout = (Rule(r".+-\w+\.py3\w+\.(nbi|\d+\.nbc)", _pickle_is_whole, _TRUNCATED_PICKLE),)
+    _moved_to = ""
 
-    def defaults(self) -> list[str]:
-        return [self._last_resort or os.path.join(places.user_cache(), "numba", "Cache" * places.WINDOWS)]
+    def default_folders(self) -> list[str]:
+        if self._moved_to:
+            return [self._moved_to]
+        folder = os.path.join(paths.user_cache(), "numba")
+        return [os.path.join(folder, "Cache") if paths.WINDOWS else folder]
 
-    def owns(self, file: Path) -> bool:
-        return file.suffix in (".nbi", ".nbc")
+    def rule_for(self, file: Path) -> Rule | None:
+        """Go by the file's name alone, since most of numba's entries lie beside their source."""
+        return damage.rule_for(self.layout, file, str(file.parent))
 
     def move(self, path: str) -> None:
-        if os.path.abspath(self.chosen()) != path:
-            os.environ.pop(_VARIABLE, None)
+        if os.path.abspath(self.configured_folder()) != path:
+            os.environ.pop(_VARIABLE, None)  # It names the broken folder, which numba would try first.
         if config := sys.modules.get("numba.core.config"):
             config.reload_config()
-        hooked, self._last_resort = self._last_resort, path
-        for module in () if hooked else ("numba.core.caching", "numba.cuda.core.caching"):
-            self.patch(module, self._redirect)
+        self._moved_to = path
+        self.after_import("numba.core.caching", self._redirect)
+        self.after_import("numba.cuda.core.caching", self._redirect)
 
-    def _redirect(self, caching: Any) -> None:
-        writable = set()
+    def _redirect(self, caching: ModuleType) -> None:
+        def app_dirs(*args: object, **kwargs: object) -> SimpleNamespace:
+            return SimpleNamespace(user_cache_dir=self._moved_to)
 
-        def ensure_cache_path(wrapped: Any, locator: Any, args: Any, kwargs: Any) -> Any:
-            """numba 0.68 tries only an empty file, which a full disk accepts."""
-            if (folder := locator.get_cache_path()) not in writable:
-                if problem := probe.write_problem(folder):
-                    raise OSError(problem)
-                writable.add(folder)
-            return wrapped(*args, **kwargs)
-
-        wrap(caching, "AppDirs", lambda *_: SimpleNamespace(user_cache_dir=self._last_resort))
-        wrap(caching, "_CacheLocator.ensure_cache_path", ensure_cache_path)
+        self.patches.replace(caching, "AppDirs", lambda _: app_dirs)
+        self.patches.replace(caching._CacheLocator, "ensure_cache_path", _with_real_write)

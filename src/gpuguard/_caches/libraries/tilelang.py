@@ -1,48 +1,62 @@
-"""TileLang's kernels. Its variable is a list of folders, of which only the first is written."""
+"""TileLang's kernels. Its variable is a list of folders, of which it writes only to the first."""
 
 import os
 import re
 import sys
 from typing import Any
 
-from .. import paths as places
+from .. import damage, paths
 from ..cache import Cache
+from ..damage import Rule
 
 _VARIABLE = "TILELANG_CACHE_DIR"
+_ENTRY = "(.+/kernels/)?[0-9a-f]{64}"
 
 
 def _split(folders: str) -> list[str]:
-    return re.split(os.pathsep + r"(?![^{]*\})", folders)  # but not within ${NAME:-default}
+    """Split a list of folders at its separators, but not at the colon within `${NAME:-default}`."""
+    return re.split(os.pathsep + r"(?![^{]*\})", folders)
 
 
-def _setting() -> Any:
-    """An assignment to tilelang.env.TILELANG_CACHE_DIR is kept in this descriptor, and beats the variable."""
-    return getattr(getattr(sys.modules.get("tilelang.env"), "Environment", None), "__dict__", {}).get(_VARIABLE)
+def _descriptor() -> Any:
+    """Return the descriptor behind `tilelang.env.TILELANG_CACHE_DIR`, or None before TileLang is imported."""
+    environment = getattr(sys.modules.get("tilelang.env"), "Environment", None)
+    return vars(environment).get(_VARIABLE) if environment else None
 
 
-def _assigned() -> str:
-    return str(getattr(_setting(), "_forced_value", None) or "")
+def _assigned_folders() -> str:
+    """Return what the program has assigned to `tilelang.env.TILELANG_CACHE_DIR`, which overrides the variable."""
+    return str(getattr(_descriptor(), "_forced_value", None) or "")
 
 
 class TileLang(Cache):
-    name, variable, packages = "tilelang", _VARIABLE, ("tilelang",)
+    name = "tilelang"
+    variable = _VARIABLE
+    packages = ("tilelang",)
     fragments = (".tilelang", "tilelang/cache/")
+    layout = (
+        Rule(rf"{_ENTRY}/(kernel_lib|launcher_lib|executable)\.so", damage.library_is_whole, damage.BROKEN_LIBRARY),
+        Rule(rf"{_ENTRY}/kernel\.cubin", damage.elf_is_whole, damage.TRUNCATED_KERNEL),
+    )
     needs_exec = True
 
-    def defaults(self) -> list[str]:
-        return [os.path.join(places.home(), ".tilelang", "cache")]
+    def default_folders(self) -> list[str]:
+        return [os.path.join(paths.home(), ".tilelang", "cache")]
 
-    def tidy(self, value: str) -> str:
-        """TileLang refuses an empty item."""
-        return os.pathsep.join(filter(None, map(places.tidy, _split(places.tidy(value)))))
+    def normalize(self, value: str) -> str:
+        """Normalize each folder of the list, and drop the empty ones, which TileLang refuses."""
+        folders = [paths.normalize(folder) for folder in _split(paths.normalize(value))]
+        return os.pathsep.join(filter(None, folders))
 
-    def _list(self) -> list[str]:
-        return _split(_assigned() or super().chosen())
+    def _configured_list(self) -> list[str]:
+        return _split(_assigned_folders() or super().configured_folder())
 
-    def chosen(self) -> str:
-        return self._list()[0]
+    def configured_folder(self) -> str:
+        return self._configured_list()[0]
 
     def move(self, path: str) -> None:
-        super().move(folders := os.pathsep.join([path, *self._list()[1:]]))
-        if _assigned():
-            _setting()._forced_value = folders
+        """Replace the first folder of the list, and keep the others, which TileLang only reads."""
+        folders = os.pathsep.join([path, *self._configured_list()[1:]])
+        super().move(folders)
+        if _assigned_folders():
+            _descriptor()._forced_value = folders

@@ -1,40 +1,48 @@
-"""The kernels that torch compiles on the fly, for operators such as digamma."""
+"""The kernels that torch's jiterator compiles at first use, for operators such as digamma."""
 
 import os
 from pathlib import Path
 
 from ..._imports import torch_has_started_cuda
-from .. import paths as places
+from .. import damage, paths
 from ..cache import Cache, Condition
-from ..damage import BAD_KERNEL, KERNEL, Rule, elf_is_whole, ptx_is_whole
+from ..damage import Rule
 
-_BASE = "TEMP" if places.WINDOWS else "XDG_CACHE_HOME"
+_BASE_VARIABLE = "TEMP" if paths.WINDOWS else "XDG_CACHE_HOME"
 
 
-def _base() -> str:
-    if not (base := places.variable(_BASE) or places.variable("HOME")):
-        raise places.Nowhere("HOME is not set")
+def _base_folder() -> str:
+    """Return the folder below which torch puts its default. It reads only these variables, even on Windows."""
+    base = paths.literal_variable(_BASE_VARIABLE) or paths.literal_variable("HOME")
+    if not base:
+        raise paths.NoUsablePath("HOME is not set")
     return base
 
 
-def _is_whole(path: Path) -> bool:
-    if "_tmp_" in path.name:  # being written, or abandoned: torch never loads it
-        return True
-    return elf_is_whole(path) if path.read_bytes().startswith(b"\x7fELF") else ptx_is_whole(path)
+def _kernel_is_whole(file: Path) -> bool:
+    """Return True if a kernel, which is a cubin or PTX, is whole. torch does not check that its write succeeded."""
+    return damage.elf_is_whole(file) if file.read_bytes().startswith(b"\x7fELF") else damage.ptx_is_whole(file)
 
 
 class TorchKernels(Cache):
-    name, variable, off = "torch_kernels", "PYTORCH_KERNEL_CACHE_PATH", ("USE_PYTORCH_KERNEL_CACHE", "0")
+    name = "torch_kernels"
+    variable = "PYTORCH_KERNEL_CACHE_PATH"
     fragments = ("torch/kernels", "torch_kernels")
-    # The variable may name a folder that holds other files too.
-    damage = tuple(Rule(pattern, _is_whole, KERNEL, BAD_KERNEL) for pattern in ("*_arch*_nvrtc*", "torch/kernels/*"))
-    needs_ascii, fails_namelessly = places.WINDOWS, True
-    too_late = staticmethod(torch_has_started_cuda)
+    # The name ends with the source's length and hash. A file that is still being written has _tmp_PID after those.
+    layout = (Rule(r"[^/]+_arch[^/]+_nvrtc[\d.]+_(sass|ptx)(_[0-9a-f]+)+", _kernel_is_whole, damage.TRUNCATED_KERNEL),)
+    off_switch = ("USE_PYTORCH_KERNEL_CACHE", "0")
+    needs_ascii = paths.WINDOWS
+    has_anonymous_errors = True
 
-    def defaults(self) -> list[str]:
-        return [os.path.join(_base(), "torch/kernels" if places.variable(_BASE) else ".cache/torch/kernels")]
+    def default_folders(self) -> list[str]:
+        below_base = "torch/kernels" if paths.literal_variable(_BASE_VARIABLE) else ".cache/torch/kernels"
+        return [os.path.join(_base_folder(), below_base)]
 
-    def awaits_creation(self, found: Condition) -> bool:
-        """torch never creates the folder that its variable names, nor a missing home."""
-        missing = not found.problem and not os.path.isdir(found.path or "")
-        return missing and (found.chosen_by_user or not os.path.isdir(_base()))
+    def needs_creating(self, condition: Condition) -> bool:
+        """Return True if torch would give up. It creates neither the folder in its variable nor a missing home."""
+        is_missing = not condition.problem and not os.path.isdir(condition.path or "")
+        return is_missing and (condition.chosen_by_user or not os.path.isdir(_base_folder()))
+
+    def is_too_late_to_move(self) -> bool:
+        """Return True once CUDA has started. torch settles on the folder at its first compile, which we cannot see."""
+        return torch_has_started_cuda()

@@ -1,21 +1,27 @@
-"""vLLM's cache. vLLM points Inductor's variable below it, whatever that was, so moving Inductor's is not enough.
+"""vLLM's cache. vLLM points Inductor's variable at a folder in it, so moving Inductor's cache is not enough.
 
-Its configuration folder stays: that holds the user's choice not to be tracked.
+vLLM's configuration folder is never moved, because it holds the user's choice not to send usage statistics.
 """
 
 import os
 
-from .. import paths as places
+from ..._text import printable
+from .. import damage, paths
 from ..cache import Cache
+from . import inductor, triton
 
 
 class Vllm(Cache):
-    name, variable, packages = "vllm", "VLLM_CACHE_ROOT", ("vllm",)
+    name = "vllm"
+    variable = "VLLM_CACHE_ROOT"
+    packages = ("vllm",)
     fragments = (".cache/vllm", "torch_compile_cache", "vllm/compilation/")
+    layout = damage.below("torch_compile_cache/(?:.+/)?", (*inductor.LAYOUT, *triton.LAYOUT))
     needs_exec = True
 
-    def defaults(self) -> list[str]:
-        base = os.path.expanduser(os.environ.get("XDG_CACHE_HOME", "~/.cache"))  # unlike the others, it expands ~
-        if not base or places.is_unexpanded(base):
-            raise places.Nowhere(f"its cache would go below {base!r}")
+    def default_folders(self) -> list[str]:
+        # Unlike the other libraries, vLLM expands a ~ in this variable.
+        base = os.path.expanduser(os.environ.get("XDG_CACHE_HOME", "~/.cache"))
+        if not base or paths.is_unexpanded(base):
+            raise paths.NoUsablePath(f"its cache would go below {printable(repr(base))}")
         return [os.path.join(base, "vllm")]

@@ -1,32 +1,46 @@
-"""NVIDIA Warp's kernels. It loads even those for the CPU by itself, so they need no exec."""
+"""NVIDIA Warp's kernels. Warp loads even its CPU kernels without the dynamic loader, so noexec does no harm."""
 
 import os
 import sys
 
-from .. import paths as places
+from .. import damage, paths
 from ..cache import Cache
-from ..damage import BAD_JSON, BAD_KERNEL, KERNEL, Rule, elf_is_whole, json_is_whole
+from ..damage import Rule
+
+# A module's folder and its files have the same name. The folder lies below one for Warp's version.
+_MODULE = r"(?:[^/]+/)?(wp_[^/]+_[0-9a-f]{7})/\1"
 
 
-def _assigned() -> str | None:
-    """It beats the variable. warp.init() stores its own answer there, even if it then fails."""
+def _assigned_folder() -> str | None:
+    """Return `warp.config.kernel_cache_dir`, which overrides the variable.
+
+    The program may have assigned it. `warp.init()` also stores its own choice there, even if it then fails.
+    """
     path = getattr(sys.modules.get("warp.config"), "kernel_cache_dir", None)
     return os.fspath(path) if path else None
 
 
 class Warp(Cache):
-    name, variable, packages = "warp", "WARP_CACHE_PATH", ("warp",)
+    name = "warp"
+    variable = "WARP_CACHE_PATH"
+    packages = ("warp",)
     fragments = (".cache/warp", "warp/_src/", "warp/build.py", "warp/context.py")
-    damage = (Rule("wp_*.meta", json_is_whole, KERNEL, BAD_JSON), Rule("wp_*.cubin", elf_is_whole, KERNEL, BAD_KERNEL))
+    layout = (
+        Rule(rf"{_MODULE}\.meta", damage.json_is_whole, damage.TRUNCATED_METADATA),
+        Rule(rf"{_MODULE}\.sm\w+\.cubin", damage.elf_is_whole, damage.TRUNCATED_KERNEL),
+    )
     writes_back_default = True
 
-    def defaults(self) -> list[str]:
-        return [os.path.join(places.user_cache(), *(("NVIDIA", "warp", "Cache") if places.WINDOWS else ("warp",)))]
+    def default_folders(self) -> list[str]:
+        if paths.WINDOWS:
+            return [os.path.join(paths.user_cache(), "NVIDIA", "warp", "Cache")]
+        return [os.path.join(paths.user_cache(), "warp")]
 
-    def chosen(self) -> str:
-        return _assigned() or super().chosen()
+    def configured_folder(self) -> str:
+        return _assigned_folder() or super().configured_folder()
 
     def move(self, path: str) -> None:
         super().move(path)
-        if _assigned():
-            (sys.modules.get("warp._src.build") or sys.modules["warp.build"]).init_kernel_cache(path)
+        if _assigned_folder():
+            build = sys.modules.get("warp._src.build") or sys.modules["warp.build"]  # Older releases have the second.
+            build.init_kernel_cache(path)

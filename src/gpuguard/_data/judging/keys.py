@@ -1,22 +1,27 @@
-"""Finds the label in a sample, for `audit`."""
+"""Finds the label in a sample, by the `key` that the user gave or else by convention."""
 
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any, SupportsIndex
 
-from .fields import parts
+from torch import Tensor
 
-_OBVIOUS = ("label", "labels", "target", "mask")
-_RIVALS_OF_MASK = ("targets", "y", "label_ids")  # beside these, a mask is for attention
+from ..._text import printable
+from .fields import fields_of
 
-Pick = Callable[[Any], Any]
+_LABEL_NAMES = ("label", "labels", "target", "mask")
+# Beside one of these, a field called "mask" may well be an attention mask.
+_OTHER_LABEL_NAMES = ("targets", "y", "label_ids")
+
+Key = str | int | Callable[[Any], object] | None
 
 
-class NoLabel(ValueError):
-    """The sample lacks the field that was asked for, or has no obvious one."""
+class MissingLabelError(ValueError):
+    """The sample lacks the field that `key` names, or has no field that is obviously the label."""
 
 
-def normal(key: object) -> str | int | Pick | None:
+def validate_key(key: object) -> Key:
+    """Return the key, with a NumPy integer made an int. Raise TypeError for anything that is no key."""
     if isinstance(key, SupportsIndex) and not isinstance(key, bool):
         return operator.index(key)
     if key is None or isinstance(key, str) or callable(key):
@@ -24,45 +29,35 @@ def normal(key: object) -> str | int | Pick | None:
     raise TypeError(f"key must be a name, a position or a function, not {type(key).__name__}.")
 
 
-def _itself(kind: type) -> Pick:
-    def pick(sample: object) -> object:
-        if type(sample) is not kind:  # the first was None, say, for a file that could not be read
-            raise TypeError
-        return sample
-
-    return pick
-
-
-def _getter(sample: object, name: Any) -> Pick:
-    if isinstance(name, str) and not isinstance(sample, Mapping):
-        return operator.attrgetter(name)
-    return operator.itemgetter(name)
-
-
-def picker(sample: Any, key: str | int | Pick | None) -> Pick:
-    """A function that takes the label from samples like this one."""
+def find_label(sample: Any, key: Key) -> Any:
+    """Return the sample's label, or raise MissingLabelError."""
     if callable(key):
-        return key
-    fields, is_sequence = parts(sample), isinstance(sample, tuple | list)
+        return key(sample)
+    if key is None and type(sample) is tuple and len(sample) == 2 and type(sample[1]) in (int, Tensor):
+        return sample[1]  # This is by far the most common case.
+    is_sequence = isinstance(sample, (tuple, list))
     if isinstance(key, int) and not isinstance(sample, Mapping):
         length = len(sample) if is_sequence or getattr(sample, "ndim", 0) > 0 else 0
         if -length <= key < length:
-            return operator.itemgetter(key)
-    named = [name for name in (_OBVIOUS if key is None else [key]) if name in fields]
-    if key is None and named == ["mask"]:
-        named += [name for name in _RIVALS_OF_MASK if name in fields]
-    if len(named) == 1:
-        return _getter(sample, named[0])
-    if is_sequence and len(fields) in (1, 2) and not named:
-        if isinstance(sample[-1], Mapping):  # as in detection: (image, {"boxes": ..., "labels": ...})
-            inner = picker(sample[-1], key)
-            return lambda each: inner(each[-1])
+            return sample[key]
+
+    fields = fields_of(sample)
+    names = [name for name in (_LABEL_NAMES if key is None else [key]) if name in fields]
+    if key is None and names == ["mask"]:
+        names += [name for name in _OTHER_LABEL_NAMES if name in fields]
+    if len(names) == 1:
+        return fields[names[0]]
+    if is_sequence and len(fields) in (1, 2) and not names:
+        if isinstance(sample[-1], Mapping):  # A detection sample is (image, {"boxes": ..., "labels": ...}).
+            return find_label(sample[-1], key)
         if key is None:
-            return operator.itemgetter(len(fields) - 1)
+            return sample[-1]
     if key is None and not fields and not isinstance(sample, Mapping):
-        return _itself(type(sample))
+        return sample
 
     problem = "No one field is obviously the label" if key is None else f"There is no field {key!r}"
     listed = ", ".join(f"{name!r} ({type(value).__name__})" for name, value in fields.items())
-    has = f"has {listed}" if fields else f"is a {type(sample).__name__} with no fields"
-    raise NoLabel(f"{problem}: a sample {has}. Pass the label's name or position as key=, or a function.")
+    contents = f"has {listed}" if fields else f"is a {type(sample).__name__} with no fields"
+    raise MissingLabelError(
+        f"{problem}: a sample {printable(contents, 600)}. Pass the label's name or position as key=, or a function."
+    )

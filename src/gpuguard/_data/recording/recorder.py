@@ -1,163 +1,223 @@
-"""The samples guard: notes which indices each DataLoader asks for, and traces a finding back to one of them."""
+"""The samples guard, which records what each DataLoader delivers so that a finding can name its sample.
+
+It only observes. The loader yields the same objects as without it, and no dataset is ever read a second time.
+"""
 
 import functools
-import itertools
-import struct
-import sys
-import time
 import weakref
-from collections import deque
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
 
 import torch
-from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
+from torch import Tensor
+from torch.utils.data import DataLoader
 
+from ... import _torch_compat
+from ..._dispatch.unobserved import unobserved
 from ..._guard import Guard, GuardStatus
-from ..._report import kinds as roles
-from ..._report.out_of_range import Finding, Sample
+from ..._imports import when_imported
+from ..._patch import Patches
+from ..._report.sample import Sample
 from ..._settings import Settings
-from ..._torch_compat import hidden_from_dynamo
-from .. import child
-from ..history import History
+from ..._torch_compat import (
+    COLLATE_FN,
+    LOADER_ITERATORS,
+    UnknownLoader,
+    hidden_from_dynamo,
+    is_jit_tracing,
+    skipped_by_dynamo,
+)
+from ..tracing import matching
+from ..tracing.attribution import Attribution
+from ..tracing.batch import Batch
+from ..tracing.matching import BadValue
+from . import noting_collate, read_errors
+from .iterator_state import IteratorState
+from .record import Record
 
-#: The values that may come straight from a dataset.
-_ROLES = (roles.TARGET, roles.LABEL, roles.CTC_LABEL, roles.CLASS, roles.SOFT_TARGET, roles.ID, roles.INDEX)
-
-_SECONDS_EACH = 9.0
-_SECONDS_IN_ALL, _SHARE_OF_JOB = 30.0, 0.01  # the allowance, and the rate at which it comes back
-_ENDED = 4  # how many finished iterators are remembered
+Method = Callable[[Any], Any]
 
 
-class _Blamed(NamedTuple):
-    """The batch behind the last finding."""
-
-    history: History
-    stamp: int
-    newest: int  # the stamp of the newest batch at that time
-
-
-class SamplesGuard(Guard):
+class Recorder(Guard):
     name = "samples"
 
     def __init__(self) -> None:
-        self._open: dict[int, History] = {}  # by the id of the iterator
-        self._ended: deque[History] = deque(maxlen=_ENDED)
-        self._patches: dict[tuple[type, str], Any] = {}
-        self._stamps = itertools.count()
-        self._blamed: _Blamed | None = None
-        self._allowance, self._allowed_at = _SECONDS_IN_ALL, time.monotonic()
+        self._patches = Patches()
+        self._record = Record()
+        self._attribution = Attribution()
+        self._states: dict[int, IteratorState] = {}  # by the id of the iterator
+        self._awaited: set[str] = set()  # the modules whose import has not ended
+        self._is_on = False
+        self._containment = self.contain_internal_errors()
+        #: Why this version of torch cannot be recorded.
+        self._unsupported: str | None = None
 
-    def start(self, settings: Settings) -> None:
-        if child.AVAILABLE:
-            self._patch(_BaseDataLoaderIter, "_next_index", self._noting_indices)
-            self._patch(DataLoader, "_get_iterator", self._noting_loader)
+    # Reading the record. None of this makes a CUDA call, so it works after the context has died.
 
-    def stop(self) -> None:
-        for (owner, name), wrapper in list(self._patches.items()):
-            if vars(owner)[name] is wrapper:  # or else another library has wrapped ours, which stays
-                setattr(owner, name, self._patches.pop((owner, name)).__wrapped__)
-        self.after_fork()
+    @property
+    def newest_number(self) -> int:
+        """Return the number of the latest batch that any loader has delivered, or 0."""
+        return self._record.newest_number
 
-    def after_fork(self) -> None:
-        for history in self._open.copy().values():
-            getattr(history.iterator(), "__dict__", {}).pop("_gpuguard_notes", None)
-        self._open.clear()
-        self._ended.clear()
-        self._blamed = None
+    def batches(self) -> list[Batch]:
+        """Return the recorded batches, newest first. Use them inside `unobserved()`."""
+        return self._record.batches()
 
-    def status(self) -> GuardStatus:
-        if not child.AVAILABLE:
-            return GuardStatus("off", "needs Linux; gpuguard.audit() finds bad samples anywhere")
-        return GuardStatus("active", "traces a bad value to its sample in a DataLoader's dataset")
-
-    def _patch(self, owner: type, name: str, wrap: Callable[[Any], Any]) -> None:
-        if (owner, name) not in self._patches:
-            original = getattr(owner, name)
-            self._patches[owner, name] = functools.wraps(original)(hidden_from_dynamo(wrap(original)))
-            setattr(owner, name, self._patches[owner, name])
-
-    def _noting_indices(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        stamps = self._stamps
-
-        def _next_index(iterator: Any) -> Any:
-            indices = original(iterator)
-            try:  # a look-up by the iterator's id would double the cost
-                add, pack = iterator._gpuguard_notes
-                add(pack(next(stamps), *indices) if pack and type(indices) is list else (next(stamps), indices))
-            except (struct.error, TypeError):  # it is unlike the first
-                add((next(stamps), indices))
-            except AttributeError:
-                with self.harmless():
-                    iterator._gpuguard_notes = self._history(iterator).begin(next(stamps), indices)
-            return indices
-
-        return _next_index
-
-    def _noting_loader(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        def _get_iterator(loader: Any) -> Any:
-            iterator = original(loader)
-            with self.harmless():
-                self._history(iterator).loader = weakref.ref(loader)
-            return iterator
-
-        return _get_iterator
-
-    def _history(self, iterator: object) -> History:
-        @hidden_from_dynamo
-        def on_end(_: object) -> None:
-            if (history := self._open.pop(key, None)) and history.entries and not is_finalizing():
-                with self.harmless():
-                    history.end()
-                self._ended.append(history)
-
-        is_finalizing = sys.is_finalizing  # by then the modules may be empty
-        if (key := id(iterator)) not in self._open:
-            self._open[key] = History(iterator, on_end)
-        return self._open[key]
-
-    def trace(self, finding: Finding, values: torch.Tensor | None) -> Sample | None:
-        """`values` is the checked tensor, on the CPU, if it is still at hand."""
-        if finding.role not in _ROLES:
-            return None
-        with self.harmless():
-            histories = [each for each in (*self._open.copy().values(), *self._ended.copy()) if each.entries]
-            histories.sort(key=History.latest_stamp, reverse=True)
-            return self._search(finding, values, histories) or _batch_number(histories)
+    def find_sample(self, bad: BadValue) -> Sample | None:
+        """Return the sample that a bad value came from, if the record tells."""
+        with self.contain_internal_errors(), unobserved():
+            return self._attribution.find_sample(bad, self.batches())
         return None
 
-    def _search(self, finding: Finding, values: torch.Tensor | None, histories: list[History]) -> Sample | None:
-        from ..search import search
+    def find_batch(self, tensors: Sequence[Tensor]) -> Batch | None:
+        """Return the one batch that has the given CPU tensors as fields. Those that no batch has are passed over."""
+        with self.contain_internal_errors(), unobserved():
+            return matching.find_batch(tensors, self.batches())
+        return None
 
-        newest = max((batch.stamp for each in histories for batch in each.batches()), default=-1)
-        # Until the loader moves on, a second loss may be looking at the same batch.
-        if self._blamed and newest > self._blamed.newest:
-            self._blamed.history.spent = self._blamed.stamp
-        # The loaders take turns, so that a long validation does not use up the time.
-        turns = itertools.zip_longest(*(each.batches() for each in histories))
-        batches = [batch for turn in turns for batch in turn if batch]
+    # Turning it on and off.
 
-        started = time.monotonic()
-        self._allowance = min(_SECONDS_IN_ALL, self._allowance + (started - self._allowed_at) * _SHARE_OF_JOB)
-        self._allowed_at, seconds = started, min(_SECONDS_EACH, self._allowance)
-        if not batches or seconds < 1:
-            return None
+    def start(self, settings: Settings) -> None:
+        if self._is_on or self._unsupported:
+            return
         try:
-            found = child.run(lambda: search(finding, values, batches, seconds), seconds)
-        finally:
-            self._allowance -= time.monotonic() - started
-        if not found:
+            base, _ = _torch_compat.loader_classes()
+        except UnknownLoader as reason:
+            self._turn_off(reason)
+            return
+        self._is_on = True
+        self._patches.replace(base, _torch_compat.NEXT_INDEX, self._wrap_next_index)
+        self._patches.replace(DataLoader, _torch_compat.GET_ITERATOR, self._wrap_get_iterator)
+        # A wrapper around the iterator's `__init__` would become the line that torch's warnings there point to.
+        self._patches.add(base, COLLATE_FN, property(self._get_collate, _set_collate, _delete_collate))
+        read_errors.install(self)
+        for module_name in LOADER_ITERATORS:
+            if module_name not in self._awaited:
+                self._awaited.add(module_name)
+                when_imported(module_name, self._patch_iterators)
+
+    def _patch_iterators(self, module: ModuleType) -> None:
+        self._awaited.discard(module.__name__)
+        with self.contain_internal_errors():
+            for class_name in LOADER_ITERATORS[module.__name__]:
+                iterator_class = getattr(module, class_name, None)
+                if self._is_on and hasattr(iterator_class, _torch_compat.NEXT_DATA):
+                    self._patches.replace(iterator_class, _torch_compat.NEXT_DATA, self._wrap_next_data)
+
+    def stop(self) -> None:
+        self._is_on = False
+        self._patches.restore()
+        read_errors.remove()
+        self._record.release_large_fields()
+        self._forget()
+
+    def after_fork(self) -> None:
+        self._record.never_free()
+        self._forget()
+
+    def _forget(self) -> None:
+        self._record = Record()
+        self._attribution = Attribution()
+        self._states.clear()
+        noting_collate.mailboxes.clear()
+
+    def _turn_off(self, reason: UnknownLoader) -> None:
+        self._unsupported = f"the DataLoader of torch {torch.__version__} is not understood ({reason})"
+        self.stop()
+
+    def status(self) -> GuardStatus:
+        if self._unsupported:
+            return GuardStatus("off", self._unsupported)
+        return GuardStatus("active", "records what DataLoaders deliver, to name the sample behind a finding")
+
+    # The patches. Each calls the user's code from a frame that Dynamo skips, and does its own work out of its sight.
+
+    def _wrap_next_index(self, original: Method) -> Method:
+        @functools.wraps(original)
+        @skipped_by_dynamo
+        def next_index(iterator: object) -> object:
+            __tracebackhide__ = True
+            indices = original(iterator)
+            self._observe(iterator, IteratorState.note_request, indices)
+            return indices
+
+        return next_index
+
+    def _wrap_next_data(self, original: Method) -> Method:
+        @functools.wraps(original)
+        @skipped_by_dynamo
+        def next_data(iterator: object) -> object:
+            __tracebackhide__ = True
+            try:
+                batch = original(iterator)
+            except BaseException:
+                self._observe(iterator, IteratorState.note_failure, None)
+                raise
+            self._observe(iterator, IteratorState.note_delivery, batch)
+            return batch
+
+        return next_data
+
+    def _wrap_get_iterator(self, original: Method) -> Method:
+        @functools.wraps(original)
+        @skipped_by_dynamo
+        def get_iterator(loader: object) -> object:
+            __tracebackhide__ = True
+            iterator = original(loader)
+            self._observe(iterator, IteratorState.note_loader, loader)
+            return iterator
+
+        return get_iterator
+
+    @hidden_from_dynamo
+    def _get_collate(self, iterator: object) -> object:
+        try:
+            collate = vars(iterator)[COLLATE_FN]
+        except KeyError:
+            raise AttributeError(COLLATE_FN) from None
+        # Another library's subclass of the iterator may do anything with its collate function.
+        if type(iterator).__module__ not in LOADER_ITERATORS:
+            return collate
+        wrapped = self._observe(iterator, IteratorState.wrap_collate, collate)
+        return collate if wrapped is None else wrapped
+
+    @hidden_from_dynamo
+    def _observe(
+        self, iterator: object, action: Callable[[IteratorState, object, Any], object], value: object
+    ) -> object:
+        """Do something with an iterator's state, in a way that cannot hurt the program."""
+        # While torch.jit.trace runs, even reading a tensor's shape is traced.
+        if not self._is_on or is_jit_tracing():
             return None
-        sample, stamp = found
-        for history in histories:
-            if stamp is not None and stamp in history.noted():
-                self._blamed = _Blamed(history, stamp, newest)
-        return sample
+        with self._containment:
+            try:
+                state = self._states.get(id(iterator)) or self._follow(iterator)
+                return state and action(state, iterator, value)
+            except UnknownLoader as reason:
+                if type(iterator).__module__ == DataLoader.__module__:
+                    self._turn_off(reason)
+        return None
+
+    def _follow(self, iterator: object) -> IteratorState | None:
+        if not any(cls.__name__ in LOADER_ITERATORS.get(cls.__module__, ()) for cls in type(iterator).__mro__):
+            return None
+        state = self._states[id(iterator)] = IteratorState(iterator, self._record, self)
+        noting_collate.mailboxes[id(iterator)] = state.notes
+        weakref.finalize(iterator, self._on_iterator_freed, id(iterator)).atexit = False
+        return state
+
+    @hidden_from_dynamo
+    def _on_iterator_freed(self, address: int) -> None:
+        self._states.pop(address, None)
+        noting_collate.mailboxes.pop(address, None)
 
 
-def _batch_number(histories: list[History]) -> Sample | None:
-    """An iterable dataset cannot be read again."""
-    latest = next((each for each in histories if each.iterator() is not None), None)
-    if latest and latest.iterable and (given := getattr(latest.iterator(), "_num_yielded", 0)):
-        return Sample(f"batch {given - 1} of an iterable dataset (from 0), or an earlier one if the loop reads ahead")
-    return None
+@hidden_from_dynamo
+def _set_collate(iterator: object, collate: object) -> None:
+    vars(iterator)[COLLATE_FN] = collate
+
+
+def _delete_collate(iterator: object) -> None:
+    if vars(iterator).pop(COLLATE_FN, None) is None:
+        raise AttributeError(COLLATE_FN)

@@ -3,22 +3,27 @@
 import re
 from typing import NamedTuple
 
-from ..._notes import install_call as rerun
 from ..error_evidence import Evidence
-from .entry import Entry
+from .entry import Entry, Rerun
 
 
 class Assertion(NamedTuple):
-    #: For the asserted expression alone, since a kernel's signature may hold any word.
+    #: It is matched against the asserted expression alone, since a kernel's signature may hold any word.
     pattern: str
-    #: The groups of checks whose operators run into it. None for Inductor's, which any of them may become.
+    #: The groups of checks whose operators make this assertion. It is None for compiled code, where any of them can.
     groups: str | None
     meaning: str
+    fails_on_nan: bool = False
 
 
 ASSERTIONS = (
     Assertion(r"n_classes|cur_target|target_k|target_idx", "losses", "a class label is out of range"),
-    Assertion(r"input_val|target_val|^\*?input >= 0", "losses", "binary_cross_entropy got a value outside 0 to 1"),
+    Assertion(
+        r"input_val|target_val|^\*?input >= 0",
+        "losses",
+        "binary_cross_entropy got a value outside 0 to 1",
+        fails_on_nan=True,
+    ),
     Assertion(r"num_weights|numrows|invalid_index|input\[emb\]", "embeddings", "an embedding id is out of range"),
     Assertion(r"^end >= begin", "embeddings", "the offsets of an embedding bag decrease"),
     Assertion(r"srcselectdimsize", "embeddings indexing", "an embedding id, or an index, is out of range"),
@@ -27,8 +32,9 @@ ASSERTIONS = (
         r"probability tensor|multinomial|\bp\d?(\.\w)? <= 1|\(val\b.*zero|^val >= zero|^sum > |\(sum, acczero|cumdist",
         "sampling",
         "a probability is NaN, infinite or out of range, or all of them are zero",
+        fails_on_nan=True,
     ),
-    Assertion(r"^lambda >= 0", "sampling", "a Poisson rate is negative or NaN"),
+    Assertion(r"^lambda >= 0", "sampling", "a Poisson rate is negative or NaN", fails_on_nan=True),
     Assertion(
         r"^idx_dim >= 0|^indexvalue >= 0|scatter add",
         "gather",
@@ -44,25 +50,28 @@ ASSERTIONS = (
 )
 
 
-def assertions(evidence: Evidence) -> list[Assertion]:
-    """Those that fit: one, or none."""
-    found = re.search(r"assertion (?:failed: )?`+(.*?)(`|' failed|$)", evidence.text)
-    return [each for each in ASSERTIONS if found and re.search(each.pattern, found[1])]
+def matching_assertions(evidence: Evidence) -> list[Assertion]:
+    """Return the rows that fit the expression that the line asserts. A known expression fits exactly one."""
+    expression = re.search(r"assertion (?:failed: )?`+(.*?)(`|' failed|$)", evidence.text)
+    return [assertion for assertion in ASSERTIONS if expression and re.search(assertion.pattern, expression[1])]
 
 
 def _cause(evidence: Evidence) -> str:
     general = "A GPU kernel was given a value that it cannot accept"
-    for assertion in assertions(evidence):
-        return f"{general}. Here {assertion.meaning}."
+    assertions = matching_assertions(evidence)
+    if assertions:
+        return f"{general}. Here {assertions[0].meaning}."
     return f"{general}: usually a label, index or probability out of range."
 
 
-def _rerun(evidence: Evidence) -> str:
-    for assertion in assertions(evidence):
-        if assertion.groups is None:
-            return rerun.to_name_the_value(evidence, compiled=True)
-        return rerun.to_name_the_value(evidence, assertion.groups.split())
-    return rerun.to_name_the_value(evidence)
+def _rerun(evidence: Evidence) -> Rerun:
+    assertions = matching_assertions(evidence)
+    if not assertions:
+        return Rerun(names_the_value=True)
+    groups = assertions[0].groups
+    if groups is None:
+        return Rerun(names_the_value=True, compiled=True)
+    return Rerun(names_the_value=True, groups=tuple(groups.split()))
 
 
 ASSERT = Entry(
@@ -71,15 +80,27 @@ ASSERT = Entry(
     _cause,
     "",
     fatal=True,
-    late=True,
+    asynchronous=True,
     rerun=_rerun,
 )
 #: Each GPU thread prints one such line, often long before the error is raised.
 ASSERTION_LINE = ASSERT._replace(
-    spellings="assertion `|assertion failed: `",
-    near=r"thread:? \[|` failed|device-side assertion `",
+    phrases="assertion `|assertion failed: `",
+    must_match=r"thread:? \[|` failed|device-side assertion `",
     printed=True,
-    unless=r"`left \S+ right`|^(?!.*thread:? \[).*\.(cc|cpp|c):\d",  # Rust's, and the host's
+    # Rust's assertions, and those of C code on the host, look much the same.
+    must_not_match=r"`left \S+ right`|^(?!.*thread:? \[).*\.(cc|cpp|c):\d",
 )
 
-ENTRIES = (ASSERT, ASSERTION_LINE)
+#: Inductor's C++ kernels make the same check as its GPU kernels, and raise an ordinary exception.
+_COMPILED_FOR_THE_CPU = Entry(
+    "index out of bounds in compiled code",
+    "index out of bounds:",
+    "An id, label or index is out of range in code that torch.compile made for the CPU.",
+    "",
+    must_match=r"index out of bounds: (\S+ <= \S|[^:]{1,80} < \S)",
+    must_not_match="assertion",
+    rerun=lambda evidence: Rerun(names_the_value=True, compiled=True, on_the_cpu=True),
+)
+
+ENTRIES = (ASSERT, ASSERTION_LINE, _COMPILED_FOR_THE_CPU)

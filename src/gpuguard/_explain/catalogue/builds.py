@@ -2,9 +2,9 @@
 
 import re
 
-from ..._notes import host
 from ..error_evidence import Evidence
-from .entry import Entry, Rank
+from .entry import Entry, Kind
+from .remedies import is_set
 
 _NOT_FOUND = "no such file or directory|not open source file|cannot open include file|not found"
 _CUDA_HEADER = (
@@ -19,18 +19,21 @@ def _python_headers(evidence: Evidence) -> str:
     if evidence.on_windows:
         return "Use a full Python. An embedded one needs the `include` and `libs` folders of the same version."
     version = re.search(r"python(3\.\d+)", evidence.traceback + evidence.after)
-    package = host.PYTHON_HEADERS if evidence.in_this_process else f"python{version[1] if version else 3}-dev"
+    package = f"python{version[1] if version else 3}-dev"
+    if evidence.process:
+        package = evidence.process.python_headers_package
     return f"Install Python's headers: the package {package} on Debian and Ubuntu, python3-devel on Red Hat."
 
 
 def _why_triton_failed(evidence: Evidence) -> str:
-    if evidence.in_this_process and (header := host.missing_python_header()):
+    header = evidence.process and evidence.process.missing_python_header
+    if header:
         return f"Triton could not compile its launcher. It needs {header}, which is missing."
     return "Triton could not compile its launcher. Usually Python's headers or libcuda.so are missing."
 
 
 def _let_triton_compile(evidence: Evidence) -> str:
-    if evidence.in_this_process and host.missing_python_header():
+    if evidence.process and evidence.process.missing_python_header:
         return _python_headers(evidence)
     return "Read the compiler's own message, above the traceback. `gpuguard doctor` checks the headers."
 
@@ -42,7 +45,8 @@ def _find_the_library(evidence: Evidence) -> str:
             "libcuda.so.1 exists, link libcuda.so to it."
         )
     package = evidence.package if evidence.package not in (None, "torch") else None
-    if package and "Failed to import" not in evidence.traceback:  # transformers passes on another package's error
+    # With these words, transformers passes on the error of another package.
+    if package and "Failed to import" not in evidence.traceback:
         return (
             f"Install a build of {package} for your torch and its CUDA (torch.version.cuda). If the library is "
             "installed, add its folder to {library_path}."
@@ -73,14 +77,30 @@ def _match_the_versions(evidence: Evidence) -> str:
     return "Take other CUDA, cuDNN and NCCL versions out of {library_path}. Then reinstall torch with its dependencies."
 
 
+def _install_the_toolkit(evidence: Evidence) -> str:
+    install = "Install the CUDA toolkit in the version of torch.version.cuda"
+    if is_set(evidence, "CUDA_HOME"):
+        return f"CUDA_HOME has no bin/nvcc here, or was set after torch had read it. {install}, if it is missing."
+    return f"{install}, and point CUDA_HOME at it."
+
+
 _MISSING_LIBRARY = Entry(
     "library not found",
     "cannot open shared object file|unable to load any of|could not load library|could not locate"
     "|is not found or cannot be loaded|nvrtc: error: failed to open",
     "A library that torch or another GPU package needs could not be found. The line names it.",
     _find_the_library,
-    near=_GPU_LIBRARY,
-    unless="undefined symbol|link time reference|libnccl-",  # NCCL's plugins are optional
+    must_match=_GPU_LIBRARY,
+    must_not_match="undefined symbol|link time reference|libnccl-",  # NCCL's plugins are optional
+)
+
+_MISSING_TOOLKIT = Entry(
+    "CUDA toolkit missing",
+    "cuda_home environment variable is not set|cuda_home does not exist|/nvcc: not found|/nvcc: no such file"
+    "|nvcc: command not found|/bin/nvcc'|could not find nvcc",
+    "An extension is compiled with nvcc, which torch does not bring.",
+    _install_the_toolkit,
+    must_match="cuda_home|not found|no such file",
 )
 
 ENTRIES = (
@@ -89,7 +109,7 @@ ENTRIES = (
         _NOT_FOUND,
         "A compiler needs Python's headers, as Triton and torch.compile do at run time, and they are not installed.",
         _python_headers,
-        near=r"\b(python|pyconfig)\.h\b",
+        must_match=r"\b(python|pyconfig)\.h\b",
         printed=True,
     ),
     Entry(
@@ -98,23 +118,18 @@ ENTRIES = (
         "A kernel is compiled at run time, and the CUDA headers that it includes cannot be found.",
         "Install the CUDA toolkit in the version of your torch or CuPy build, as a container's `devel` image has it. "
         "Point CUDA_HOME at it, or CUDA_PATH for CuPy.",
-        near=rf"(error|file)\W.*({_CUDA_HEADER})",
+        must_match=rf"(error|file)\W.*({_CUDA_HEADER})",
         printed=True,
     ),
-    Entry(
-        "CUDA toolkit missing",
-        "cuda_home environment variable is not set|cuda_home does not exist|/nvcc: not found|/nvcc: no such file"
-        "|nvcc: command not found|/bin/nvcc'|could not find nvcc",
-        "An extension is compiled with nvcc, which torch does not bring.",
-        "Install the CUDA toolkit in the version of torch.version.cuda, and point CUDA_HOME at it.",
-        near="cuda_home|not found|no such file",
-    ),
+    _MISSING_TOOLKIT,
+    # A build runs nvcc through /bin/sh, and fails without it. A batch script that asks for nvcc's version goes on.
+    _MISSING_TOOLKIT._replace(must_match="/bin/sh: .*(not found|no such file)", printed=True),
     Entry(
         "CUDA toolkit mismatch",
         "mismatches the version that was used to compile",
         "An extension is compiled with an nvcc of another major version than torch's CUDA.",
         "Point CUDA_HOME at a toolkit in the version of torch.version.cuda, or install a torch for this toolkit.",
-        near="detected cuda version",
+        must_match="detected cuda version",
     ),
     Entry(
         "ninja missing",
@@ -137,21 +152,21 @@ ENTRIES = (
         "returned non-zero exit status",
         _why_triton_failed,
         _let_triton_compile,
-        near=r"cuda_utils\.|__triton_launcher|triton/backends/nvidia/include",
-        rank=Rank.SYMPTOM,
+        must_match=r"cuda_utils\.|__triton_launcher|triton/backends/nvidia/include",
+        kind=Kind.SYMPTOM,
     ),
     _MISSING_LIBRARY,
     _MISSING_LIBRARY._replace(
-        spellings="libcuda.so cannot found|cannot find -lcuda|not found in the system path|failure finding",
-        near=f"-lcuda|lib({_NVIDIA})",
+        phrases="libcuda.so cannot found|cannot find -lcuda|not found in the system path|failure finding",
+        must_match=f"-lcuda|lib({_NVIDIA})",
         printed=True,
     ),
     _MISSING_LIBRARY._replace(
-        spellings="[winerror 126]|[winerror 127]|dll load failed",
+        phrases="[winerror 126]|[winerror 127]|dll load failed",
         cause="A DLL that torch or another GPU package needs is missing, or has another version than it was built for.",
         advice="Install the Visual C++ runtime, and a build of that package for your torch and CUDA. Take other CUDA "
         "versions out of PATH.",
-        near=f"/torch|cupy|flash_attn|xformers|triton|{_GPU_LIBRARY}",
+        must_match=f"/torch|cupy|flash_attn|xformers|triton|{_GPU_LIBRARY}",
         or_raised_in=True,
     ),
     Entry(
@@ -159,7 +174,7 @@ ENTRIES = (
         "undefined symbol|with link time reference|cudnn version incompatibility",
         _why_mismatched,
         _match_the_versions,
-        near=rf"symbol: (_z\w*?(3c10|2at|5torch|6caffe2)|_*({_NVIDIA}))|({_NVIDIA})[\w-]*\.so|cudnn version",
+        must_match=rf"symbol: (_z\w*?(3c10|2at|5torch|6caffe2)|_*({_NVIDIA}))|({_NVIDIA})[\w-]*\.so|cudnn version",
     ),
     Entry(
         "MKL too new",
@@ -173,6 +188,6 @@ ENTRIES = (
         "A compiled GPU package needs a newer libstdc++ or glibc than the one that was loaded.",
         "For GLIBCXX, update libstdc++, in the conda environment if there is one. For GLIBC, use an older build of "
         "the package, or build it on this machine.",
-        near=r"\(required by .*(torch|triton|cuda|cupy|flash|xformers|vllm|bitsandbytes)[^/]*(/[^/]*){0,4}\.so",
+        must_match=r"\(required by .*(torch|triton|cuda|cupy|flash|xformers|vllm|bitsandbytes)[^/]*(/[^/]*){0,4}\.so",
     ),
 )

@@ -2,7 +2,9 @@
 
 import re
 
-from .entry import CUDA, Entry, Rank
+from ..error_evidence import Evidence
+from .entry import CUDA, Entry, Kind
+from .remedies import cache_remedy, is_set
 
 #: Parts of a cache's path, or of the path of the code that keeps it. A test holds them in step with the caches.
 _FRAGMENTS = """
@@ -10,20 +12,39 @@ _FRAGMENTS = """
     torch_extensions cpp_extension.py torch/kernels torch_kernels .cupy kernel_cache jitify_cache cupy/cuda/
     callback_cache cupy_callback computecache .cache/gpuguard
     .cache/numba numba/core/caching numba/cuda/core/caching
-    .cache/flashinfer flashinfer/jit/ .cache/vllm .config/vllm vllm/compilation/ torch_compile_cache
+    .cache/flashinfer flashinfer/jit/ flashinfer_cubin
+    .cache/vllm .config/vllm vllm/compilation/ torch_compile_cache
     .cache/warp warp/build.py warp/context.py warp/_src/ .tilelang tilelang/cache/ tilelang/env.py
 """
 _CACHE = "|".join([*map(re.escape, _FRAGMENTS.split()), r"/\.nv\b|\.nb[ic]\b"])
-_REDIRECT = "Call gpuguard.install() before the other imports, and it moves the cache. `gpuguard doctor` says where."
+_REDIRECT = cache_remedy(
+    "it moves a cache that cannot work",
+    "run `gpuguard doctor`, and point that cache's variable at a folder that works before the program starts",
+)
+
+
+def _let_flashinfer_write(evidence: Evidence) -> str:
+    # Older releases prefer the package to the variable: https://github.com/flashinfer-ai/flashinfer/issues/2976
+    by_variable = ", or copy it and set FLASHINFER_CUBIN_DIR to the copy, which FlashInfer reads from 0.6.16 on"
+    if is_set(evidence, "FLASHINFER_CUBIN_DIR"):
+        by_variable = ", or upgrade FlashInfer, which ignores FLASHINFER_CUBIN_DIR before 0.6.16"
+    remedy = cache_remedy(
+        "it gives FlashInfer a writable folder that links to the packaged kernels",
+        f"make the package's `cubins` folder writable{by_variable}",
+        "flashinfer",
+    )
+    return f"{remedy(evidence)} A spawned worker needs gpuguard too, and `gpuguard run` sees to that."
+
 
 _UNWRITABLE = Entry(
     "unwritable cache",
     "permission denied|read-only file system|no space left on device|disk quota exceeded|not a directory",
     "A library could not write or read its cache of compiled kernels.",
     _REDIRECT,
-    near=_CACHE,
-    # A program that it cannot run, or the user's own source.
-    unless=rf"/dev/shm|[/'](gcc|cc|[gc]\+\+|clang\+*|nvcc|ptxas|ninja)'|^(?!.*({_CACHE})).*\.(cpp|cu|h)'",
+    must_match=_CACHE,
+    # The same words are used of a compiler that cannot be run, and of the user's own source file.
+    must_not_match=r"/dev/shm|/flashinfer_cubin"
+    rf"|[/'](gcc|cc|[gc]\+\+|clang\+*|nvcc|ptxas|ninja)'|^(?!.*({_CACHE})).*\.(cpp|cu|h)'",
     or_raised_in=True,
 )
 _DAMAGED = Entry(
@@ -31,7 +52,7 @@ _DAMAGED = Entry(
     "invalid elf header|file too short",
     "A compiled file could not be loaded. A killed job or a full disk may have left it truncated.",
     "`gpuguard doctor` names such files, and the command that removes each.",
-    near=_CACHE,
+    must_match=_CACHE,
     or_raised_in=True,
 )
 
@@ -40,32 +61,40 @@ ENTRIES = (
         "jitify cache name",
         "jitify_<unknown>",
         "CuPy 13.0.0 puts angle brackets in a cache file's name, and Windows refuses them (WinError 123).",
-        "Call gpuguard.install() before CuPy compiles anything, or upgrade to CuPy 13.1.",
-        near="error",
+        cache_remedy("it gives the file a valid name", "upgrade to CuPy 13.1", "cupy"),
+        must_match="error",
     ),
     Entry(
         "cache race",
         "[winerror 5]|[winerror 183]|[winerror 32]",
         "Two processes filled the same cache at once, and Windows let only one of them finish.",
-        "Run again. For CuPy, gpuguard.install() lets both succeed.",
-        near=_CACHE,
-        unless=r"\[winerror 5\](?!.* -> )",
+        cache_remedy("in CuPy's cache, both processes succeed", "run again, since the entry is there by now", "cupy"),
+        must_match=_CACHE,
+        must_not_match=r"\[winerror 5\](?!.* -> )",
         or_raised_in=True,
     ),
     _UNWRITABLE,
-    _UNWRITABLE._replace(spellings="[winerror 5]", unless=" -> "),  # a race loses at the rename
+    Entry(
+        _UNWRITABLE.name,
+        _UNWRITABLE.phrases,
+        "FlashInfer writes into the installed flashinfer_cubin package, and this user cannot.",
+        _let_flashinfer_write,
+        must_match="/flashinfer_cubin",
+    ),
+    # With an arrow in the line, it is a rename that lost a race.
+    _UNWRITABLE._replace(phrases="[winerror 5]", must_not_match=" -> "),
     _UNWRITABLE._replace(
-        spellings="no locator available",
+        phrases="no locator available",
         cause="numba can write its cache neither beside the source file nor in the home folder.",
-        near="cannot cache function",
-        unless="for file '<",  # code with no file, which no folder cures
+        must_match="cannot cache function",
+        must_not_match="for file '<",  # No folder helps code that has no source file.
     ),
     Entry(
         "noexec cache",
         "failed to map segment from shared object",
         "A library could not be loaded, usually because its cache is on a file system mounted noexec.",
         _REDIRECT,
-        unless=r"-packages/|(?<![/\w.+-])lib[\w.+-]+: failed",
+        must_not_match=r"-packages/|(?<![/\w.+-])lib[\w.+-]+: failed",
     ),
     Entry(
         "library cannot be mapped",
@@ -73,7 +102,7 @@ ENTRIES = (
         "An installed library could not be loaded: the limit on virtual memory is too low, or it lies on a file "
         "system mounted noexec.",
         "Raise `ulimit -v`, or the job's limit on virtual memory. `findmnt -T PATH` shows a mount's options.",
-        near=r"-packages/|(?<![/\w.+-])lib[\w.+-]+: failed",
+        must_match=r"-packages/|(?<![/\w.+-])lib[\w.+-]+: failed",
     ),
     Entry(
         "no temp folder",
@@ -85,24 +114,26 @@ ENTRIES = (
         "uid without an account",
         "getpwuid(): uid not found|no username set in the environment",
         "This uid has no account, and a library wants the user's name for its cache folder.",
-        "Call gpuguard.install() before the other imports, or set LOGNAME to any name.",
+        cache_remedy(
+            "it supplies a name", "give the uid an entry in /etc/passwd, or start the program with LOGNAME set"
+        ),
     ),
     _DAMAGED,
-    _DAMAGED._replace(spellings="jsondecodeerror", near=r"triton/(runtime|compiler)/|_inductor/"),
+    _DAMAGED._replace(phrases="jsondecodeerror", must_match=r"triton/(runtime|compiler)/|_inductor/"),
     _DAMAGED._replace(
-        spellings="device kernel image is invalid|cuda driver error: invalid argument",
+        phrases="device kernel image is invalid|cuda driver error: invalid argument",
         cause="The driver refused a compiled kernel or a call. A killed job may have left a cached kernel truncated, "
         "or the driver may be older than the CUDA that built the kernel.",
         advice="`gpuguard doctor` names truncated files, and the command that removes each. If it finds none, update "
         "the driver, and try without expandable segments if you use them.",
-        near=f"{CUDA}|{_CACHE}",
+        must_match=f"{CUDA}|{_CACHE}",
     ),
     Entry(
         "non-ASCII temp folder",
         "cannot open source file",
         "NVRTC could not open its own source file. On Windows it cannot read a TEMP whose name is not ASCII.",
-        "gpuguard.install() moves TEMP.",
-        near=r'source file "?[a-z]:/[^"]*\.cu\b',
+        cache_remedy("it moves TEMP", "point TEMP and TMP at a folder whose path is ASCII"),
+        must_match=r'source file "?[a-z]:/[^"]*\.cu\b',
     ),
     Entry(
         "kernel cache unavailable",
@@ -110,7 +141,7 @@ ENTRIES = (
         "|specified kernel cache directory",
         "torch has no folder for the kernels that it compiles on the fly. Results are not affected: each run "
         "only compiles them again.",
-        "gpuguard.install() provides one, and so does PYTORCH_KERNEL_CACHE_PATH if it names a folder that exists.",
-        rank=Rank.WARNING,
+        cache_remedy("it provides one", "point PYTORCH_KERNEL_CACHE_PATH at a folder that exists", "torch_kernels"),
+        kind=Kind.HARMLESS,
     ),
 )

@@ -1,22 +1,42 @@
 """Calls that CUDA refuses, and that leave its context alive."""
 
-from ..._notes import host
 from ..error_evidence import Evidence
-from .entry import CUDA, Entry, Rank
+from .entry import CUDA, Entry, Kind
+from .remedies import bind_the_context
 
 
 def _after_a_driver_call(evidence: Evidence) -> str:
-    if not evidence.in_this_process:
+    if evidence.process is None:
         return (
             "If PYTORCH_CUDA_ALLOC_CONF or PYTORCH_ALLOC_CONF holds expandable_segments:True, unset it. If not, or to "
             "keep it, update the NVIDIA driver."
         )
-    if variable := host.expandable_segments():
+    variable = evidence.process.expandable_segments
+    if variable:
         return f"{variable} holds expandable_segments:True here: unset it, or update the NVIDIA driver."
     return "Unless your code turns expandable segments on, update the NVIDIA driver, and look for {system_log}."
 
 
+# It counts as a symptom, since libraries also print it while a process that has failed shuts down.
+_CONTEXT_DESTROYED = Entry(
+    "context destroyed",
+    "context is destroyed|cudaerrorcontextisdestroyed|cuda_error_context_is_destroyed",
+    "This thread's CUDA context has not been initialised, or something has closed it, as numba.cuda.close() and "
+    "PyCUDA do. In that case, the tensors that were in it are gone.",
+    "Leave the context open until the process ends.",
+    kind=Kind.SYMPTOM,
+    must_match=CUDA,
+    must_not_match="triton error",
+)
+
 ENTRIES = (
+    _CONTEXT_DESTROYED,
+    _CONTEXT_DESTROYED._replace(
+        cause="A Triton kernel was probably launched while the current GPU was not the one that holds its tensors.",
+        advice="Wrap the call in `with torch.cuda.device(tensor.device):`.",
+        must_match="triton error",
+        must_not_match="",
+    ),
     Entry(
         "launch too large",
         "invalid configuration argument|too many resources requested for launch|cuda_error_launch_out_of_resources",
@@ -29,7 +49,7 @@ ENTRIES = (
         "CUDA refused a call. Usual causes are a size beyond its limits, a stream or event of another device, and "
         "an extension that was built for another GPU or CUDA.",
         "Check the sizes and devices at that line, and rebuild your extensions.",
-        near=CUDA,
+        must_match=CUDA,
     ),
     Entry(
         "driver call failed",
@@ -38,21 +58,21 @@ ENTRIES = (
         "The driver failed one of torch's direct calls. Those that map memory for expandable segments are known to "
         "fail on WSL2 and on virtual GPUs.",
         _after_a_driver_call,
-        unless="global/shared",
+        must_not_match="global/shared",
     ),
     Entry(
         "no context on this thread",
         "invalid device context|cuda_error_invalid_context",
         "A thread called the driver before any CUDA context was current on it, often autograd's thread.",
-        "gpuguard.install() covers autograd's. In a thread of your own, call gpuguard.bind_context(device) first.",
+        bind_the_context,
     ),
     Entry(
         "context warning",
         "but there was no current cuda context",
         "A thread, usually autograd's, used the GPU before a context was current on it. torch repairs that "
         "itself, so results are not affected.",
-        "gpuguard.install() prevents it in backward. In a thread of your own, call gpuguard.bind_context(device).",
-        rank=Rank.WARNING,
+        bind_the_context,
+        kind=Kind.HARMLESS,
     ),
     Entry(
         "wait during graph capture",
@@ -65,8 +85,7 @@ ENTRIES = (
         "operation failed due to a previous error during capture",
         "An earlier call was not allowed during a CUDA graph's capture, and spoiled it.",
         "Look for an earlier error, and for .item() or .cpu() in the captured region.",
-        late=True,
-        rank=Rank.SYMPTOM,
-        rerun=lambda evidence: "",
+        asynchronous=True,
+        kind=Kind.SYMPTOM,
     ),
 )

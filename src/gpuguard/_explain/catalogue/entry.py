@@ -1,13 +1,15 @@
 """One row of the catalogue."""
 
+import re
 from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
 from ..error_evidence import Evidence
 
-#: A text may ask for {system_log} and {library_path}, which differ between Windows and Linux.
-Words = str | Callable[[Evidence], str]
+#: A sentence, or a function that fits one to the evidence. It may hold the placeholders {system_log} and
+#: {library_path}, which differ between Windows and Linux.
+Text = str | Callable[[Evidence], str]
 
 #: How a line says that its error is CUDA's. The bare word would also fit a host's name or a path.
 CUDA = (
@@ -17,29 +19,63 @@ CUDA = (
 )
 
 
-class Rank(IntEnum):
-    WARNING = 1  # does no harm
-    SYMPTOM = 2  # may only follow from another failure
-    REAL = 3
+class Kind(IntEnum):
+    """How much a failure explains. Where several occur together, the highest is reported."""
+
+    HARMLESS = 1
+    #: The catalogue does not know it, but it is what a launcher, a builder or another rank raises after a failure.
+    SECONDARY = 2
+    #: Any other error that the catalogue does not know: an exception, a signal or a time limit.
+    UNKNOWN = 3
+    #: It often only follows from another failure, as NCCL's timeout follows from a rank that died.
+    SYMPTOM = 4
+    CAUSE = 5
+
+
+class Rerun(NamedTuple):
+    """What a second run under gpuguard could add. `_notes` turns it into the `install(...)` call to paste."""
+
+    #: Whether a range check could name the bad value. If not, only `launch_blocking` helps, by finding the line.
+    names_the_value: bool = False
+    #: The groups of checks that cover the operator, or () if the operator is unknown.
+    groups: tuple[str, ...] = ()
+    #: Whether the error is known to come from compiled code.
+    compiled: bool = False
+    #: Whether the error may have another cause than a bad value.
+    uncertain: bool = False
+    #: Whether the code ran on the CPU, where `launch_blocking` changes nothing.
+    on_the_cpu: bool = False
 
 
 class Entry(NamedTuple):
+    """A kind of failure: how to recognise it, and what to say of it."""
+
     name: str
-    #: Phrases in lower case, separated by |. A space stands for any white space, since terminals wrap lines.
-    spellings: str
-    cause: Words
-    advice: Words
+    #: In lower case, separated by |. A space stands for any white space, since terminals wrap lines.
+    phrases: str
+    cause: Text
+    advice: Text
     #: Whether the CUDA context is lost.
     fatal: bool = False
     #: Whether the error may surface at a later line than the one that caused it.
-    late: bool = False
-    rank: Rank = Rank.REAL
-    #: Patterns that the line must and must not hold, in lower case and with forward slashes.
-    near: str = ""
-    unless: str = ""
-    #: Whether `near` may also be in the path of the file that raised the error.
+    asynchronous: bool = False
+    kind: Kind = Kind.CAUSE
+    #: Patterns for the normalized line, which tell this failure from others with the same phrase.
+    must_match: str = ""
+    must_not_match: str = ""
+    #: Whether it is enough that `must_match` fits the path of the file that raised the error.
     or_raised_in: bool = False
     #: Whether a compiler, a library or the system prints it, so that it has no traceback of its own.
     printed: bool = False
-    #: The settings of gpuguard that would say more, where `launch_blocking` is not the first choice.
-    rerun: Callable[[Evidence], str] | None = None
+    #: Whether every other rank raises it once one has failed, which may be many minutes later.
+    between_ranks: bool = False
+    #: Whether the advice says if a display watchdog is on, for which the driver has to be asked.
+    mentions_watchdog: bool = False
+    rerun: Callable[[Evidence], Rerun] | None = None
+
+    def fits(self, evidence: Evidence) -> bool:
+        """Return True if a line that holds one of the phrases is this failure."""
+        if self.must_not_match and re.search(self.must_not_match, evidence.text):
+            return False
+        texts = [evidence.text, *evidence.frames[:1]] if self.or_raised_in else [evidence.text]
+        return any(re.search(self.must_match, text) for text in texts)

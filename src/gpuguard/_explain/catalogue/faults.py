@@ -1,49 +1,50 @@
-"""The other errors that end the CUDA context: each in the runtime's words, its name, and the driver's name."""
+"""The sticky errors other than asserts. Their phrases are the runtime's text, the runtime's name and the driver's."""
 
-from ..._cuda import watchdog
 from ..error_evidence import Evidence
-from .entry import CUDA, Entry, Rank, Words
+from .entry import CUDA, Entry, Rerun, Text
+from .remedies import cudnn_is_on
 
 _SANITIZE = "compute-sanitizer names the kernel."
 _HARDWARE = "look for {system_log}, try another GPU, and tell the administrator."
 
 
-def _fault(name: str, spellings: str, cause: Words, advice: Words, near: str = "", unless: str = "") -> Entry:
-    return Entry(name, spellings, cause, advice, fatal=True, late=True, near=near, unless=unless)
+def _fault(name: str, phrases: str, cause: Text, advice: Text, must_match: str = "", must_not_match: str = "") -> Entry:
+    """Return the entry for a sticky error. Of gpuguard's settings, only `launch_blocking` says more about one."""
+    entry = Entry(name, phrases, cause, advice, must_match=must_match, must_not_match=must_not_match)
+    return entry._replace(fatal=True, asynchronous=True, rerun=lambda evidence: Rerun())
 
 
 def _watchdog(evidence: Evidence) -> str:
-    if evidence.in_this_process and (devices := watchdog.watched_devices()) is not None:
-        return f"The display watchdog is {watchdog.describe(devices)}."
+    if evidence.process and evidence.process.watchdog:
+        return f"The display watchdog is {evidence.process.watchdog}."
     return "`gpuguard doctor`, on that machine, says whether a display watchdog is on."
 
 
+def _what_has_helped_on_windows(evidence: Evidence) -> str:
+    """List the workarounds that this process has not tried yet, with the best evidence first."""
+    workarounds = ["update the NVIDIA driver, since Windows drivers from about 441 to 460 crashed in LSTMs"]
+    if cudnn_is_on(evidence):
+        workarounds.append("set torch.backends.cudnn.enabled = False")
+    if not (evidence.process and evidence.process.launch_blocking):
+        workarounds.append("CUDA_LAUNCH_BLOCKING=1, which hid it at a large slowdown")
+    workarounds.append("a longer TdrDelay, with mixed results")
+    return "; ".join(f"({number}) {workaround}" for number, workaround in enumerate(workarounds, 1))
+
+
 def _after_a_launch_failure(evidence: Evidence) -> str:
+    opening = f"{_watchdog(evidence)} No cure is certain."
     if evidence.on_windows or evidence.on_wsl:
         return (
-            f"{_watchdog(evidence)} No cure is certain. These have helped others, best evidence first: (1) update the "
-            "NVIDIA driver, since Windows drivers from about 441 to 460 crashed in LSTMs; (2) set "
-            "torch.backends.cudnn.enabled = False; (3) CUDA_LAUNCH_BLOCKING=1, which hid it at a large slowdown; "
-            "(4) a longer TdrDelay, with mixed results. Display resets in the Windows event log point to the driver "
-            "or the hardware."
+            f"{opening} These have helped others, best evidence first: {_what_has_helped_on_windows(evidence)}. "
+            "Display resets in the Windows event log point to the driver or the hardware."
         )
-    return (
-        f"{_watchdog(evidence)} No cure is certain. If it always comes at the same step, suspect a custom or Triton "
-        f"kernel: {_SANITIZE} If it comes at random, look for Xid lines in dmesg, update the NVIDIA driver, and try "
-        "another GPU. For an RNN, torch.backends.cudnn.enabled = False has helped others."
+    advice = (
+        f"{opening} If it always comes at the same step, suspect a custom or Triton kernel: {_SANITIZE} If it comes "
+        "at random, look for Xid lines in dmesg, update the NVIDIA driver, and try another GPU."
     )
-
-
-def _destroyed(evidence: Evidence) -> str:
-    if "triton error" in evidence.text:
-        return "A Triton kernel was probably launched while another GPU than its tensors' was current."
-    return "Something closed or reset the CUDA context, as numba.cuda.close() and PyCUDA do, and it was used again."
-
-
-def _after_destroyed(evidence: Evidence) -> str:
-    if "triton error" in evidence.text:
-        return "Wrap the call in `with torch.cuda.device(tensor.device):`."
-    return "Leave the context open until the process ends."
+    if cudnn_is_on(evidence):
+        advice += " For an RNN, torch.backends.cudnn.enabled = False has helped others."
+    return advice
 
 
 ENTRIES = (
@@ -60,13 +61,13 @@ ENTRIES = (
         "Error 719: a kernel crashed while it ran, and the driver does not know why. It may be a bad pointer, "
         "the driver or the hardware. The file named in the message only noticed it.",
         _after_a_launch_failure,
-    ),
+    )._replace(mentions_watchdog=True),
     _fault(
         "launch timeout",
         "the launch timed out and was terminated|cudaerrorlaunchtimeout|cuda_error_launch_timeout",
         "A kernel ran for so long that the display watchdog killed it.",
         lambda evidence: f"{_watchdog(evidence)} Do less work in each call, or use a GPU that drives no display.",
-    ),
+    )._replace(mentions_watchdog=True),
     _fault(
         "misaligned access",
         "misaligned address|cudaerrormisalignedaddress|cuda_error_misaligned_address",
@@ -117,16 +118,6 @@ ENTRIES = (
         "cuda error: unknown error|cudaerrorunknown|cuda_error_unknown",
         "The driver failed and does not say why. That follows a GPU reset, a suspend or a driver update.",
         f"If it comes again, {_HARDWARE}",
-        unless="cuinit|cudagetdevicecount",
-    ),
-    # A symptom, since libraries also print it while a process that has failed shuts down.
-    Entry(
-        "context destroyed",
-        "context is destroyed|cudaerrorcontextisdestroyed|cuda_error_context_is_destroyed",
-        _destroyed,
-        _after_destroyed,
-        fatal=True,
-        rank=Rank.SYMPTOM,
-        near=CUDA,
+        must_not_match="cuinit|cudagetdevicecount",
     ),
 )

@@ -1,37 +1,46 @@
 """The statuses of cuBLAS, cuDNN, cuFFT and NCCL, which mostly follow from something else."""
 
-from ..._notes import install_call as rerun
 from ..error_evidence import Evidence
-from .entry import Entry, Rank, Words
+from .entry import Entry, Kind, Rerun, Text
 
 
-def _mask(name: str, spellings: str, cause: str, advice: str) -> Entry:
+def _may_hide_an_assert(name: str, phrases: str, cause: str, advice: str) -> Entry:
+    """Return the entry for a status that a library also returns when the context was lost before the call."""
     cause += " It often hides an earlier device-side assert, such as a bad index or label."
     advice = f"Look for an earlier Assertion line, or call torch.cuda.synchronize() to see the real error. {advice}"
-    return Entry(name, spellings, cause, advice, late=True, rank=Rank.SYMPTOM, rerun=_if_an_assert)
+    return Entry(name, phrases, cause, advice, asynchronous=True, kind=Kind.SYMPTOM, rerun=_if_an_assert)
 
 
-def _if_an_assert(evidence: Evidence) -> str:
-    return rerun.to_name_the_value(evidence, lead="If it is an assert, to get")
+def _if_an_assert(evidence: Evidence) -> Rerun:
+    return Rerun(names_the_value=True, uncertain=True)
 
 
-def _between_ranks(name: str, spellings: str, cause: str, advice: Words) -> Entry:
+def _between_ranks(name: str, phrases: str, cause: str, advice: Text) -> Entry:
+    """Return the entry for an error that one rank raises when another has failed."""
+
     def with_earlier_error(evidence: Evidence) -> str:
         earlier = evidence.earlier_error
         return f"{cause} This error came first, and may be the reason: {earlier}" if earlier else cause
 
-    return Entry(name, spellings, with_earlier_error, advice, late=True, rank=Rank.SYMPTOM, rerun=lambda _: "")
+    return Entry(name, phrases, with_earlier_error, advice, asynchronous=True, kind=Kind.SYMPTOM, between_ranks=True)
+
+
+def _find_the_first_failure(evidence: Evidence) -> str:
+    level = evidence.process.environment.get("NCCL_DEBUG", "") if evidence.process else ""
+    if level.upper() in ("WARN", "INFO", "TRACE"):
+        return "Find the rank that failed first. If none did, read the first warning in NCCL's own output."
+    return "Find the rank that failed first. If none did, rerun with NCCL_DEBUG=INFO, and read its first warning."
 
 
 ENTRIES = (
-    _mask(
+    _may_hide_an_assert(
         "cuBLAS failure",
         "cublas_status_not_initialized|cublas_status_alloc_failed|cublas_status_execution_failed"
         "|cublas_status_internal_error|cublas_status_mapping_error|cublas runtime error",
         "cuBLAS could not start or run.",
         "If there is none, the GPU's memory may be full.",
     ),
-    _mask(
+    _may_hide_an_assert(
         "cuDNN failure",
         "cudnn_status_internal_error|cudnn_status_execution_failed|cudnn_status_not_initialized"
         "|cudnn_status_mapping_error|cudnn_status_alloc_failed|unable to find a valid cudnn algorithm"
@@ -39,7 +48,7 @@ ENTRIES = (
         "cuDNN could not start or run.",
         "If there is none, the GPU's memory may be full, or another cuDNN is on {library_path}.",
     ),
-    _mask(
+    _may_hide_an_assert(
         "cuFFT failure",
         "cufft_internal_error|cufft_exec_failed|cufft_alloc_failed|cufft error:",
         "cuFFT could not plan or run.",
@@ -50,14 +59,14 @@ ENTRIES = (
         "cudnn_status_not_supported|cudnn_status_bad_param",
         "cuDNN refuses this shape or layout. An RNN of more than 65,535 steps is one such case.",
         "Make the input contiguous, split it, or set torch.backends.cudnn.enabled = False for this call.",
-        rank=Rank.SYMPTOM,
+        kind=Kind.SYMPTOM,
     ),
     Entry(
         "unsupported by cuBLAS",
         "cublas_status_not_supported|cublas_status_invalid_value|cublas_status_arch_mismatch",
         "cuBLAS refuses these sizes or this dtype on this GPU, or it is not the cuBLAS that torch came with.",
         "Check the shapes, try float32, and take other CUDA versions out of {library_path}.",
-        rank=Rank.SYMPTOM,
+        kind=Kind.SYMPTOM,
     ),
     _between_ranks(
         "NCCL timeout",
@@ -72,13 +81,21 @@ ENTRIES = (
         "nccl error|ncclsystemerror|ncclinternalerror|ncclunhandledcudaerror|ncclremoteerror"
         "|watchdog thread terminated with exception|we are taking the entire process down",
         "Communication between ranks failed: one of them failed first, or NCCL cannot use the network or a GPU.",
-        "Find the rank that failed first. If none did, rerun with NCCL_DEBUG=INFO, and read its first warning.",
-    )._replace(unless="collective operation timeout|duplicate gpu"),
+        _find_the_first_failure,
+    )._replace(must_not_match="collective operation timeout"),
+    Entry(
+        "no network for NCCL",
+        "no socket interface found",
+        "NCCL found no network interface over which the ranks could reach each other.",
+        "Set NCCL_SOCKET_IFNAME to an interface that `ip address` lists on every node, or correct it if it is set.",
+        printed=True,
+    ),
     Entry(
         "ranks share a GPU",
-        "duplicate gpu detected",
+        "duplicate gpu detected|multiple ranks are using the same gpu|multiple ranks using the same nvml device",
         "Two ranks used the same GPU, and NCCL needs one for each.",
-        "Call torch.cuda.set_device(local_rank) before the first collective. Start no more ranks than GPUs.",
+        "Call torch.cuda.set_device(local_rank) before the first collective. Start no more ranks than GPUs. "
+        "Letting NCCL share the GPU would only hide the mistake.",
         printed=True,
     ),
 )

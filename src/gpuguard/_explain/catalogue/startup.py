@@ -3,7 +3,7 @@
 import re
 
 from ..error_evidence import Evidence
-from .entry import CUDA, Entry, Rank
+from .entry import CUDA, Entry, Kind
 
 #: Packages that bring kernels of their own, as their folders and their sources are named.
 _WITH_KERNELS = (
@@ -14,21 +14,24 @@ _WITH_KERNELS = (
 
 
 def _lacks_the_kernel(evidence: Evidence) -> str | None:
+    """Return the package whose own kernel could not be launched, or None if the kernel may be torch's."""
     inside = next((path for path in evidence.frames if evidence.package and f"/{evidence.package}" in path), "")
-    if re.search(r"\btorch\.\w+\(", evidence.traceback.rpartition('File "')[2]):  # the package only called torch
+    if re.search(r"\btorch\.\w+\(", evidence.traceback.rpartition('File "')[2]):  # The package only called torch.
         inside = ""
-    found = re.search(_WITH_KERNELS, evidence.text) or re.search(_WITH_KERNELS, inside.rpartition("-packages")[2])
-    return found and found[1]
+    match = re.search(_WITH_KERNELS, evidence.text) or re.search(_WITH_KERNELS, inside.rpartition("-packages")[2])
+    return match[1] if match else None
 
 
 def _whose_build(evidence: Evidence) -> str:
-    if package := _lacks_the_kernel(evidence):
+    package = _lacks_the_kernel(evidence)
+    if package:
         return f"The error comes from {package}, whose build has no code for this GPU's architecture."
     return "This build of torch, or of an extension, has no code for this GPU's architecture."
 
 
 def _which_build(evidence: Evidence) -> str:
-    if package := _lacks_the_kernel(evidence):
+    package = _lacks_the_kernel(evidence)
+    if package:
         return (
             f"Install a build of {package} that covers this GPU, or build it from source for this GPU, as with "
             "TORCH_CUDA_ARCH_LIST. Some packages support only certain GPUs."
@@ -70,7 +73,7 @@ ENTRIES = (
         "The CUDA compiler does not know the architecture that it was asked for: it is too old for it, or too new.",
         "Use a build of torch or CuPy, and a toolkit, whose CUDA version supports this GPU. Check "
         "TORCH_CUDA_ARCH_LIST, if it is set.",
-        near="nvrtc|nvcc",
+        must_match="nvrtc|nvcc",
         printed=True,
     ),
     Entry(
@@ -89,11 +92,11 @@ ENTRIES = (
     ),
     _NO_GPU,
     _NO_GPU._replace(
-        spellings="on a cuda device but torch.cuda.is_available() is false|only supported with gpus, no gpus found",
+        phrases="on a cuda device but torch.cuda.is_available() is false|only supported with gpus, no gpus found",
         advice="`gpuguard doctor` says whether the driver or torch's build is at fault. Check that the job or "
         "container asked for a GPU. To load a checkpoint without one, pass map_location='cpu'.",
         cause="The program needs a GPU, and torch cannot use one.",
-        rank=Rank.SYMPTOM,
+        kind=Kind.SYMPTOM,
     ),
     Entry(
         "CPU build of torch",
@@ -106,7 +109,7 @@ ENTRIES = (
         "system not yet initialized|cudaerrorsystemnotready|cuda_error_system_not_ready",
         "This machine's GPUs are joined by NVSwitch, and its fabric manager is not running.",
         "Ask the administrator to start nvidia-fabricmanager, in the driver's version.",
-        near=f"{CUDA}|error 802",
+        must_match=f"{CUDA}|error 802",
     ),
     Entry(
         "driver mismatch",
@@ -127,27 +130,27 @@ ENTRIES = (
         "invalid device ordinal",
         "The program asked for a GPU number beyond those that it can see.",
         "Visible GPUs are numbered from 0, whatever CUDA_VISIBLE_DEVICES lists. Start no more ranks than GPUs.",
-        unless="cudagetdevicecount|cuinit",
+        must_not_match="cudagetdevicecount|cuinit",
     ),
     Entry(
         "GPU busy",
         "busy or unavailable|cudaerrordevicesunavailable|cuda_error_device_unavailable",
         "The GPU is in exclusive mode and another process holds it, or it needs a reset.",
         "Look in nvidia-smi for that process and for the compute mode, or choose another GPU.",
-        near=f"{CUDA}|cuda-capable",
+        must_match=f"{CUDA}|cuda-capable",
     ),
     Entry(
         "CUDA after fork",
         "cannot re-initialize cuda in forked subprocess|: initialization error|cudaerrorinitializationerror",
         "CUDA could not start, usually because this process was forked from one that had started it.",
         "Use the 'spawn' start method, or keep CUDA tensors out of datasets and other forked workers.",
-        near=f"{CUDA}|forked",
+        must_match=f"{CUDA}|forked",
     ),
     _CANNOT_START,
     _CANNOT_START._replace(
-        spellings="unknown error|cuda_error_unknown|cudaerrorunknown|invalid device ordinal|: out of memory",
-        near="cuinit|cudagetdevicecount",
-        unless="cuda_error_out_of_memory",
+        phrases="unknown error|cuda_error_unknown|cudaerrorunknown|invalid device ordinal|: out of memory",
+        must_match="cuinit|cudagetdevicecount",
+        must_not_match="cuda_error_out_of_memory",
     ),
     Entry(
         "blocking as an argument",

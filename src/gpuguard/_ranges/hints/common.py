@@ -1,52 +1,54 @@
-"""A row of a table of hints, and the questions that several tables ask."""
+"""The questions that several tables of hints ask about a finding, and the fields that their texts share."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import re
 
-from ..._report.out_of_range import Finding
+from ..._report.out_of_range import OutOfRangeFinding
+from .earlier_batches import advise_skipping
 
-#: The operators that losses and metrics give labels to as indices.
-BY_CLASS = ("gather", "scatter", "scatter_")
-
-_MANY_CALLS = 5
-_LONG_RUN = 32
+_LONG_ROW = 32
 
 
-class Hint(NamedTuple):
-    name: str
-    fits: Callable[[Finding], object]
-    text: str  # `message` fills in its fields
+def only_bad_value_is(finding: OutOfRangeFinding, value: float) -> bool:
+    """Return True if every bad value that was seen is this one."""
+    return finding.bad == (value, value)
 
 
-def all_bad_are(found: Finding, *values: float) -> bool:
-    return any(found.bad == (value, value) for value in values)
+def is_one_past_the_end(finding: OutOfRangeFinding) -> bool:
+    """Return True if every bad value that was seen equals the size."""
+    return only_bad_value_is(finding, finding.size)
 
 
-def is_one_past(found: Finding) -> bool:
-    return all_bad_are(found, found.size)
+def are_just_past_the_end(finding: OutOfRangeFinding) -> bool:
+    """Return True if the bad values are past the end by about as many as people add tokens to a vocabulary."""
+    return finding.bad[1] - finding.size < max(4, finding.size / 100)
 
 
-def has_zero(found: Finding) -> bool:
-    return found.good is not None and found.good[0] <= 0
+def counts_up_from(finding: OutOfRangeFinding) -> int | None:
+    """Return `start` if the bad value's row runs start, start + 1, ... as positions in a sequence do."""
+    if finding.stats:
+        return finding.stats.counts_up_from
+    # Only one value is known. In a short row it could be near its column's number by chance, so it must equal it.
+    column = finding.position[-1] if finding.position else 0
+    if column >= _LONG_ROW or 2 <= column == finding.value:
+        return int(finding.value - column)
+    return None
 
 
-def is_marker(found: Finding) -> bool:
-    """A value that usually stands for "no label". Close to the range, 255 is just a number."""
-    return all_bad_are(found, -100, -1) or (all_bad_are(found, 255) and found.size < 250)
+def words_of(name: str) -> str:
+    """Split a module's name into words in lower case: "GPT2LMHeadModel" gives "gpt 2 lm head model"."""
+    return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)).lower()
 
 
-def may_be_binary_mask(found: Finding) -> bool:
-    """Its 255 would be the foreground, which must never be ignored."""
-    return found.size <= 2 and all_bad_are(found, 255) and found.good in (None, (0, 0))
-
-
-def has_run_clean(found: Finding) -> bool:
-    return found.clean_calls >= _MANY_CALLS
-
-
-def counts_up_from(found: Finding) -> int | None:
-    if found.survey:
-        return found.survey.counts_up_from
-    # A lone value rarely matches its place in a long row by chance.
-    column = found.position[-1] if found.position else 0
-    return int(found.value - column) if column >= _LONG_RUN else None
+def fields_of(finding: OutOfRangeFinding) -> dict[str, object]:
+    """Return the values that the text of any hint may use."""
+    largest = finding.bad[1]
+    return {
+        "op": finding.call.op,
+        "value": finding.value,
+        "high": finding.high,
+        "size": finding.size,
+        "size_minus_2": finding.size - 2,
+        "largest": largest,
+        "needed": largest + 1,
+        "skip_bad": advise_skipping(finding),
+    }

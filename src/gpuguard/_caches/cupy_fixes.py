@@ -1,0 +1,150 @@
+"""The guard that works around CuPy's bugs with cache files on Windows, and on Windows shares mounted elsewhere."""
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Callable
+from types import ModuleType
+from typing import IO, Any
+
+from .._guard import Guard, GuardStatus
+from .._imports import when_imported
+from .._patch import Patches
+from .._settings import Settings
+
+_REFUSED_BY_WINDOWS = re.compile(r'[<>:"/\\|?*\x00-\x1f]')
+
+
+class _ModuleProxy:
+    """Acts as a module with some functions replaced. It lets us change `os` for one of CuPy's modules alone."""
+
+    def __init__(self, module: ModuleType, **replacements: object) -> None:
+        self._module = module
+        vars(self).update(replacements)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def _with_legal_characters(get_build_version: Callable[[], object]) -> Callable[[], object]:
+    """Wrap a function that returns a version, so that the version can be part of a file name on Windows.
+
+    A CuPy that was built without git has the version `<unknown>`. CuPy 13.0.0 puts that in the name of its header
+    cache, which fails with WinError 123: https://github.com/cupy/cupy/issues/8147
+    """
+
+    @functools.wraps(get_build_version)
+    def wrapper() -> object:
+        version = get_build_version()
+        return _REFUSED_BY_WINDOWS.sub("", version) if isinstance(version, str) else version
+
+    return wrapper
+
+
+def _publish(source: str, destination: str) -> None:
+    """Give a finished cache file its final name, and accept that another process may have done so first.
+
+    Windows cannot replace a file that another process has open. That file has the same contents as ours, so ours is
+    dropped: https://github.com/cupy/cupy/issues/9463
+    """
+    try:
+        os.replace(source, destination)
+    except PermissionError:
+        if not os.path.exists(destination):
+            raise
+        with contextlib.suppress(OSError):
+            os.unlink(source)
+
+
+def _miss_if_busy(load: Callable[..., bytes | None]) -> Callable[..., bytes | None]:
+    """Wrap the function that loads a kernel, so that a file which cannot be opened is a cache miss.
+
+    Windows refuses to open a file while another process replaces it: https://github.com/cupy/cupy/issues/10271
+    """
+
+    @functools.wraps(load)
+    def wrapper(*args: object, **kwargs: object) -> bytes | None:
+        try:
+            return load(*args, **kwargs)
+        except PermissionError:
+            return None
+
+    return wrapper
+
+
+def _open_or_miss(path: str, mode: str = "r", *args: Any, **kwargs: Any) -> IO[Any]:
+    """Act as `open`, but read a kernel that cannot be opened as an empty file, which CuPy takes for a cache miss."""
+    try:
+        return open(path, mode, *args, **kwargs)
+    except PermissionError:
+        if mode != "rb" or not str(path).endswith(".cubin"):
+            raise
+        return open(os.devnull, mode)
+
+
+def _patch_jitify(patches: Patches, jitify: ModuleType) -> None:
+    """Fix the header cache. The module is compiled, but it looks these names up in its globals at each use."""
+    patches.replace(jitify, "get_build_version", _with_legal_characters)
+    if hasattr(getattr(jitify, "cub", None), "get_build_version"):  # CUB's version is part of the file name too.
+        cub_version = _with_legal_characters(jitify.cub.get_build_version)
+        patches.replace(jitify, "cub", functools.partial(_ModuleProxy, get_build_version=cub_version))
+    patches.replace(jitify, "os", functools.partial(_ModuleProxy, replace=_publish))
+
+
+def _patch_compiler(patches: Patches, compiler: Any) -> None:
+    """Fix the kernel cache of CuPy before 14.1, which reads and writes it in the middle of a long function."""
+    if hasattr(compiler, "get_cache_dir"):
+        patches.add(compiler, "open", _open_or_miss)  # This global hides the builtin, in that module alone.
+        # If shutil.move cannot rename, it copies onto the destination, where another process may read half a file.
+        patches.replace(compiler, "shutil", functools.partial(_ModuleProxy, move=_publish))
+
+
+def _patch_backend(patches: Patches, backend: ModuleType) -> None:
+    """Fix the kernel cache of CuPy 14.1 and later."""
+    patches.replace(backend.DiskKernelCacheBackend, "load", _miss_if_busy)
+    patches.replace(backend, "os", functools.partial(_ModuleProxy, replace=_publish))
+
+
+def _patch_callbacks(patches: Patches, callbacks: ModuleType) -> None:
+    """Fix the cache of FFT callbacks. On Windows, `os.rename` onto a file that exists fails with WinError 183."""
+    patches.replace(callbacks, "os", functools.partial(_ModuleProxy, rename=_publish))
+
+
+_FIXES = {
+    "cupy.cuda.jitify": _patch_jitify,
+    "cupy.cuda.compiler": _patch_compiler,
+    "cupy.cuda._compiler_cache": _patch_backend,
+    "cupy.fft._callback": _patch_callbacks,
+}
+
+
+class CupyGuard(Guard):
+    """Patches each of CuPy's modules when the program imports it.
+
+    The patches stay after `uninstall()`, like the other repairs of caches: CuPy settles on the file name at first use.
+    """
+
+    def __init__(self) -> None:
+        self._patches = Patches()
+        self._hooked_modules: set[str] = set()
+        self._has_seen_cupy = False
+
+    def start(self, settings: Settings) -> None:
+        for name in _FIXES.keys() - self._hooked_modules:
+            self._hooked_modules.add(name)
+            when_imported(name, self._patch)
+
+    def _patch(self, module: ModuleType) -> None:
+        if self.settings is None:
+            # The guard was turned off before this import. The next start() will patch the module.
+            self._hooked_modules.discard(module.__name__)
+            return
+        self._has_seen_cupy = True
+        with self.contain_internal_errors():
+            _FIXES[module.__name__](self._patches, module)
+
+    def status(self) -> GuardStatus:
+        if self._has_seen_cupy:
+            return GuardStatus("active", "cache files get legal names, and processes may race to write them")
+        return GuardStatus("waiting", "cupy has not been imported")

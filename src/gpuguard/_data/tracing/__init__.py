@@ -1,0 +1,1 @@
+"""Reads the record after a finding, to trace a value back to its batch and its sample."""

@@ -1,0 +1,20 @@
+"""The words by which gpuguard recognises its own messages in a log. The code that writes them shares these."""
+
+#: The start of every note, and of every report that is printed and not raised.
+PREFIX = "gpuguard: "
+#: A report says this if, and only if, the CUDA context is lost.
+RESTART_NEEDED = "Restart needed"
+#: Introduces a further report within the same error.
+ALSO_FOUND = "gpuguard also found: "
+#: How the sentences below a report's rows begin. Logs of earlier releases stay readable, so never remove one.
+CLOSING_LINE_STARTS = (
+    "The operation ran",
+    "The operation was",
+    "This is reported",
+    "Something else probably",
+    "Other code",
+    "Discard that batch",
+    "It was not tolerated",
+    "gpuguard ",
+    RESTART_NEEDED,
+)

@@ -1,0 +1,106 @@
+"""Reads whether a tensor is finite, and where it is not, in a way that the user's program cannot see."""
+
+import enum
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._torch_compat import (
+    DispatchKey,
+    dispatch_keys_of,
+    functorch,
+    local_shard,
+)
+
+FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+
+
+class Level(enum.IntEnum):
+    """How bad a tensor's worst value is. An infinity can turn into a NaN, but not the other way around."""
+
+    FINITE = 0
+    INFINITE = 1
+    NAN = 2
+
+
+class Outline(NamedTuple):
+    """A tensor summed over all but its first axes, which is enough to tell which of its samples are bad."""
+
+    shape: tuple[int, ...]
+    sums: Tensor
+
+    def bad_entries(self) -> Tensor:
+        """Return a mask on the CPU of the worst sums. Beside a NaN, an infinity is probably a mask's."""
+        sums = self.sums.cpu()
+        return sums.isnan() if sums.isnan().any() else sums.isinf()
+
+    def bad_rows(self) -> list[int]:
+        """Return the positions along the first axis that have a bad entry."""
+        mask = torch.atleast_1d(self.bad_entries())
+        return mask.reshape(len(mask), -1).any(1).nonzero().flatten().tolist() if mask.numel() else []
+
+    def is_bad_in_every_row(self) -> bool:
+        return self.sums.dim() == 0 or len(self.bad_rows()) == len(self.sums)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Return True if the tensor's values are in its own memory, so that reading them runs no Python code."""
+    # A subclass with the Python key, such as a fake or a quantized tensor, computes its values in Python.
+    if dispatch_keys_of(tensor).has(DispatchKey.Python) or functorch.is_functorch_wrapped_tensor(tensor):
+        return False
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.device.type in ("meta", "xla", "lazy"):
+        return False
+    return tensor.numel() == 0 or tensor.untyped_storage().nbytes() > 0  # FSDP frees a parameter after forward.
+
+
+def readable(tensor: Tensor) -> Tensor | None:
+    """Return this rank's values as a plain tensor of real floats, or None if they cannot be read."""
+    tensor = local_shard(tensor)  # A reduction over a whole DTensor would be a collective.
+    if not is_plain(tensor):
+        return None
+    # A node saves a Python number as a special tensor, whose amin() and sum() return uninitialized memory.
+    # A view of it is an ordinary tensor.
+    tensor = tensor.detach() if tensor.dim() else tensor.detach().view(())
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
+    return tensor if tensor.dtype in FLOATS else None
+
+
+def extremes(tensor: Tensor) -> tuple[float, float] | None:
+    """Return the least and the greatest value, which are both NaN if any value is."""
+    values = readable(tensor)
+    if values is None:
+        return None
+    if values.numel() == 0:
+        return 0.0, 0.0
+    # isfinite() would make a temporary of the tensor's size, and so would aminmax() for a strided tensor.
+    return values.amin().item(), values.amax().item()
+
+
+def level_of_number(number: float) -> Level:
+    if math.isnan(number):
+        return Level.NAN
+    return Level.INFINITE if math.isinf(number) else Level.FINITE
+
+
+def level_of(tensor: Tensor) -> Level | None:
+    """Return how bad the tensor's worst value is, or None if it cannot be read."""
+    pair = extremes(tensor)
+    return None if pair is None else max(map(level_of_number, pair))
+
+
+def outline_of(tensor: Tensor, most_sums: int = 1 << 18) -> Outline | None:
+    """Return the tensor's outline without a GPU sync, or None if it cannot be read."""
+    values = readable(tensor)
+    if values is None or local_shard(tensor) is not tensor:
+        return None
+    # The batch may be the second axis of a sequence model's tensors. A matrix's second axis holds features.
+    kept = 2 if tensor.dim() > 2 else min(tensor.dim(), 1)
+    while math.prod(values.shape[:kept]) > most_sums:
+        kept -= 1
+    # The added axis keeps the list of axes from being empty, which would mean all of them.
+    axes = list(range(kept, values.dim() + 1))
+    sums = values.unsqueeze(-1).sum(axes, dtype=torch.promote_types(values.dtype, torch.float32))
+    return Outline(tuple(tensor.shape), sums)

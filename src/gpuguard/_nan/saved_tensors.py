@@ -1,0 +1,177 @@
+"""Reads what an autograd node has saved for backward, without running an unpack hook.
+
+An unpack hook is the program's code. A checkpoint's would run part of the model again, and one that offloads to disk
+may work only once.
+"""
+
+import contextlib
+import ctypes
+import functools
+import gc
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+
+from .._torch_compat import (
+    AFTER_RECOMPUTE,
+    RAW_SAVED_PREFIX,
+    SAVED_PREFIX,
+    checkpoint_frame,
+    checkpoint_handles,
+    custom_function_of,
+    hidden_from_dynamo,
+)
+from .graph_nodes import Node
+
+#: torch's record of one call of a non-reentrant checkpoint.
+Checkpoint = Any
+
+
+@dataclass
+class Saved:
+    """What one node has saved."""
+
+    #: By the name of the operator's argument. Those of a list are called `indices[0]` and so on.
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    #: False if some were packed by a hook, or have been freed.
+    is_complete: bool = True
+    #: The checkpoint that will recompute the missing ones during backward.
+    checkpoint: Checkpoint = None
+
+
+class _Packed(Exception):
+    """A saved tensor has an unpack hook."""
+
+    def __init__(self, checkpoint: Checkpoint = None) -> None:
+        self.checkpoint = checkpoint
+
+
+def saved_option(node: Node, name: str) -> Any:
+    """Return an argument that is not a tensor, such as `dim`, or None if the node did not save it."""
+    if not has_saved_option(node, name):
+        return None
+    return _signed(getattr(node, SAVED_PREFIX + name))
+
+
+def has_saved_option(node: Node, name: str) -> bool:
+    return hasattr(type(node), SAVED_PREFIX + name) and not hasattr(type(node), RAW_SAVED_PREFIX + name)
+
+
+def _signed(value: Any) -> Any:
+    """Undo torch's reading of a negative integer, such as `dim=-1`, as a C unsigned long.
+
+    That type has 64 bits on Linux and macOS, and 32 on Windows.
+    """
+    if type(value) is tuple:
+        return tuple(map(_signed, value))
+    return ctypes.c_long(value).value if type(value) is int else value
+
+
+@functools.cache
+def _tensor_names(node_class: type) -> tuple[str, ...]:
+    return tuple(name.removeprefix(RAW_SAVED_PREFIX) for name in dir(node_class) if name.startswith(RAW_SAVED_PREFIX))
+
+
+def read_saved(node: Node, *, recomputed: bool = False) -> Saved:
+    """Return the node's saved tensors. With `recomputed`, its checkpoint has them ready, so they are included."""
+    saved = Saved()
+    function = custom_function_of(node)
+    if getattr(function, "clear_saved_tensors_on_access", False):
+        return Saved(is_complete=False)
+    node_class: type = type(node)
+    for name in _tensor_names(node_class) if function is None else ["tensors"]:
+        attribute = SAVED_PREFIX + name if function is None else "saved_tensors"
+        try:
+            value = _read(node, name, attribute, recomputed)
+        except _Packed as packed:
+            saved.is_complete = False
+            saved.checkpoint = packed.checkpoint
+        except RuntimeError:  # It has been freed, or changed in place since.
+            saved.is_complete = False
+        else:
+            items = {f"{name}[{i}]": item for i, item in enumerate(value)} if type(value) is tuple else {name: value}
+            saved.tensors |= {label: item for label, item in items.items() if isinstance(item, Tensor)}
+    return saved
+
+
+def _read(node: Node, name: str, attribute: str, recomputed: bool) -> Any:
+    try:
+        return _read_unless_packed(node, name, attribute)
+    except _Packed as packed:
+        if recomputed and packed.checkpoint is not None:
+            return getattr(node, attribute)
+        raise
+
+
+def _read_unless_packed(node: Node, name: str, attribute: str) -> Any:
+    raw = getattr(node, RAW_SAVED_PREFIX + name)
+    for slot in raw if type(raw) is tuple else [raw]:
+        if slot is None:
+            continue
+        if not hasattr(type(slot), "data"):
+            return _read_and_stop_any_hook(node, attribute)
+        hook = slot.unpack_hook
+        if hook is not None:
+            raise _Packed(checkpoint_frame(slot.data, functools.partial(_variables_of, hook)))
+    return getattr(node, attribute)
+
+
+def _variables_of(hook: Callable[..., Any]) -> dict[str, Any]:
+    return dict(inspect.getclosurevars(hook).nonlocals)
+
+
+def _read_and_stop_any_hook(node: Node, attribute: str) -> Any:
+    """Read a saved tensor on a torch that does not show whether it has a hook.
+
+    Python calls a profile function before the first line of any function, and an error from it cancels that call.
+    """
+    if sys.getprofile() is not None:
+        raise _Packed
+    collects = gc.isenabled()
+    gc.disable()  # A finalizer would be mistaken for the hook.
+    try:
+        sys.setprofile(_stop_hook)
+        return getattr(node, attribute)
+    finally:
+        sys.setprofile(None)
+        if collects:
+            gc.enable()
+
+
+def _stop_hook(frame: FrameType, event: str, _: object) -> None:
+    if event != "call" or frame.f_back is None or frame.f_back.f_code is not _read_and_stop_any_hook.__code__:
+        return
+    variables = dict(frame.f_locals)
+    if any(value is frame.f_back for value in variables.values()):  # Only a signal handler is given our frame.
+        return
+    first_argument = next(iter(variables.values()), None)
+    raise _Packed(checkpoint_frame(first_argument, lambda: variables))
+
+
+def call_when_recomputed(checkpoint: Checkpoint, callback: Callable[[], None]) -> None:
+    """Call back once backward has recomputed the checkpoint for its own needs, until `stop_calling` is called."""
+    check = getattr(checkpoint, AFTER_RECOMPUTE)
+
+    @hidden_from_dynamo
+    def check_and_call_back(*args: Any, **kwargs: Any) -> None:
+        stop_calling(checkpoint)
+        check(*args, **kwargs)
+        # Reading a recomputed tensor marks it as used, and backward has yet to use it.
+        originals = [(handles, handles.copy()) for handles in checkpoint_handles(checkpoint)]
+        try:
+            callback()
+        finally:
+            for handles, original in originals:
+                handles.update(original)
+
+    setattr(checkpoint, AFTER_RECOMPUTE, check_and_call_back)
+
+
+def stop_calling(checkpoint: Checkpoint) -> None:
+    with contextlib.suppress(AttributeError):
+        delattr(checkpoint, AFTER_RECOMPUTE)

@@ -1,0 +1,52 @@
+"""Finds the nn.Modules that are running, and names the innermost as its model does."""
+
+from collections.abc import Sequence
+from types import FrameType
+
+from torch.nn import Module
+
+from .._text import printable
+from .frames import outward
+
+
+def _module_class_names() -> set[str]:
+    """Return the names of all classes from which a module may have a method, mixins included."""
+    subclasses: set[type] = set()
+    unvisited: list[type] = [Module]
+    while unvisited:
+        subclass = unvisited.pop()
+        if subclass not in subclasses:
+            subclasses.add(subclass)
+            unvisited += type.__subclasses__(subclass)
+    return {base.__qualname__ for subclass in subclasses for base in subclass.__mro__}
+
+
+def running_modules(frame: FrameType | None) -> list[Module]:
+    """Return the modules that have a method on the stack, the innermost first.
+
+    Any method counts, because `generate` and `training_step` run outside every forward. Other frames are not looked
+    into: before Python 3.13, reading a frame's variables keeps their values alive, such as a training loop's batch.
+    """
+    class_names = _module_class_names()
+    modules: dict[int, Module] = {}
+    for outer in outward(frame):
+        code = outer.f_code
+        if code.co_argcount and code.co_qualname.rpartition(".")[0] in class_names:
+            first_argument = outer.f_locals.get(code.co_varnames[0])
+            if issubclass(type(first_argument), Module):  # isinstance would run a proxy's __class__.
+                modules.setdefault(id(first_argument), first_argument)  # type: ignore[arg-type]
+    return list(modules.values())
+
+
+def module_name(running: Sequence[Module]) -> str | None:
+    """Return the innermost module's name within the outermost that owns it, or else the name of its class."""
+    if not running:
+        return None
+    innermost, *owners = running
+    for owner in reversed(owners):
+        for name, module in owner.named_modules():
+            if name and module is innermost:
+                return printable(str(name))
+    if type(innermost).__module__.startswith("torch."):
+        return module_name(owners)  # A loss that was made on the spot says less than the module that made it.
+    return printable(type(innermost).__name__)

@@ -1,0 +1,66 @@
+"""What the tests of the nan guard share."""
+
+import os
+import re
+
+import pytest
+import torch
+from helpers import flat
+from nan_faults import BAD_STEP, assert_same_bits, train
+
+import gpuguard
+
+HAS_LINES = hasattr(torch.autograd.graph, "node_creation_hook")
+needs_lines = pytest.mark.skipif(not HAS_LINES, reason="needs torch.autograd.graph.node_creation_hook")
+
+
+def findings(stderr):
+    """Return the printed findings, without the messages that add their lines."""
+    return [text for text in re.split(r"^gpuguard: ", stderr, flags=re.MULTILINE)[1:] if text.startswith("the ")]
+
+
+def rows(text):
+    return dict(re.findall(r"^  (\w+) +(.*)", str(text), re.MULTILINE))
+
+
+def error_of(action):
+    with pytest.raises(gpuguard.NonFiniteError) as caught:
+        action()
+    return caught.value
+
+
+def check_raised(fault, device="cpu"):
+    gpuguard.install(nan="raise")
+    error = error_of(lambda: train(fault, device))
+    assert fault.says in flat(error), error
+    assert (error.op, error.sample) == (fault.op, fault.sample), error
+    assert fault.module is None or fault.module in error.module.split()
+    if HAS_LINES and fault.line:
+        assert (error.filename, error.lineno) == fault.line
+    if HAS_LINES and fault.file:
+        assert error.filename.endswith(fault.file)
+    if fault.in_gradient:
+        assert f"the gradient is NaN at step {BAD_STEP}." in str(error)
+
+
+def check_printed(fault, capfd, device="cpu"):
+    """The job prints one right finding, and ends with the same bits as without gpuguard."""
+    gpuguard.uninstall()
+    stock = train(fault, device)
+    assert not findings(capfd.readouterr().err)
+    gpuguard.install()
+    assert_same_bits(train(fault, device), stock)
+    stderr = capfd.readouterr().err
+    if fault.stays_hidden:
+        assert not findings(stderr)
+        return
+    (finding,) = findings(stderr)
+    assert fault.says in flat(finding), finding
+    assert fault.op is None or re.search(rf" {re.escape(fault.op)}\b", finding.splitlines()[0])
+    assert fault.module is None or fault.module in rows(stderr)["module"].split()
+    if fault.sample is not None and not fault.in_gradient:
+        assert rows(finding)["sample"] == f"dataset[{fault.sample}]"
+    if HAS_LINES and fault.line:
+        assert f"{os.path.basename(fault.line[0])}:{fault.line[1]} in " in rows(stderr)["where"]
+    if HAS_LINES and fault.file:
+        assert fault.file in rows(stderr)["where"]

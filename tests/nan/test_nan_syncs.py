@@ -1,0 +1,174 @@
+"""nan="warn" syncs only where a strict check just has. Elsewhere it learns of a bad loss later, without one."""
+
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import INSTALL, LINGER, flat, run, script
+from nan_checks import error_of, findings, rows
+from nan_faults import BAD_SAMPLE, BAD_STEP, FAULTS, ORDER, assert_same_bits, mlp, train
+
+import gpuguard
+
+pytestmark = pytest.mark.simulator
+
+
+def classify(model, x, y):
+    return F.cross_entropy(model(x), y)
+
+
+def regress(model, x, y):
+    return model(x).square().mean()
+
+
+def syncs_in_steps(loss_of, scaled=False, **settings):
+    """Return the syncs of 20 steps, of which one has a NaN loss."""
+    from simulator import controls
+
+    gpuguard.install(**settings)
+    model = mlp().cuda()
+    good = torch.ones(2, 6, device="cuda")
+    bad = good * torch.nan
+    y = torch.zeros(2, dtype=torch.int64, device="cuda")
+    scale = torch.tensor(2.0, device="cuda")
+    loss_of(model, good, y).backward()  # The first check loads its kernel.
+    with controls.count() as added:
+        for step in range(20):
+            loss = loss_of(model, bad if step == 5 and settings.get("nan") != "raise" else good, y)
+            (loss * scale if scaled else loss).backward()
+    return added.waits
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "settings", "ranks"),
+    [
+        (classify, {"mode": "record"}, 1),
+        (classify, {"mode": "deferred"}, 1),
+        (classify, {"checks": "embeddings"}, 1),
+        (classify, {}, 2),
+        (regress, {}, 1),
+    ],
+    ids=["record", "deferred", "losses unchecked", "several ranks", "no checked loss"],
+)
+@pytest.mark.parametrize("scaled", [False, True])
+def test_warn_adds_no_sync_even_for_a_finding(loss_of, settings, ranks, scaled, monkeypatch, capfd):
+    from simulator import controls
+
+    monkeypatch.setenv("WORLD_SIZE", str(ranks))
+    without = syncs_in_steps(loss_of, scaled, nan="off", **settings)
+    assert syncs_in_steps(loss_of, scaled, **settings) == without
+    controls.settle()
+    gpuguard.uninstall()
+    (finding,) = findings(capfd.readouterr().err)
+    assert finding.startswith("the loss is NaN at step 7.\n")
+    assert 'nan="raise"' in finding
+
+
+def test_after_a_strict_loss_check_it_adds_one_and_only_for_that_step():
+    from simulator import controls
+
+    gpuguard.install()
+    model = mlp().cuda()
+    x = torch.ones(2, 6, device="cuda")
+    y = torch.zeros(2, dtype=torch.int64, device="cuda")
+    for loss_of, expected in [(classify, 1), (regress, 0), (classify, 1)]:
+        loss = loss_of(model, x, y)
+        with controls.count() as added:
+            loss.backward()
+        assert added.waits == expected
+
+
+def test_a_validation_loss_does_not_license_a_sync():
+    from simulator import controls
+
+    gpuguard.install()
+    model = mlp().cuda()
+    x = torch.ones(2, 6, device="cuda")
+    with torch.no_grad():
+        classify(model, x, torch.zeros(2, dtype=torch.int64, device="cuda"))
+    with controls.count() as added:
+        regress(model, x, None).backward()
+    assert added.waits == 0
+
+
+def test_raise_syncs_for_the_loss_and_for_the_gradients():
+    assert syncs_in_steps(regress, nan="raise", mode="record") == 2 * 20
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_each_dtype_arrives_as_it_was_sent(dtype, capfd):
+    from simulator import controls
+
+    gpuguard.install()
+    x = torch.ones(1, dtype=dtype, device="cuda", requires_grad=True)
+    for value in [0.0, -1.0, torch.finfo(dtype).max, torch.nan, torch.nan, 1.0, -torch.inf, 1.0]:
+        (x * value).backward()
+        controls.settle()
+    headlines = [text.splitlines()[0] for text in findings(capfd.readouterr().err)]
+    assert headlines == ["the loss is NaN at step 4.", "the loss is infinite at step 7."]
+
+
+def test_a_late_finding_lists_its_steps_samples_and_changes_nothing(capfd):
+    stock = train(FAULTS["nan_target"], "cuda")
+    gpuguard.install()
+    assert_same_bits(train(FAULTS["nan_target"], "cuda"), stock)
+    (finding,) = findings(capfd.readouterr().err)
+    assert rows(finding)["sample"].endswith(", ".join(map(str, ORDER[8 * (BAD_STEP - 1) : 8 * BAD_STEP])))
+    assert rows(finding)["found"] == f"a NaN in the data of dataset[{BAD_SAMPLE}]"
+
+
+def test_a_scale_that_collapses_is_reported_without_a_sync(capfd):
+    gpuguard.install()
+    train(FAULTS["root_at_zero_scaled"], "cuda")
+    (finding,) = findings(capfd.readouterr().err)
+    assert "By step 32, GradScaler has cut its scale to 3.05e-05" in flat(finding)
+
+
+@pytest.mark.parametrize("nan", ["warn", "raise"])
+def test_a_captured_backward_is_left_alone(nan, capfd):
+    x = torch.ones(3, device="cuda", requires_grad=True)
+    graph = torch.cuda.CUDAGraph()
+    gpuguard.install(nan=nan)
+    x.log().sum().backward()
+    x.grad = None
+    with torch.cuda.graph(graph):
+        x.log().sum().backward()
+    x.data.zero_()
+    graph.replay()
+    assert x.grad.isinf().all()
+    gpuguard.uninstall()
+    assert capfd.readouterr().err == ""
+
+
+def test_our_syncs_do_not_trip_the_programs_sync_debug_mode():
+    gpuguard.install(nan="raise")
+    loss = torch.zeros(3, device="cuda", requires_grad=True).log().sum()
+    torch.cuda.set_sync_debug_mode("error")
+    assert error_of(loss.backward).op == "log"
+    assert torch.cuda.get_sync_debug_mode() == 2
+
+
+@pytest.mark.parametrize("nan", ["warn", "raise"])
+def test_a_lost_context_is_torchs_error_and_no_bug_of_ours(nan):
+    from simulator import controls
+
+    gpuguard.install(nan=nan)
+    x = torch.ones(3, device="cuda", requires_grad=True)
+    losses = [x.log().sum(), x.log().sum()]
+    controls.inject_fault()
+    for loss in losses:
+        with pytest.raises(RuntimeError, match="CUDA error"):
+            loss.backward()
+            torch.cuda.synchronize()
+    assert gpuguard.status().guards["nan"].state == "active"
+
+
+@pytest.mark.slow
+def test_the_last_steps_loss_is_reported_at_exit(tmp_path):
+    program = """
+        import torch
+        torch.zeros(3, device="cuda", requires_grad=True).log().sum().backward()
+        torch.cuda.synchronize()
+    """
+    assert "the loss is infinite at step 1." in run(sys.executable, script(tmp_path, INSTALL, program, LINGER)).stderr

@@ -1,0 +1,42 @@
+from gpuguard._patch import Patches
+
+
+def tagged(tag):
+    return lambda original: lambda *args: f"{tag}({original(*args)})"
+
+
+def library():
+    class Base:
+        def inherited(self):
+            return "inherited"
+
+    class Library(Base):
+        @staticmethod
+        def static():
+            return "static"
+
+    return Library
+
+
+def test_restoring_leaves_the_class_as_it_was():
+    owner, patches = library(), Patches()
+    before = dict(vars(owner))
+    for name in ["inherited", "static", "static"]:
+        patches.replace(owner, name, tagged("ours"))
+    assert (owner().inherited(), owner().static()) == ("ours(inherited)", "ours(static)")
+    patches.restore()
+    assert dict(vars(owner)) == before
+
+
+def test_another_librarys_wrapper_is_kept():
+    owner, ours, theirs = library(), Patches(), Patches()
+    ours.replace(owner, "static", tagged("ours"))
+    theirs.replace(owner, "static", tagged("theirs"))
+    ours.restore()
+    ours.replace(owner, "static", tagged("again"))
+    assert owner.static() == "theirs(ours(static))"
+    ours.replace(owner, "static", tagged("top"), stay_on_top=True)
+    assert owner.static() == "top(theirs(ours(static)))"
+    for patches in (ours, theirs, ours):
+        patches.restore()
+    assert owner.static() == "static"
