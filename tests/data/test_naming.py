@@ -17,6 +17,7 @@ from torch.utils.data import (
     DistributedSampler,
     IterableDataset,
     RandomSampler,
+    Subset,
     TensorDataset,
     default_collate,
     get_worker_info,
@@ -608,3 +609,15 @@ def test_pinned_memory(workers):
     loader = DataLoader(labelled(90, {37: 38}), 8, collate_fn=by_label, num_workers=workers, pin_memory=True)
     assert next(labels_of(loader)).is_pinned()
     assert indices(labels_of(loader)) == [37]
+
+
+def test_a_sample_that_two_datasets_hold_is_one_suspect():
+    start()
+    whole, twin = labelled(16, {11: 38}), labelled(16, {11: 38})
+    last_epoch, this_epoch = Subset(whole, range(16)), Subset(whole, range(8, 16))
+    list(DataLoader(last_epoch, 8))
+    (labels,) = labels_of(DataLoader(this_epoch, 8))
+    assert row_of(error_for(labels)) == "dataset[3]"
+    # Equal labels alone do not make two samples the same.
+    _, labels = labels_of(DataLoader(twin, 8))
+    assert row_of(error_for(labels)) == "one of dataset[11], dataset[3]"

@@ -12,7 +12,7 @@ from helpers import caught_warnings, flat, notes, python, sanitizes
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, default_collate
 from torch.utils.flop_counter import FlopCounterMode
 
 import gpuguard
@@ -208,8 +208,12 @@ def train(labels, device="cpu", epochs=1, batch_size=4, prepare=lambda labels: l
     """The warnings of a job with three classes."""
     dataset = TensorDataset(torch.randn(len(labels), 2), torch.as_tensor(labels))
     loader = DataLoader(dataset, batch_size, generator=torch.Generator().manual_seed(0), **options)
+    return train_on([loader] * epochs, device, prepare)
+
+
+def train_on(loaders, device="cpu", prepare=lambda labels: labels):
     with caught_warnings() as texts:
-        for _ in range(epochs):
+        for loader in loaders:
             for _, batch in loader:
                 target = prepare(batch).to(device)
                 x = torch.zeros(len(target), 3, *target.shape[1:], device=device, requires_grad=True)
@@ -237,6 +241,56 @@ def test_a_known_sample_is_charged_and_named_once_in_thirty_epochs(device, mode)
     texts = train(labels_with({3: 7, 17: 7}), device, epochs=30, batch_size=8, shuffle=True)
     assert sorted(named(texts)) == [3, 17]
     assert count() == "2 of 2"
+
+
+def in_memory(labels):
+    return TensorDataset(torch.zeros(len(labels), 2), torch.tensor(labels))
+
+
+def with_files(labels, name="images/{}.png"):
+    return [(name.format(index), label) for index, label in enumerate(labels)]
+
+
+def shuffled(dataset):
+    return Subset(dataset, torch.randperm(len(dataset)))
+
+
+@everywhere
+@sanitizes
+@pytest.mark.parametrize(
+    ("build", "rebuild"),
+    [
+        (in_memory, shuffled),
+        (in_memory, lambda dataset: shuffled(ConcatDataset([in_memory([0, 1, 2]), dataset]))),
+        (with_files, list),
+        (with_files, lambda dataset: shuffled(list(dataset))),
+    ],
+    ids=["a new subset", "a new mixture", "loaded again", "loaded again and split"],
+)
+def test_a_sample_is_charged_once_when_each_epoch_has_a_new_dataset(device, mode, build, rebuild):
+    torch.manual_seed(0)
+    dataset = build(labels_with({3: 7, 17: 9}))
+    loaders = [DataLoader(rebuild(dataset), 8) for _ in range(10)]
+    gpuguard.install(mode=mode, tolerate=2)
+    assert len(named(train_on(loaders, device))) == 2
+    assert count() == "2 of 2"
+
+
+@sanitizes
+@pytest.mark.parametrize(
+    "datasets",
+    [
+        lambda labels: (Subset(whole, range(start, start + 12)) for whole in [in_memory(labels)] for start in (0, 12)),
+        lambda labels: [in_memory(labels[:12]), in_memory(labels[12:])],
+        lambda labels: [with_files(labels[:12], "day/{}.png"), with_files(labels[12:], "night/{}.png")],
+        lambda labels: [with_files(labels, "all.h5")],
+    ],
+    ids=["two subsets", "two datasets", "two folders", "one file"],
+)
+def test_samples_that_share_an_index_or_a_file_are_each_charged(datasets):
+    gpuguard.install(tolerate=5)
+    train_on(DataLoader(dataset, 6) for dataset in datasets(labels_with({3: 7, 15: 9})))
+    assert count() == "2 of 5"
 
 
 @sanitizes
@@ -336,7 +390,7 @@ def test_a_child_that_multiprocessing_forks_prints_its_own_bounded_summary(devic
     process.join()
     summary = capfd.readouterr().err.partition("gpuguard: this process tolerated bad labels in ")[2]
     assert process.exitcode == 0
-    assert re.search(r"  dataset\[3\], at test_tolerate.py:\d+ in train \(3 calls\)", summary)
+    assert re.search(r"  dataset\[3\], at test_tolerate.py:\d+ in train_on \(3 calls\)", summary)
     assert sum(map(int, re.findall(r"(?:^|labels in )(\d+) calls?, and", summary))) == 34
     assert "and more" in summary
     assert "target 39" not in summary

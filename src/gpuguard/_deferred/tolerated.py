@@ -26,8 +26,7 @@ def known_samples(finding: OutOfRangeFinding) -> dict[object, Sample]:
     samples = (first,) if is_only_bad_value and first.identity else first.all_bad
     if not all(sample.identity for sample in samples):
         return {}
-    # An identity holds the dataset's address, which a later dataset may get again. The file tells those apart.
-    return {(sample.identity, sample.source): sample for sample in samples}
+    return {sample.identity: sample for sample in samples}
 
 
 class _Latest(NamedTuple):

@@ -12,7 +12,7 @@ class Sample(NamedTuple):
     index: int | None = None  # type: ignore[assignment]
     #: Its file.
     source: str | None = None
-    #: Equal for the same sample of the same dataset in every epoch, and different for any other.
+    #: Equal for the same sample in every epoch, and different for any other.
     identity: object = None
     #: The name or the position of the sample's field that held the value, as `audit` takes it for `key`.
     key: str | int | None = None

@@ -90,6 +90,15 @@ def row_id(dataset: object, index: object) -> str | None:
     return None
 
 
+def innermost_place(dataset: object, index: object) -> tuple[int, int] | None:
+    """Return the id of the dataset that really reads `dataset[index]`, inside any wrappers, and the index there."""
+    with contextlib.suppress(*_UNEXPECTED_LAYOUT):
+        row = find_row(dataset, index)
+        if row is not None and row.dataset is not None:
+            return id(row.dataset), row.position
+    return None
+
+
 def is_derived(dataset: object) -> bool:
     """Return True for a Hugging Face dataset after `filter`, `shuffle`, `select` or `map`, also inside a wrapper.
 

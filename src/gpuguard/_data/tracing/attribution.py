@@ -63,7 +63,8 @@ def _blames_data(match: Match, bad: BadValue, batches: Sequence[Batch]) -> bool:
     return has_seen_enough and not any(bool((values == held).any()) for values in others)
 
 
-def _describe(matches: list[Match], bad: BadValue) -> Sample | None:
+def _find_suspects(matches: list[Match]) -> list[_Suspect]:
+    """Return the samples that the matches point to. Each is there once, as its newest batch had it."""
     suspects: dict[object, _Suspect] = {}
     for match in matches:
         for position in match.positions:
@@ -71,17 +72,28 @@ def _describe(matches: list[Match], bad: BadValue) -> Sample | None:
                 # The same sample may be in the record twice, from two epochs.
                 identity = match.batch.identity(slot) or (match.batch.number, slot)
                 suspects.setdefault(identity, _Suspect(match, slot))
+    # It may also be there through two datasets. Telling that takes a search for its file, so it is done only for a few.
+    if len(suspects) > _MAX_MATCHES or len({match.batch.source.dataset_id for match in matches}) < 2:
+        return list(suspects.values())
+    distinct: dict[object, _Suspect] = {}
+    for key, suspect in suspects.items():
+        distinct.setdefault(suspect.match.batch.name([suspect.slot]).identity or key, suspect)
+    return list(distinct.values())
+
+
+def _describe(matches: list[Match], bad: BadValue) -> Sample | None:
+    suspects = _find_suspects(matches)
     if not suspects:
         return None
     every_file = isinstance(bad.value, float) and not math.isfinite(bad.value)
-    match = next(iter(suspects.values())).match
-    if any(suspect.match.batch is not match.batch for suspect in suspects.values()):
+    match = suspects[0].match
+    if any(suspect.match.batch is not match.batch for suspect in suspects):
         if len(suspects) > _MAX_LISTED:
             return None
-        names = (suspect.match.batch.short_name(suspect.slot) for suspect in suspects.values())
+        names = (suspect.match.batch.short_name(suspect.slot) for suspect in suspects)
         return Sample(f"one of {', '.join(names)}")
 
-    sample = match.batch.name(sorted(suspect.slot for suspect in suspects.values()), every_file=every_file)
+    sample = match.batch.name(sorted(suspect.slot for suspect in suspects), every_file=every_file)
     if match.field.was_changed:
         return Sample(f"perhaps {sample.text}, but the program changed the batch after it was loaded")
     if not any(other.is_aligned or other.evidence for other in matches):
