@@ -251,6 +251,10 @@ def with_files(labels, name="images/{}.png"):
     return [(name.format(index), label) for index, label in enumerate(labels)]
 
 
+def halves(dataset):
+    return [Subset(dataset, range(12)), Subset(dataset, range(12, 24))]
+
+
 def shuffled(dataset):
     return Subset(dataset, torch.randperm(len(dataset)))
 
@@ -280,7 +284,7 @@ def test_a_sample_is_charged_once_when_each_epoch_has_a_new_dataset(device, mode
 @pytest.mark.parametrize(
     "datasets",
     [
-        lambda labels: (Subset(whole, range(start, start + 12)) for whole in [in_memory(labels)] for start in (0, 12)),
+        lambda labels: halves(in_memory(labels)),
         lambda labels: [in_memory(labels[:12]), in_memory(labels[12:])],
         lambda labels: [with_files(labels[:12], "day/{}.png"), with_files(labels[12:], "night/{}.png")],
         lambda labels: [with_files(labels, "all.h5")],

@@ -11,6 +11,7 @@ from .matching import BadValue, Match, Search, history_of
 
 _MAX_LISTED = 5
 _MAX_MATCHES = 24
+_MAX_SUSPECTS_TO_IDENTIFY = 24  # Each takes a search for its file.
 _VALUES_FOR_EACH_CLASS = 5  # After this many, a label that has never occurred is a rarity.
 
 
@@ -70,10 +71,10 @@ def _find_suspects(matches: list[Match]) -> list[_Suspect]:
         for position in match.positions:
             for slot in match.batch.slots_of_value(match.field, position):
                 # The same sample may be in the record twice, from two epochs.
-                identity = match.batch.identity(slot) or (match.batch.number, slot)
-                suspects.setdefault(identity, _Suspect(match, slot))
-    # It may also be there through two datasets. Telling that takes a search for its file, so it is done only for a few.
-    if len(suspects) > _MAX_MATCHES or len({match.batch.source.dataset_id for match in matches}) < 2:
+                address = match.batch.address(slot) or (match.batch.number, slot)
+                suspects.setdefault(address, _Suspect(match, slot))
+    # A sample that two datasets hold has two addresses, and only its identity shows that it is one sample.
+    if len(suspects) > _MAX_SUSPECTS_TO_IDENTIFY or len({match.batch.source.dataset_id for match in matches}) < 2:
         return list(suspects.values())
     distinct: dict[object, _Suspect] = {}
     for key, suspect in suspects.items():

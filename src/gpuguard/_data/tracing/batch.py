@@ -118,8 +118,8 @@ class Batch:
             return self.name(range(self.size))
         return self.name(collation.slots_of_length(self._noted_samples, length) or range(self.size))
 
-    def identity(self, slot: int) -> tuple[int, str] | None:
-        """Return the id of the loader's dataset and what tells a sample from its others, or None if nothing does."""
+    def address(self, slot: int) -> tuple[int, str] | None:
+        """Return the id of the loader's dataset, and the sample's index in it or, in a stream, its own id or path."""
         if not self.source.is_stream:
             index = self.indices[slot]
             return None if index is None else (self.source.dataset_id, repr(index))
@@ -127,12 +127,12 @@ class Batch:
         name = self._carried_id(slot) or (file and file.path)
         return (self.source.dataset_id, name) if name else None
 
-    def _lasting_identity(self, slot: int, file: files.File | None) -> object:
-        """Return an identity that also holds if each epoch draws a new `Subset`, or loads the same files again."""
-        identity = self.identity(slot)
-        if identity is None:
+    def _identity(self, slot: int, file: files.File | None) -> object:
+        """Return what tells a sample from all others, even if each epoch draws a new `Subset` or reloads its files."""
+        address = self.address(slot)
+        if address is None:
             return None
-        dataset_id, place = files.innermost_place(self.source.dataset(), self.indices[slot]) or identity
+        dataset_id, place = files.innermost_place(self.source.dataset(), self.indices[slot]) or address
         # One file may hold many samples, so it stands for the dataset and not for the place in it.
         return (file.path if file else dataset_id, place)
 
@@ -168,7 +168,7 @@ class Batch:
             text=text,
             index=index if type(index) is int else None,
             source=file and file.path,
-            identity=self._lasting_identity(slot, file),
+            identity=self._identity(slot, file),
         )
 
     def short_name(self, slot: int, *, every_file: bool = False) -> str:
