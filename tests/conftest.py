@@ -28,7 +28,7 @@ from gpuguard._kernel.launcher import PTX
 
 TIMEOUT_SECONDS = 600
 # Once, for all forks. Any optimizer or checkpoint imports Dynamo.
-PRELOADED = ["gpuguard._deferred.sanitizing_guard", "gpuguard._ranges.eager_guards", "torch._dynamo"]
+PRELOADED = ["gpuguard._checks.deferred.sanitizing_guard", "gpuguard._checks.eager_guards", "torch._dynamo"]
 simulated = {}  # the variables that put a child process on the simulator
 unavailable = {}  # why the tests with this marker cannot run
 

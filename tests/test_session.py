@@ -24,7 +24,7 @@ PROBES = {
     "sampling": lambda: torch.bernoulli(torch.tensor([2.0])),
     "indexing": lambda: torch.zeros(2)[torch.tensor([2])],
 }
-TORCH_BOUND = ("gpuguard._ranges", "gpuguard._dispatch", "gpuguard._cuda.")
+TORCH_BOUND = ("gpuguard._checks", "gpuguard._torch", "gpuguard._cuda.")
 DEFAULT, ALL = {"losses", "embeddings"}, set(PROBES)
 
 

@@ -7,8 +7,8 @@ PYTEST_DONT_REWRITE: pytest warns about a plugin's package that was imported bef
 """
 
 from ._api import bind_context, check_targets, explain, guard, install, status, uninstall
-from ._data.audit import Audit, audit
-from ._data.skip_bad import skip_bad
+from ._datasets.audit import Audit, audit
+from ._datasets.skip_bad import skip_bad
 from ._errors import GuardWarning, NonFiniteError, OutOfRangeError
 from ._explain.explanation import Explanation
 from ._status import Status

@@ -69,7 +69,7 @@ def check_targets(targets: Any, num_classes: int, *, ignore_index: int | None = 
     It needs no `install()`, and imports no torch.
     """
     __tracebackhide__ = True
-    from ._ranges.targets import find_bad_target
+    from ._checks.targets import find_bad_target
 
     finding = find_bad_target(targets, num_classes, ignore_index, session.ranges, session.uses_kernel())
     if finding:
@@ -100,7 +100,7 @@ def explain(error_or_text: BaseException | str | bytes) -> Explanation | None:
         error_or_text: An exception, or a log as text or bytes. The advice on an exception takes this process's
             settings and environment into account.
     """
-    from ._notes.advise import explain_error_or_log
+    from ._diagnose.notes.advise import explain_error_or_log
 
     return explain_error_or_log(error_or_text, session)
 

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _settings
-from ._deferred.charges import Charges
+from ._checks.deferred.charges import Charges
 from ._errors import OutOfRangeError
 from ._guard import Guard, GuardStatus
 from ._imports import when_imported
@@ -22,12 +22,12 @@ from ._status import Status
 from ._torch_compat import COMPILE_MODULE
 
 if TYPE_CHECKING:
-    from ._dispatch.engine import SharedEngine
-    from ._dispatch.hooks import Hooks
-    from ._ranges.shared_state import SharedState
-    from ._report.non_finite import NonFiniteFinding
-    from ._report.out_of_range import OutOfRangeFinding
-    from ._report.sample import Sample
+    from ._checks.shared_state import SharedState
+    from ._findings.non_finite import NonFiniteFinding
+    from ._findings.out_of_range import OutOfRangeFinding
+    from ._findings.sample import Sample
+    from ._torch.engine import SharedEngine
+    from ._torch.hooks import Hooks
 
 #: The settings that an argument, a variable or a scope has given. The others have their defaults.
 Chosen = dict[str, Any]
@@ -80,7 +80,7 @@ def _cupy(session: "Session") -> Guard:
 
 @_row("checks", lambda s: s.checks, "checks=()", "torch")
 def _checks(session: "Session") -> Guard:
-    from ._ranges.eager_guards import ChecksGuard
+    from ._checks.eager_guards import ChecksGuard
 
     return ChecksGuard(session.ranges, session.hooks)
 
@@ -89,14 +89,14 @@ def _checks(session: "Session") -> Guard:
     "mending", lambda s: s.checks and (s.mode == "deferred" or s.tolerate), "nothing is deferred or tolerated", "torch"
 )
 def _sanitizing(session: "Session") -> Guard:
-    from ._deferred.sanitizing_guard import SanitizingGuard
+    from ._checks.deferred.sanitizing_guard import SanitizingGuard
 
     return SanitizingGuard(session.ranges, session.hooks, session.engine, session)
 
 
 @_row("watch", lambda s: s.watched, "nothing is watched that is not checked", "torch")
 def _watch(session: "Session") -> Guard:
-    from ._ranges.eager_guards import WatchGuard
+    from ._checks.eager_guards import WatchGuard
 
     return WatchGuard(session.ranges, session.hooks)
 
@@ -113,7 +113,7 @@ def _kernel(session: "Session") -> Guard:
     COMPILE_MODULE,
 )
 def _compiled(session: "Session") -> Guard:
-    from ._ranges.compiled import CompiledGuard
+    from ._checks.compiled import CompiledGuard
 
     return CompiledGuard(session.ranges, session.hooks)
 
@@ -125,7 +125,7 @@ def _compiled(session: "Session") -> Guard:
     "torch",
 )
 def _samples(session: "Session") -> Guard:
-    from ._data.recording.recorder import Recorder
+    from ._record.recorder import Recorder
 
     return Recorder()
 
@@ -147,7 +147,7 @@ def _context(session: "Session") -> Guard:
 # Even with explain=False, it is needed to deliver asynchronous findings.
 @_row("explain", lambda s: True, "explain=False")
 def _explain(session: "Session") -> Guard:
-    from ._notes.annotate import ExplainGuard
+    from ._diagnose.notes.annotate import ExplainGuard
 
     def damaged_entry(error: BaseException) -> str | None:
         from ._caches.damaged_entry import note
@@ -158,7 +158,7 @@ def _explain(session: "Session") -> Guard:
         guard = session._guard("mending")
         if guard is None:
             return None
-        from ._notes.after_tolerate import tolerated_label_note
+        from ._diagnose.notes.after_tolerate import tolerated_label_note
 
         return tolerated_label_note(error, guard.sanitizer.recently_tolerated)
 
@@ -166,7 +166,7 @@ def _explain(session: "Session") -> Guard:
         recorder = session._active_guard("samples")
         if recorder is None:
             return None
-        from ._notes import lead
+        from ._diagnose.lead import lead
 
         return lead.find_lead(recorder.batches())
 
@@ -208,8 +208,8 @@ class Session:
 
     @property
     def ranges(self) -> "SharedState":
-        from ._ranges.reporter import Reporter
-        from ._ranges.shared_state import SharedState
+        from ._checks.reporter import Reporter
+        from ._checks.shared_state import SharedState
 
         with self._lock:
             self._ranges = self._ranges or SharedState(self.kernel, Reporter(self._find_sample, self._find_origin))
@@ -217,14 +217,14 @@ class Session:
 
     @property
     def hooks(self) -> "Hooks":
-        from ._dispatch.hooks import Hooks
+        from ._torch.hooks import Hooks
 
         self._hooks = self._hooks or Hooks()
         return self._hooks
 
     @functools.cached_property
     def engine(self) -> "SharedEngine":
-        from ._dispatch.engine import SharedEngine
+        from ._torch.engine import SharedEngine
 
         return SharedEngine()
 
@@ -248,7 +248,7 @@ class Session:
         recorder = self._active_guard("samples")
         if recorder is None or not finding.kind.may_come_from_data:
             return None
-        from ._data.tracing.matching import BadValue
+        from ._diagnose.samples.matching import BadValue
 
         facts = (finding.value, finding.position, finding.shape, finding.low, finding.high, finding.ignored)
         sample: Sample | None = recorder.find_sample(BadValue(*facts, values))

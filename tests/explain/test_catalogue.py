@@ -26,12 +26,12 @@ from sample_logs import (
 import gpuguard
 from gpuguard import explain
 from gpuguard._caches.repair import CachesGuard
+from gpuguard._diagnose.notes import host
+from gpuguard._diagnose.notes.advise import explain_selection
 from gpuguard._explain.catalogue import ENTRIES, asserts
 from gpuguard._explain.error_evidence import Evidence
 from gpuguard._explain.events import Failure
 from gpuguard._explain.selection import Selection
-from gpuguard._notes import host
-from gpuguard._notes.advise import explain_selection
 
 NO_IMAGE = "RuntimeError: CUDA error: no kernel image is available for execution on the device"
 DENIED = "PermissionError: [Errno 13] Permission denied"

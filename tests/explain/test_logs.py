@@ -37,7 +37,7 @@ from sample_logs import (
 import gpuguard
 from gpuguard import _cli, explain
 from gpuguard._explain import log_files, log_scan
-from gpuguard._report import outcomes
+from gpuguard._findings import outcomes
 
 REPORT = f"{ROWS}\n{released.CUDA_SURVIVED}"
 RAISED = f"gpuguard.OutOfRangeError: {REPORT}"

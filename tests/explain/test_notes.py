@@ -16,8 +16,8 @@ from helpers import INSTALL, QUICK, caught_warnings, flat, is_at_least, needs, n
 from sample_logs import ASSERT, CUBLAS, ILLEGAL, THREAD, prefixed, uncaught
 
 import gpuguard
-from gpuguard._notes import advise
-from gpuguard._notes.annotate import ExplainGuard
+from gpuguard._diagnose.notes import advise
+from gpuguard._diagnose.notes.annotate import ExplainGuard
 from gpuguard._session import session
 from gpuguard._settings import Settings
 

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 
 import gpuguard
 from gpuguard import OutOfRangeError
+from gpuguard._checks import operands, reference
+from gpuguard._checks.range_check import RangeCheck
+from gpuguard._findings import kinds
+from gpuguard._findings.out_of_range import CallInfo
 from gpuguard._kernel import launcher
-from gpuguard._ranges import operands, reference
-from gpuguard._ranges.range_check import RangeCheck
-from gpuguard._report import kinds
-from gpuguard._report.out_of_range import CallInfo
 from gpuguard._session import session
 
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]

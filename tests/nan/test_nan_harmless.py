@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import gpuguard
-from gpuguard._nan import forward_values, origin_search
+from gpuguard._diagnose.nan import forward_values, origin_search
 
 
 def bad_loss(model, x=None):

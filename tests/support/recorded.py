@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils.data import Dataset, TensorDataset
 
 import gpuguard
-from gpuguard._data.tracing.matching import BadValue
+from gpuguard._diagnose.samples.matching import BadValue
 from gpuguard._session import session
 
 

@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from .._diagnose.notes.advise import explain_selection
 from .._explain import log_files
 from .._explain.render import describe_no_answer
-from .._notes.advise import explain_selection
 from .._text import printable
 
 _NO_MATCH = 1

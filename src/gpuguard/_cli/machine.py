@@ -17,7 +17,7 @@ import sys
 from typing import Any
 
 from .._cuda import driver, watchdog
-from .._notes import host
+from .._diagnose.notes import host
 
 _TIMEOUT_SECONDS = 120
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._caches.damage import BY_HAND
-from .._notes import host
+from .._diagnose.notes import host
 from .._text import printable
 
 #: The document that `gpuguard doctor --json` prints.

@@ -18,11 +18,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import install, uninstall
+from .._checks import reference
+from .._checks.operands import operands_of
+from .._checks.range_check import RangeCheck
 from .._errors import OutOfRangeError
-from .._ranges import reference
-from .._ranges.operands import operands_of
-from .._ranges.range_check import RangeCheck
-from .._report import kinds
+from .._findings import kinds
 from .._session import session
 from .._settings import ModeName
 from .selftest_nan import find_a_nan

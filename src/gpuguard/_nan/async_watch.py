@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .._report.non_finite import NonFiniteFinding
+from .._diagnose.nan.origin_finding import describe_level
+from .._diagnose.samples.step_batches import StepBatches
+from .._findings.non_finite import NonFiniteFinding
+from .._torch.ranks import rank
 from .._torch_compat import local_shard
-from .._where.ranks import rank
 from .async_losses import AsyncNumbers
 from .finiteness import level_of_number
 from .loss_scale import HOPELESS_SCALE, STEPS_BETWEEN_SCALE_READINGS, scale_of
-from .origin_finding import describe_level
-from .step_batches import StepBatches
 
 _HINT = (
     'gpuguard.install(nan="raise") would say where it began. That needs a GPU sync before each backward(), which '

@@ -1,11 +1,11 @@
 """Prints findings at once, and their lines when a later forward pass has shown them."""
 
-from .._report.format import print_to_stderr
-from .._report.non_finite import NonFiniteFinding
-from .investigation import Result
-from .module_tree import ModuleTree
+from .._diagnose.nan.investigation import Result
+from .._diagnose.nan.module_tree import ModuleTree
+from .._diagnose.nan.origin_finding import with_site
+from .._findings.format import print_to_stderr
+from .._findings.non_finite import NonFiniteFinding
 from .node_sites import SiteRecorder
-from .origin_finding import with_site
 
 MOST_FINDINGS = 3
 #: A GAN or a mixture of experts does not run the same operations at every step.

@@ -5,9 +5,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .._cuda.devices import syncs_allowed
-from .._dispatch.unobserved import unobserved
+from .._diagnose.nan.origin import LastStep
+from .._torch.unobserved import unobserved
 from .loss_reading import adds_to_bad_gradients, has_no_targets, last_parameter
-from .origin import LastStep
 
 
 class BadLoss(NamedTuple):

@@ -9,29 +9,29 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from .._dispatch.engine import AfterBackward, Backward, SharedEngine
-from .._dispatch.unobserved import unobserved
+from .._diagnose.nan.investigation import Investigation, Result
+from .._diagnose.nan.origin_finding import describe_level
+from .._diagnose.samples.step_batches import StepBatches
 from .._explain.exceptions import is_sticky_error
+from .._findings.non_finite import NonFiniteFinding
 from .._guard import Guard, GuardStatus
-from .._report.non_finite import NonFiniteFinding
 from .._settings import Settings
+from .._torch.engine import AfterBackward, Backward, SharedEngine
+from .._torch.ranks import is_one_of_several
+from .._torch.torch_frames import is_inferring_pipeline_shapes
+from .._torch.unobserved import unobserved
 from .._torch_compat import DisableTorchFunction, compiled_autograd_enabled, without_dispatch_modes
-from .._where.ranks import is_one_of_several
-from .._where.torch_frames import is_inferring_pipeline_shapes
 from .async_watch import AsyncWatch
 from .finding_printer import FindingPrinter
 from .finiteness import is_plain, level_of_number
 from .gradient_check import GradientCheck, GradientSchedule
-from .investigation import Investigation, Result
 from .loss_history import LossHistory
 from .loss_reading import is_being_watched, losses_among, read_number
 from .loss_scale import STEPS_BETWEEN_SCALE_READINGS
 from .node_sites import SiteRecorder
-from .origin_finding import describe_level
-from .step_batches import StepBatches
 
 if TYPE_CHECKING:
-    from .._data.recording.recorder import Recorder
+    from .._record.recorder import Recorder
 
 #: How long a job that is ending waits for its last losses to arrive from the GPU.
 _PATIENCE_SECONDS = 0.25

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from .._diagnose.nan.op_kinds import RESHAPES
 from .._guard import Guard
+from .._torch.frames import SourceLine, is_users, line_at
+from .._torch.torch_frames import find_callers
 from .._torch_compat import MODULE_CALL, hidden_from_dynamo, in_backward
-from .._where.frames import SourceLine, is_users, line_at
-from .._where.torch_frames import find_callers
 from . import node_hook
 from .graph_nodes import WEIGHT_VIEWS, Node, inputs_of, is_leaf, is_parameter, op_name
-from .op_kinds import RESHAPES
 
 _SITE = "gpuguard.site"
 _FINGERPRINT = "gpuguard.fingerprint"

@@ -1,0 +1,58 @@
+"""Numbers the lines that call checked operators, so that a result from the GPU can be traced back to its line."""
+
+import sys
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from .._findings.out_of_range import CallInfo, OutOfRangeFinding
+
+# A program that generates code without end must not grow the registry without end.
+_MAX_SITES = 10_000
+
+
+@dataclass(slots=True)
+class CallSite:
+    """One line that calls one operator."""
+
+    number: int
+    call: CallInfo
+    #: Whether torch's CUDA kernel asserts on a bad value.
+    asserts: bool = True
+    #: The code object whose id is in the site's key. Keeping it alive keeps any other from getting that id.
+    code: object = None
+    calls: int = 0
+    findings: int = 0
+    #: The number of its latest launch that did not sync.
+    latest_launch: int = 0
+
+    def count_finding(self, finding: OutOfRangeFinding, earlier_calls: int | None = None) -> OutOfRangeFinding:
+        """Count a finding, and return it with the site's history. By default it is of the latest call."""
+        if earlier_calls is None:
+            earlier_calls = self.calls - 1
+        earlier_findings = self.findings if self.number else 0
+        finding = finding._replace(clean_calls=max(0, earlier_calls - self.findings), earlier_findings=earlier_findings)
+        self.findings += 1
+        return finding
+
+
+class CallSiteRegistry:
+    def __init__(self) -> None:
+        self.by_key: dict[Hashable, CallSite] = {}
+        # Site 0 stands for all that come after the registry is full. Its counts are so high that it never seems new,
+        # and never seems to have had a clean call.
+        self.by_number = [CallSite(0, CallInfo("an operator"), calls=sys.maxsize // 2, findings=sys.maxsize)]
+        self._lock = threading.RLock()
+
+    def add(self, key: Hashable, describe: Callable[[], CallInfo], asserts: bool, code: object = None) -> CallSite:
+        """Register a site that is not in `by_key` yet, and return it."""
+        if len(self.by_number) >= _MAX_SITES:
+            return self.by_number[0]
+        call = describe()
+        with self._lock:
+            site = CallSite(len(self.by_number), call, asserts, code)
+            self.by_number.append(site)
+            return self.by_key.setdefault(key, site)
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()

@@ -1,0 +1,134 @@
+"""What is kept of a deferred call until its check has been collected, and the finding that is made from that."""
+
+import dataclasses
+import weakref
+from dataclasses import dataclass
+from types import CodeType, FrameType
+
+import torch
+from torch import Tensor
+
+from ..._findings import kinds
+from ..._findings.out_of_range import CallInfo, OutOfRangeFinding
+from ..._kernel.launcher import Launcher, LaunchState
+from ..._kernel.layout import KernelResult
+from ..._torch import frames
+from ..._torch.modules import module_name
+from ..._torch.ranks import rank
+from ..._torch.torch_frames import INTERNAL_FILES
+from ..._torch_compat import MODULE_CALL
+from .. import reference
+from ..call_sites import CallSite
+from ..locator import describe_tensor
+from ..range_check import RangeCheck, Ranges
+from ..reporter import finding_from_result
+
+
+@dataclass(slots=True)
+class StepCounts:
+    """How often one line has been called in this training step, and in the last one in which it was called."""
+
+    #: How many backward passes had begun at its latest call.
+    step: int = 0
+    calls: int = 0
+    calls_in_last_step: int = 0
+
+
+@dataclass(slots=True)
+class CallPattern:
+    """What the calls of one line with the same shapes have in common."""
+
+    launcher: Launcher
+    site: CallSite
+    step_counts: StepCounts
+    #: The ranges, without their arrays.
+    ranges: Ranges
+    #: The shape of the logits or of the table.
+    first_shape: torch.Size
+    #: Where a call's launch state goes once its result has been read.
+    free_states: list[LaunchState]
+
+
+class DeferredCall:
+    """It holds the indices and their copies, and no other tensor, so that it keeps no activation alive."""
+
+    #: Set if torch refused the call, as for a wrong shape. Its finding is then irrelevant.
+    is_discarded = False
+    #: When its finding was first seen on the host, and whether that has been printed.
+    seen_at: float | None = None
+    is_printed = False
+
+    def __init__(
+        self,
+        pattern: CallPattern,
+        state: LaunchState,
+        arrays: list[tuple[Tensor, Tensor]],
+        first_dtype: torch.dtype,
+        frame: FrameType | None,
+    ) -> None:
+        self.pattern = pattern
+        self.state = state
+        #: Each original with its sanitized copy.
+        self.arrays = arrays
+        self._first_dtype = first_dtype
+        self._earlier_calls = pattern.site.calls
+        pattern.site.calls += 1
+
+        # The stack will be gone when the finding arrives, so note the running modules and the user's line. Every
+        # deferred call pays for this, so outside any module it stops at the first function that is not a forward.
+        modules: list[weakref.ref[torch.nn.Module]] = []
+        caller: tuple[CodeType, int] | None = None
+        while frame is not None:
+            code = frame.f_code
+            if code.co_name == MODULE_CALL:
+                modules.append(weakref.ref(frame.f_locals["self"]))
+            elif code.co_filename not in INTERNAL_FILES and frames.is_users(code.co_filename):
+                caller = caller or (code, frame.f_lasti)
+                if not modules and code.co_name != "forward":
+                    break
+            frame = frame.f_back
+        self._modules = modules
+        self._caller = caller
+
+    def _call_info(self) -> CallInfo:
+        modules = [module for module in (weak() for weak in self._modules) if module is not None]
+        caller = frames.line_at(*self._caller) if self._caller else None
+        return self.pattern.site.call._replace(caller=caller, module=module_name(modules), rank=rank())
+
+    def with_history(self, finding: OutOfRangeFinding) -> OutOfRangeFinding:
+        """Count the finding at its site, and return it with the number of earlier calls."""
+        return self.pattern.site.count_finding(finding, self._earlier_calls)
+
+    def finding(self, result: KernelResult) -> OutOfRangeFinding:
+        """Return what the kernel's result alone says. It makes no CUDA call."""
+        finding = finding_from_result(result, self._call_info(), self.pattern.launcher.device)
+        checked, _, device = finding.tensors.rpartition(", ")
+        if finding.kind is kinds.TARGET:
+            tensors = [describe_tensor("input", self._first_dtype, self.pattern.first_shape), checked]
+        else:
+            tensors = [checked, describe_tensor("weight", self._first_dtype, self.pattern.first_shape)]
+        return finding._replace(tensors=", ".join([*tensors, device]))
+
+    def diagnose(self, result: KernelResult) -> tuple[OutOfRangeFinding, Tensor | None]:
+        """Return the whole finding, and the checked values on the host.
+
+        If the program has written to its tensor since the call, return only what the kernel's result says, and None.
+        """
+        finding = self.finding(result)
+        index = [check.kind.number for check in self.pattern.ranges].index(result.tag)
+        original, copy = (self._on_host(index, tensor) for tensor in self.arrays[index])
+        original.array = original.array.reshape(result.shape)
+        is_unchanged = original.array[result.position].item() == result.value
+        if is_unchanged and original.kind is not kinds.OFFSET:  # Bad offsets are replaced as a whole.
+            is_unchanged = torch.equal(reference.sanitized(original), copy.array.long().reshape(result.shape))
+        whole = reference.examine(original, finding.call) if is_unchanged else None
+        return (whole._replace(tensors=finding.tensors), original.array) if whole else (finding, None)
+
+    def any_target_left(self) -> bool:
+        """Return whether the sanitized copy holds any target that is not ignored."""
+        _, copy = self.arrays[0]
+        check = self._on_host(0, copy)
+        return bool((check.array != (check.ignored or 0)).any())
+
+    def _on_host(self, index: int, tensor: Tensor) -> RangeCheck:
+        return reference.on_host(dataclasses.replace(self.pattern.ranges[index], array=tensor))

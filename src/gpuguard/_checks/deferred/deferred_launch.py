@@ -1,0 +1,147 @@
+"""The launch that checks a call's indices and makes their sanitized copies at once, with no sync."""
+
+import dataclasses
+from collections.abc import Sequence
+from types import FrameType
+
+import torch
+from torch import Tensor
+
+from ..._kernel.launcher import Capturing, ForeignContext, Launcher
+from ..._kernel.layout import Operand
+from ..checker import Call
+from ..launch_cache import CachedLaunch
+from ..operands import operands_of
+from ..range_check import Arguments, RangeCheck, Shapes
+from ..rules import Rule
+from . import training
+from .deferred_call import CallPattern, DeferredCall
+from .pending import PendingChecks
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_LABEL_SMOOTHING = 5  # The position of that argument in cross_entropy_loss. It is left out if it is 0.
+
+
+def _copy_dtype(check: RangeCheck, args: Arguments) -> torch.dtype | None:
+    """Return the dtype of an array's sanitized copy, or None if no copy could take its place."""
+    dtype: torch.dtype = check.array.dtype
+    if check.high < 0:  # No value is valid, so there is none to replace a bad one with.
+        return None
+    if dtype in (torch.int64, torch.int32):
+        return dtype
+    if check.ignored is None:
+        return torch.int32
+    # Label smoothing compares uint8 targets with ignore_index modulo 256, so it ignores class 156 for -100. A wider
+    # copy would change its result.
+    wrapped = check.ignored % 256
+    if len(args) > _LABEL_SMOOTHING and wrapped != check.ignored and wrapped <= check.high:
+        return None
+    return torch.int64
+
+
+class DeferredLaunch(CachedLaunch):
+    def __init__(
+        self,
+        rule: Rule,
+        launcher: Launcher,
+        call: Call,
+        operands: Sequence[Operand],
+        copy_dtypes: Sequence[torch.dtype],
+        pending: PendingChecks,
+    ) -> None:
+        super().__init__(rule, launcher, call.site, operands, syncs=False)
+        self._pending = pending
+        self._counts = pending.step_counts[call.site.number]
+        ranges = [dataclasses.replace(check, array=None) for check in call.ranges]
+        self._pattern = CallPattern(launcher, call.site, self._counts, ranges, call.args[0].shape, self.states)
+        originals = [check.array for check in call.ranges]
+        #: Whether any copy is wider than its original, even when all of its values are good.
+        self.changes_dtype = any(dtype is not array.dtype for array, dtype in zip(originals, copy_dtypes, strict=True))
+        # For each array, its copy's dtype, or None if `empty_like` gives the right layout. That is quicker.
+        self._copies = [
+            (arg_index, None if dtype is array.dtype and array.is_contiguous() else dtype)
+            for arg_index, array, dtype in zip(rule.array_args, originals, copy_dtypes, strict=True)
+        ]
+
+    @classmethod
+    def for_call(
+        cls, rule: Rule, launcher: Launcher, call: Call, shapes: Shapes | None, pending: PendingChecks
+    ) -> "DeferredLaunch | None":
+        """Return the launch for calls like this one, or None if the kernel cannot copy their arrays."""
+        copy_dtypes = [dtype for check in call.ranges if (dtype := _copy_dtype(check, call.args))]
+        if len(copy_dtypes) != len(call.ranges):
+            return None
+        operands = operands_of(call.ranges, launcher.device, shapes, copy_dtypes)
+        if not operands or len(operands) != len(call.ranges):
+            return None
+        return cls(rule, launcher, call, operands, copy_dtypes, pending)
+
+    def expects_backward(self, frame: FrameType, args: Arguments) -> bool:
+        """Count this call, and return whether a backward is likely to follow it and raise its finding.
+
+        If not, as in a server or a frozen model that runs without no_grad, the call must be checked at once.
+        """
+        pending = self._pending
+        counts = self._counts
+        if counts.step != pending.step:
+            counts.step = pending.step
+            counts.calls_in_last_step = counts.calls
+            counts.calls = 0
+        counts.calls += 1
+        if counts.calls <= counts.calls_in_last_step and not pending.is_full:
+            return True
+        # A line that has replaced a value, and is called again with no backward in between, may never see one.
+        has_replaced = counts.calls > 1 and any(call.pattern.site is self.site for _, call in pending.peek_failed())
+        if has_replaced or pending.is_full:
+            pending.print_all()
+            return False
+        return training.looks_like_training(args[0], frame)
+
+    def launch_and_copy(self, frame: FrameType, args: Arguments, is_recomputation: bool) -> Arguments | None:
+        """Return the arguments with the copies that the launch fills, or None if the call cannot be deferred.
+
+        A checkpoint's recomputation gets the same copies as its first run did, but reports nothing a second time.
+        """
+        if type(args[0]) not in _PLAIN_TYPES:
+            return None
+        sanitized_args = list(args)
+        arrays = []
+        for arg_index, dtype in self._copies:
+            original = args[arg_index]
+            if type(original) is not Tensor:
+                return None
+            try:
+                copy = original.new_empty(original.shape, dtype=dtype) if dtype else torch.empty_like(original)
+            except torch.cuda.OutOfMemoryError:
+                return None
+            sanitized_args[arg_index] = copy
+            arrays.append((original, copy))
+
+        launcher = self.launcher
+        stream = self.current_stream()
+        free_states = launcher.free_states if is_recomputation else self.states
+        if is_recomputation:
+            state = launcher.pack(self.operands, launcher.discard_buffer(stream))
+        else:
+            try:
+                state = free_states.pop()
+            except IndexError:
+                state = launcher.pack(self.operands)
+        words = state.argument_words
+        for arg_index, word in self.address_words:
+            words[word] = args[arg_index].data_ptr()
+            words[word + 1] = sanitized_args[arg_index].data_ptr()
+        try:
+            launcher.run(state, stream, False)
+        except Capturing:
+            free_states.append(state)
+            raise
+        except ForeignContext:
+            free_states.append(state)
+            return None
+
+        if is_recomputation:
+            free_states.append(state)
+        else:
+            self._pending.add(DeferredCall(self._pattern, state, arrays, args[0].dtype, frame), stream)
+        return sanitized_args

@@ -1,0 +1,103 @@
+"""The guard for deferred mode and `tolerate`. Its name in `status()` is "mending"."""
+
+from typing import Protocol
+
+import torch
+
+from ..._guard import GuardStatus
+from ..._settings import Settings
+from ..._torch.engine import SharedEngine
+from ..._torch.hooks import HookKey, Hooks
+from ..._torch.operators import Operator, find_operator
+from ..._torch_compat import DispatchKey
+from ..base_guard import RangeGuard
+from ..policy import Action, policies
+from ..ruled_operators import rules_by_operator
+from ..rules import RULES, Rule
+from ..shared_state import SharedState
+from .backward_sync import ENDING_TIMEOUT_SECONDS, BackwardSync
+from .charges import Charges
+from .sanitizer import Sanitizer
+from .sanitizing_hook import SanitizingCheck, SanitizingHook
+
+
+def _operators_to_sanitize() -> dict[Operator, Rule]:
+    # cross_entropy_loss only calls other operators, but its label smoothing must see the copy as well as nll_loss.
+    operators = {find_operator("aten::cross_entropy_loss"): RULES["aten::nll_loss_forward"]}
+    for op, rules in rules_by_operator().items():
+        is_default_overload = "." not in op.qualified_name  # The `out=` overloads have no backward.
+        if rules[0].can_sanitize and is_default_overload:
+            operators[op] = rules[0]
+    return operators
+
+
+class Job(Protocol):
+    """What `tolerate` needs to know of gpuguard's session."""
+
+    @property
+    def charged(self) -> Charges:
+        """What the innermost scope, or else the latest `install()`, has been charged for."""
+
+    def newest_batch(self) -> int:
+        """Return the number of the latest batch that any loader has delivered, or 0."""
+
+
+class SanitizingGuard(RangeGuard):
+    def __init__(self, shared: SharedState, hooks: Hooks, engine: SharedEngine, job: Job) -> None:
+        super().__init__(shared, hooks)
+        self._job = job
+        self.sanitizer = Sanitizer(shared, job.newest_batch)
+        self._backward_sync = BackwardSync(self.sanitizer, engine, self)
+        self._checks: dict[HookKey, list[SanitizingCheck]] = {}
+
+    def start(self, settings: Settings) -> None:
+        self.sanitizer.budget.limit = settings.tolerate
+        self.sanitizer.budget.charged = self._job.charged
+        if not hasattr(torch.library, "get_kernel"):
+            self.mark_failed(
+                f"it needs torch 2.9 or later, and this is {torch.__version__}",
+                "Targets and ids are checked as in strict mode, and none is tolerated.",
+            )
+            return
+        if settings.mode == "deferred":
+            self._backward_sync.install()
+        else:
+            self._backward_sync.remove()
+
+        checker = self.make_checker(settings)
+        policy_of = policies(settings)
+        self._checks = {}
+        for op, rule in _operators_to_sanitize().items():
+            policy = policy_of.get(rule.group)
+            if policy is None:
+                continue
+            # A sync costs nothing on the CPU, so nothing is deferred there.
+            defers_by_key = {DispatchKey.AutogradCUDA: policy.action is Action.DEFER, DispatchKey.AutogradCPU: False}
+            for dispatch_key, defers in defers_by_key.items():
+                if defers or policy.tolerates:
+                    check = SanitizingCheck(op, rule, defers, checker, self.sanitizer, self)
+                    self._checks[HookKey(SanitizingHook, op, dispatch_key)] = [check]
+        self.hooks.set_checks(self, self._checks)
+
+    def stop(self) -> None:
+        self.sanitizer.budget.limit = 0
+        self.sanitizer.budget.charged = Charges()
+        self._backward_sync.remove()
+        for (check,) in self._checks.values():
+            check.is_retired = True
+        # The hooks stay if a later backward may recompute a call that had a copy with other values.
+        if not self.sanitizer.has_changed_arguments and not self.sanitizer.pending.queues:
+            self.hooks.set_checks(self, {})
+
+    def flush_pending(self, *, is_failing: bool) -> None:
+        """Raise what the pending checks of all threads have found. A job that is failing waits only briefly."""
+        __tracebackhide__ = True
+        self._backward_sync.flush_pending(everyone=True, timeout=ENDING_TIMEOUT_SECONDS if is_failing else None)
+
+    def after_fork(self) -> None:
+        self.sanitizer.pending.after_fork()
+        self.sanitizer.tolerated.after_fork()
+
+    def status(self) -> GuardStatus:
+        groups = sorted({check.rule.group for (check,) in self._checks.values()})
+        return GuardStatus("active", f"{' and '.join(groups) or 'no operators'} can run on a sanitized copy")

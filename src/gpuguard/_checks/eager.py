@@ -1,0 +1,246 @@
+"""The hook that runs before each checked operator in eager mode, at the dispatcher's BackendSelect key.
+
+That key lies below autograd, autocast, vmap, modes and subclasses, so none of them sees the check. Wrapping torch's
+functions instead would miss early imports and break TorchScript and pickling. Overriding the CUDA key would hold the
+GIL through torch's own kernel.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
+from typing import Any
+
+from torch import is_grad_enabled
+from torch.overrides import has_torch_function
+
+from .._errors import OutOfRangeError
+from .._guard import Guard, hide_own_frames
+from .._kernel.launcher import Launcher
+from .._torch.hooks import AlreadyRegistered, Hook, Threads, ThreadState
+from .._torch.operators import Operator
+from .._torch_compat import (
+    DisableTorchFunction,
+    backward_id,
+    gradients_are_off,
+    has_kernel,
+    keys_after,
+    keyset_identity,
+    name_of_next_key,
+    redispatcher,
+)
+from .base_guard import is_sticky_error
+from .call_sites import CallSite
+from .checker import NOT_CUDA, Call, Checker
+from .launch_cache import CachedLaunch, LaunchCache
+from .locator import StackLocator
+from .operands import operands_of
+from .policy import Policy
+from .range_check import Arguments, Shapes
+from .rules import Rule
+
+#: The errors with which torch refuses a call's arguments.
+TORCH_ERRORS = (IndexError, RuntimeError, ValueError)
+
+_CPU, _CUDA, _SPARSE_CUDA, _OTHER_ACCELERATOR, _UNCHECKED = range(5)
+# The backends, by the dispatch key that comes next. Any other is unchecked: meta, lazy and XLA tensors have no values
+# to read yet, and nested tensors come back as dense calls.
+_BACKENDS = {
+    "CPU": _CPU,
+    "SparseCPU": _CPU,
+    "CUDA": _CUDA,
+    "SparseCUDA": _SPARSE_CUDA,
+    **dict.fromkeys(("MPS", "XPU", "MTIA", "PrivateUse1"), _OTHER_ACCELERATOR),
+}
+
+
+def _make_launch(
+    rule: Rule, policy: Policy, checker: Checker, launcher: Launcher, call: Call, shapes: Shapes | None
+) -> CachedLaunch | None:
+    syncs = policy.syncs(call.site.calls + 1, rule.asserts)
+    if policy.is_watched and (syncs or not rule.asserts):
+        return None  # The line is going to stop syncing, or has nothing to record.
+    operands = operands_of(call.ranges, launcher.device, shapes)
+    if not operands or len(operands) != len(call.ranges):
+        return None
+    if not syncs:
+        checker.shared.async_findings.start_polling(launcher)
+    return CachedLaunch(rule, launcher, call.site, operands, syncs)
+
+
+class OperatorCheck:
+    """One rule on one operator, under one policy."""
+
+    def __init__(self, op: Operator, rule: Rule, policy: Policy, checker: Checker, guard: Guard) -> None:
+        self.rule = rule
+        self.policy = policy
+        self.checker = checker
+        self.locator = StackLocator(op.name, rule.group, rule.asserts, rule.reshaped, op.overload)
+        self.guard = guard
+        self._sites = checker.shared.sites
+        self._loss_sync = checker.shared.loss_sync if rule.group == "losses" else None
+        self._launches = LaunchCache(
+            rule, self.locator, checker, functools.partial(_make_launch, rule, policy, checker)
+        )
+
+    def before_call(
+        self, backend: int, thread: ThreadState, args: Arguments, kwargs: Mapping[str, Any]
+    ) -> CallSite | OutOfRangeError | None:
+        """Check a call. Return the error to raise, or else the call's site, or None if the rule does not apply."""
+        try:
+            frame = sys._getframe(2)  # This is the frame that called the operator.
+        except ValueError:  # torch's own threads have none.
+            frame = None
+        try:
+            if backend is _CPU:
+                return self._before_cpu_call(frame, args, kwargs)
+            if has_torch_function(args):
+                # The call came from TorchScript or C++, past a subclass or a mode that must not see our own calls.
+                with DisableTorchFunction():
+                    return self._before_gpu_call(backend, thread, frame, args, kwargs)
+            if backend is _CUDA and not thread.already_checked:
+                launch = self._launches.get(frame, args)
+                if launch and launch.launch_and_check(args):
+                    if launch.followed_by:
+                        thread.already_checked = launch.followed_by(args, frame)
+                    if launch.syncs and self._loss_sync is not None:
+                        # This is `note()`, without its two Python calls in the usual case.
+                        self._loss_sync.happened = is_grad_enabled() or not gradients_are_off()
+                    return launch.site
+            return self._before_gpu_call(backend, thread, frame, args, kwargs)
+        except Exception as error:  # This is `contain_internal_errors`, without the two calls that `with` would cost.
+            self.guard.report_bug(error)
+            return None
+
+    def _before_gpu_call(
+        self, backend: int, thread: ThreadState, frame: FrameType | None, args: Arguments, kwargs: Mapping[str, Any]
+    ) -> CallSite | OutOfRangeError | None:
+        if thread.already_checked:
+            is_this_call = thread.already_checked == (self.locator.name, id(frame))
+            thread.already_checked = None
+            if is_this_call:
+                return None
+        ranges = self.rule.ranges(args, kwargs)
+        if not ranges:
+            return None
+        site = self.locator.count_call(self._sites, frame, ranges)
+        device = NOT_CUDA if backend is _OTHER_ACCELERATOR else args[0].get_device()
+        error = self.checker.check(Call(self.locator, site, ranges, args, device), self.policy)
+        if error is None and self.rule.followed_by:
+            thread.already_checked = self.rule.followed_by(args, frame)
+        return error or site
+
+    def _before_cpu_call(
+        self, frame: FrameType | None, args: Arguments, kwargs: Mapping[str, Any]
+    ) -> CallSite | OutOfRangeError:
+        """torch's CPU kernels raise on bad values by themselves, so check only for those that they let through."""
+        site = self.locator.count_call(self._sites, frame)
+        if self.rule.unchecked_on_cpu is None:
+            return site
+        with DisableTorchFunction():
+            ranges = self.rule.ranges(args, kwargs, only_unchecked_on_cpu=True)
+            return self.checker.check_now(Call(self.locator, site, ranges, args, NOT_CUDA), self.policy) or site
+
+    def after_torch_error(
+        self, backend: int, site: CallSite, torch_error: Exception, args: Arguments, kwargs: Mapping[str, Any]
+    ) -> OutOfRangeError | None:
+        """Return the error to raise in place of torch's own, which on the CPU seldom names the value."""
+        with self.guard.contain_internal_errors():
+            if backend is not _CPU:
+                if not is_sticky_error(torch_error):
+                    self.checker.shared.async_findings.discard_finding(site)
+                return None
+            with DisableTorchFunction():
+                ranges = self.rule.ranges(args, kwargs)
+                finding = self.checker.diagnose(Call(self.locator, site, ranges, args, NOT_CUDA))
+            if finding:
+                # Ours is an IndexError only if torch's was, because an IndexError silently ends `for x in dataset`.
+                return self.checker.shared.error(finding, None, index_error=isinstance(torch_error, IndexError))
+        return None
+
+
+def _raise_better_error(
+    checks: Sequence[OperatorCheck],
+    backend: int,
+    site: CallSite,
+    torch_error: Exception,
+    args: Arguments,
+    kwargs: Mapping[str, Any],
+) -> None:
+    """Raise an error that names the bad value, if torch's error was about one."""
+    for check in checks:
+        error = check.after_torch_error(backend, site, torch_error, args, kwargs)
+        if error:
+            try:
+                raise error from torch_error.with_traceback(None)
+            finally:
+                del error  # The error and its traceback would form a cycle, which keeps the call's tensors alive.
+
+
+class EagerHook(Hook):
+    def set_checks(self, checks: Sequence[OperatorCheck]) -> None:
+        # The first rule that applies to a call decides, so those that were asked for come before the watched ones.
+        self.checks = sorted(checks, key=lambda check: check.policy.is_watched)
+        asked_for = [check for check in checks if not check.policy.is_watched]
+        self._checks_by_backend.update(
+            {_CPU: asked_for, _OTHER_ACCELERATOR: asked_for, _CUDA: self.checks, _SPARSE_CUDA: self.checks}
+        )
+
+    def make_kernel(self, op: Operator, dispatch_key: Any, threads: Threads) -> Callable[..., Any]:
+        if has_kernel(op.qualified_name, dispatch_key):
+            raise AlreadyRegistered
+        self._checks_by_backend: dict[int, Sequence[OperatorCheck]] = {}
+
+        # A __del__ may call an operator while Python shuts down and has emptied this module. So all that a call needs
+        # for being passed on is in the closure, which is also quicker to read.
+        checks_by_backend = self._checks_by_backend
+        redispatch = redispatcher(op.overload)
+        lower_keys = keys_after(dispatch_key)
+        identity = keyset_identity()
+        next_key_name = name_of_next_key
+        backends = _BACKENDS
+        unchecked = _UNCHECKED
+        current_backward = backward_id
+        is_finalizing = sys.is_finalizing
+        hide_frames = hide_own_frames
+        routes: dict[object, tuple[Any, int]] = {}
+
+        def learn_route(keys: Any) -> tuple[Any, int]:
+            keys_below = keys & lower_keys
+            route = routes[identity(keys)] = (keys_below, backends.get(next_key_name(keys_below), unchecked))
+            return route
+
+        def guarded_operator(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            keys_below, backend = routes.get(identity(keys)) or learn_route(keys)
+            checks = checks_by_backend.get(backend)
+            thread = threads.state
+            was_inside_hook = thread.inside_hook
+            site_or_error = None
+            try:
+                # A nested call is covered by the outer one's check, and backward repeats what forward has checked.
+                if was_inside_hook or not checks or current_backward() != -1 or is_finalizing():
+                    return redispatch(keys_below, *args, **kwargs)
+
+                thread.inside_hook = True
+                for check in checks:
+                    site_or_error = check.before_call(backend, thread, args, kwargs)
+                    if type(site_or_error) is CallSite:
+                        break
+                    if isinstance(site_or_error, OutOfRangeError):
+                        raise site_or_error
+
+                try:
+                    return redispatch(keys_below, *args, **kwargs)
+                except TORCH_ERRORS as torch_error:
+                    thread.already_checked = None
+                    if type(site_or_error) is CallSite:
+                        _raise_better_error(checks, backend, site_or_error, torch_error, args, kwargs)
+                    raise
+            except BaseException as error:
+                hide_frames(error)
+                raise
+            finally:
+                thread.inside_hook = was_inside_hook
+                site_or_error = None  # An error and its traceback would form a cycle that keeps tensors alive.
+
+        return guarded_operator

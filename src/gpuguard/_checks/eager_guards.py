@@ -1,0 +1,115 @@
+"""The guards that turn the eager checks on: one for the checked groups, and one for the watched ones."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from .. import _torch_compat
+from .._guard import GuardStatus
+from .._settings import Settings
+from .._torch.hooks import HookKey, Hooks
+from .._torch.operators import Operator
+from .._torch_compat import DispatchKey
+from . import ruled_operators
+from .base_guard import RangeGuard
+from .eager import EagerHook, OperatorCheck
+from .fused_losses import FusedLosses
+from .policy import SYNC_CALLS_PER_SITE, policies
+from .rules import Rule
+from .shared_state import SharedState
+from .vmap import DECOMPOSED_BY_VMAP, VmapHook
+
+# On a GPU, index_select calls this, and so does embedding. Watching it would put a hook on every call of theirs.
+_USED_BY_INDEX_SELECT = "aten::gather.out"
+
+
+class _EagerGuard(RangeGuard):
+    def hook(self, operators: Mapping[Operator, Sequence[Rule]], settings: Settings) -> None:
+        checker = self.make_checker(settings)
+        policy_of = policies(settings)
+        checks = {}
+        for op, rules in operators.items():
+            own_checks = [OperatorCheck(op, rule, policy_of[rule.group], checker, self) for rule in rules]
+            checks[HookKey(EagerHook, op, DispatchKey.BackendSelect)] = own_checks
+            if op.qualified_name in DECOMPOSED_BY_VMAP:
+                checks[HookKey(VmapHook, op, DispatchKey.FuncTorchVmapMode)] = own_checks
+        self.hooks.set_checks(self, checks)
+
+    def stop(self) -> None:
+        self.hooks.set_checks(self, {})
+
+
+class ChecksGuard(_EagerGuard):
+    def __init__(self, shared: SharedState, hooks: Hooks) -> None:
+        super().__init__(shared, hooks)
+        self._fused_losses = FusedLosses(self)
+
+    def start(self, settings: Settings) -> None:
+        self.shared.reporter.guard = self
+        self.hook(ruled_operators.in_groups(settings.checked), settings)
+        if "losses" in settings.checked:
+            self._fused_losses.start(self.make_checker(settings))
+        else:
+            self._fused_losses.stop()
+
+    def stop(self) -> None:
+        super().stop()
+        self._fused_losses.stop()
+
+    def after_fork(self) -> None:
+        self._fused_losses.after_fork()
+
+    def status(self) -> GuardStatus:
+        settings = self.settings or Settings()
+        facts = [", ".join(settings.checked)]
+        if settings.mode == "strict" or self.has_kernel(settings):
+            facts.append(f"{settings.mode} mode")
+        else:
+            facts.append(f"strict mode, since {settings.mode} mode needs the fused kernel")
+        tolerated = self.shared.tolerance.used if self.shared.tolerance else 0
+        if settings.tolerate or tolerated:
+            facts.append(f"tolerated {tolerated} of {settings.tolerate}")
+        if self.hooks.unavailable:
+            facts.append(f"another library intercepts {', '.join(sorted(self.hooks.unavailable))}")
+        facts += [f"this version of {name} is unchecked" for name in sorted(self._fused_losses.unrecognised)]
+        return GuardStatus("active", "; ".join(facts))
+
+
+class WatchGuard(_EagerGuard):
+    """It hooks nothing until CUDA starts, so that a CPU job and a DataLoader's worker pay nothing."""
+
+    _is_waiting_for_cuda = False
+    _cuda_has_started = False
+
+    def start(self, settings: Settings) -> None:
+        if not settings.checked:
+            self.shared.reporter.guard = self
+        if self._cuda_has_started:
+            operators = ruled_operators.in_groups(settings.watched)
+            if "indexing" not in settings.watched:
+                operators = {op: rules for op, rules in operators.items() if op.qualified_name != _USED_BY_INDEX_SELECT}
+            self.hook(operators, settings)
+        elif not self._is_waiting_for_cuda and torch.backends.cuda.is_built():
+            self._is_waiting_for_cuda = True
+            _torch_compat.when_cuda_starts(self._on_cuda_start)
+
+    def _on_cuda_start(self) -> None:
+        self._cuda_has_started = True
+        # torch would raise an exception from here out of the program's first CUDA call.
+        with self.contain_internal_errors():
+            if self.settings:
+                self.start(self.settings)
+
+    def after_fork(self) -> None:
+        if self._cuda_has_started:
+            self._cuda_has_started = False
+            self.stop()
+
+    def status(self) -> GuardStatus:
+        if not self._cuda_has_started:
+            return GuardStatus("waiting", "CUDA has not started")
+        settings = self.settings or Settings()
+        how = "recorded" if self.has_kernel(settings) else "unchecked, since recording needs the fused kernel"
+        if policies(settings)[settings.watched[0]].syncs(call_number=1, asserts=True):
+            how = f"strict at a line's first {SYNC_CALLS_PER_SITE} calls, then {how}"
+        return GuardStatus("active", f"{', '.join(settings.watched)}; {how}")

@@ -1,0 +1,191 @@
+"""Recovers from the stack what the dispatcher has lost: the user's line, the function they called, and their shapes."""
+
+import ast
+import dataclasses
+import functools
+import linecache
+import sys
+from collections.abc import Iterable, Sequence
+from types import CodeType, FrameType
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from .._findings import kinds
+from .._findings.out_of_range import CallInfo
+from .._torch import frames
+from .._torch.modules import module_name, running_modules
+from .._torch.ranks import rank
+from .._torch.torch_frames import TORCH, find_callers
+from .._torch_compat import argument_names, base_of
+from .call_sites import CallSite, CallSiteRegistry
+from .range_check import Arguments, RangeCheck, Ranges, Shapes
+
+_MAX_TENSORS_SHOWN = 3
+
+
+class Locator(Protocol):
+    """Knows where a check came from. In eager mode that is on the stack; a compiled graph has it written down."""
+
+    #: The operator's name in the dispatcher.
+    name: str
+    group: str
+    #: Whether torch's CUDA kernel asserts on a bad value.
+    asserts: bool
+
+    def shapes(self, ranges: Ranges) -> Shapes | None:
+        """Return the shapes as the user passed them, or None if torch never reshapes this operator's arrays."""
+
+    def describe(self, check: RangeCheck, args: Arguments) -> tuple[CallInfo, RangeCheck, str]:
+        """Return the call, the check with its array as the user passed it, and a list of the call's tensors."""
+
+
+@functools.lru_cache(maxsize=256)
+def _call_at(code: CodeType, instruction: int, filename: str) -> ast.Call | None:
+    """Parse the call that an instruction makes. The file name is part of the key, since code objects ignore it."""
+    first_line, last_line, start_column, end_column = list(code.co_positions())[instruction // 2]
+    # The columns count bytes.
+    lines = [line.encode() for line in linecache.getlines(filename)[(first_line or 1) - 1 : last_line]]
+    if not lines or start_column is None:
+        return None
+    lines[-1] = lines[-1][:end_column]
+    try:
+        node = ast.parse(b"(" + b"".join(lines)[start_column:] + b")", mode="eval").body
+    except (SyntaxError, ValueError):
+        return None
+    return node if isinstance(node, ast.Call) else None
+
+
+def _written_call(frame: FrameType | None) -> ast.Call | None:
+    """Return the call that a frame is making, if its source is at hand."""
+    return _call_at(frame.f_code, frame.f_lasti, frame.f_code.co_filename) if frame else None
+
+
+def public_name(operator: str, ranges: Ranges, caller: FrameType | None, functional: FrameType | None) -> str:
+    """Return the name by which the user knows an operator, such as `cross_entropy` for `nll_loss_forward`."""
+    if functional:
+        return functional.f_code.co_name
+    if operator.startswith("scatter"):
+        # On a GPU, one_hot and index_add arrive as a scatter. They have no Python frame, so only the source can tell.
+        written: str = getattr(getattr(_written_call(caller), "func", None), "attr", "")
+        if ranges and ranges[0].kind is kinds.CLASS:
+            return operator if written == operator else "one_hot"
+        if written.startswith("index_add"):
+            return written
+    return operator.lstrip("_").removesuffix("_only").removesuffix("_forward").replace("entropy_loss", "entropy")
+
+
+def _bags_were_rows(ids: Tensor, bags: int, functional: FrameType) -> bool:
+    """Return whether embedding_bag was given 2-D ids. It flattens those and makes up offsets, and keeps no trace."""
+    caller = functional.f_back
+    if caller and caller.f_code.co_filename.startswith(TORCH) and "offsets" in caller.f_code.co_varnames:
+        return caller.f_locals.get("offsets") is None  # The caller is nn.EmbeddingBag.
+    call = _written_call(caller)
+    if call and not any(isinstance(argument, ast.Starred) for argument in call.args):
+        keywords = {keyword.arg for keyword in call.keywords}  # None stands for **kwargs.
+        if len(call.args) <= 2 and not keywords & {None, "offsets"}:
+            return True
+    base = base_of(ids)
+    return base is not None and base.dim() == 2 and base.shape[0] == bags and base.numel() == ids.numel()
+
+
+def _shape_as_passed(check: RangeCheck, functional: FrameType | None) -> tuple[int, ...] | None:
+    """Return the shape that the user passed, if it is known. A [2, 4, 5, 6] target, for one, arrives as [2, 1, 120]."""
+    if check.kind is kinds.CLASS:
+        return tuple(check.array.shape[:-1])  # one_hot has added a dimension.
+    if functional is None or check.kind is kinds.OFFSET:
+        return None
+    variables = functional.f_locals
+    passed = variables.get(check.kind.argument)
+    if not isinstance(passed, Tensor) or passed.is_nested or passed.numel() != check.array.numel():
+        return None
+    offsets = variables.get("offsets")
+    bags = offsets.numel() if isinstance(offsets, Tensor) else 0
+    if bags and not passed.numel() % bags:
+        return (bags, passed.numel() // bags) if _bags_were_rows(passed, bags, functional) else None
+    return passed.shape
+
+
+def as_passed(check: RangeCheck, functional: FrameType | None) -> RangeCheck:
+    """Return the check with its array in the shape that the user passed."""
+    shape = _shape_as_passed(check, functional)
+    return check if shape is None else dataclasses.replace(check, array=check.array.reshape(shape))
+
+
+def describe_tensor(name: str, dtype: torch.dtype, shape: Sequence[int]) -> str:
+    """Return text such as `target int64 [8]`."""
+    return f"{'input' if name == 'self' else name} {str(dtype).removeprefix('torch.')} {list(shape)}"
+
+
+def describe_tensors(arguments: Iterable[tuple[str, Any]]) -> str:
+    """Describe the first few tensors among named arguments."""
+    descriptions = [
+        describe_tensor(name, tensor.dtype, tensor.shape)
+        for name, value in arguments
+        for tensor in (value if isinstance(value, Sequence) else [value])
+        if isinstance(tensor, Tensor) and not tensor.is_nested
+    ]
+    return ", ".join(descriptions[:_MAX_TENSORS_SHOWN])
+
+
+class StackLocator:
+    """The locator for an eager call."""
+
+    def __init__(self, name: str, group: str, asserts: bool, reshaped: bool = False, overload: Any = None) -> None:
+        self.name = name
+        self.group = group
+        self.asserts = asserts
+        self._reshaped = reshaped
+        self._overload = overload
+
+    def find_site(self, sites: CallSiteRegistry, frame: FrameType | None, ranges: Ranges = ()) -> CallSite:
+        """Return the site of the call that this frame makes, registering it if it is new."""
+        caller, functional = find_callers(frame)
+        code = caller and caller.f_code
+        # Hashing a code object would hash all of its contents, so the key holds its id.
+        key = (self.name, id(code), caller and caller.f_lasti, functional and id(functional.f_code))
+        site = sites.by_key.get(key)
+        if site:
+            return site
+
+        def describe() -> CallInfo:
+            # A site keeps only what holds for all of its calls. One line may run many modules, and a library's line may
+            # serve many of the user's.
+            line = frames.line_of(caller)
+            users_line = line if line and frames.is_users(line.filename) else None
+            op = public_name(self.name, ranges, caller, functional)
+            return CallInfo(op, line, users_line, rank=rank(), first_caller=frames.caller_of(caller))
+
+        return sites.add(key, describe, self.asserts, code)
+
+    def count_call(self, sites: CallSiteRegistry, frame: FrameType | None, ranges: Ranges = ()) -> CallSite:
+        """Count a call at its site, and return that."""
+        site = self.find_site(sites, frame, ranges)
+        site.calls += 1
+        return site
+
+    def shapes(self, ranges: Ranges) -> Shapes | None:
+        if not self._reshaped:
+            return None
+        _, functional = find_callers(sys._getframe())
+        return [_shape_as_passed(check, functional) for check in ranges]
+
+    def describe(self, check: RangeCheck, args: Arguments) -> tuple[CallInfo, RangeCheck, str]:
+        frame = sys._getframe(1)  # A variable that held this function's own frame would keep the stack alive.
+        caller, functional = find_callers(frame)
+        op = public_name(self.name, [check], caller, functional)
+        module = module_name(running_modules(frame))
+        call = CallInfo(op, frames.line_of(caller), frames.caller_of(caller), module, rank())
+
+        if self._reshaped:
+            check = as_passed(check, functional)
+        elif op.startswith("index_add") and check.array.dim() > 1:  # torch has repeated the index for each column.
+            check = dataclasses.replace(check, array=check.array.flatten(1)[:, 0])
+
+        if functional:
+            names = list(functional.f_code.co_varnames[: functional.f_code.co_argcount])
+            args = [functional.f_locals.get(name) for name in names]
+        else:
+            names = argument_names(self._overload) if self._overload else [check.kind.argument]
+        return call, check, describe_tensors(zip(names, args, strict=False))

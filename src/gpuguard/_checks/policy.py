@@ -1,0 +1,80 @@
+"""What each mode does with each group of operators."""
+
+import dataclasses
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from .._settings import Settings
+from .._torch.ranks import is_one_of_several
+
+#: How many of a watched line's calls sync. A mistake in the code or in the set-up shows within these.
+SYNC_CALLS_PER_SITE = 100
+
+
+class Action(Enum):
+    """What a check does on a GPU."""
+
+    #: Sync, and raise at the call. The context survives.
+    SYNC = auto()
+    #: Run on a sanitized copy, and raise from backward(). The context survives. `_deferred` does this above autograd,
+    #: so a call that reaches the hooks of this package could not be deferred, and syncs.
+    DEFER = auto()
+    #: Do not sync. torch's assert ends the context, and the finding becomes a note on that error.
+    RECORD = auto()
+    #: Sync at a line's first calls, and record after that.
+    SYNC_THEN_RECORD = auto()
+
+
+class _Mode(NamedTuple):
+    losses_and_embeddings: Action
+    other_checked_groups: Action
+    watched_groups: Action
+
+
+# fmt: off
+_MODES = {
+    #                 losses_and_embeddings  other_checked_groups  watched_groups
+    "strict":   _Mode(Action.SYNC,           Action.SYNC,          Action.SYNC_THEN_RECORD),
+    "deferred": _Mode(Action.DEFER,          Action.RECORD,        Action.RECORD),
+    "record":   _Mode(Action.RECORD,         Action.RECORD,        Action.RECORD),
+}
+# fmt: on
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """How one group is treated."""
+
+    action: Action
+    #: A watched group is checked only on CUDA, and goes unchecked wherever it cannot be recorded. A checked group
+    #: syncs in that case.
+    is_watched: bool
+    #: Whether bad targets may be ignored under `tolerate`.
+    tolerates: bool
+
+    def syncs(self, call_number: int, asserts: bool) -> bool:
+        """Return whether a line's call of this number syncs. `asserts` says whether torch's kernel would assert."""
+        if self.action is Action.SYNC_THEN_RECORD:
+            # With several ranks, a sync that the program did not have could hang a pipeline schedule.
+            return call_number <= SYNC_CALLS_PER_SITE and not is_one_of_several()
+        if self.action is Action.RECORD:
+            # With no assert to stop it, the operator would go out of bounds in silence.
+            return not asserts and not self.is_watched
+        return True
+
+    def for_compiled_code(self) -> "Policy":
+        """Return the policy inside a compiled graph, which has no place for a sanitized copy."""
+        return dataclasses.replace(self, action=Action.RECORD) if self.action is Action.DEFER else self
+
+
+def policies(settings: Settings) -> dict[str, Policy]:
+    """Return the policy of each group that is checked or watched."""
+    mode = _MODES[settings.mode]
+    by_group = {}
+    for group in settings.checked:
+        action = mode.losses_and_embeddings if group in ("losses", "embeddings") else mode.other_checked_groups
+        by_group[group] = Policy(action, is_watched=False, tolerates=group == "losses" and settings.tolerate > 0)
+    for group in settings.watched:
+        by_group[group] = Policy(mode.watched_groups, is_watched=True, tolerates=False)
+    return by_group

@@ -1,0 +1,76 @@
+"""`check_targets`, which works without `install()`, and imports torch only if it is given a tensor."""
+
+import sys
+from typing import Any
+
+from .._findings import kinds
+from .._findings.out_of_range import CallInfo, OutOfRangeFinding
+from .._guard import PACKAGE
+from .._settings import integer
+from .._text import printable
+from .._torch import frames
+from . import stats
+from .range_check import RangeCheck
+from .shared_state import SharedState
+
+
+def _require_integers(is_integer: bool, dtype: object) -> None:
+    if not is_integer:
+        raise TypeError(
+            f"check_targets needs integer class labels, but got {printable(str(dtype))}. Convert them to int64 if they "
+            "are labels; probabilities have no range to check."
+        )
+
+
+def _find_in_numpy(check: RangeCheck, device: str) -> OutOfRangeFinding | None:
+    array = check.array
+    if not array.size or (array.min() >= 0 and int(array.max()) <= check.high):
+        return None
+    stack = frames.outward(sys._getframe())
+    caller = next((frame for frame in stack if not frame.f_code.co_filename.startswith(PACKAGE)), None)
+    call = CallInfo("check_targets", frames.line_of(caller), frames.caller_of(caller))
+    finding = stats.examine(check, call, lambda piece: piece if piece.itemsize == 8 else piece.astype("int64"))
+    return finding and finding._replace(tensors=f"targets {array.dtype.name} {list(array.shape)}, {device}")
+
+
+def find_bad_target(
+    targets: Any, num_classes: int, ignore_index: int | None, shared: SharedState, use_kernel: bool
+) -> OutOfRangeFinding | None:
+    """Return the first bad value of a torch, NumPy or CuPy array, if it has one."""
+    high = integer("num_classes", num_classes) - 1
+    if high < 0:
+        raise ValueError(f"num_classes must be at least 1, not {num_classes}.")
+    ignored = None if ignore_index is None else integer("ignore_index", ignore_index)
+    if str(getattr(targets, "dtype", "")).endswith("uint64") and (ignored or 0) < 0:
+        ignored = None  # Otherwise a huge label with the same bits would pass.
+    check = RangeCheck(kinds.LABEL, targets, 0, high, ignored)
+
+    torch = sys.modules.get("torch")
+    if torch and isinstance(targets, torch.Tensor):
+        from .tensor_targets import find_in_tensor
+
+        is_integer = not (targets.is_floating_point() or targets.is_complex() or targets.dtype == torch.bool)
+        _require_integers(is_integer, targets.dtype)
+        return find_in_tensor(check, shared, use_kernel)
+
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(targets, numpy.ndarray | numpy.generic):
+        _require_integers(targets.dtype.kind in "iu", targets.dtype)
+        check.array = numpy.asarray(numpy.ma.filled(targets, 0) if hasattr(targets, "mask") else targets)
+        return _find_in_numpy(check, "cpu")
+
+    interface = getattr(targets, "__cuda_array_interface__", None)
+    if interface is not None:
+        from .device_array import DeviceArray
+
+        array = DeviceArray(targets, interface)
+        _require_integers(array.dtype.kind in "iu", array.dtype)
+        if not array.size or (use_kernel and array.is_surely_clean(check, shared.kernel)):
+            return None
+        check.array = array.to_numpy()
+        return _find_in_numpy(check, f"cuda:{array.device}")
+
+    raise TypeError(
+        f"check_targets takes a torch, CuPy or NumPy array, not {printable(type(targets).__name__)}. "
+        "Convert it with torch.as_tensor or numpy.asarray."
+    )

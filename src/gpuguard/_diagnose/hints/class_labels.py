@@ -1,0 +1,116 @@
+"""Hints for class labels. The causes that an audit can see too are in `label_hints`, and the others are here."""
+
+import math
+import re
+
+from ..._findings import kinds
+from ..._findings.out_of_range import OutOfRangeFinding
+from ..labels.class_list import advise_on_stray_folders, describe_classes
+from ..labels.hint import Hint, first_that_fits
+from ..labels.label_hints import LabelFacts, hint_by_classes, hint_by_range, hint_by_value
+from .common import are_just_past_the_end, fields_of, is_one_past_the_end, words_of
+from .earlier_batches import (
+    advise_skipping,
+    dataset_call,
+    describe_clean_run,
+    has_run_clean,
+    looks_like_one_bad_sample,
+    would_have_been_seen,
+)
+
+KINDS = (kinds.TARGET, kinds.LABEL, kinds.CTC_LABEL, kinds.CLASS)
+
+# Matches the words of a name such as LlamaForCausalLM or GPT2, and not those of GPT2ForSequenceClassification.
+_LANGUAGE_MODEL = re.compile(r"\b(lm|gpt( \d+)?)$|\b(lm head|language model|conditional generation)\b")
+# Even a vocabulary of single characters has about this many.
+_FEWEST_TOKENS = 28
+
+
+def _is_language_model(finding: OutOfRangeFinding) -> bool:
+    """Return True if the module that computes the loss, or the field that the labels came from, says so."""
+    module = (finding.call.module or "").rpartition(".")[2]
+    is_input = finding.sample is not None and finding.sample.key == "input_ids"
+    return is_input or _LANGUAGE_MODEL.search(words_of(module)) is not None
+
+
+def label_facts(finding: OutOfRangeFinding) -> LabelFacts:
+    """Describe the finding's values as class labels."""
+    stats = finding.stats
+    takes_ignore_index = finding.ignored is not None or finding.kind is kinds.LABEL
+    return LabelFacts(
+        num_classes=int(finding.size),
+        bad=(int(finding.bad[0]), int(finding.bad[1])),
+        good=(int(finding.good[0]), int(finding.good[1])) if finding.good else None,
+        bad_count=stats.bad_count if stats else None,
+        largest_below_255=int(stats.largest_below_255) if stats and stats.largest_below_255 else None,
+        ignore_index=finding.ignored,
+        has_ignored=stats is not None and stats.has_ignored,
+        may_be_mask=len(finding.shape) >= 2,
+        may_be_sequence=finding.size >= _FEWEST_TOKENS,  # A language model's loss gets its labels flattened.
+        is_language_model=_is_language_model(finding),
+        classes=(finding.sample and finding.sample.classes) or (),
+        op_without_ignore_index=None if takes_ignore_index else finding.call.op,
+        has_head=finding.kind not in (kinds.CLASS, kinds.LABEL),
+        audit_call=dataset_call("audit", finding),
+    )
+
+
+def _is_outlier(finding: OutOfRangeFinding) -> bool:
+    """Return True if the batch alone shows that the bad label is rare, or far from all the others."""
+    if finding.stats is None or finding.good is None:
+        return False
+    count = math.prod(finding.shape)
+    if finding.stats.bad_count == 1 and finding.value > 2 * finding.size:
+        return True
+    values_per_bad_one = count / finding.stats.bad_count
+    return values_per_bad_one >= 100 and would_have_been_seen(finding, values_per_bad_one)
+
+
+#: For labels that are past the end.
+HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
+    Hint(
+        "few after clean batches",
+        lambda finding: finding.stats and looks_like_one_bad_sample(finding),
+        "Few values are bad and {were_clean}, so look at this sample first. If {value} is a real class, {head} is "
+        "too small. {audit_tells_which}",
+    ),
+    Hint(
+        "after clean batches",
+        has_run_clean,
+        "Since {were_clean}, look at this batch's data first. If {value} is a real class that comes late or rarely, "
+        "{head} is too small. {audit_tells_which}",
+    ),
+    Hint(
+        "outlier",
+        _is_outlier,
+        "Few values are bad, so look at this position first: it may be a mistyped annotation. If {value} is a real "
+        "class, {head} is too small. {audit_tells_which}",
+    ),
+    Hint(
+        "no room for the blank",
+        lambda finding: finding.kind is kinds.CTC_LABEL and is_one_past_the_end(finding),
+        "The blank takes one of the {size} classes. If the alphabet has {size} symbols besides, {needs}.",
+    ),
+)
+
+
+def _hint_by_place(finding: OutOfRangeFinding, labels: LabelFacts) -> str:
+    """Return the causes that fit where the bad labels lie and how many they are, and show the dataset's classes."""
+    hint = None
+    if labels.bad[0] >= 0 and not labels.may_be_tokens:
+        fields = fields_of(finding) | labels.fields | {"were_clean": describe_clean_run(finding)}
+        hint = first_that_fits(HINTS, finding, fields)
+    hint = hint or hint_by_range(labels)
+    if labels.classes:
+        return f"{hint} {advise_on_stray_folders(labels.classes) or describe_classes(labels.classes)}"
+    return hint
+
+
+def hint_for(finding: OutOfRangeFinding) -> str:
+    """Return the hint for values that are class labels."""
+    labels = label_facts(finding)
+    hint = hint_by_classes(labels) or hint_by_value(labels) or _hint_by_place(finding, labels)
+    # Skipping would drop every mask that has a foreground, or every text that uses a token which was added.
+    if labels.may_be_binary_mask or (labels.may_be_tokens and are_just_past_the_end(finding)):
+        return hint
+    return f"{hint} {advise_skipping(finding)}".rstrip()

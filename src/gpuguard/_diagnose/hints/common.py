@@ -1,0 +1,54 @@
+"""The questions that several tables of hints ask about a finding, and the fields that their texts share."""
+
+import re
+
+from ..._findings.out_of_range import OutOfRangeFinding
+from .earlier_batches import advise_skipping
+
+_LONG_ROW = 32
+
+
+def only_bad_value_is(finding: OutOfRangeFinding, value: float) -> bool:
+    """Return True if every bad value that was seen is this one."""
+    return finding.bad == (value, value)
+
+
+def is_one_past_the_end(finding: OutOfRangeFinding) -> bool:
+    """Return True if every bad value that was seen equals the size."""
+    return only_bad_value_is(finding, finding.size)
+
+
+def are_just_past_the_end(finding: OutOfRangeFinding) -> bool:
+    """Return True if the bad values are past the end by about as many as people add tokens to a vocabulary."""
+    return finding.bad[1] - finding.size < max(4, finding.size / 100)
+
+
+def counts_up_from(finding: OutOfRangeFinding) -> int | None:
+    """Return `start` if the bad value's row runs start, start + 1, ... as positions in a sequence do."""
+    if finding.stats:
+        return finding.stats.counts_up_from
+    # Only one value is known. In a short row it could be near its column's number by chance, so it must equal it.
+    column = finding.position[-1] if finding.position else 0
+    if column >= _LONG_ROW or 2 <= column == finding.value:
+        return int(finding.value - column)
+    return None
+
+
+def words_of(name: str) -> str:
+    """Split a module's name into words in lower case: "GPT2LMHeadModel" gives "gpt 2 lm head model"."""
+    return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)).lower()
+
+
+def fields_of(finding: OutOfRangeFinding) -> dict[str, object]:
+    """Return the values that the text of any hint may use."""
+    largest = finding.bad[1]
+    return {
+        "op": finding.call.op,
+        "value": finding.value,
+        "high": finding.high,
+        "size": finding.size,
+        "size_minus_2": finding.size - 2,
+        "largest": largest,
+        "needed": largest + 1,
+        "skip_bad": advise_skipping(finding),
+    }

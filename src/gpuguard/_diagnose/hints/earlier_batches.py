@@ -1,0 +1,128 @@
+"""What the earlier batches say about a bad value: whether it is one sample's fault, or the sizes do not match."""
+
+import math
+
+from ..._findings import kinds
+from ..._findings.out_of_range import OutOfRangeFinding
+from ..._text import printable
+
+_MANY_BATCHES = 5
+# If a value should have turned up this often by now, and has not, the chance that it is an ordinary class is below 1%.
+_EXPECTED_SIGHTINGS = 5
+# A vector this long is no batch of labels, but masks or sequences that were flattened.
+_FLATTENED = 1024
+_SKIP = "To leave such samples out, use {} as the dataset."
+
+
+def _clean_batches_per_finding(finding: OutOfRangeFinding) -> float:
+    """Estimate how many batches pass for each that does not.
+
+    A line may run many times for each batch, and a loader may have been read before training, so both counts limit it.
+    """
+    calls = finding.clean_calls / (1 + finding.earlier_findings)
+    if finding.sample and finding.sample.earlier_batches is not None:
+        return min(calls, finding.sample.earlier_batches)
+    return calls
+
+
+def would_have_been_seen(finding: OutOfRangeFinding, values_seen: float) -> bool:
+    """Return True if so many good values show that the bad one is no ordinary class.
+
+    With labels from 1 to 1000 and 1000 outputs, only one label in a thousand is bad. Dozens of batches pass before the
+    first, and its sample is not at fault.
+    """
+    # Suppose that every value up to this one is a class, and that they are equally common.
+    classes_out_of_range = max(1, finding.value + 1 - finding.size)
+    share = classes_out_of_range / (finding.size + classes_out_of_range)
+    return values_seen * share >= _EXPECTED_SIGHTINGS
+
+
+def has_run_clean(finding: OutOfRangeFinding) -> bool:
+    """Return True if so many batches were clean that the bad value must be rare, or come late in the dataset."""
+    if _clean_batches_per_finding(finding) < _MANY_BATCHES:
+        return False
+    if not -1 <= finding.value <= 2 * finding.size:
+        return True
+    # Each row counts once, since the pixels of one mask are much alike.
+    rows_per_call = finding.shape[0] if finding.shape else 1
+    return would_have_been_seen(finding, rows_per_call * finding.clean_calls / (1 + finding.earlier_findings))
+
+
+def describe_clean_run(finding: OutOfRangeFinding) -> str:
+    """Return "17 earlier batches were clean", or the same with no number unless it is certain.
+
+    The number is the loader's. It holds only if this line has checked as many batches, and has found none bad.
+    """
+    batches = finding.sample.earlier_batches if finding.sample else None
+    if batches is not None and finding.clean_calls >= batches and not finding.earlier_findings:
+        return f"{batches:,} earlier batches were clean"
+    return "earlier calls were clean"
+
+
+def _may_be_sorted_by_class(finding: OutOfRangeFinding) -> bool:
+    """Return True if the batch ends with the bad labels, right after the last class that fits."""
+    if not finding.position or math.prod(finding.shape[1:]) > 1:
+        return False
+    is_next_class = finding.value == finding.size
+    if finding.stats is None or finding.good is None:
+        return is_next_class
+    are_last = finding.position[0] + finding.stats.bad_count == finding.shape[0]
+    lowest, highest = finding.good
+    return are_last and highest == finding.high and (lowest == highest or (is_next_class and lowest > 0))
+
+
+def _could_be_from_one_sample(finding: OutOfRangeFinding) -> bool:
+    """Return True if there are few enough bad values that one sample could hold them all."""
+    if finding.stats is None or finding.stats.bad_count == 1:
+        return True
+    if len(finding.shape) > 1:
+        return finding.stats.bad_count <= math.prod(finding.shape[1:])
+    if finding.shape[0] >= _FLATTENED:
+        return finding.stats.bad_count <= finding.shape[0] / 2
+    # A detector repeats a box's label for each anchor that matches the box.
+    return finding.kind is kinds.INDEX and finding.bad[0] == finding.bad[1] != finding.size
+
+
+def looks_like_one_bad_sample(finding: OutOfRangeFinding) -> bool:
+    """Return True if the fault seems to lie in one sample, after many good ones."""
+    return has_run_clean(finding) and _could_be_from_one_sample(finding) and not _may_be_sorted_by_class(finding)
+
+
+def dataset_call(function: str, finding: OutOfRangeFinding) -> str:
+    """Return the call of `audit` or `skip_bad` that checks a dataset as the operator checked this batch."""
+    arguments = ["dataset", str(finding.size)]
+    if finding.sample and finding.sample.key is not None:
+        arguments.append(f"key={printable(repr(finding.sample.key))}")
+    if finding.ignored not in (None, -100):
+        arguments.append(f"ignore_index={finding.ignored}")
+    return f"gpuguard.{function}({', '.join(arguments)})"
+
+
+def advise_skipping_nan(finding: OutOfRangeFinding) -> str:
+    """Return the sentence with the `skip_bad` call to paste, or "" unless a NaN came from a rare sample."""
+    sample = finding.sample
+    is_from_sample = sample is not None and (sample.index is not None or sample.key is not None)
+    if is_from_sample and _clean_batches_per_finding(finding) >= _MANY_BATCHES:
+        return _SKIP.format("gpuguard.skip_bad(dataset)")
+    return ""
+
+
+def advise_skipping(finding: OutOfRangeFinding) -> str:
+    """Return the sentence with the `skip_bad` call to paste, or "" unless that would be the right cure.
+
+    Where the size is wrong, skipping would drop a whole class. Where the loop shifts the labels, the dataset's own
+    values have another range than the operator's.
+    """
+    sample = finding.sample
+    if sample is None or sample.shift or finding.size <= 1 or len(sample.classes or ()) > finding.size:
+        return ""
+    is_let_through = finding.value == -100 and finding.ignored is None  # skip_bad allows -100 by default.
+    if is_let_through or not looks_like_one_bad_sample(finding):
+        return ""
+    advice = _SKIP.format(dataset_call("skip_bad", finding))
+    if sample.key is not None:
+        return advice
+    # The field is unknown if a collate function made it, or if the labels are one column of it.
+    if sample.index is not None and finding.kind is kinds.TARGET:
+        return f"{advice} Unless a sample is (input, label), add key=, a function that returns its label."
+    return ""

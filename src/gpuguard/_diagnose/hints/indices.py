@@ -1,0 +1,168 @@
+"""Hints for indices. An index can mean anything, so these name the meaning that each piece of advice is for."""
+
+import math
+
+from ..._findings import kinds
+from ..._findings.out_of_range import OutOfRangeFinding
+from ..labels.hint import Hint, first_that_fits
+from . import class_labels
+from .common import counts_up_from, fields_of, is_one_past_the_end, words_of
+
+KINDS = (kinds.INDEX, kinds.FLAT_INDEX, kinds.POOL_INDEX)
+
+# Label smoothing, focal and Dice losses and metrics pass class labels to these operators as indices.
+_OPS_THAT_TAKE_LABELS = ("gather", "scatter", "scatter_")
+_SHORTEST_SEQUENCE = 8
+# Words in the name of a sample's field that holds labels, as in DETR's class_labels.
+_LABEL_WORDS = {"label", "labels", "target", "targets", "class", "classes", "cls", "category", "mask", "masks"}
+# Words in the name of a module that indexes by label or by grid cell, as in HungarianMatcher or classification_head.
+_LOSS_WORDS = {"loss", "criterion", "matcher", "assigner", "head"}
+
+
+def _field(finding: OutOfRangeFinding) -> str | int | None:
+    """Return the name or the position of the sample's field that held the index."""
+    return finding.sample.key if finding.sample else None
+
+
+def _are_labels(finding: OutOfRangeFinding) -> bool:
+    """Return True if the indices came straight from the labels of a dataset."""
+    field = _field(finding)
+    if isinstance(field, str):
+        return not _LABEL_WORDS.isdisjoint(words_of(field).split())
+    return field is not None and finding.sample is not None and finding.sample.classes is not None
+
+
+def _sequence_starts_at(finding: OutOfRangeFinding) -> int | None:
+    """Return the first index, if the indices count up along a dimension that is long enough to be a sequence."""
+    if finding.size >= _SHORTEST_SEQUENCE and finding.kind is kinds.INDEX:
+        return counts_up_from(finding)
+    return None
+
+
+def _may_be_edge_list(finding: OutOfRangeFinding) -> bool:
+    """Return True if the call came from code that works on a graph's edges."""
+    if finding.stats is not None:
+        return finding.in_graph_layer
+    # In record mode the stack is gone, and only the file of the call is known.
+    return finding.call.line is not None and "torch_geometric" in finding.call.line.filename
+
+
+def _is_marker(finding: OutOfRangeFinding) -> bool:
+    return class_labels.label_facts(finding).only_marker_is_bad
+
+
+def _would_wrap_around(finding: OutOfRangeFinding) -> bool:
+    """Return True if `x[index]` would accept the index and this operator does not. -100 is rather a label to skip."""
+    return finding.low == 0 and -finding.size <= finding.value < 0 and finding.value != -100
+
+
+def _is_table_of_two(finding: OutOfRangeFinding) -> bool:
+    """Return True for a lookup in a vector of two entries, such as a focal loss's default class weights."""
+    is_vector_of_two = finding.call.op == "gather" and len(finding.shape) == 1 and finding.size == 2
+    return is_vector_of_two and finding.bad[0] > 0 and not _is_marker(finding)
+
+
+def _may_start_at_one(finding: OutOfRangeFinding) -> bool:
+    """Return True if 0 is missing from so many indices that it would probably have occurred."""
+    are_enough = 2 * math.prod(finding.shape) >= finding.size
+    return is_one_past_the_end(finding) and finding.good is not None and finding.good[0] == 1 and are_enough
+
+
+def _may_be_labels(finding: OutOfRangeFinding) -> bool:
+    return _is_marker(finding) or (finding.call.op in _OPS_THAT_TAKE_LABELS and finding.bad[0] > 0)
+
+
+def _may_be_label_or_cell(finding: OutOfRangeFinding) -> bool:
+    """Return True if the index is near the end, or from a dataset, or used in a loss. Any other could be anything."""
+    is_in_loss = not _LOSS_WORDS.isdisjoint(words_of(finding.call.module or "").split())
+    is_write = finding.call.op.startswith("index_put")  # A detector's loss writes its targets this way.
+    return finding.bad[0] > 0 and (finding.value < 2 * finding.size or is_in_loss or is_write or bool(finding.sample))
+
+
+HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
+    Hint(
+        "pooling",
+        lambda finding: finding.kind is kinds.POOL_INDEX,
+        "If the indices come from pooling an input whose size was rounded down, pass that size as output_size.",
+    ),
+    Hint("labels as indices", _are_labels, "The indices are the dataset's labels. {label_hint}"),
+    Hint(
+        "edge list",
+        _may_be_edge_list,
+        "If this is the edge list, it names node {value}, but the graph has {size} nodes, numbered from 0. Either the "
+        "edges use other numbers (from 1, or those of the graph that this one was cut from) and must be relabelled, "
+        "or the node features lack rows.",
+    ),
+    Hint(
+        "full cache",
+        lambda finding: finding.call.op.startswith("index_copy") and finding.bad[0] == finding.size,
+        "This writes just past the end. A fixed-size cache or buffer of {size} may have been outgrown.",
+    ),
+    Hint(
+        "indices as offset positions",
+        lambda finding: _sequence_starts_at(finding) == 2,
+        "These look like positions that start at 2, as RoBERTa's do. If so, the sequence is too long: {size_minus_2} "
+        "tokens fit. Truncate the input.",
+    ),
+    Hint(
+        "indices as positions",
+        lambda finding: _sequence_starts_at(finding) == 0,
+        "The indices seem to count up past the end. If they are positions, the sequence is too long: truncate it to "
+        "{size}. If they number the rows of a batch, take their count from this batch, which may be a short one.",
+    ),
+    Hint(
+        "no wrapping",
+        _would_wrap_around,
+        "Negative indices do not count from the end in {op}, as they do in x[index]. If {value} should, add {size}. "
+        "If it marks padding, replace it with 0 and mask it out of the result.",
+    ),
+    Hint(
+        "one entry",
+        lambda finding: finding.size <= 1 and not class_labels.label_facts(finding).may_be_binary_mask,
+        "A dimension of size {size} leaves nothing to choose between, so its size is probably wrong, or it is the "
+        "wrong dimension, such as one that keepdim or unsqueeze left. If the indices are a 0/1 mask, it needs two "
+        "output channels: give the model two, or use a binary loss.",
+    ),
+    Hint(
+        "two-class table",
+        _is_table_of_two,
+        "If this dimension has an entry for each of two classes, the targets have more. If {largest} is a real "
+        "class, it needs {needed} entries.",
+    ),
+    Hint(
+        "indices from 1",
+        _may_start_at_one,
+        "Index {value} is one past the end, and none here is 0. If the indices are class labels or ids, check their "
+        "count: either there are {needed}, or they don't start at 0 and need 1 subtracted. If they are lengths, "
+        "subtract 1. Only if one is computed from a coordinate that lies exactly on the far edge, clamp it to "
+        "{high}.",
+    ),
+    Hint(
+        "one past the end",
+        is_one_past_the_end,
+        "Index {value} is one past the end. If the indices are class labels or ids, check their count: {value} needs a "
+        "size of {needed}, unless they count from 1. If they are lengths, subtract 1. Only if one is computed from a "
+        "coordinate that lies exactly on the far edge, as of an image, clamp it to {high}. {skip_bad}",
+    ),
+    Hint("indices as labels", _may_be_labels, "These indices may be class labels. {label_hint}"),
+    Hint(
+        "label or grid cell",
+        _may_be_label_or_cell,
+        "If the indices are class labels or ids, either {value} is a mistake in the data, or there are more than "
+        "{size} of them. If they are grid cells, a coordinate lies outside the image, at {coordinate:.2f} of its size "
+        "or more: correct that annotation, or the way it is normalised. Clamping would hide either. {skip_bad}",
+    ),
+)
+
+
+def hint_for(finding: OutOfRangeFinding) -> str | None:
+    """Return the hint for indices, if one fits."""
+    # A dimension such as a sequence's length changes with each batch, so only a field that may hold labels is given to
+    # audit and skip_bad.
+    if finding.sample and isinstance(_field(finding), str) and not _are_labels(finding):
+        finding = finding._replace(sample=finding.sample._replace(key=None, classes=None))
+    fields = fields_of(finding) | {
+        "label_hint": class_labels.hint_for(finding),
+        "coordinate": math.floor(100 * finding.value / max(1, finding.size)) / 100,
+    }
+    return first_that_fits(HINTS, finding, fields)

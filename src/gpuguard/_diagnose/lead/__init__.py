@@ -1,0 +1,1 @@
+"""What was unusual about the latest batches, for a failure that names no value."""

@@ -1,0 +1,253 @@
+"""The values of a forward pass, as far as its autograd graph holds them or they can be computed again."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..._nan.finiteness import Level, Outline, level_of, outline_of
+from ..._nan.graph_nodes import Edge, Node, dtype_of, inputs_of, is_leaf, latest_first, op_name, shape_of
+from ..._nan.saved_tensors import Checkpoint, Saved, read_saved, saved_option
+from .op_kinds import HARMLESS, forgets_an_operand
+from .replay import replay
+
+#: How long a search may work in all.
+TIME_LIMIT_SECONDS = 5.0
+#: How much memory recomputed values may hold at once. On a GPU it is also at most a quarter of what is free.
+MEMORY_LIMIT_BYTES = 512 << 20
+
+#: Saved tensors that are no operands. CTC's table and attention's logsumexp hold -inf in healthy runs.
+_BY_PRODUCTS = ("result", "out", "total_weight", "logsumexp", "log_sumexp", "reserve")
+#: Operands in which an infinity means "masked" or "no limit".
+_MAY_BE_INFINITE = frozenset({"attn_mask", "attn_bias", "min", "max"})
+
+
+class OutOfTime(Exception):
+    pass
+
+
+class ForwardValues:
+    """Knows how bad each value in one graph is. It reads a tensor only when asked about it."""
+
+    def __init__(self, output: Tensor) -> None:
+        self.root: Edge = (output.grad_fn, output.output_nr)
+        #: The operations, latest first. In a huge graph the earliest are missing.
+        self.nodes: list[Node] = []
+        #: The operations whose tensors a checkpoint has yet to recompute.
+        self.checkpoints: dict[Node, Checkpoint] = {}
+        #: Values that came out finite with 0 in place of a constant that was not saved.
+        self.finite_if_constants_are: set[Edge] = set()
+        #: How bad each operation's result was when it was run again.
+        self.replayed_levels: dict[Node, Level] = {}
+        self._levels: dict[Edge, Level | None] = {}
+        self._outlines: dict[Edge, Outline | None] = {}
+        self._bad_constants: dict[Node, dict[str, Level]] = {}
+        self._holders: dict[Edge, tuple[Node, str]] = {}
+        self._complete: set[Node] = set()
+        self._tried: set[Node] = set()
+        self._inexact: set[Node] = set()
+        self._saved: dict[Node, Saved] = {}
+        self._output: Tensor | None = output
+        self._device = output.device
+        self._seconds_left = TIME_LIMIT_SECONDS
+        self._deadline = time.monotonic() + TIME_LIMIT_SECONDS
+        self._index()
+
+    def _index(self) -> None:
+        halfway = self._deadline - TIME_LIMIT_SECONDS / 2
+        for node in latest_first(self.root[0]):
+            self.nodes.append(node)
+            self._note(node, read_saved(node))
+            if time.monotonic() > halfway:
+                return
+
+    def _note(self, node: Node, saved: Saved) -> None:
+        self._saved[node] = saved
+        if saved.is_complete:
+            self._complete.add(node)
+        elif saved.checkpoint is not None:
+            self.checkpoints[node] = saved.checkpoint
+        for name, tensor in saved.tensors.items():
+            if tensor.grad_fn is not None:
+                self._holders[tensor.grad_fn, tensor.output_nr] = node, name
+
+    # The clock, and the tensors that are held while it runs.
+
+    def check_time(self) -> None:
+        if time.monotonic() > self._deadline:
+            raise OutOfTime
+
+    def pause(self) -> None:
+        """Stop the clock, and let go of every tensor so that backward can free them as it goes."""
+        self._seconds_left = self._deadline - time.monotonic()
+        self._saved.clear()
+        self._output = None
+
+    def resume(self) -> None:
+        self._deadline = time.monotonic() + self._seconds_left
+
+    def add_recomputed(self, checkpoint: Checkpoint) -> None:
+        """Take in the tensors that a checkpoint has just recomputed."""
+        members = [node for node, owner in self.checkpoints.items() if owner is checkpoint]
+        for node in members:
+            self._note(node, read_saved(node, recomputed=True))
+            del self.checkpoints[node]
+        self.read_now(members)
+
+    def read_now(self, nodes: Iterable[Node]) -> None:
+        """Read all that the nodes have saved, because backward may free it before we ask."""
+        for node in nodes:
+            self.bad_constants(node)
+            for tensor in self.saved(node).tensors.values():
+                if tensor.grad_fn is not None:
+                    self.level((tensor.grad_fn, tensor.output_nr))
+
+    # What the graph holds.
+
+    def saved(self, node: Node) -> Saved:
+        if node not in self._saved:
+            self._saved[node] = read_saved(node)
+        return self._saved[node]
+
+    def is_hidden(self, node: Node) -> bool:
+        """Return True if the node saved something that we have not been able to read."""
+        return node not in self._complete
+
+    def value(self, edge: Edge) -> Tensor | None:
+        if is_leaf(edge[0]):
+            return edge[0].variable  # type: ignore[no-any-return]
+        if edge == self.root:
+            return self._output
+        if edge not in self._holders:
+            return None
+        holder, name = self._holders[edge]
+        return self.saved(holder).tensors.get(name)
+
+    def level(self, edge: Edge) -> Level | None:
+        """Return how bad the value is, or None if that is unknown."""
+        if edge not in self._levels:
+            value = self.value(edge)
+            if value is None:
+                return None
+            self.check_time()
+            level = level_of(value)
+            if level is None:  # FSDP has freed the parameter, and may gather it again during backward.
+                return None
+            self._levels[edge] = level
+        return self._levels[edge]
+
+    def outline(self, edge: Edge) -> Outline | None:
+        if edge not in self._outlines:
+            self._keep_outline(edge, self.value(edge))
+        return self._outlines[edge]
+
+    def _keep_outline(self, edge: Edge, value: Tensor | None) -> None:
+        node = edge[0]
+        if saved_option(node, "reduction") and op_name(node).startswith("nll_loss"):  # Its mean shows no sample.
+            terms = replay(node, self.saved(node), [None], unreduced=True)
+            value = terms.outputs[0] if terms else None
+        outline = None if value is None else outline_of(value)
+        self._outlines[edge] = outline and outline._replace(sums=outline.sums.cpu())
+
+    def bad_constants(self, node: Node) -> dict[str, Level]:
+        """Return the node's saved operands that need no gradient and are not finite, by name."""
+        if node not in self._bad_constants or node in self.checkpoints:
+            self.check_time()
+            levels = {
+                name: level_of(tensor)
+                for name, tensor in self.saved(node).tensors.items()
+                if not tensor.requires_grad and _is_operand(node, name)
+            }
+            bad = {
+                name: level
+                for name, level in levels.items()
+                if level and (level is Level.NAN or name not in _MAY_BE_INFINITE)
+            }
+            if node in self.checkpoints:
+                return bad
+            self._bad_constants[node] = bad
+        return self._bad_constants[node]
+
+    # What can be computed again.
+
+    def recompute(self, nodes: Sequence[Node]) -> None:
+        """Learn what we can of the results of these operations, which must be in the order of the forward pass."""
+        nodes = [node for node in nodes if node not in self._tried]
+        self._tried.update(nodes)
+        uses = Counter(edge for node in nodes for edge in inputs_of(node))
+        values: dict[Edge, Tensor] = {}
+        memory_limit = self._memory_limit()
+        for node in nodes:
+            self.check_time()
+            memory_left = memory_limit - sum(value.nbytes for value in values.values())
+            if _bytes_of(node) <= memory_left:
+                values |= {edge: value for edge, value in self._replay(node, values).items() if uses[edge]}
+            if node not in self.replayed_levels:
+                self._infer(node)
+            for edge in inputs_of(node):
+                uses[edge] -= 1
+                if not uses[edge]:
+                    values.pop(edge, None)
+
+    def _replay(self, node: Node, recomputed: dict[Edge, Tensor]) -> dict[Edge, Tensor]:
+        operands = [self._operand(edge, recomputed) for edge in node.next_functions]
+        replayed = replay(node, self.saved(node), operands)
+        if replayed is None:
+            return {}
+        unsaved = [source for source, number in inputs_of(node) if (source, number) not in self._holders]
+        if not replayed.is_exact or not self._inexact.isdisjoint(unsaved):
+            self._inexact.add(node)
+        self._record(node, replayed.outputs)
+        return {(node, number): output for number, output in enumerate(replayed.outputs)}
+
+    def has_exact_operands(self, node: Node) -> bool:
+        """Return False if a stand-in for a forgotten constant went into the node's replay."""
+        return node not in self._inexact
+
+    def _operand(self, edge: Edge, recomputed: dict[Edge, Tensor]) -> Tensor | None:
+        if edge[0] is None:
+            return None
+        value = self.value(edge)
+        return recomputed.get(edge) if value is None else value
+
+    def _record(self, node: Node, outputs: Sequence[Tensor]) -> None:
+        levels = [level_of(output) for output in outputs]
+        self.replayed_levels[node] = max(level or Level.FINITE for level in levels)
+        for number, (output, level) in enumerate(zip(outputs, levels, strict=True)):
+            edge = (node, number)
+            if self.level(edge) is not None:
+                continue
+            if level is Level.FINITE and node in self._inexact:
+                self.finite_if_constants_are.add(edge)
+                continue
+            self._levels[edge] = level
+            if level:
+                self._keep_outline(edge, output)
+
+    def _infer(self, node: Node) -> None:
+        """A harmless operation on finite operands has a finite result, even if we cannot compute it."""
+        if op_name(node) not in HARMLESS or forgets_an_operand(node) or self.level((node, 0)) is not None:
+            return
+        if all(self.level(edge) is Level.FINITE for edge in inputs_of(node)):
+            self._levels[node, 0] = Level.FINITE
+
+    def _memory_limit(self) -> int:
+        if self._device.type != "cuda":
+            return MEMORY_LIMIT_BYTES
+        cached = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
+        return min(MEMORY_LIMIT_BYTES, (torch.cuda.mem_get_info(self._device)[0] + cached) // 4)
+
+
+def _is_operand(node: Node, name: str) -> bool:
+    if name.startswith("running_"):  # Batch norm reads its running statistics only in evaluation mode.
+        return saved_option(node, "training") is False
+    return not name.startswith(_BY_PRODUCTS)
+
+
+def _bytes_of(node: Node) -> int:
+    shape = shape_of((node, 0))
+    dtype = dtype_of(node)
+    return 0 if shape is None or dtype is None else math.prod(shape) * dtype.itemsize

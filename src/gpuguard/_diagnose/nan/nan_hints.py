@@ -1,0 +1,258 @@
+"""Says why an operation failed, and what to do about it. The first row that fits is the one that is shown."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from ..._nan.finiteness import Level, extremes, is_plain
+from ..._nan.graph_nodes import dtype_of, op_name, own_parameter
+from ..._nan.saved_tensors import saved_option
+from .op_kinds import forgets_an_operand, is_whole_power
+from .origin import Kind, Origin
+
+_LOGS = ("log", "log2", "log10")
+_SUMS_AND_PRODUCTS = ("mm", "addmm", "bmm", "convolution", "mul", "sum", "mean", "prod", "mse_loss")
+#: Far beyond any weight or activation of a healthy model in float32.
+_HUGE = 1e10
+
+#: For a bad gradient that no row explains.
+GRADIENT_HINT = (
+    "Look for a root or an arc cosine at the end of its range, a NaN that where() or a mask hides from the loss but "
+    "not from the gradient, or a learning rate that is too high."
+)
+OTHER_RANK_HINT = "Another rank's gradient may have brought it, so read the other ranks' output."
+
+
+class Facts:
+    """What the rows may ask about an origin."""
+
+    def __init__(self, origin: Origin) -> None:
+        self.origin = origin
+        self.node = origin.suspects[0] if origin.suspects else None
+        self.op = op_name(self.node) if len(set(map(op_name, origin.suspects))) == 1 else ""
+        self.is_nan = origin.level is Level.NAN
+
+    def range_of(self, operand: str) -> tuple[float, float]:
+        """Return a saved operand's least and greatest value. If it is unknown they are NaN, so no comparison holds."""
+        tensor = self.origin.operands.get(operand)
+        return (None if tensor is None else extremes(tensor)) or (torch.nan, torch.nan)
+
+    def has_zero(self, operand: str) -> bool:
+        tensor = self.origin.operands.get(operand)
+        return tensor is not None and is_plain(tensor) and not tensor.all()
+
+    def ignores_all_targets(self) -> bool:
+        target = self.origin.operands.get("target")
+        ignored = saved_option(self.node, "ignore_index")
+        return target is not None and ignored is not None and bool((target.long() == ignored).all())
+
+    def is_empty(self) -> bool:
+        operand = self.origin.operands.get("self")
+        return saved_option(self.node, "self_sym_numel") == 0 or (operand is not None and operand.numel() == 0)
+
+    def feeds_softmax(self) -> bool:
+        """Return True if a mask was the last thing that we could not see before a softmax gave NaN."""
+        last = self.origin.witness if self.is_nan else self.origin.turned_nan_in
+        return last is not None and "softmax" in op_name(last)
+
+    def has_masked_row(self) -> bool:
+        mask = self.origin.operands.get("attn_mask", self.origin.operands.get("attn_bias"))
+        return self.is_nan and mask is not None and is_plain(mask) and bool(mask.amax(-1).isneginf().any())
+
+    def is_forgetful(self) -> bool:
+        return bool(self.origin.suspects) and all(map(forgets_an_operand, self.origin.suspects))
+
+    def is_whole_power(self) -> bool:
+        return self.op == "pow" and is_whole_power(self.node)
+
+    def is_float16(self) -> bool:
+        dtypes = {dtype_of(node) for node in self.origin.suspects} - {None}
+        return torch.float16 in (dtypes or {operand.dtype for operand in self.origin.operands.values()})
+
+    def has_huge_weight(self) -> bool:
+        weight = own_parameter(self.node)
+        low, high = (None if weight is None else extremes(weight)) or (0, 0)
+        return max(-low, high) > _HUGE
+
+
+class Cause(NamedTuple):
+    name: str
+    fits: Callable[[Facts], bool]
+    #: What follows the operator's name in the headline.
+    clause: str
+    hint: str
+
+
+_OPERATIONS = (
+    Cause(
+        "all ignored",
+        lambda facts: facts.has_zero("total_weight") and facts.ignores_all_targets(),
+        "whose targets are all ignore_index",
+        "The mean over no targets is 0/0. The gradients are 0, so the weights are unharmed. Truncation may have cut "
+        "off every label. Filter out such samples, or use reduction='sum' and divide by a count that is at least 1.",
+    ),
+    Cause(
+        "no class weight",
+        lambda facts: facts.has_zero("total_weight") and "weight" in facts.origin.operands,
+        "whose targets all have a class weight of 0",
+        "The mean is divided by the sum of the targets' weights. Use reduction='sum', and divide by a sum that you "
+        "have clamped above 0.",
+    ),
+    Cause(
+        "empty mean",
+        lambda facts: facts.is_empty(),
+        "which got an empty tensor",
+        "The mean of nothing is NaN. A mask has probably selected no element. Use sum(), and divide by a count that "
+        "is at least 1.",
+    ),
+    Cause(
+        "ctc",
+        lambda facts: facts.op.endswith("ctc_loss") and not facts.is_nan,
+        "which found no alignment for a target",
+        "The target is too long for its input: it needs a frame for each label, and one more between repeated labels. "
+        "Filter out such samples or downsample less. zero_infinity=True ignores them.",
+    ),
+    Cause(
+        "log of a negative",
+        lambda facts: facts.op in _LOGS and facts.range_of("self")[0] < 0,
+        "which got a negative number",
+        "Check that it is given probabilities or variances, and not logits. If the value must be positive, make it so "
+        "with softplus or exp.",
+    ),
+    Cause(
+        "log of 0",
+        lambda facts: facts.op in _LOGS and facts.range_of("self")[0] == 0,
+        "which got 0",
+        "If that is a probability which has underflowed, use log_softmax or logsigmoid on the logits. Otherwise, "
+        "clamp the value above 0 first.",
+    ),
+    Cause(
+        "root of a negative",
+        lambda facts: facts.op in ("sqrt", "rsqrt") and facts.is_nan,
+        "which got a negative number",
+        "Rounding can take a variance or a squared distance just below 0. If so, clamp it to a small positive number "
+        "first. A clamp to 0 would leave the gradient infinite.",
+    ),
+    Cause(
+        "power of a negative",
+        lambda facts: facts.op == "pow" and facts.is_nan and facts.range_of("self")[0] < 0,
+        "which got a negative number",
+        "A negative number has no fractional power. If the base is 1 - p, check that p is a probability. If only "
+        "rounding takes it below 0, clamp it to a small positive number first.",
+    ),
+    Cause(
+        "division by zero",
+        lambda facts: facts.op == "div" and facts.has_zero("other"),
+        "which divided by 0",
+        "The divisor may be the size of an empty mask, or the norm of a vector of zeros. Clamp it above 0, or leave "
+        "those entries out before dividing. F.normalize does that for a norm.",
+    ),
+    Cause(
+        "reciprocal of 0",
+        lambda facts: facts.op in ("reciprocal", "rsqrt") and not facts.is_nan,
+        "which got 0, or nearly",
+        "Add a small constant first. In float16, 1e-8 rounds to 0, so use 1e-4 or compute this in float32.",
+    ),
+    Cause(
+        "beyond 1",
+        lambda facts: facts.op in ("acos", "asin", "atanh"),
+        "which got a value that is not strictly between -1 and 1",
+        "Rounding can take a cosine just past 1. Clamp it to (-1 + 1e-6, 1 - 1e-6), since the gradient is infinite "
+        "at both ends.",
+    ),
+    Cause(
+        "exp",
+        lambda facts: facts.op in ("exp", "expm1") and not facts.is_nan,
+        "which overflowed",
+        "exp overflows above 88 in float32, and above 11 in float16. Use softmax, logsumexp or softplus if one fits. "
+        "Bound a predicted log-variance or log-ratio with clamp.",
+    ),
+    Cause(
+        "variance of one",
+        lambda facts: facts.op in ("std", "var", "std_mean", "var_mean") and facts.is_nan and not facts.is_float16(),
+        "which probably got a single value",
+        "The variance of one value is 0/0. If the last batch has one sample, use drop_last=True. Or pass correction=0.",
+    ),
+    Cause(
+        "masked row",
+        lambda facts: facts.is_forgetful() and facts.feeds_softmax(),
+        "which seems to have masked a whole row before softmax",
+        "softmax gives NaN for a row that is all -inf, as when a sequence is all padding. Filter out empty samples, "
+        "or leave one position in each row unmasked. If no row is like that, the mask itself holds a NaN.",
+    ),
+    Cause(
+        "masked row in attention",
+        lambda facts: facts.op.startswith("scaled_dot_product") and facts.has_masked_row(),
+        "whose mask hides a whole row",
+        "Before torch 2.5, attention gives NaN for a row that is all masked, as when a sequence is all padding. Filter "
+        "out empty samples, or leave one position in each row unmasked.",
+    ),
+    Cause(
+        "masked value",
+        lambda facts: facts.op == "masked_fill" or (facts.op == "where" and not facts.is_nan),
+        "which seems to have filled in an infinity",
+        "A masked entry has reached the loss. A target may be one of the masked classes, or a whole row may be masked "
+        "before a max. Or the -inf was multiplied by 0 or summed, as in an entropy or with label smoothing.",
+    ),
+    Cause(
+        "float16",
+        lambda facts: facts.is_float16() and not facts.is_forgetful() and not facts.op.endswith(".apply"),
+        "which overflowed float16",
+        "float16 holds nothing above 65,504, and GradScaler does not protect the forward pass. Use bfloat16, or run "
+        "this part in float32.",
+    ),
+    Cause(
+        "diverged",
+        lambda facts: facts.has_huge_weight(),
+        "whose weight is huge",
+        "Training has probably diverged. Go back to an earlier checkpoint, and lower the learning rate or clip the "
+        "gradients.",
+    ),
+    Cause(
+        "overflow",
+        lambda facts: not facts.is_nan and (facts.op in _SUMS_AND_PRODUCTS or facts.is_whole_power()),
+        "which overflowed",
+        "Its operands are finite, but too large. If the loss had been growing, lower the learning rate or clip the "
+        "gradients. Otherwise, look for huge values in the data.",
+    ),
+)
+
+_DERIVATIVES = (
+    Cause(
+        "dropped value",
+        lambda facts: facts.origin.drops_values,
+        "",
+        "Leaving a bad value out of the loss with where() or a mask does not clear its gradient, since 0 times NaN is "
+        "NaN. Mask the operands before this operation, and not its result.",
+    ),
+    Cause(
+        "root at 0",
+        lambda facts: facts.op in ("sqrt", "pow"),
+        "",
+        "A root has an infinite gradient at 0, as in the distance between two equal points. Use sqrt(x + 1e-12), or "
+        "torch.linalg.vector_norm, whose gradient there is 0.",
+    ),
+    Cause(
+        "arc at 1",
+        lambda facts: facts.op in ("acos", "asin"),
+        "",
+        "Its gradient is infinite at -1 and 1. Clamp the operand to (-1 + 1e-6, 1 - 1e-6).",
+    ),
+    Cause(
+        "equal eigenvalues",
+        lambda facts: facts.op in ("linalg_svd", "linalg_eigh", "linalg_eig"),
+        "",
+        "The gradient of the vectors is infinite where two eigenvalues or singular values are equal. If you need only "
+        "the values, use eigvalsh or svdvals.",
+    ),
+)
+
+
+def cause_of(origin: Origin) -> Cause | None:
+    """Return the row that explains what the suspects did, if one does."""
+    if not origin.suspects or not origin.is_complete or origin.kind is Kind.DATA:
+        return None
+    facts = Facts(origin)
+    rows = _OPERATIONS if origin.kind is Kind.OPERATION else _DERIVATIVES
+    return next((row for row in rows if row.fits(facts)), None)

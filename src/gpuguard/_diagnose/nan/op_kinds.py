@@ -1,0 +1,97 @@
+"""What each of torch's operators can do to finite values, as far as the search needs to know.
+
+An operator that is in none of these sets is assumed to fail only by overflow.
+"""
+
+from ..._nan.finiteness import is_plain
+from ..._nan.graph_nodes import Node, has_constant_operand, op_name
+from ..._nan.saved_tensors import Saved, saved_option
+from ..._torch_compat import custom_function_of
+
+#: torch's number for reduction="mean".
+_MEAN = 1
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+#: They give the same values in another shape.
+RESHAPES = _names("view unsafe_view reshape_alias squeeze unsqueeze clone alias")
+
+#: Finite operands give a finite result.
+HARMLESS = RESHAPES | _names(
+    """t transpose permute expand repeat as_strided flip roll slice select split split_with_sizes unbind index
+    index_select masked_select gather embedding neg abs relu leaky_relu hardtanh elu gelu silu softplus tanh sigmoid
+    log_sigmoid softmax safe_softmax log_softmax max min amax amin maximum minimum sort topk tril triu clamp clamp_min
+    clamp_max sin cos erf max_pool2d_with_indices upsample_nearest2d nan_to_num cat stack where"""
+)
+
+#: They may drop a bad value, so one among their operands need not be what reached the loss.
+FILTERS = _names(
+    """where masked_fill masked_select index index_put index_select gather embedding select slice split unbind nansum
+    split_with_sizes nan_to_num clamp clamp_min clamp_max max min amax amin maximum minimum topk tril triu
+    nll_loss nll_loss2d"""
+)
+
+#: They do not save an operand that needs no gradient, so the graph cannot show whether it was finite.
+_FORGETFUL = _names("add sub cat stack where baddbmm index_put copy copy_slices masked_scatter")
+_ALWAYS_FORGETFUL = _names("masked_fill")
+
+#: They are undefined or infinite for some operands of ordinary size.
+_SINGULAR = _names(
+    """log log2 log10 log1p logit xlogy sqrt rsqrt reciprocal pow div fmod remainder exp exp2 expm1 sinh cosh tan acos
+    asin acosh atanh erfinv lgamma digamma std var std_mean var_mean ctc_loss cudnn_ctc_loss linalg_inv_ex
+    linalg_solve_ex linalg_solve_triangular linalg_slogdet linalg_cholesky_ex"""
+)
+
+#: Their derivative is undefined or infinite at a point where their value is finite.
+SINGULAR_DERIVATIVE = _names(
+    "sqrt pow acos asin acosh atan2 angle hypot xlogy linalg_svd linalg_eigh linalg_eig linalg_qr"
+)
+#: Programs use these to leave bad values out of the loss. The gradient there is 0, and 0 times NaN is still NaN.
+DROPS_VALUES = _names("where masked_fill masked_select index index_put nansum nan_to_num")
+#: Their derivative is bad wherever their value is, which matters if the program goes on to drop that value.
+BAD_DERIVATIVE_IF_DROPPED = SINGULAR_DERIVATIVE | _names(
+    "log log2 log10 log1p rsqrt reciprocal div exp std logsumexp softmax mse_loss smooth_l1_loss huber_loss"
+)
+
+#: They draw no random numbers and keep no state, unlike dropout and batch norm, so they are safe to run again.
+REPLAYABLE = (HARMLESS - RESHAPES - {"as_strided"}) | _names(
+    """add sub rsub mul div pow log log2 log10 log1p logit xlogy exp expm1 sqrt rsqrt reciprocal sinh cosh tan acos asin
+    acosh atanh erfinv lgamma digamma fmod remainder sum nansum mean std var cumsum mm addmm bmm baddbmm mv dot
+    convolution native_layer_norm masked_fill index_put mse_loss smooth_l1_loss huber_loss nll_loss nll_loss2d
+    binary_cross_entropy_with_logits"""
+)
+
+
+def forgets_an_operand(node: Node) -> bool:
+    """Return True if the operation took a constant that it did not save, such as an added mask or a target."""
+    op = op_name(node)
+    return op in _ALWAYS_FORGETFUL or (op in _FORGETFUL and has_constant_operand(node))
+
+
+def is_singular(node: Node, saved: Saved) -> bool:
+    """Return True if the operation can fail without any large operand, as `log` does at 0."""
+    if custom_function_of(node) is not None:
+        return True
+    op = op_name(node)
+    if op == "mean":
+        return bool(saved_option(node, "self_sym_numel") == 0)
+    if op == "div" and "other" in saved.tensors and is_plain(saved.tensors["other"]):
+        return not saved.tensors["other"].all()
+    return op in _SINGULAR and not is_whole_power(node)
+
+
+def is_mean_of_no_targets(node: Node, saved: Saved) -> bool:
+    """Return True for a classification loss that divided by 0, as it does when every target is ignored."""
+    total_weight = saved.tensors.get("total_weight")
+    if total_weight is None or saved_option(node, "reduction") != _MEAN or not is_plain(total_weight):
+        return False
+    return total_weight.item() == 0
+
+
+def is_whole_power(node: Node) -> bool:
+    """Return True for a power such as `x ** 2`, which is smooth everywhere."""
+    exponent = saved_option(node, "exponent")
+    return isinstance(exponent, int | float) and exponent >= 0 and exponent % 1 == 0

@@ -1,0 +1,237 @@
+"""Follows bad values up the autograd graph from the loss, to the first operation whose operands are finite.
+
+It must follow them from the loss, and not look for the first bad tensor: that would be the -inf of a mask, or a NaN
+that the program drops. The graph holds only some values, so each step of the search crosses a region of operations
+whose results are unknown. Where that matters, it runs them again.
+"""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..._nan.finiteness import Level, Outline, outline_of
+from ..._nan.graph_nodes import Edge, Node, dtype_of, inputs_of, is_leaf, is_parameter, op_name, shape_of
+from ..._nan.saved_tensors import Checkpoint, saved_option
+from ..._torch_compat import base_of, creation_number, custom_function_of
+from .forward_values import ForwardValues, OutOfTime
+from .op_kinds import FILTERS, HARMLESS, forgets_an_operand, is_mean_of_no_targets, is_singular
+from .origin import Kind, Origin
+
+#: How many of the first bad values are kept, to tell the batch's axis from a sequence's.
+_OUTLINES = 8
+
+
+@dataclass
+class _Region:
+    """An operation with a bad result, and the operations before it whose results are unknown."""
+
+    #: In the order of the forward pass.
+    nodes: list[Node] = field(default_factory=list)
+    #: The known values that feed them.
+    border: list[Edge] = field(default_factory=list)
+
+
+class OriginSearch:
+    """One search. It starts before backward, and may have to wait for backward to recompute a checkpoint."""
+
+    def __init__(self, output: Tensor) -> None:
+        self.values = ForwardValues(output)
+        #: Set once the search is over.
+        self.origin: Origin | None = None
+        self._path = [self.values.root]
+        self._turned_nan_in: Node = None
+
+    def run(self, *, may_wait: bool) -> None:
+        """Go as far as possible. With `may_wait`, stop short at a checkpoint that backward will recompute."""
+        try:
+            self.origin = self._climb(may_wait)
+            if self.origin is None:
+                self.values.read_now(self.values.nodes)
+                self._outlines()
+        except OutOfTime:
+            self.origin = self._out_of_time()
+
+    def run_after(self, checkpoint: Checkpoint) -> None:
+        """Go on, with the tensors that backward has just recomputed."""
+        try:
+            self.values.add_recomputed(checkpoint)
+            self.origin = self._climb(may_wait=True)
+            self._outlines()
+        except OutOfTime:
+            self.origin = self._out_of_time()
+
+    def _climb(self, may_wait: bool) -> Origin | None:
+        values = self.values
+        while not is_leaf(self._path[-1][0]):
+            edge = self._path[-1]
+            level = self._level(edge)
+            # It is NaN whatever it gets, and its input may hold a mask's harmless -inf.
+            if is_mean_of_no_targets(edge[0], values.saved(edge[0])):
+                origin = self._origin(Kind.OPERATION, [edge[0]])
+                origin.outlines.clear()
+                return origin
+            region = self._region(edge, past_assumptions=False)
+            earlier = self._worst(region.border, level)
+            is_plain_step = earlier is not None and values.level(earlier) is level
+            if not is_plain_step and may_wait and any(node in values.checkpoints for node in region.nodes):
+                return None
+            if not is_plain_step or self._may_drop_values(region):
+                values.recompute(region.nodes)
+                region = self._region(edge, past_assumptions=False)
+                earlier = self._worst(region.border, level)
+            constant = self._worst_constant(region)
+            if constant is not None and (earlier is None or constant[2] > self._level(earlier)):
+                return self._blame_constant(*constant)
+            if earlier is None:
+                return self._blame(self._region(edge, past_assumptions=True).nodes)
+            if self._level(earlier) < level:
+                self._turned_nan_in = _nan_maker(region.nodes)
+            self._path.append(earlier)
+        return self._blame_leaf(self._path[-1][0].variable)
+
+    def _level(self, edge: Edge) -> Level:
+        """Return the level of a value that is known to be bad."""
+        return self.values.level(edge) or Level.NAN
+
+    def _region(self, edge: Edge, *, past_assumptions: bool) -> _Region:
+        """With `past_assumptions`, include the operations that are finite unless a forgotten constant was not."""
+        values = self.values
+        nodes = {edge[0]: None}
+        border: dict[Edge, None] = {}
+        waiting = [edge[0]]
+        while waiting:
+            values.check_time()
+            for operand in inputs_of(waiting.pop()):
+                source = operand[0]
+                if is_leaf(source) or values.level(operand) is not None:
+                    border[operand] = None
+                elif source not in nodes and (past_assumptions or operand not in values.finite_if_constants_are):
+                    nodes[source] = None
+                    waiting.append(source)
+        return _Region(sorted(nodes, key=creation_number), list(border))
+
+    def _may_drop_values(self, region: _Region) -> bool:
+        if any(map(self.values.is_hidden, region.nodes)):
+            return False  # It could be most of the model, and little of it could be run again.
+        return any(op_name(node) in FILTERS for node in region.nodes[:-1])
+
+    def _worst(self, border: list[Edge], level: Level) -> Edge | None:
+        """Return the earliest of the worst values that could have caused one of this level."""
+        bad = [edge for edge in border if Level.FINITE < (self.values.level(edge) or Level.FINITE) <= level]
+        return min(bad, key=lambda edge: (-self._level(edge), creation_number(edge[0])), default=None)
+
+    def _worst_constant(self, region: _Region) -> tuple[Node, str, Level] | None:
+        # What a custom Function saves may be its own intermediate results.
+        builtin = [node for node in region.nodes if custom_function_of(node) is None]
+        constants = [(node, *item) for node in builtin for item in self.values.bad_constants(node).items()]
+        return max(constants, key=lambda constant: constant[2], default=None)
+
+    # The ways in which a search ends.
+
+    def _origin(self, kind: Kind, suspects: list[Node]) -> Origin:
+        return Origin(
+            kind,
+            self._level(self._path[-1]),
+            suspects,
+            operands=self.values.saved(suspects[0]).tensors if suspects else {},
+            witness=self._path[-1][0],
+            turned_nan_in=self._turned_nan_in,
+            outlines=self._outlines(),
+        )
+
+    def _outlines(self) -> list[Outline]:
+        outlines = (self.values.outline(edge) for edge in reversed(self._path[-_OUTLINES:]))
+        return [outline for outline in outlines if outline is not None]
+
+    def _out_of_time(self) -> Origin:
+        witness = self._path[-1][0]
+        return Origin(Kind.OPERATION, Level.NAN, [] if is_leaf(witness) else [witness], ran_out_of_time=True)
+
+    def _blame_leaf(self, leaf: Tensor) -> Origin:
+        if not is_parameter(leaf):
+            origin = self._origin(Kind.DATA, [])
+            origin.suspects = [node for node in self.values.nodes if self._path[-1] in node.next_functions][-1:]
+            return origin
+        origin = self._origin(Kind.PARAMETER, [])
+        edges = {edge: None for node in reversed(self.values.nodes) for edge in inputs_of(node) if is_leaf(edge[0])}
+        others = [edge[0].variable for edge in edges if edge != self._path[-1] and self.values.level(edge)]
+        origin.parameters = [leaf, *filter(is_parameter, others)]
+        return origin
+
+    def _blame_constant(self, node: Node, name: str, level: Level) -> Origin:
+        origin = self._origin(Kind.DATA, [node])
+        origin.level = level
+        origin.bad_operand = name
+        constant = origin.operands.get(name)
+        if constant is None:
+            return origin
+        base = base_of(constant)
+        owner = constant if base is None else base
+        if is_parameter(owner) or name.startswith("running_"):
+            origin.kind = Kind.PARAMETER
+            origin.parameters = [owner]
+        elif name != "mat2" and name != "weight" and (outline := outline_of(constant)):
+            origin.outlines.insert(0, outline)
+        return origin
+
+    def _blame(self, nodes: list[Node]) -> Origin:
+        """Choose among operations whose known operands are all finite."""
+        values = self.values
+        witness = self._path[-1][0]
+        if values.replayed_levels.get(witness) and not forgets_an_operand(witness):
+            nodes = [witness]
+        ranks = {node: rank for node in nodes if (rank := self._rank(node)) is not None} or {witness: 0}
+        best = min(ranks.values())
+        origin = self._origin(Kind.OPERATION, [node for node, rank in ranks.items() if rank == best])
+        origin.unlikely = sorted((node for node, rank in ranks.items() if rank > best), key=ranks.__getitem__)
+        if origin.level is Level.INFINITE and forgets_an_operand(origin.suspects[0]):
+            # Every sample may have its share of a mask's -inf. The bad one is that whose -inf went on to the loss.
+            origin.outlines = [outline for outline in origin.outlines if not outline.is_bad_in_every_row()]
+        origin.has_hidden_tensors = len(ranks) > 1 and any(map(values.is_hidden, nodes))
+        origin.unread_parameters = [
+            edge[0].variable
+            for node in nodes
+            for edge in inputs_of(node)
+            if is_leaf(edge[0]) and values.level(edge) is None
+        ]
+        return origin
+
+    def _rank(self, node: Node) -> int | None:
+        """Return 0 for the likeliest kind of culprit, more for less likely ones, and None for an innocent operation."""
+        is_cleared = self.values.replayed_levels.get(node) is Level.FINITE
+        if _masks_a_whole_row(node, self._path[-1][0], self.values):
+            return 0
+        # sqrt(x - 1) comes out finite with 0 in place of the 1, and that does not clear it.
+        if is_singular(node, self.values.saved(node)) and not (is_cleared and self.values.has_exact_operands(node)):
+            return 1
+        if forgets_an_operand(node):
+            return 2
+        # Nor does that clear a product in float16, which a constant of ordinary size can make overflow.
+        if dtype_of(node) == torch.float16 and self._level(self._path[-1]) is Level.INFINITE:
+            is_cleared = is_cleared and self.values.has_exact_operands(node)
+        return 3 if _can_overflow(node) and not is_cleared else None
+
+
+def _can_overflow(node: Node) -> bool:
+    if op_name(node) != "to_copy":
+        return op_name(node) not in HARMLESS
+    dtype = dtype_of(node)
+    source_dtype = dtype_of(inputs_of(node)[0][0])
+    return dtype is None or source_dtype is None or dtype.itemsize < source_dtype.itemsize
+
+
+def _masks_a_whole_row(node: Node, witness: Node, values: ForwardValues) -> bool:
+    mask = values.saved(node).tensors.get("mask")
+    if mask is None or op_name(node) != "masked_fill" or "softmax" not in op_name(witness):
+        return False
+    rank = len(shape_of((witness, 0)) or mask.shape)
+    axis = saved_option(witness, "dim")
+    axis_from_end = axis if axis < 0 else axis - rank
+    return bool((mask if -axis_from_end > mask.dim() else mask.all(axis_from_end)).any())
+
+
+def _nan_maker(nodes: list[Node]) -> Node:
+    """Return the operation of a region that made a NaN of an infinity, or None if it could be any of several."""
+    able = [node for node in nodes if "softmax" in op_name(node) or _can_overflow(node)]
+    return able[0] if len(able) == 1 else None

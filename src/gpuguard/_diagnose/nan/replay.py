@@ -1,0 +1,153 @@
+"""Runs one operation of the forward pass again, from its node, to get a value that nothing saved."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._nan.finiteness import is_plain
+from ..._nan.graph_nodes import Node, dtype_of, op_name, shape_of
+from ..._nan.saved_tensors import Saved, has_saved_option, saved_option
+from ..._torch_compat import schema_of
+from .op_kinds import REPLAYABLE, RESHAPES, forgets_an_operand
+
+#: Tensor arguments for which a node has no edge, since they can have no gradient.
+_WITHOUT_EDGE = frozenset({"condition", "mask", "index", "indices"})
+#: Arguments that are not saved, and a value that is close enough. The last two belong to masked_fill and rsub.
+_STAND_INS = {"eps": 1e-5, "value": 0, "other": 0}
+_NO_REDUCTION = 0
+
+
+class Replayed(NamedTuple):
+    outputs: Sequence[Tensor]
+    #: False if 0 stood in for an operand that the node did not save.
+    is_exact: bool
+
+
+class _MissingArgument(Exception):
+    pass
+
+
+def replay(node: Node, saved: Saved, operands: Sequence[Tensor | None], *, unreduced: bool = False) -> Replayed | None:
+    """Return the operation's outputs, or None if it cannot safely be run again.
+
+    Args:
+        operands: One for each of the node's edges, or None where its value is unknown.
+        unreduced: Whether a loss function should return a value for each element.
+    """
+    known = [tensor for tensor in (*operands, *saved.tensors.values()) if tensor is not None]
+    if not known or not saved.is_complete or not all(map(is_plain, known)):
+        return None
+    try:
+        result = _run(node, saved, operands, unreduced)
+    except (LookupError, RuntimeError, TypeError, ValueError):  # We misread the node, or memory is short.
+        return None
+    if result is None:
+        return None
+    return Replayed(result, is_exact=not forgets_an_operand(node) and op_name(node) != "rsub")
+
+
+def _run(node: Node, saved: Saved, operands: Sequence[Tensor | None], unreduced: bool) -> Sequence[Tensor] | None:
+    op = op_name(node)
+    shape = shape_of((node, 0))
+    dtype = dtype_of(node)
+    if op in RESHAPES or op in ("to_copy", "expand", "native_dropout"):
+        value = operands[0]
+        if value is None or shape is None:
+            return None
+        if op == "native_dropout":
+            return [value * saved.tensors["result1"] / (1 - saved_option(node, "p"))]
+        return [value.expand(shape) if op == "expand" else value.reshape(shape).to(dtype)]
+    if op.endswith("batch_norm"):
+        return _batch_norm(node, saved, operands)
+    if op not in REPLAYABLE:
+        return None
+    if op in ("std", "var") and saved.tensors["self"].numel() <= math.prod(shape or ()):
+        return None  # torch would print its warning about the variance of one value a second time.
+    for overload in _overloads(op):
+        try:
+            arguments = _bind(schema_of(overload), node, saved, operands)
+            if unreduced:
+                arguments["reduction"] = _NO_REDUCTION
+            result = overload(**arguments)
+        except (_MissingArgument, RuntimeError):  # It was another overload.
+            continue
+        # A tuple holds one result and its statistics or indices. A list, as from split, holds several results.
+        outputs = result if isinstance(result, list) else [result[0] if isinstance(result, tuple) else result]
+        if unreduced or shape is None:
+            return outputs
+        if outputs[0].shape == shape:
+            return [output.to(dtype) for output in outputs]
+    return None
+
+
+def _batch_norm(node: Node, saved: Saved, operands: Sequence[Tensor | None]) -> Sequence[Tensor] | None:
+    """In training mode it is given no running statistics, because it would update them."""
+    training = saved_option(node, "training")
+    if training is None or len(operands) != 3:
+        return None
+    mean = None if training else saved.tensors.get("running_mean")
+    variance = None if training else saved.tensors.get("running_var")
+    eps = saved_option(node, "eps") or _STAND_INS["eps"]
+    weight = saved.tensors.get("weight")
+    return torch.native_batch_norm(saved.tensors["input"], weight, operands[2], mean, variance, training, 0.0, eps)[:1]
+
+
+@functools.cache
+def _overloads(op: str) -> list[Any]:
+    """Return the overloads that write to no argument. The longest come first, so that all that is saved is used."""
+    packet = getattr(torch.ops.aten, op, None)
+    overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
+    usable = [overload for overload in overloads if _is_functional(schema_of(overload))]
+    return sorted(usable, key=lambda overload: -len(schema_of(overload).arguments))
+
+
+def _is_functional(schema: Any) -> bool:
+    return not schema.is_mutable and bool(schema.returns) and "Tensor" in str(schema.returns[0].type)
+
+
+def _bind(schema: Any, node: Node, saved: Saved, operands: Sequence[Tensor | None]) -> dict[str, Any]:
+    """Return the overload's arguments. A node's edges are in the order of its tensor arguments."""
+    edges = list(zip(node.next_functions, operands, strict=True))
+    arguments: dict[str, Any] = {}
+    for argument in schema.arguments:
+        name = argument.name
+        kind = str(argument.type)
+        if kind == "List[Tensor]":
+            arguments[name] = [_required(operand) for _, operand in edges]
+            edges.clear()
+        elif kind == "List[Optional[Tensor]]":
+            arguments[name] = _indices(saved)
+        elif kind in ("Tensor", "Optional[Tensor]"):
+            value = saved.tensors.get(name)
+            if edges and name not in _WITHOUT_EDGE:
+                (source, _), operand = edges.pop(0)
+                if value is None and source is not None:
+                    value = _required(operand)
+                elif value is None and forgets_an_operand(node):
+                    value = _required(next((known for known in operands if known is not None), None)).new_zeros(())
+            arguments[name] = _required(value) if kind == "Tensor" else value
+        elif has_saved_option(node, name):
+            arguments[name] = saved_option(node, name)
+        elif name in _STAND_INS:
+            arguments[name] = _STAND_INS[name]
+        elif not argument.has_default_value():
+            raise _MissingArgument
+    if edges:
+        raise _MissingArgument
+    return arguments
+
+
+def _indices(saved: Saved) -> list[Tensor | None]:
+    """Return the indices of `x[:, i]`, in which an axis that is taken whole has None."""
+    by_axis = {int(name[len("indices[") : -1]): index for name, index in saved.tensors.items()}
+    return [by_axis.get(axis) for axis in range(max(by_axis) + 1)]
+
+
+def _required(value: Tensor | None) -> Tensor:
+    if value is None:
+        raise _MissingArgument
+    return value

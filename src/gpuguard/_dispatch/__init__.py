@@ -1,1 +1,0 @@
-"""The two places where gpuguard enters torch: kernels in the dispatcher, and a proxy for autograd's engine."""

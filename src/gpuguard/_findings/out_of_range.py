@@ -1,0 +1,158 @@
+"""A value that is out of range and what is known of it, as plain data that keeps no tensor alive."""
+
+import math
+from typing import NamedTuple
+
+from .._text import printable
+from .._torch.frames import SourceLine, describe_location
+from . import outcomes
+from .format import format_message
+from .kinds import ValueKind
+from .sample import Sample
+
+_DO_NOT_SKIP_ALONE = "Do not skip the batch on this rank alone: the other ranks would wait for it."
+_SKIP_BAD = "If the value is a bad label or id, gpuguard.skip_bad(dataset, ...) keeps its sample out of the batch."
+
+
+class CallInfo(NamedTuple):
+    """A call of an operator."""
+
+    #: The name by which the user knows the operator, such as `cross_entropy`.
+    op: str
+    #: The innermost line outside torch.
+    line: SourceLine | None = None
+    #: The innermost line outside all installed packages.
+    caller: SourceLine | None = None
+    #: The running module's name in its model, or its class if it is the model.
+    module: str | None = None
+    rank: str | None = None
+    #: For an asynchronous finding in a library, whose own `caller` is lost: that of the line's first call.
+    first_caller: SourceLine | None = None
+
+    def location(self) -> str | None:
+        """Return a message's `where` row."""
+        location = describe_location(self.line, self.caller)
+        if self.caller is None and self.first_caller:
+            return f"{location}, first called from {describe_location(self.first_caller, None)}"
+        return location
+
+
+class ValueStats(NamedTuple):
+    """What a pass over the whole array found. The ignored value counts as neither good nor bad."""
+
+    bad_count: int
+    #: The smallest and the largest of the bad values, and of the good ones.
+    bad: tuple[float, float]
+    good: tuple[float, float] | None
+    #: The largest bad value that is below 255.
+    largest_below_255: float | None = None
+    #: The first value of the row, if the row counts up by one to the first bad value, as position ids do.
+    counts_up_from: int | None = None
+    has_ignored: bool = False
+
+
+class ModelState(NamedTuple):
+    """The state of the model that made a value which is not finite."""
+
+    name: str
+    dtype: str
+    #: The name of the first parameter or buffer that is not finite.
+    not_finite: str | None
+    #: True only if every parameter could be read and is finite.
+    is_finite: bool
+
+
+class OutOfRangeFinding(NamedTuple):
+    call: CallInfo
+    kind: ValueKind
+    value: float
+    position: tuple[int, ...]
+    shape: tuple[int, ...]
+    #: The lowest and the highest valid value, and one more that is valid, such as `ignore_index`.
+    low: float
+    high: float
+    ignored: int | None
+    #: The dtypes and shapes of the call's tensors, and their device.
+    tensors: str = ""
+    #: None for an asynchronous finding, whose tensor is gone.
+    stats: ValueStats | None = None
+    #: How many earlier calls of the same line had no bad value, and how many had one.
+    clean_calls: int = 0
+    earlier_findings: int = 0
+    sample: Sample | None = None
+    #: What the user calls the array, as given to `check_targets`.
+    name: str | None = None
+    model: ModelState | None = None
+    #: Whether the code that made the call works on a graph's edge list.
+    in_graph_layer: bool = False
+    #: Where a value that is not finite began.
+    origin: str | None = None
+    hint: str | None = None
+
+    @property
+    def size(self) -> float:
+        """The number of classes, rows or elements."""
+        return self.high + 1
+
+    @property
+    def bad(self) -> tuple[float, float]:
+        """The smallest and the largest bad value that is known."""
+        return self.stats.bad if self.stats else (self.value, self.value)
+
+    @property
+    def good(self) -> tuple[float, float] | None:
+        """The smallest and the largest valid value, if any is known."""
+        return self.stats.good if self.stats else None
+
+    def message(self, outcome: str | None) -> str:
+        """Return the whole text, closed by sentences from `outcomes`."""
+        call = self.call
+        rank = call.rank
+        if rank and outcome != outcomes.TOLERATED:
+            rank = f"{rank}. {_DO_NOT_SKIP_ALONE}"
+        rows = {
+            "allowed": self._allowed(),
+            "found": self._found(),
+            "origin": self.origin,
+            "sample": self.sample.text if self.sample else None,
+            "tensors": self.tensors,
+            "module": call.module,
+            "where": call.location(),
+            "rank": rank,
+            "hint": self.hint,
+        }
+        return format_message(f"{call.op} got {self._fill(self.kind.problem)}", rows, outcome)
+
+    def follow_up(self, outcome: str) -> str:
+        """Return a short note for an error, which refers to the whole message that has been printed before."""
+        headline = f"see the report above on the value {self._value_as_text()} in {self.call.op}."
+        rows = {"sample": self.sample.text if self.sample else None, "where": self.call.location()}
+        if self.kind.may_come_from_data:
+            rows["hint"] = _SKIP_BAD
+        return format_message(headline, rows, outcome)
+
+    def _value_as_text(self) -> str:
+        """Return the value in few digits, but in enough that it is seen to be out of range."""
+        if isinstance(self.value, int):
+            return str(self.value)
+        spellings = (f"{self.value:.{digits}g}" for digits in range(4, 18))
+        return next((text for text in spellings if not self.low <= float(text) <= self.high), str(self.value))
+
+    def _fill(self, template: str) -> str:
+        endings = {"s": "", "es": "", "are": "is"} if self.size == 1 else {"s": "s", "es": "es", "are": "are"}
+        return template.format(value=self._value_as_text(), low=self.low, high=self.high, size=self.size, **endings)
+
+    def _allowed(self) -> str:
+        allowed = self._fill(self.kind.allowed) if self.low <= self.high else "nothing"
+        return allowed if self.ignored is None else f"{allowed}, or ignore_index={self.ignored}"
+
+    def _found(self) -> str:
+        element = printable(self.name or self.kind.argument)
+        if self.position:
+            element += str(list(self.position))
+        if self.stats is None:
+            return f"a bad value at {element}; there may be more"
+        total = math.prod(self.shape)
+        if self.stats.bad_count > 1:
+            return f"{self.stats.bad_count:,} of {total:,} values are bad; the first is {element}"
+        return f"1 of {total:,} {'value' if total == 1 else 'values'} is bad: {element}"

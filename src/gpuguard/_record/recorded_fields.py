@@ -1,0 +1,153 @@
+"""Turns a snapshot's leaves back into tensors and strings. This happens only after a finding."""
+
+import functools
+import itertools
+import marshal
+import math
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from . import array_copies
+from .array_copies import Kept
+from .snapshot import EACH, PYTHON, Leaf, Path
+
+
+class Field:
+    """One field of a batch or a sample. A list of like things, such as `targets[*]["labels"]`, is one field."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._leaves: list[Leaf] = []
+        self._kept: Kept | None = None
+
+    @property
+    def name(self) -> str:
+        """Return `labels` or `target.boxes`, or `batch[1]` for a field that has only a position."""
+        names = [step for step in self.path if type(step) is str and step != EACH]
+        return ".".join(names) or "batch" + "".join(f"[{step}]" for step in self.path if step != EACH)
+
+    @property
+    def is_list(self) -> bool:
+        """Return True if the values come from the items of a list, and have been joined."""
+        return EACH in self.path
+
+    @property
+    def is_float(self) -> bool:
+        values = self.tensor()
+        return values is not None and values.is_floating_point()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Return the shape as delivered, which is known even where the values were too many to keep."""
+        _, _, encoding, shape, _ = self._leaves[0]
+        if encoding != PYTHON and not self.is_list:
+            return shape
+        values = self.tensor()
+        return (len(self.texts()) or len(self._leaves),) if values is None else tuple(values.shape)
+
+    @property
+    def row_count(self) -> int:
+        """Return the length of the first dimension, or the number of the list's items."""
+        if self.is_list:
+            return self._leaves[-1][1] + 1
+        return len(self._joined[1]) or (self.shape[0] if self.shape else 0)
+
+    @property
+    def was_changed(self) -> bool:
+        """Return True if the program has changed this large field in place, so that it is not as delivered."""
+        return self._kept is not None and self._kept.was_changed()
+
+    def tensor(self) -> Tensor | None:
+        """Return the values on the CPU, not to be changed. None if they are no numbers, or too many to have kept."""
+        return self._joined[0]
+
+    def probe(self) -> Tensor | None:
+        """Return every `array_copies.probe_step`-th value of a large array, or None for any other field."""
+        _, _, encoding, shape, data = self._leaves[0]
+        if self.is_list or encoding == PYTHON or not data or array_copies.is_whole(encoding, shape, data):
+            return None
+        return array_copies.to_tensor(encoding, data)
+
+    def row_at(self, position: int) -> int | None:
+        """Return the row, or the list's item, that holds the value at a position of the flattened field."""
+        sizes = self._joined[1]
+        if sizes:
+            return next(row for row, end in enumerate(itertools.accumulate(sizes)) if position < end)
+        return position // math.prod(self.shape[1:]) if self.shape else None
+
+    def rows(self) -> list[Tensor]:
+        """Return the flattened values of each row, or of each of the list's items."""
+        values, sizes = self._joined
+        if values is None or not values.dim():
+            return []
+        return list(
+            values.reshape(-1).split(sizes) if sizes else values.flatten(1) if values.dim() > 1 else values[:, None]
+        )
+
+    def texts(self) -> list[str]:
+        """Return the strings that the field holds. One that was too long to keep is empty."""
+        values = [marshal.loads(data) for _, _, encoding, _, data in self._leaves if encoding == PYTHON]
+        items = values[0] if len(values) == 1 and isinstance(values[0], list | tuple) else values
+        return list(items) if all(type(item) is str for item in items) else []
+
+    def text_length(self) -> int:
+        """Return the length of a field that is one string, and else 0."""
+        _, _, encoding, shape, _ = self._leaves[0]
+        return shape[0] if encoding == PYTHON and shape else 0
+
+    @functools.cached_property
+    def _joined(self) -> tuple[Tensor | None, list[int]]:
+        """Return the values, and how many of them each row has unless the tensor's shape tells."""
+        if self._kept is not None:
+            return _with_usual_dtype(self._kept.read()), []
+        decoded = [_decode(leaf) for leaf in self._leaves]
+        if not self.is_list:
+            return decoded[0]
+        sizes = [0] * (self._leaves[-1][1] + 1)
+        pieces = []
+        for (_, item, *_), (values, _) in zip(self._leaves, decoded, strict=True):
+            if values is None:
+                return None, []
+            sizes[item] += values.numel()
+            pieces.append(values)
+        # An image with no objects often has an empty tensor of another dtype and shape.
+        pieces = [piece for piece in pieces if piece.numel()] or pieces
+        row_shapes = {piece.shape[1:] for piece in pieces}
+        joined = torch.cat([piece.reshape(-1) for piece in pieces])
+        return (joined.reshape(-1, *row_shapes.pop()) if len(row_shapes) == 1 and joined.numel() else joined), sizes
+
+
+def _with_usual_dtype(values: Tensor | None) -> Tensor | None:
+    """Widen the unsigned dtypes that few operators take."""
+    return values.long() if values is not None and values.dtype in (torch.uint16, torch.uint32) else values
+
+
+def _decode(leaf: Leaf) -> tuple[Tensor | None, list[int]]:
+    _, _, encoding, shape, data = leaf
+    if encoding != PYTHON:
+        if not array_copies.is_whole(encoding, shape, data):
+            return None, []
+        return _with_usual_dtype(array_copies.to_tensor(encoding, data).reshape(shape)), []
+    value = marshal.loads(data)
+    sizes = []
+    if isinstance(value, list | tuple) and all(type(row) is list for row in value) and len(set(map(len, value))) > 1:
+        sizes = [len(row) for row in value]
+        value = [number for row in value for number in row]
+    try:
+        values = torch.tensor(value, device="cpu")
+        return (torch.tensor(value, dtype=torch.float64, device="cpu") if values.is_floating_point() else values), sizes
+    except (OverflowError, RuntimeError, TypeError, ValueError):  # It holds text, or an integer beyond 64 bits.
+        return None, []
+
+
+def read_fields(leaves: Iterable[Leaf], kept: Mapping[int, Kept] | None = None) -> dict[Path, Field]:
+    """Group a snapshot's leaves into fields. `kept` has the large arrays that can still be read, by leaf."""
+    fields: dict[Path, Field] = {}
+    for position, leaf in enumerate(leaves):
+        path = leaf[0]
+        field = fields.get(path) or fields.setdefault(path, Field(path))
+        field._leaves.append(leaf)
+        field._kept = kept.get(position) if kept else None
+    return fields

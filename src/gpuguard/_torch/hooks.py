@@ -1,0 +1,127 @@
+"""Registers Python kernels with torch's dispatcher, and removes them when that is safe."""
+
+import ctypes
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from .._guard import WATCHER_THREAD, Guard, warn_once
+from .._torch_compat import dispatch_library, hidden_from_dynamo, in_backward
+from .operators import Operator
+from .torch_frames import find_callers
+
+
+@dataclass(slots=True)
+class ThreadState:
+    """What the hooks that run on one thread tell each other."""
+
+    #: True while a hooked operator runs. The operators that it calls in turn are covered by its check.
+    inside_hook: bool = False
+    #: True while an outer call, such as one under torch.func.grad, runs on the user's original indices. Autograd may
+    #: have saved those, so nested calls must raise on a bad value instead of replacing it: backward would read it.
+    original_may_be_saved: bool = False
+    #: The name of an operator that is about to get values which have just passed a check, and the id of the frame that
+    #: will call it. cross_entropy with label smoothing, for one, gathers with the targets that nll_loss has had.
+    already_checked: tuple[str, int] | None = None
+
+
+class Threads(threading.local):
+    """Gives each thread its own `state`. An attribute of that is quicker to read than a thread-local one."""
+
+    #: The threads without Python frames that have entered a hook, such as those of TorchScript's `fork`.
+    native: ClassVar[set[int]] = set()
+
+    def __init__(self) -> None:
+        self.state = ThreadState()
+        caller, _ = find_callers(sys._getframe())
+        # Autograd's threads do not count, because they work only while a Python thread waits for them.
+        if caller is None and not in_backward():
+            self.native.add(threading.get_ident())
+
+
+class AlreadyRegistered(Exception):
+    """Another library has a kernel for this operator at this dispatch key."""
+
+
+class Hook:
+    """One operator's kernel at one dispatch key. While it has no checks, it only passes calls on."""
+
+    def __init__(self, op: Operator, dispatch_key: Any, threads: Threads) -> None:
+        self.checks: Sequence[Any] = ()
+        namespace, _, name = op.qualified_name.partition("::")
+        kernel = hidden_from_dynamo(self.make_kernel(op, dispatch_key, threads))
+        self._library = dispatch_library("IMPL", namespace, "")
+        self._library.impl(name, dispatch_key, kernel, True)  # True passes the call's dispatch keys to the kernel.
+        # Freeing the library unregisters the kernel. That must not happen at exit, while a thread may still call it.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._library))
+
+    def make_kernel(self, op: Operator, dispatch_key: Any, threads: Threads) -> Callable[..., Any]:
+        """Return the function to register. It takes the call's dispatch keys and then the operator's arguments."""
+        raise NotImplementedError
+
+    def set_checks(self, checks: Sequence[Any]) -> None:
+        self.checks = checks
+
+    def remove(self) -> None:
+        self._library.reset()
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(self._library))
+
+
+class HookKey(NamedTuple):
+    hook_class: type[Hook]
+    op: Operator
+    dispatch_key: Any
+
+
+class Hooks:
+    """All registered hooks. Guards share them, because a dispatch key holds only one kernel for each operator."""
+
+    def __init__(self) -> None:
+        self.threads = Threads()
+        #: The names of the operators that could not be hooked, because another library has done so.
+        self.unavailable: set[str] = set()
+        self._hooks: dict[HookKey, Hook] = {}
+        self._checks_by_guard: dict[Guard, Mapping[HookKey, Sequence[Any]]] = {}
+        # The session's lock would not do. When CUDA starts, torch calls us while it holds a lock of its own.
+        self._lock = threading.RLock()
+
+    def set_checks(self, guard: Guard, checks: Mapping[HookKey, Sequence[Any]]) -> None:
+        """Replace all of one guard's checks, and register or remove hooks to match."""
+        with self._lock:
+            self._checks_by_guard[guard] = checks
+            for key in checks.keys() - self._hooks.keys():
+                self._register(key)
+            for key, hook in self._hooks.items():
+                hook.set_checks([check for wanted in self._checks_by_guard.values() for check in wanted.get(key, ())])
+            # An inactive hook still costs time, but removing one while another thread enters it can segfault.
+            inactive = [key for key, hook in self._hooks.items() if not hook.checks]
+            if inactive and self._is_only_thread():
+                for key in inactive:
+                    self._hooks.pop(key).remove()
+
+    def _register(self, key: HookKey) -> None:
+        try:
+            self._hooks[key] = key.hook_class(key.op, key.dispatch_key, self.threads)
+        except AlreadyRegistered:
+            self.unavailable.add(key.op.qualified_name)
+            warn_once(f"gpuguard cannot check {key.op.qualified_name}, because another library already intercepts it.")
+
+    def _is_only_thread(self) -> bool:
+        """Return whether no call can be on its way into a hook. Only Linux can tell us that of native threads."""
+        watchers = {thread.ident for thread in threading.enumerate() if thread.name == WATCHER_THREAD}
+        other_threads = sys._current_frames().keys() - watchers - {threading.get_ident()}
+        if other_threads or self.threads.native or self.threads.state.inside_hook or in_backward():
+            return False
+        try:
+            names = [(task / "comm").read_bytes() for task in Path("/proc/self/task").iterdir()]
+        except OSError:
+            return False
+        # torch calls its inter-op threads pt_thread_pool or PTThreadPool.
+        return not any(b"pool" in name.lower() for name in names)
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self.threads.native.clear()

@@ -1,0 +1,586 @@
+"""Each hint has an input where it must say certain words, a near miss where it must not, and mostly a cure.
+
+The cure is the same program after doing what those words say.
+"""
+
+import math
+import re
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+from cases import evaluate
+from helpers import caught_warnings, flat, notes, sanitizes
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import gpuguard
+from gpuguard import OutOfRangeError
+from gpuguard._diagnose import hints
+from gpuguard._diagnose.hints import hint_for, surroundings
+from gpuguard._diagnose.labels import label_hints
+from gpuguard._findings import kinds
+from gpuguard._findings.out_of_range import CallInfo, OutOfRangeFinding
+from gpuguard._findings.sample import Sample
+from gpuguard._torch.frames import SourceLine
+
+
+class Case(NamedTuple):
+    words: str  # the advice that matters
+    fitting: object  # source text or a function
+    near_miss: object
+    cured: object = None  # the same program with the advice followed
+
+
+def labels(classes, values, options=""):
+    return f"F.cross_entropy(Z(1,{classes},{len(values)}), T([{values}]){options})"
+
+
+def after_clean_batches(classes, values):
+    def train():
+        for batch in [[0] * len(values)] * 19 + [values]:
+            loss = F.cross_entropy(torch.zeros(len(batch), classes), torch.tensor(batch))
+        return loss
+
+    return train
+
+
+def ids(rows, values):
+    return f"F.embedding(T({values}), Z({rows},1))"
+
+
+class Tables(nn.ModuleDict):
+    def forward(self, name, values):
+        return self[name](torch.tensor(values))
+
+
+def table(name, rows, values):
+    return lambda: Tables({name: nn.Embedding(rows, 1)})(name, values)
+
+
+def margin(values):
+    return f"F.multi_margin_loss(Z({len(values)},5), T({values}))"
+
+
+def ctc(classes, values):
+    return f"F.ctc_loss(Z(6,1,{classes}).log_softmax(-1), T([{values}]), [6], [{len(values)}])"
+
+
+def bce(input, target):
+    return f"F.binary_cross_entropy(T([{input}]), T([{target}]))"
+
+
+def neighbours(edges):
+    edge_index = torch.tensor(edges)
+    return lambda: torch.zeros(3, 2)[edge_index[0]]
+
+
+def unpool(options=""):
+    return f"F.max_unpool2d(*F.max_pool2d(R(25.).view(1,5,5), 2, return_indices=True), 2{options})"
+
+
+class Sampler(nn.Module):
+    def __init__(self, scale=1.0):
+        super().__init__()
+        self.inner, self.head = nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False)
+        nn.init.constant_(self.inner.weight, scale)
+        nn.init.constant_(self.head.weight, scale)
+
+    def forward(self, x):
+        return self.head(self.inner(x.to(self.head.weight.dtype))).float().softmax(-1)
+
+    def sample(self, first=1.0):
+        return torch.multinomial(self(torch.tensor([first, 1.0], device=self.head.weight.device)), 1)
+
+
+def sample(scale=1.0, dtype=torch.float32, first=1.0):
+    return lambda: Sampler(scale).to(dtype).sample(first)
+
+
+def late(kind, value, size, position=(1,), op="op", filename="train.py", ignored=None):
+    shape = tuple(each + 1 for each in position)
+    return OutOfRangeFinding(
+        CallInfo(op, SourceLine(filename, 1, "f")), kind, value, position, shape, 0, size - 1, ignored
+    )
+
+
+def from_dataset(kind, value, size, **facts):
+    """Return a finding whose value was traced to a sample."""
+    return late(kind, value, size)._replace(sample=Sample("dataset[3]", 3, **facts))
+
+
+def with_classes(size, *classes):
+    return from_dataset(kinds.TARGET, len(classes) - 1, size, classes=classes)
+
+
+def shifted(held, shift):
+    return from_dataset(kinds.TARGET, held + shift, 10, key=1, shift=shift)
+
+
+def unseen_id(value):
+    return late(kinds.ID, value, 40)._replace(clean_calls=400)
+
+
+CASES = {
+    "garbage": Case("uninitialised or corrupt memory", labels(5, [0, 2**40]), labels(5, [0, 9000])),
+    "shifted marker": Case("leave the entries that hold 255 out of the loss", shifted(255, -1), shifted(11, -1)),
+    "shifted below 0": Case(
+        "only 1..10 fit, and this sample holds 0. Correct the sample, or", shifted(0, -1), shifted(11, -1)
+    ),
+    "shifted past the end": Case("this sample holds 11. Correct the sample. Only if", shifted(11, -1), shifted(11, 0)),
+    # Labels
+    "stray folder": Case(
+        "not at fault. dataset.classes has 3 names: '.git', 'a', 'b'. '.git' is a folder",
+        with_classes(2, ".git", "a", "b"),
+        with_classes(2, "git", "a", "b"),
+    ),
+    "stray folder and more classes": Case(
+        "The other classes still need 3 outputs",
+        with_classes(2, ".git", "a", "b", "c"),
+        with_classes(2, ".git", "a", "b"),
+    ),
+    "more names than classes": Case(
+        "all real classes, they need 3 outputs", with_classes(2, "a", "b", "c"), with_classes(2, ".git", "a", "b")
+    ),
+    "one class": Case(
+        "the size of the head is wrong", labels(1, [0, 1, 4]), labels(2, [0, 1, 4]), labels(5, [0, 1, 4])
+    ),
+    "tokens": Case(
+        "Label 60 is corrupt or comes from another tokenizer",
+        from_dataset(kinds.TARGET, 60, 20, key="input_ids"),
+        from_dataset(kinds.TARGET, 60, 20, key="label"),
+    ),
+    "tokens or classes": Case(
+        "60000 is corrupt or comes from another tokenizer", labels(50257, [7, 60000]), labels(100, [7, 600])
+    ),
+    "binary mask, one channel": Case(
+        "Map 255 to 1 when you load it, and give the model two output channels",
+        labels(1, [0, 255]),
+        labels(2, [0, 255]),
+        labels(2, [0, 1]),
+    ),
+    "binary mask": Case(
+        "255 is its foreground. Map 255 to 1", labels(2, [0, 255]), labels(2, [0, 1, 255]), labels(2, [0, 1])
+    ),
+    "interpolated mask": Case("Resize with mode='nearest'", labels(2, [0, 131, 255]), labels(19, [0, 3, 19, 255])),
+    "void and more": Case(
+        "other labels are out of range too. Check the number of classes",
+        labels(19, [0, 33, 255]),
+        labels(19, [0, 33, 34]),
+    ),
+    "signs": Case("map -1 to 0", labels(2, [1, -1]), labels(2, [0, 1, -1]), labels(2, [1, 0])),
+    "unlabelled": Case(
+        "only -1, as in a test split whose labels are withheld. Leave this data out",
+        labels(3, [-1, -1, -1]),
+        labels(3, [-1, 2, -1]),
+    ),
+    "two markers": Case("map 255 to -100", labels(5, [1, -100, 255]), labels(5, [1, 255]), labels(5, [1, -100, -100])),
+    "marker or first class": Case(
+        "so that 2 never occurs, add 1 to each", labels(3, [-1, 0, 1]), labels(3, [-1, 0, 2]), labels(3, [0, 1, 2])
+    ),
+    "void": Case(
+        "pass ignore_index=255",
+        labels(19, [0, 7, 255]),
+        labels(254, [0, 255]),
+        labels(19, [0, 7, 255], ", ignore_index=255"),
+    ),
+    "other marker": Case(
+        "pass ignore_index=-100", labels(5, [1, -100], ", ignore_index=-1"), labels(5, [1, -7]), labels(5, [1, -100])
+    ),
+    "marker without ignore_index": Case(
+        "multi_margin_loss has no ignore_index. If so, replace them with 0",
+        margin([1, -100]),
+        labels(5, [4, -1]),
+        margin([1, 0]),
+    ),
+    "negative": Case("corrupt, or the labels must be mapped to 0..4", labels(5, [1, -7]), labels(5, [1, 7])),
+    "few after clean batches": Case("look at this sample first", after_clean_batches(3, [0, 7]), labels(3, [0, 7])),
+    "after clean batches": Case(
+        "comes late or rarely, the head is too small",
+        after_clean_batches(3, [3, 3]),
+        labels(3, [3, 3]),
+        after_clean_batches(4, [3, 3]),
+    ),
+    "outlier": Case("mistyped annotation", labels(3, [0, 1, 2] * 50 + [3]), labels(5, [1, 44, 45])),
+    "no room for the blank": Case(
+        "4 symbols besides, label 4 needs 5 outputs", ctc(4, [1, 4]), ctc(4, [1, 9]), ctc(5, [1, 4])
+    ),
+    "one short": Case("one short: label 3 needs 4 outputs", labels(3, [0, 3]), labels(3, [0, 3, 4]), labels(4, [0, 3])),
+    "labels from 1": Case(
+        "start at 1 and need 1 subtracted", labels(3, [1, 2, 3]), labels(3, [0, 2, 3]), labels(3, [0, 1, 2])
+    ),
+    "class count": Case(
+        "more classes than 4, and label 9 needs 10 outputs",
+        labels(4, [0, 6, 9]),
+        labels(4, [0, -6]),
+        labels(10, [0, 6, 9]),
+    ),
+    # Ids
+    "labels as input": Case("Clone the ids before you mask them", ids(9, [3, -100]), ids(9, [3, -99])),
+    "negative padding": Case("give it a row of its own", ids(9, [3, -1]), ids(9, [3, -2]), ids(10, [3, 9])),
+    "negative id": Case("an offset that was subtracted", ids(9, [3, -2]), ids(9, [3, 20])),
+    "token types": Case(
+        "Leave out token_type_ids", table("segments", 2, [0, 2]), table("shop", 2, [0, 2]), table("segments", 2, [0, 0])
+    ),
+    "one row": Case("its size is probably wrong", table("shop", 1, [0, 7]), table("shop", 2, [0, 7]), ids(8, [0, 7])),
+    "corrupt id": Case("id 900 may be corrupt", unseen_id(900), unseen_id(41)),
+    "offset positions": Case(
+        "fits 4 tokens. Truncate", ids(6, [2, 3, 4, 5, 6]), ids(6, [2, 4, 3, 5, 6]), ids(6, [2, 3, 4, 5])
+    ),
+    "positions": Case(
+        "position table of 4 rows allows. Truncate the input",
+        table("wpe", 4, [[4]]),
+        table("wte", 4, [[4]]),
+        table("wpe", 4, [[3]]),
+    ),
+    "counting ids": Case(
+        "truncate it to 4", ids(4, [0, 1, 2, 3, 4]), table("wte", 4, [0, 1, 2, 3, 4]), ids(4, [0, 1, 2, 3])
+    ),
+    "added tokens": Case(
+        "model.resize_token_embeddings(len(tokenizer))",
+        table("wte", 999, [7, 1001]),
+        table("shop", 999, [7, 1001]),
+        table("wte", 1002, [7, 1001]),
+    ),
+    "larger vocabulary": Case(
+        "check that the tokenizer belongs to this model",
+        table("embed_tokens", 40, [3, 57]),
+        table("embed_tokens", 40, [3, 40]),
+    ),
+    "tokens or codes": Case(
+        "the table was not resized", table("embedding", 40, [[3, 57]]), table("shop", 40, [[3, 57]]), ids(58, [[3, 57]])
+    ),
+    "one id at a time": Case("generate fewer tokens", ids(4, [[4]]), table("shop", 4, [[4]]), ids(4, [[3]])),
+    "codes from 1": Case(
+        "A table of 452 rows holds both",
+        table("shop", 451, [17, 1, 451]),
+        table("shop", 451, [0, 451]),
+        table("shop", 452, [17, 1, 451]),
+    ),
+    "unseen category": Case(
+        "size the table by the largest id plus 1",
+        table("shop", 451, [0, 451]),
+        table("shop", 451, [0, 900]),
+        table("shop", 452, [0, 451]),
+    ),
+    "raw codes": Case("id 57 needs 58 rows", ids(40, [3, 57]), ids(40, [3, 41]), ids(58, [3, 57])),
+    # Indices
+    "pooling": Case("pass that size as output_size", unpool(), "Z(4)[T([18])]", unpool(", output_size=(5,5)")),
+    "edge list": Case(
+        "names node 3, but the graph has 3 nodes",
+        neighbours([[1, 3], [2, 1]]),
+        "Z(3,2)[T([1,3])]",
+        neighbours([[0, 2], [1, 0]]),
+    ),
+    "full cache": Case(
+        "buffer of 4 may have been outgrown", "Z(4).index_copy(0, T([4]), Z(1))", "Z(4).index_copy(0, T([9]), Z(1))"
+    ),
+    "indices as offset positions": Case(
+        "7 tokens fit. Truncate", "Z(9).gather(0, R(8)+2)", "Z(4).gather(0, R(3)+2)", "Z(9).gather(0, R(7)+2)"
+    ),
+    "indices as positions": Case("truncate it to 9", "Z(9)[R(12)]", "Z(9)[R(12).flip(0)]", "Z(9)[R(9)]"),
+    "no wrapping": Case(
+        "If -1 should, add 3", "Z(3).gather(0, T([-1]))", "Z(3)[T([-4])]", "Z(3).gather(0, T([-1]) + 3)"
+    ),
+    "one entry": Case(
+        "needs two output channels", "Z(1).gather(0, T([0,1]))", "Z(2).gather(0, T([0,5]))", "Z(2).gather(0, T([0,1]))"
+    ),
+    "labels as indices": Case(
+        "The indices are the dataset's labels. Either there are more classes than 4",
+        from_dataset(kinds.INDEX, 7, 4, key="class_labels"),
+        from_dataset(kinds.INDEX, 7, 4, key="lengths"),
+    ),
+    "label or grid cell": Case(
+        "outside the image, at 1.07 of its size or more",
+        "Z(13)[T([1,14,6])]",
+        "Z(13)[T([1,13,6])]",
+        "Z(13)[T([1,12,6])]",
+    ),
+    "two-class table": Case(
+        "it needs 5 entries", "Z(2).gather(0, T([0,4]))", "Z(3).gather(0, T([0,4]))", "Z(5).gather(0, T([0,4]))"
+    ),
+    "indices from 1": Case(
+        "don't start at 0 and need 1 subtracted", "Z(3)[T([1,3])]", "Z(13)[T([1,13,6])]", "Z(3)[T([1,3]) - 1]"
+    ),
+    "one past the end": Case(
+        "far edge, as of an image, clamp it to 12",
+        "Z(13)[T([1,13,6])]",
+        "Z(13)[T([1,14,6])]",
+        "Z(13)[T([1,13,6]).clamp(max=12)]",
+    ),
+    "indices as labels": Case(
+        "label 4 needs 5 outputs", "Z(3).gather(0, T([0,4]))", "Z(3)[T([0,4])]", "Z(5).gather(0, T([0,4]))"
+    ),
+    # Probabilities
+    "all filtered": Case("removed every choice", "torch.multinomial(Z(2), 1)", "torch.multinomial(T([0,nan]), 1)"),
+    "missing target": Case("leave those entries out of the loss", bce(0.5, "nan"), bce("nan", 0.0)),
+    "broken parameter": Case(
+        "inner.weight is already not finite", sample(1e5, torch.float16), sample(300, torch.float16), sample(1e5)
+    ),
+    "float16": Case(
+        "Try bfloat16 or float32",
+        sample(300, torch.float16),
+        sample(1, torch.bfloat16, math.nan),
+        sample(300, torch.bfloat16),
+    ),
+    "nan in forward": Case(
+        "its parameters are finite. Look for NaN in the data", sample(first=math.nan), sample(math.nan), sample()
+    ),
+    "nan": Case("Look for a diverging loss", bce("nan", 0.0), bce(2.0, 0.0)),
+    "overflow": Case(
+        "In place of exp(), use softmax",
+        "torch.multinomial(T([2.,150]).exp(), 1)",
+        "torch.multinomial(T([1,-inf]), 1)",
+        "torch.multinomial(T([2.,150]).softmax(0), 1)",
+    ),
+    "logits in a loss": Case(
+        "use binary_cross_entropy_with_logits",
+        bce(3.1, 0.0),
+        bce(1.0001, 0.0),
+        "F.binary_cross_entropy_with_logits(T([3.1]), Z(1))",
+    ),
+    "void or unscaled mask": Case(
+        "255 marks void entries, which must be left out",
+        bce(".5,.5", "1.,255."),
+        bce(".5,.5", "0.,255."),
+        bce(0.5, 1.0),
+    ),
+    "unscaled mask": Case("Divide it by 255", bce(".5,.5", "0.,255."), bce(0.5, 2.0), bce(".5,.5", "0.,255/255")),
+    "logits in sampling": Case(
+        "Turn them into probabilities",
+        "torch.bernoulli(T([-2.]))",
+        "torch.bernoulli(T([-1e-6]))",
+        "torch.bernoulli(T([-2.]).sigmoid())",
+    ),
+}
+
+
+def run(program):
+    return evaluate(program, "cpu") if isinstance(program, str) else program()
+
+
+def error_of(program):
+    with gpuguard.guard(), pytest.raises(OutOfRangeError) as caught:
+        run(program)
+    return caught.value
+
+
+def without_numbers(text):
+    return re.sub(r"\d+", "", text)
+
+
+def hint_of(program):
+    if isinstance(program, OutOfRangeFinding):
+        return hint_for(program) or ""
+    error = error_of(program)
+    assert (error.hint or "") in flat(error)
+    return error.hint or ""
+
+
+def test_every_hint_has_a_case():
+    tables = [module.HINTS for module in (hints, hints.class_labels, hints.ids, hints.indices, hints.floats)]
+    tables += [label_hints.BY_CLASSES, label_hints.BY_VALUE, label_hints.BY_RANGE]
+    assert sorted(hint.name for table in tables for hint in table) == sorted(CASES)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_speaks_only_where_it_fits_and_its_advice_works(name):
+    case = CASES[name]
+    assert case.words in hint_of(case.fitting)
+    assert without_numbers(case.words) not in without_numbers(hint_of(case.near_miss))
+    if case.cured:
+        with gpuguard.guard():
+            assert run(case.cured).isfinite().all()
+
+
+def test_weak_evidence_gets_no_hint():
+    error = error_of("Z(9)[T([0, 20])]")
+    assert error.hint is None
+    assert "hint " not in str(error)
+
+
+@pytest.mark.parametrize("values", ["0,5,2", "1,5,2", "5"])
+def test_a_label_as_a_column_index_gets_the_class_count_first_and_clamping_last(values):
+    advice = hint_of(f"Z(2,5)[:, T([{values}])]").split(". ")
+    assert "class labels or ids, check their count" in advice[1]
+    assert [sentence for sentence in advice if "clamp" in sentence] == [advice[-1]]
+    assert advice[-1].startswith("Only if")
+
+
+@given(
+    st.sampled_from(
+        ["F.cross_entropy(Z(2,1), {})", "gpuguard.check_targets({}, 1)", "F.embedding({}, Z(1,4))", "Z(2,1)[:, {}]"]
+    ),
+    st.sampled_from([0, 1, 2]),
+    st.sampled_from([1, 2, 57, 60000]),
+)
+def test_a_size_of_1_is_called_wrong(program, first, second):
+    hint = hint_of(program.format(f"T([{first}, {second}])"))
+    assert re.search("is (probably )?wrong", hint) and "0..0" not in hint and "clamp" not in hint
+
+
+class TinyForCausalLM(nn.Module):
+    def forward(self, vocabulary, label):
+        return F.cross_entropy(torch.zeros(3, vocabulary), torch.tensor([1, label, 2]))
+
+
+@pytest.mark.parametrize(("vocabulary", "label"), [(20, 60000), (100, 150), (32000, 50256)])
+def test_a_language_model_is_not_told_to_grow_to_fit_a_label(vocabulary, label):
+    hint = hint_of(lambda: TinyForCausalLM()(vocabulary, label))
+    assert "corrupt or comes from another tokenizer" in hint and "head" not in hint and "outputs" not in hint
+
+
+def test_a_classifier_that_is_built_on_a_language_model_gets_the_class_count():
+    for module in ("GPT2ForSequenceClassification", "LayoutLMForQuestionAnswering", "LanguageIdentifier"):
+        finding = late(kinds.TARGET, 4, 2)._replace(call=CallInfo("cross_entropy", module=module))
+        assert "label 4 needs 5 outputs" in hint_of(finding)
+
+
+def test_the_names_of_classes_are_shown_in_one_short_printable_line():
+    classes = (
+        "a\n  hint     forged",
+        "\x1b[2J",
+        "\udcff",
+        "x" * 9999,
+        *(f"{{class}} {number}" for number in range(996)),
+    )
+    hint = hint_of(with_classes(999, *classes))
+    assert hint.isprintable() and len(hint) < 400
+    assert "has 1,000 names: 'a\\n  hint" in hint and "'{class} 995'." in hint
+
+
+def test_an_unlabelled_split_is_not_told_to_ignore_every_label():
+    assert run(labels(3, [-1, -1], ", ignore_index=-1")).isnan()
+    hint = error_of(labels(3, [-1, -1])).hint
+    assert "no labels at all" in hint and "ignore_index" not in hint
+
+
+def test_a_hint_does_not_depend_on_what_the_variables_are_called():
+    scores = torch.zeros(3, 4)
+    targets = actions = torch.tensor([[0], [6], [5]])
+    hint = hint_of(lambda: scores.gather(1, targets))
+    assert hint == hint_of(lambda: scores.gather(1, actions))
+    assert hint.startswith("These indices may be class labels.") and "label 6 needs 7 outputs" in hint
+
+
+@given(st.integers(1, 20), st.lists(st.sampled_from([-100, -1, 0, 1, 2, 3, 19, 20, 44, 255]), min_size=1, max_size=6))
+def test_no_advice_on_labels_does_harm(classes, values):
+    if all(0 <= value < classes or value == -100 for value in values):
+        return
+    hint = error_of(labels(classes, values)).hint
+    if advised := re.search(r"(?:pass|takes) ignore_index=(-?\d+)", hint):
+        assert run(labels(classes, values, f", ignore_index={advised[1]}")).isfinite()
+        assert classes > 2 or set(values) != {0, 255}  # that would drop the foreground
+    if re.search("outputs|too small|one short", hint):  # a larger head would silence a corrupt label too
+        assert "gpuguard.audit(" in hint and re.search(r"\b(If|Either|Or)\b", hint)
+
+
+@given(
+    st.sampled_from([kinds.TARGET, kinds.CLASS, kinds.CTC_LABEL, kinds.ID, kinds.INDEX, kinds.SOFT_TARGET]),
+    st.sampled_from([-100, -1, 2, 3, 19, 255, 514]),
+    st.sampled_from([1, 2, 3, 19, 514]),
+    st.sampled_from([(), (1,), (0, 512)]),
+    st.sampled_from([0, 400]),
+)
+def test_a_late_finding_claims_nothing_of_the_other_values(kind, value, size, position, clean_calls):
+    if not 0 <= value < size:
+        finding = late(kind, value, size, position, ignored=-100 if kind is kinds.TARGET else None)
+        hint = hint_of(finding._replace(clean_calls=clean_calls))
+        assert not re.search("Few values|no labels at all|none here|also have|Divide it", hint)
+
+
+@pytest.mark.gpu
+def test_in_record_mode_a_position_is_known_by_its_column():
+    gpuguard.install(mode="record")
+    position_embeddings = nn.Embedding(4, 1).cuda()
+    positions = torch.arange(5, device="cuda")
+    with pytest.raises(RuntimeError, match="device-side assert") as caught:
+        position_embeddings(positions)
+        torch.cuda.synchronize()
+    gpuguard._session.session.annotate(caught.value)
+    assert "longer than the position table allows: truncate it to 4" in flat(" ".join(notes(caught.value)))
+
+
+# The model's state
+
+
+def test_a_broken_parameter_is_named(device):
+    model = Sampler().to(device)
+    model.head.weight.data[1, 0] = math.nan
+    error = error_of(model.sample)
+    assert error.hint.startswith("In Sampler, which runs in float32, head.weight is already not finite.")
+    assert "  module   Sampler\n" in str(error)
+
+
+def test_a_model_that_has_returned_is_found_among_the_callers_variables():
+    critic, actor = Sampler(), Sampler(math.inf)
+
+    def step(x):
+        return critic(x), torch.multinomial(actor(x), 1)
+
+    assert "In actor, which runs in float32, inner.weight is" in error_of(lambda: step(torch.ones(2))).hint
+    actor = Sampler().half()  # now either could have made the NaN
+    assert error_of(lambda: step(torch.full([2], math.nan))).hint.startswith("The NaN comes from upstream")
+
+
+def test_autocast_counts_as_float16():
+    with torch.autocast("cpu", torch.float16):
+        assert "runs in float16, which overflows" in error_of(sample(300)).hint
+
+
+def test_parameters_that_cannot_be_read_are_not_called_finite():
+    model = Sampler(300).half()
+    assert "its parameters are finite" in error_of(model.sample).hint
+    model.register_buffer("mask", torch.tensor([0, -math.inf]))
+    assert "its parameters are finite" in error_of(model.sample).hint
+    model.sharded = nn.Parameter(torch.zeros(2**20))
+    model.sharded.untyped_storage().resize_(0)  # as FSDP does between uses
+    model.lazy, model.offloaded = nn.LazyLinear(1), nn.Linear(1, 1, device="meta")
+    hint = error_of(model.sample).hint
+    assert "float16" in hint and "finite" not in hint
+
+
+def test_a_correct_program_gathers_no_evidence_and_a_fault_there_costs_only_detail(monkeypatch, request):
+    request.node.add_marker("faults")
+    monkeypatch.setattr(surroundings, "_models", None)
+    with caught_warnings() as texts, gpuguard.guard():
+        sample()()
+    assert texts == []
+    with caught_warnings() as texts:
+        assert error_of(sample(math.nan)).hint.startswith("The NaN comes from upstream")
+    assert len(texts) == 1
+
+
+@sanitizes
+def test_a_tolerated_finding_keeps_none_of_the_training_loops_tensors_alive():
+    class Loop:
+        def fit(self):
+            logits = torch.zeros(2, 3, requires_grad=True)
+            F.cross_entropy(logits, torch.tensor([0, 7]))
+            watch = torch.multiprocessing.reductions.StorageWeakRef(logits.untyped_storage())
+            del logits
+            return watch.expired()
+
+    with caught_warnings() as texts, gpuguard.guard(tolerate=1):
+        assert Loop().fit()
+    assert len(texts) == 1
+
+
+@pytest.mark.parametrize(
+    ("program", "words"),
+    [
+        (table("pos_emb", 17, [[17, 9, 1, 4]]), "If they are coordinates or tags"),
+        (table("wpe", 3, [[0, 0, 0, 1, 2, 3]]), "Truncate the input"),
+        (late(kinds.TARGET, 255, 2, ignored=-100), "If the mask holds only 0 and 255"),
+        (late(kinds.TARGET, -1, 3, ignored=-100), "leave out any split that has no labels"),
+        (late(kinds.INDEX, 7, 4, filename="torch_geometric/a.py"), "If this is the edge list"),
+        ("Z(2)[T([0,255])]", "Map 255 to 1"),
+        ("Z(9).gather(0, T([1,-100]))", "gather has no ignore_index"),
+        (bce(".5,.5,.5", "1.,2.,255."), "If it holds labels"),
+        (bce(".5,.5,.5", "1.,200.,255."), "looks like an image"),
+    ],
+)
+def test_what_only_resembles_a_cause_gets_the_alternative_too(program, words):
+    assert words in hint_of(program)
