@@ -14,7 +14,7 @@ from ._session import session
 from ._settings import Arguments
 from ._status import Status
 from ._text import printable
-from ._torch_compat import is_dynamo_tracing
+from ._torch.private.dynamo import is_dynamo_tracing
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

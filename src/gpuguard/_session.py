@@ -19,7 +19,7 @@ from ._imports import when_imported
 from ._kernel.loader import KernelGuard
 from ._settings import GROUPS, Settings
 from ._status import Status
-from ._torch_compat import COMPILE_MODULE
+from ._torch.private.dynamo import COMPILE_MODULE
 
 if TYPE_CHECKING:
     from ._checks.shared_state import SharedState

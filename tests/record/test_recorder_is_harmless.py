@@ -543,7 +543,7 @@ def test_a_loader_that_is_not_understood_turns_the_recorder_off(monkeypatch, whe
     if when == "install":
         monkeypatch.delattr(torch.utils.data.dataloader, "_MultiProcessingDataLoaderIter")
     else:
-        monkeypatch.setattr("gpuguard._torch_compat.COLLATE_FN", "_renamed")
+        monkeypatch.setattr("gpuguard._torch.private.loader.COLLATE_FN", "_renamed")
     stock = DataLoader._get_iterator
     gpuguard.install()
     assert error_for(next(labels_of(DataLoader(labelled(4, {1: 38}), 4)))).sample is None

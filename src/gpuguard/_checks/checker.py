@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _torch_compat
 from .._cuda import driver
 from .._cuda.devices import is_capturing
 from .._diagnose.hints import surroundings
@@ -18,7 +17,8 @@ from .._findings.out_of_range import CallInfo, OutOfRangeFinding
 from .._guard import warn_once
 from .._kernel.launcher import Capturing, Launcher
 from .._kernel.layout import KernelResult
-from .._torch_compat import DisableTorchFunction
+from .._torch.private.cuda import raw_stream_getter
+from .._torch.private.state import DisableTorchFunction
 from . import reference
 from .call_sites import CallSite
 from .locator import Locator
@@ -64,7 +64,7 @@ class Checker:
     @functools.cached_property
     def _current_stream(self) -> Callable[[int], int]:
         """It is looked up at its first use, since only a CUDA build of torch has it."""
-        return _torch_compat.raw_stream  # type: ignore[no-any-return]
+        return raw_stream_getter()
 
     def launcher(self, device: int) -> Launcher | None:
         """Return the device's launcher, or None if the fused kernel cannot be used for this call."""

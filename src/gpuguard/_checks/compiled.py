@@ -21,15 +21,15 @@ from .._guard import GuardStatus
 from .._patch import Patches
 from .._settings import Settings
 from .._torch.hooks import Hooks
-from .._torch_compat import (
+from .._torch.private.compiler import (
     COMPILE_FUNCTION,
     DECOMPOSE_FUNCTION,
     compile_fx_module,
-    hidden_from_dynamo,
-    in_backward,
     is_compiling_ahead_of_time,
     proxy_tensor_module,
 )
+from .._torch.private.dynamo import hidden_from_dynamo
+from .._torch.private.state import in_backward
 from . import graph_checks, ruled_operators, rules
 from .base_guard import RangeGuard
 from .checker import NOT_CUDA, Call

@@ -19,16 +19,8 @@ from .._guard import Guard, hide_own_frames
 from .._kernel.launcher import Launcher
 from .._torch.hooks import AlreadyRegistered, Hook, Threads, ThreadState
 from .._torch.operators import Operator
-from .._torch_compat import (
-    DisableTorchFunction,
-    backward_id,
-    gradients_are_off,
-    has_kernel,
-    keys_after,
-    keyset_identity,
-    name_of_next_key,
-    redispatcher,
-)
+from .._torch.private.dispatcher import has_kernel, keys_after, keyset_identity, name_of_next_key, redispatcher
+from .._torch.private.state import DisableTorchFunction, backward_id, gradients_are_off
 from .base_guard import is_sticky_error
 from .call_sites import CallSite
 from .checker import NOT_CUDA, Call, Checker

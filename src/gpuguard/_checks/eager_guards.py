@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from .. import _torch_compat
 from .._guard import GuardStatus
 from .._settings import Settings
 from .._torch.hooks import HookKey, Hooks
 from .._torch.operators import Operator
-from .._torch_compat import DispatchKey
+from .._torch.private.cuda import when_cuda_starts
+from .._torch.private.dispatcher import DispatchKey
 from . import ruled_operators
 from .base_guard import RangeGuard
 from .eager import EagerHook, OperatorCheck
@@ -91,7 +91,7 @@ class WatchGuard(_EagerGuard):
             self.hook(operators, settings)
         elif not self._is_waiting_for_cuda and torch.backends.cuda.is_built():
             self._is_waiting_for_cuda = True
-            _torch_compat.when_cuda_starts(self._on_cuda_start)
+            when_cuda_starts(self._on_cuda_start)
 
     def _on_cuda_start(self) -> None:
         self._cuda_has_started = True

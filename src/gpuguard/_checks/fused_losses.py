@@ -23,13 +23,8 @@ from .._imports import when_imported
 from .._kernel.launcher import Capturing
 from .._patch import Patches
 from .._torch.frames import outward
-from .._torch_compat import (
-    DisableTorchFunction,
-    hidden_from_dynamo,
-    in_backward,
-    skipped_by_dynamo,
-    without_dispatch_modes,
-)
+from .._torch.private.dynamo import hidden_from_dynamo, skipped_by_dynamo
+from .._torch.private.state import DisableTorchFunction, in_backward, without_dispatch_modes
 from .checker import NOT_CUDA, Call, Checker
 from .locator import StackLocator
 from .range_check import RangeCheck

@@ -11,15 +11,21 @@ import torch
 from torch import Tensor
 from torch.fx import Interpreter, Node
 
-from .. import _torch_compat
 from .._findings.kinds import KINDS
 from .._findings.out_of_range import CallInfo
 from .._text import printable
 from .._torch import frames
 from .._torch.frames import SourceLine
+from .._torch.private.compiler import (
+    INLINED_HIGHER_ORDER_OPERATORS,
+    HigherOrderOperator,
+    comes_from_dynamo,
+    module_path_of,
+    tree_map_only,
+)
+from .._torch.private.state import in_backward
 from .._torch.ranks import rank
 from .._torch.torch_frames import FUNCTIONAL, TORCH
-from .._torch_compat import HigherOrderOperator, in_backward, tree_map_only
 from .locator import as_passed, describe_tensors, public_name
 from .range_check import Arguments, RangeCheck, Ranges
 from .rules import RULES, Rule, class_indices
@@ -67,7 +73,7 @@ def call_of_node(op: str, node: Node) -> CallInfo:
     innermost_first = [SourceLine(filename, int(lineno), function) for filename, lineno, function in reversed(entries)]
     line = next((line for line in innermost_first if not line.filename.startswith(TORCH)), None)
     caller = next((line for line in innermost_first if frames.is_users(line.filename)), None)
-    return CallInfo(op, line, caller, printable(_torch_compat.module_path_of(node)) or None)
+    return CallInfo(op, line, caller, printable(module_path_of(node)) or None)
 
 
 def _node_being_traced() -> tuple[Node | None, FrameType | None]:
@@ -80,11 +86,11 @@ def _node_being_traced() -> tuple[Node | None, FrameType | None]:
         elif not nodes and frame.f_code.co_filename == FUNCTIONAL:
             functional = frame
     # Inductor also traces patterns and rewrites of its own.
-    if not nodes or not _torch_compat.comes_from_dynamo(nodes[0]):
+    if not nodes or not comes_from_dynamo(nodes[0]):
         return None, None
     # The body of a higher-order operator such as flex_attention is fused where no custom operator can go.
     enclosing = {node.target.name() for node in nodes if isinstance(node.target, HigherOrderOperator)}
-    return (nodes[0], functional) if enclosing <= _torch_compat.INLINED_HIGHER_ORDER_OPERATORS else (None, None)
+    return (nodes[0], functional) if enclosing <= INLINED_HIGHER_ORDER_OPERATORS else (None, None)
 
 
 def _one_hot_ranges(op: Any, args: Arguments) -> Ranges:

@@ -12,11 +12,11 @@ from typing import Generic, TypeVar
 
 import torch
 
-from .. import _torch_compat
 from .._cuda.driver import DriverError
 from .._kernel import layout
 from .._kernel.launcher import Capturing, ForeignContext, Launcher, LaunchState
 from .._kernel.layout import Operand
+from .._torch.private.cuda import raw_stream_getter
 from .._torch.torch_frames import INTERNAL_FILES, find_callers
 from .call_sites import CallSite
 from .checker import Call, Checker
@@ -39,7 +39,7 @@ class CachedLaunch:
         self.address_words = [(arg_index, layout.address_word(n)) for n, arg_index in enumerate(rule.array_args)]
         #: States that are packed for this launch and are not in use. Threads need one each.
         self.states: list[LaunchState] = []
-        self.current_stream = functools.partial(_torch_compat.raw_stream, launcher.device)
+        self.current_stream = functools.partial(raw_stream_getter(), launcher.device)
         #: The rule's function of this name, or None if it named no operator at this line's first call.
         self.followed_by = rule.followed_by
 

@@ -16,9 +16,10 @@ from .._findings import kinds
 from .._findings.out_of_range import CallInfo
 from .._torch import frames
 from .._torch.modules import module_name, running_modules
+from .._torch.private.dispatcher import argument_names
+from .._torch.private.state import base_of
 from .._torch.ranks import rank
 from .._torch.torch_frames import TORCH, find_callers
-from .._torch_compat import argument_names, base_of
 from .call_sites import CallSite, CallSiteRegistry
 from .range_check import Arguments, RangeCheck, Ranges, Shapes
 

@@ -5,7 +5,7 @@ import functools
 import importlib
 
 from .._torch.operators import Operator, find_operator
-from .._torch_compat import CHUNKED_LOSS_MODULE, DispatchKey, all_operator_names, has_kernel
+from .._torch.private.dispatcher import CHUNKED_LOSS_MODULE, DispatchKey, all_operator_names, has_kernel
 from .rules import RULES, Rule
 
 

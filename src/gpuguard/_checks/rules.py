@@ -18,8 +18,8 @@ from torch import Tensor
 
 from .._findings import kinds
 from .._findings.kinds import ValueKind
+from .._torch.private.dispatcher import CHUNKED_LOSS_OPERATORS
 from .._torch.torch_frames import find_callers, is_functional
-from .._torch_compat import CHUNKED_LOSS_OPERATORS
 from .range_check import Arguments, RangeCheck, Ranges
 
 Function = TypeVar("Function", bound=Callable[..., Ranges])

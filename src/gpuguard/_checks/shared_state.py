@@ -7,7 +7,7 @@ from .._errors import OutOfRangeError
 from .._findings import outcomes
 from .._findings.out_of_range import OutOfRangeFinding
 from .._kernel.loader import KernelGuard
-from .._torch_compat import gradients_are_off
+from .._torch.private.state import gradients_are_off
 from .async_findings import AsyncFindings
 from .call_sites import CallSiteRegistry
 from .reporter import Reporter

@@ -16,13 +16,11 @@ from .._errors import OutOfRangeError
 from .._guard import hide_own_frames
 from .._torch.hooks import AlreadyRegistered, Hook, Threads
 from .._torch.operators import Operator
-from .._torch_compat import (
+from .._torch.private.dispatcher import has_kernel, keys_after, redispatcher
+from .._torch.private.state import (
     DisableTorchFunction,
     functorch,
-    has_kernel,
     in_backward,
-    keys_after,
-    redispatcher,
     without_dispatch_modes,
     without_functorch,
 )

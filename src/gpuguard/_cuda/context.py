@@ -10,10 +10,11 @@ from typing import Any, Protocol
 
 import torch
 
-from .. import _torch_compat
 from .._guard import Guard, GuardStatus
 from .._settings import Settings
-from .._torch_compat import backward_uses_threads, compiled_autograd_enabled, in_backward
+from .._torch.private.cuda import has_primary_context
+from .._torch.private.dynamo import compiled_autograd_enabled
+from .._torch.private.state import backward_uses_threads, in_backward
 from . import driver
 
 _TIMEOUT_SECONDS = 5
@@ -49,7 +50,7 @@ class _BindContext(torch.autograd.Function):
 class ContextGuard(Guard):
     def __init__(self, engine: _Engine) -> None:
         self._engine = engine
-        self._has_primary_context = _torch_compat.has_primary_context if torch.version.cuda else None
+        self._has_primary_context = has_primary_context if torch.version.cuda else None
         self._lock = threading.Lock()
         self._is_done = False
 

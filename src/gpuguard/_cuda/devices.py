@@ -7,8 +7,8 @@ from typing import SupportsIndex
 
 import torch
 
-from .. import _torch_compat
 from .._text import printable
+from .._torch.private.cuda import has_primary_context
 from . import driver
 
 
@@ -63,5 +63,5 @@ def bind_context(device: object) -> None:
 def synchronize_used() -> None:
     """Sync each device that has a context, so that torch raises any asynchronous error. CUDA must have started."""
     for device in range(torch.cuda.device_count()):
-        if _torch_compat.has_primary_context(device) and not is_capturing(device):
+        if has_primary_context(device) and not is_capturing(device):
             torch.cuda.synchronize(device)

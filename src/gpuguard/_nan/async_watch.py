@@ -10,8 +10,8 @@ from torch import Tensor
 from .._diagnose.nan.origin_finding import describe_level
 from .._diagnose.samples.step_batches import StepBatches
 from .._findings.non_finite import NonFiniteFinding
+from .._torch.private.state import local_shard
 from .._torch.ranks import rank
-from .._torch_compat import local_shard
 from .async_losses import AsyncNumbers
 from .finiteness import level_of_number
 from .loss_scale import HOPELESS_SCALE, STEPS_BETWEEN_SCALE_READINGS, scale_of

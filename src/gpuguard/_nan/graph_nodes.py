@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .._torch_compat import AccumulateGrad, creation_number, custom_function_of, output_metadata
+from .._torch.private.autograd import AccumulateGrad, creation_number, custom_function_of, output_metadata
 
 #: torch makes a class for each kind of node, and their attributes differ.
 Node: TypeAlias = Any

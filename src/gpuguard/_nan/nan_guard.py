@@ -17,10 +17,11 @@ from .._findings.non_finite import NonFiniteFinding
 from .._guard import Guard, GuardStatus
 from .._settings import Settings
 from .._torch.engine import AfterBackward, Backward, SharedEngine
+from .._torch.private.dynamo import compiled_autograd_enabled
+from .._torch.private.state import DisableTorchFunction, without_dispatch_modes
 from .._torch.ranks import is_one_of_several
 from .._torch.torch_frames import is_inferring_pipeline_shapes
 from .._torch.unobserved import unobserved
-from .._torch_compat import DisableTorchFunction, compiled_autograd_enabled, without_dispatch_modes
 from .async_watch import AsyncWatch
 from .finding_printer import FindingPrinter
 from .finiteness import is_plain, level_of_number

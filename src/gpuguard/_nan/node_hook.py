@@ -12,7 +12,9 @@ from collections.abc import Callable
 import torch
 
 from .._patch import Patches
-from .._torch_compat import POP_NODE_HOOK, PUSH_NODE_HOOK, hidden_from_dynamo, in_backward, node_hooks_module
+from .._torch.private.autograd import POP_NODE_HOOK, PUSH_NODE_HOOK, node_hooks_module
+from .._torch.private.dynamo import hidden_from_dynamo
+from .._torch.private.state import in_backward
 from .graph_nodes import Node
 
 Hook = Callable[[Node], None]

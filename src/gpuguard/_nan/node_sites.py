@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 from .._diagnose.nan.op_kinds import RESHAPES
 from .._guard import Guard
 from .._torch.frames import SourceLine, is_users, line_at
+from .._torch.private.autograd import MODULE_CALL
+from .._torch.private.dynamo import hidden_from_dynamo
+from .._torch.private.state import in_backward
 from .._torch.torch_frames import find_callers
-from .._torch_compat import MODULE_CALL, hidden_from_dynamo, in_backward
 from . import node_hook
 from .graph_nodes import WEIGHT_VIEWS, Node, inputs_of, is_leaf, is_parameter, op_name
 

@@ -17,15 +17,15 @@ from typing import Any
 
 from torch import Tensor
 
-from .._torch_compat import (
+from .._torch.private.autograd import (
     AFTER_RECOMPUTE,
     RAW_SAVED_PREFIX,
     SAVED_PREFIX,
     checkpoint_frame,
     checkpoint_handles,
     custom_function_of,
-    hidden_from_dynamo,
 )
+from .._torch.private.dynamo import hidden_from_dynamo
 from .graph_nodes import Node
 
 #: torch's record of one call of a non-reentrant checkpoint.

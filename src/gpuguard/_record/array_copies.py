@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch_compat import DisableTorchFunction, version_of, without_dispatch_modes, without_functorch
+from .._torch.private.state import DisableTorchFunction, version_of, without_dispatch_modes, without_functorch
 
 _DTYPE_NAMES = "bool uint8 int8 int16 int32 int64 uint16 uint32 float16 bfloat16 float32 float64".split()
 #: The dtypes that are recorded, each with its name, its width in bytes and whether it is a float.

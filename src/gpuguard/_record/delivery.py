@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from .._torch_compat import count_graph_nodes
+from .._torch.private.state import count_graph_nodes
 from .array_copies import Kept
 from .snapshot import Snapshot
 

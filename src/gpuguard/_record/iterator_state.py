@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.utils.data import default_collate, default_convert
 
-from .. import _torch_compat
 from .._guard import Guard
-from .._torch_compat import DisableTorchFunction
+from .._torch.private.loader import DATASET, batches_delivered, iterator_facts, overrides_next_index, worker_tasks
+from .._torch.private.state import DisableTorchFunction
 from . import array_copies
 from .array_copies import Kept
 from .delivery import Delivery, Source
@@ -25,12 +25,12 @@ class IteratorState:
     """Each method is given the iterator, since holding it here would keep its workers alive."""
 
     def __init__(self, iterator: object, record: Record, guard: Guard) -> None:
-        facts = _torch_compat.iterator_facts(iterator)
+        facts = iterator_facts(iterator)
         self._record = record
         self._guard = guard
         self._has_workers = facts.has_workers
         self._pins_memory = facts.pins_memory
-        self._knows_indices = not _torch_compat.overrides_next_index(iterator)
+        self._knows_indices = not overrides_next_index(iterator)
         self._source = Source(
             id(facts.dataset),
             collates=facts.collates,
@@ -38,7 +38,7 @@ class IteratorState:
             is_stream=facts.is_stream,
         )
         self._source.add_holder(facts.dataset, None, record.release_orphans)
-        self._source.add_holder(iterator, _torch_compat.DATASET, record.release_orphans)
+        self._source.add_holder(iterator, DATASET, record.release_orphans)
         #: The samples' notes of the batches that are on their way, by task. Without workers, the one task is None.
         self.notes: dict[int | None, bytes] = {}
         self._indices: dict[int | None, object] = {}
@@ -60,7 +60,7 @@ class IteratorState:
         """Remember the indices that the sampler has just yielded."""
         task = None
         if self._has_workers:
-            task, pending = _torch_compat.worker_tasks(iterator)
+            task, pending = worker_tasks(iterator)
             if task == 0:  # Persistent workers have begun another epoch, and what was left of the last is dropped.
                 self._indices.clear()
                 self.notes.clear()
@@ -76,7 +76,7 @@ class IteratorState:
         """Return the indices and the notes of the batch that has just been delivered, or has failed."""
         if not self._has_workers:
             return self._indices.pop(None, None), self.notes.pop(None, b"")
-        next_task, pending = _torch_compat.worker_tasks(iterator)
+        next_task, pending = worker_tasks(iterator)
         finished = [task for task in self._indices if task not in pending and task != next_task]
         indices = [self._indices.pop(task) for task in finished]
         notes = [self.notes.pop(task) for task in finished if task in self.notes]
@@ -92,7 +92,7 @@ class IteratorState:
         batch_size = len(indices) if source.has_custom_collate and type(indices) is list else -1
         with DisableTorchFunction():
             snapshot = Snapshot(batch, BATCH_LIMITS, batch_size)
-            delivery = Delivery(source, _torch_compat.batches_delivered(iterator), indices, snapshot, notes)
+            delivery = Delivery(source, batches_delivered(iterator), indices, snapshot, notes)
             if snapshot.large:
                 delivery.kept = _keep_large_labels(snapshot, self._pins_memory)
         self._record.add(delivery)

@@ -10,9 +10,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
-from .. import _torch_compat
 from .._guard import PACKAGE, Guard
-from .._torch_compat import DisableTorchFunction, hidden_from_dynamo, is_jit_tracing, skipped_by_dynamo
+from .._torch.private.dynamo import hidden_from_dynamo, skipped_by_dynamo
+from .._torch.private.loader import is_fetch, running_worker_task
+from .._torch.private.state import DisableTorchFunction, is_jit_tracing
 from . import read_errors
 from .snapshot import READY_BATCH, is_list_of_samples, pack_samples
 
@@ -98,11 +99,11 @@ def _send_from_worker(setup: CollateSetup, guard: Guard, notes: bytes, batch: ob
     """Deliver the notes, and return what the collate function should."""
     with guard.contain_internal_errors():
         fetch = _outside_gpuguard(sys._getframe(1))
-        task = _torch_compat.running_worker_task(_outside_gpuguard(fetch and fetch.f_back))
+        task = running_worker_task(_outside_gpuguard(fetch and fetch.f_back))
         if os.getpid() == setup.pid:  # The worker is a thread.
             return _receive(setup.address, task, notes, batch)
         # Only torch's own fetcher and main loop are sure to pickle the envelope without looking into it.
-        if task is not None and _torch_compat.is_fetch(fetch):
+        if task is not None and is_fetch(fetch):
             return _Envelope(setup.address, task, notes, batch)
     return batch
 

@@ -13,14 +13,14 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from .. import _torch_compat
 from .._diagnose.files import files
 from .._diagnose.files.introspect import is_a
 from .._diagnose.files.wrappers import find_row
 from .._guard import Guard
 from .._patch import Patches
 from .._text import printable
-from .._torch_compat import hidden_from_dynamo, skipped_by_dynamo
+from .._torch.private.dynamo import hidden_from_dynamo, skipped_by_dynamo
+from .._torch.private.loader import fetch_has_read_samples, loader_classes
 from .sampler_indices import copy_index, copy_indices, list_indices
 
 # With no colon after the name, it is not taken for a finding or for the explanation of a CUDA error.
@@ -49,7 +49,7 @@ class _WatchedIndices(list[Any]):
 def install(guard: Guard) -> None:
     global _active_guard
     _active_guard = guard
-    _, fetcher_class = _torch_compat.loader_classes()
+    _, fetcher_class = loader_classes()
     _patches.replace(fetcher_class, "fetch", _wrap_fetch)
 
 
@@ -118,7 +118,7 @@ def _add_note(error: Exception, fetcher: Any, indices: Any) -> None:
 def _was_collating(error: Exception) -> bool:
     """Return True if the error came after the samples had been read."""
     below_wrapper = error.__traceback__ and error.__traceback__.tb_next
-    return below_wrapper is None or _torch_compat.fetch_has_read_samples(below_wrapper.tb_frame)
+    return below_wrapper is None or fetch_has_read_samples(below_wrapper.tb_frame)
 
 
 def _being_read(error: Exception, dataset: object, indices: list[object]) -> list[object]:

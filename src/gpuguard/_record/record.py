@@ -5,7 +5,7 @@ from collections import deque
 
 from .._diagnose.samples.batch import Batch
 from .._fork import never_free
-from .._torch_compat import hidden_from_dynamo
+from .._torch.private.dynamo import hidden_from_dynamo
 from .delivery import Delivery, Source
 
 # A trainer fetches a whole gradient accumulation ahead, and an asynchronous finding comes later still.

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from .. import _torch_compat
 from .._diagnose.samples import matching
 from .._diagnose.samples.attribution import Attribution
 from .._diagnose.samples.batch import Batch
@@ -23,15 +22,18 @@ from .._guard import Guard, GuardStatus
 from .._imports import when_imported
 from .._patch import Patches
 from .._settings import Settings
-from .._torch.unobserved import unobserved
-from .._torch_compat import (
+from .._torch.private.dynamo import hidden_from_dynamo, skipped_by_dynamo
+from .._torch.private.loader import (
     COLLATE_FN,
+    GET_ITERATOR,
     LOADER_ITERATORS,
+    NEXT_DATA,
+    NEXT_INDEX,
     UnknownLoader,
-    hidden_from_dynamo,
-    is_jit_tracing,
-    skipped_by_dynamo,
+    loader_classes,
 )
+from .._torch.private.state import is_jit_tracing
+from .._torch.unobserved import unobserved
 from . import noting_collate, read_errors
 from .iterator_state import IteratorState
 from .record import Record
@@ -82,13 +84,13 @@ class Recorder(Guard):
         if self._is_on or self._unsupported:
             return
         try:
-            base, _ = _torch_compat.loader_classes()
+            base, _ = loader_classes()
         except UnknownLoader as reason:
             self._turn_off(reason)
             return
         self._is_on = True
-        self._patches.replace(base, _torch_compat.NEXT_INDEX, self._wrap_next_index)
-        self._patches.replace(DataLoader, _torch_compat.GET_ITERATOR, self._wrap_get_iterator)
+        self._patches.replace(base, NEXT_INDEX, self._wrap_next_index)
+        self._patches.replace(DataLoader, GET_ITERATOR, self._wrap_get_iterator)
         # A wrapper around the iterator's `__init__` would become the line that torch's warnings there point to.
         self._patches.add(base, COLLATE_FN, property(self._get_collate, _set_collate, _delete_collate))
         read_errors.install(self)
@@ -102,8 +104,8 @@ class Recorder(Guard):
         with self.contain_internal_errors():
             for class_name in LOADER_ITERATORS[module.__name__]:
                 iterator_class = getattr(module, class_name, None)
-                if self._is_on and hasattr(iterator_class, _torch_compat.NEXT_DATA):
-                    self._patches.replace(iterator_class, _torch_compat.NEXT_DATA, self._wrap_next_data)
+                if self._is_on and hasattr(iterator_class, NEXT_DATA):
+                    self._patches.replace(iterator_class, NEXT_DATA, self._wrap_next_data)
 
     def stop(self) -> None:
         self._is_on = False

@@ -14,14 +14,9 @@ from torch.autograd import Variable
 
 from .._guard import hide_own_frames
 from .._patch import Patches
-from .._torch_compat import (
-    ENGINE_ATTRIBUTE,
-    Engine,
-    hidden_from_dynamo,
-    in_backward,
-    pending_backward,
-    skipped_by_dynamo,
-)
+from .private.autograd import ENGINE_ATTRIBUTE, Engine, pending_backward
+from .private.dynamo import hidden_from_dynamo, skipped_by_dynamo
+from .private.state import in_backward
 
 #: Called when the engine has finished, with the exception that is on its way out, if there is one.
 AfterBackward = Callable[[BaseException | None], None]

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from .._guard import WATCHER_THREAD, Guard, warn_once
-from .._torch_compat import dispatch_library, hidden_from_dynamo, in_backward
 from .operators import Operator
+from .private.dispatcher import dispatch_library
+from .private.dynamo import hidden_from_dynamo
+from .private.state import in_backward
 from .torch_frames import find_callers
 
 

@@ -7,8 +7,8 @@ from types import FrameType
 import torch
 
 from .._guard import PACKAGE
-from .._torch_compat import PIPELINE_SHAPE_INFERENCE, PIPELINE_STAGE_MODULE
 from .frames import FX_GENERATED, outward
+from .private.state import PIPELINE_SHAPE_INFERENCE, PIPELINE_STAGE_MODULE
 
 #: torch's folder.
 TORCH = os.path.dirname(torch.__file__) + os.sep

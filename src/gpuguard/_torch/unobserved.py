@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from .._torch_compat import DisableTorchFunction, without_autocast, without_dispatch_modes
+from .private.state import DisableTorchFunction, without_autocast, without_dispatch_modes
 
 
 @contextlib.contextmanager

@@ -20,7 +20,8 @@ from ..._guard import Guard, hide_own_frames
 from ..._kernel.layout import KernelResult
 from ..._patch import Patches
 from ..._torch.engine import AfterBackward, Backward, SharedEngine
-from ..._torch_compat import DisableTorchFunction, hidden_from_dynamo, in_backward
+from ..._torch.private.dynamo import hidden_from_dynamo
+from ..._torch.private.state import DisableTorchFunction, in_backward
 from ..reporter import finding_from_result
 from .deferred_call import DeferredCall
 from .pending import FailedCall, StreamQueue

@@ -4,7 +4,7 @@ from ..._findings import kinds, outcomes
 from ..._findings.out_of_range import OutOfRangeFinding
 from ..._findings.sample import Sample
 from ..._guard import warn
-from ..._torch_compat import gradients_are_off
+from ..._torch.private.state import gradients_are_off
 from ..reporter import Reporter
 from .charges import Charges
 from .tolerated import known_samples

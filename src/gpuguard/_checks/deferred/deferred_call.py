@@ -14,9 +14,9 @@ from ..._kernel.launcher import Launcher, LaunchState
 from ..._kernel.layout import KernelResult
 from ..._torch import frames
 from ..._torch.modules import module_name
+from ..._torch.private.autograd import MODULE_CALL
 from ..._torch.ranks import rank
 from ..._torch.torch_frames import INTERNAL_FILES
-from ..._torch_compat import MODULE_CALL
 from .. import reference
 from ..call_sites import CallSite
 from ..locator import describe_tensor

@@ -9,7 +9,7 @@ from ..._settings import Settings
 from ..._torch.engine import SharedEngine
 from ..._torch.hooks import HookKey, Hooks
 from ..._torch.operators import Operator, find_operator
-from ..._torch_compat import DispatchKey
+from ..._torch.private.dispatcher import DispatchKey
 from ..base_guard import RangeGuard
 from ..policy import Action, policies
 from ..ruled_operators import rules_by_operator

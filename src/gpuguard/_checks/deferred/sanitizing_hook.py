@@ -20,15 +20,8 @@ from ..._guard import Guard, hide_own_frames
 from ..._kernel.launcher import Capturing, Launcher
 from ..._torch.hooks import Hook, Threads
 from ..._torch.operators import Operator
-from ..._torch_compat import (
-    DispatchKey,
-    backward_id,
-    existing_kernel,
-    keys_after,
-    keyset_identity,
-    name_of_next_key,
-    without_dispatch_modes,
-)
+from ..._torch.private.dispatcher import DispatchKey, existing_kernel, keys_after, keyset_identity, name_of_next_key
+from ..._torch.private.state import backward_id, without_dispatch_modes
 from .. import reference
 from ..base_guard import is_sticky_error
 from ..checker import NOT_CUDA, Call, Checker

@@ -6,7 +6,8 @@ from types import FrameType
 import torch
 
 from ..._torch.frames import outward
-from ..._torch_compat import MODULE_CALL, gradients_are_off
+from ..._torch.private.autograd import MODULE_CALL
+from ..._torch.private.state import gradients_are_off
 
 
 def _is_checkpoint_frame(frame: FrameType) -> bool:

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ..._nan.finiteness import FLOATS, Level, Outline, is_plain, level_of, outline_of
 from ..._nan.graph_nodes import Node, has_constant_operand, inputs_of, is_leaf, op_name
+from ..._torch.private.autograd import norms_of
+from ..._torch.private.dynamo import hidden_from_dynamo
 from ..._torch.unobserved import unobserved
-from ..._torch_compat import hidden_from_dynamo, norms_of
 from .op_kinds import BAD_DERIVATIVE_IF_DROPPED, DROPS_VALUES, SINGULAR_DERIVATIVE, is_whole_power
 from .origin import Kind, Origin
 

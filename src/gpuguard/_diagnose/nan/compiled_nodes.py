@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._nan.finiteness import Level, level_of
 from ..._nan.graph_nodes import Node, op_name
 from ..._torch.frames import SourceLine
-from ..._torch_compat import backward_graph_inputs, custom_function_of, dynamo_graphs, inductor_graph
+from ..._torch.private.autograd import backward_graph_inputs, custom_function_of, dynamo_graphs, inductor_graph
 
 _FILE_COMMENT = re.compile(r"File: (.+?):(\d+) in (\S+), code: (.*)")
 _STACK_ENTRY = re.compile(r'File "(.+)", line (\d+), in (\S+)(?:\n {4}(.*))?')

@@ -16,8 +16,8 @@ from ..._nan.graph_nodes import Node, op_name
 from ..._nan.loss_scale import scale_of
 from ..._nan.node_sites import AwaitedSites
 from ..._nan.saved_tensors import Checkpoint, call_when_recomputed, stop_calling
+from ..._torch.private.autograd import custom_function_of, running_node
 from ..._torch.unobserved import unobserved
-from ..._torch_compat import custom_function_of, running_node
 from ..samples.step_batches import StepBatches
 from .batch_rows import data_tensors
 from .nan_hints import cause_of

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..._nan.graph_nodes import Node, op_name, own_parameter
 from ..._text import printable
-from ..._torch_compat import fsdp_parameter_classes, fsdp_parameter_forms, members_of
+from ..._torch.private.autograd import fsdp_parameter_classes, fsdp_parameter_forms, members_of
 
 
 class _Slot(NamedTuple):

@@ -6,7 +6,7 @@ An operator that is in none of these sets is assumed to fail only by overflow.
 from ..._nan.finiteness import is_plain
 from ..._nan.graph_nodes import Node, has_constant_operand, op_name
 from ..._nan.saved_tensors import Saved, saved_option
-from ..._torch_compat import custom_function_of
+from ..._torch.private.autograd import custom_function_of
 
 #: torch's number for reduction="mean".
 _MEAN = 1

@@ -6,9 +6,9 @@ from ..._nan.graph_nodes import op_name
 from ..._nan.node_sites import NodeSite, site_of
 from ..._text import printable
 from ..._torch.frames import is_users
+from ..._torch.private.autograd import custom_function_of
 from ..._torch.ranks import rank
 from ..._torch.torch_frames import in_pipeline_stage
-from ..._torch_compat import custom_function_of
 from . import batch_rows, compiled_nodes
 from .bad_gradients import has_dropped_values
 from .bad_parameters import is_in_another_shard, look_at_other_parameters, other_shard_finding, parameter_finding

@@ -13,7 +13,8 @@ from torch import Tensor
 from ..._nan.finiteness import Level, Outline, outline_of
 from ..._nan.graph_nodes import Edge, Node, dtype_of, inputs_of, is_leaf, is_parameter, op_name, shape_of
 from ..._nan.saved_tensors import Checkpoint, saved_option
-from ..._torch_compat import base_of, creation_number, custom_function_of
+from ..._torch.private.autograd import creation_number, custom_function_of
+from ..._torch.private.state import base_of
 from .forward_values import ForwardValues, OutOfTime
 from .op_kinds import FILTERS, HARMLESS, forgets_an_operand, is_mean_of_no_targets, is_singular
 from .origin import Kind, Origin

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._nan.finiteness import is_plain
 from ..._nan.graph_nodes import Node, dtype_of, op_name, shape_of
 from ..._nan.saved_tensors import Saved, has_saved_option, saved_option
-from ..._torch_compat import schema_of
+from ..._torch.private.autograd import schema_of
 from .op_kinds import REPLAYABLE, RESHAPES, forgets_an_operand
 
 #: Tensor arguments for which a node has no edge, since they can have no gradient.

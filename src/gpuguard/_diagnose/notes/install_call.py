@@ -11,7 +11,7 @@ from typing import Any
 from ..._explain.catalogue.entry import Rerun
 from ..._explain.error_evidence import Evidence
 from ..._settings import CACHES, GROUPS, Settings, variable
-from ..._torch_compat import can_check_compiled_code, compiled_graphs_ran
+from ..._torch.private.dynamo import can_check_compiled_code, compiled_graphs_ran
 from . import process
 from .process import SessionView
 

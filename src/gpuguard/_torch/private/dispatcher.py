@@ -1,0 +1,48 @@
+"""torch's private names for its dispatcher."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_C: Any = torch._C  # Its stubs leave many of these out.
+
+DispatchKey = _C.DispatchKey
+DispatchKeySet = _C.DispatchKeySet
+all_operator_names = _C._dispatch_get_all_op_names
+has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+keys_after = _C._dispatch_keyset_full_after
+# torch.library.Library would unregister its kernels at exit, while other threads may still be calling them.
+dispatch_library = _C._dispatch_library
+
+#: The module that defines the chunked linear_cross_entropy in torch 2.13 and later, and its operators.
+CHUNKED_LOSS_MODULE = "torch.nn.modules.linear_cross_entropy"
+CHUNKED_LOSS_OPERATORS = (
+    "torch_nn::_linear_cross_entropy_batch_chunked",
+    "torch_nn::_linear_cross_entropy_batch_chunked_no_reduction",
+)
+
+
+def argument_names(op: Any) -> list[str]:
+    """Return the names of an operator overload's arguments."""
+    return [argument.name for argument in op._schema.arguments]
+
+
+def redispatcher(op: Any) -> Callable[..., Any]:
+    """Return `op.redispatch` without its Python frame, which would add a tenth to a hook's cost."""
+    return getattr(op._handle, "redispatch_boxed", None) or op.redispatch  # type: ignore[no-any-return]
+
+
+def existing_kernel(op: Any, dispatch_key: Any) -> Callable[..., Any]:
+    """Return the kernel that is registered now. It takes the dispatch keys first, and needs torch 2.9."""
+    return torch.library.get_kernel(op, dispatch_key).call_boxed
+
+
+def keyset_identity() -> Callable[[Any], object]:
+    """Return a function that makes a set of dispatch keys hashable. torch 2.4 has no `raw_repr`."""
+    return getattr(DispatchKeySet, "raw_repr", repr)
+
+
+def name_of_next_key(keys: Any) -> str:
+    """Return the name of the key to which a call with these dispatch keys would go, such as "CUDA"."""
+    return keys.highestPriorityTypeId().name  # type: ignore[no-any-return]

@@ -1,0 +1,55 @@
+"""torch's private names for the modes that a thread is in, and for a tensor's own state."""
+
+from typing import Any
+
+import torch
+
+_C: Any = torch._C  # Its stubs leave many of these out.
+
+DisableTorchFunction = _C.DisableTorchFunction
+without_dispatch_modes = _C._DisableTorchDispatch
+without_autocast = _C._DisableAutocast
+without_functorch = _C._DisableFuncTorch
+functorch = _C._functorch
+#: It returns -1 outside a backward pass.
+backward_id = _C._current_graph_task_id
+backward_uses_threads = _C._is_multithreading_enabled
+count_graph_nodes = _C._autograd._get_sequence_nr
+count_dispatch_modes = _C._len_torch_dispatch_stack
+dispatch_keys_of = _C._dispatch_keys
+is_jit_tracing = _C._is_tracing
+set_grad_enabled = _C._set_grad_enabled
+
+#: The module of torch's pipeline stages, and their method that runs a backward pass only to learn its shapes.
+PIPELINE_STAGE_MODULE = "torch.distributed.pipelining.stage"
+PIPELINE_SHAPE_INFERENCE = "_backward_metadata_inference"
+
+
+def in_backward() -> bool:
+    """Return whether this thread is running a backward pass."""
+    return backward_id() != -1  # type: ignore[no-any-return]
+
+
+def gradients_are_off() -> bool:
+    """Return True under no_grad or inference_mode, but not merely for being inside an autograd.Function.
+
+    A Function's forward turns off forward-mode gradients too, and no_grad does not.
+    """
+    return not torch.is_grad_enabled() and (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def base_of(tensor: Any) -> Any:
+    """Return the tensor of which this one is a view, or None."""
+    return tensor._base
+
+
+def version_of(tensor: Any) -> int:
+    """Return how often a tensor has been changed in place. An inference tensor keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def local_shard(tensor: Any) -> Any:
+    """Return this rank's part of a DTensor, or any other tensor as it is."""
+    if type(tensor).__name__ == "DTensor":
+        return tensor._local_tensor
+    return tensor
