@@ -8,7 +8,7 @@ import sys, pytest, gpuguard
 from gpuguard._session import session
 def settings(*names):
     return session.settings and tuple(getattr(session.settings, name) for name in names)
-ALL = ("losses", "embeddings", "sampling", "gather", "indexing")
+ALL = ("losses", "embeddings", "sampling", "gather", "indexing", "cupy")
 """
 
 

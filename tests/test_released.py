@@ -18,13 +18,14 @@ SIGNATURES = {
     "install": "(**settings)",
     "uninstall": "()",
     "status": "()",
+    "findings": "()",
     "explain": "(error_or_text)",
     "bind_context": "(device)",
     "check_targets": "(targets, num_classes, *, ignore_index=-100, name=None)",
     "audit": "(dataset, num_classes=None, *, key=None, ignore_index=-100, num_workers=0)",
     "skip_bad": "(dataset, num_classes=None, *, key=None, ignore_index=-100, allow_nan=False, limit=0.01)",
 }
-CLASSES = "Audit Explanation GuardWarning NonFiniteError OutOfRangeError Status guard".split()
+CLASSES = "Audit Explanation Finding GuardWarning NonFiniteError OutOfRangeError Status guard".split()
 REPAIRED = """cuda_driver cupy flashinfer inductor numba temp tilelang torch_extensions torch_kernels triton vllm
     warp""".split()
 #: Each is an argument, a variable and an option. The default, and another value.
@@ -45,6 +46,7 @@ SETTINGS = {
     "tolerate": (0, "3"),
     "samples": (True, "0"),
     "nan": ("warn", "raise"),
+    "report": (None, "folder"),
 }
 GUARDS = "launch_blocking caches cupy checks kernel compiled context explain mending watch samples nan".split()
 CACHES = """torch_kernels inductor inductor_headers triton torch_extensions cupy cuda_driver temp

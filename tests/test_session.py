@@ -167,7 +167,7 @@ def test_install_imports_nothing_heavy_and_waits_for_torch():
         """
         import sys
         import gpuguard.auto
-        assert not {"torch", "cupy", "numpy", "triton", "wrapt", "tqdm"} & sys.modules.keys()
+        assert not {"torch", "cupy", "numpy", "triton", "tqdm"} & sys.modules.keys()
         assert gpuguard.status().guards["checks"].state == "waiting"
         import torch
         assert gpuguard.status().guards["checks"].state == "active"
@@ -197,7 +197,7 @@ def test_install_takes_a_small_part_of_the_time_of_importing_torch():
     ("name", "failed"),
     [
         ("_dispatch_keyset_full_after", ["checks", "watch"]),
-        ("_ImperativeEngine", ["nan", "context"]),
+        ("_ImperativeEngine", ["context", "nan"]),
     ],
 )
 def test_a_missing_private_name_stops_only_the_guards_that_need_it_with_one_warning_each(name, failed):
@@ -236,7 +236,7 @@ def test_only_the_documented_names_are_public():
     ],
 )
 def test_status_says_of_each_group_whether_it_is_checked_watched_or_off(settings, checked_groups, watched_groups):
-    expected = dict.fromkeys(["losses", "embeddings", "sampling", "gather", "indexing"], "off")
+    expected = dict.fromkeys(["losses", "embeddings", "sampling", "gather", "indexing", "cupy"], "off")
     assert gpuguard.status().groups == expected
     gpuguard.install(**settings)
     expected |= dict.fromkeys(checked_groups.split(), "checked") | dict.fromkeys(watched_groups.split(), "watched")

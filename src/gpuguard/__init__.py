@@ -6,11 +6,12 @@
 PYTEST_DONT_REWRITE: pytest warns about a plugin's package that was imported before it started.
 """
 
-from ._api import bind_context, check_targets, explain, guard, install, status, uninstall
+from ._api import bind_context, check_targets, explain, findings, guard, install, status, uninstall
 from ._datasets.audit import Audit, audit
 from ._datasets.skip_bad import skip_bad
 from ._errors import GuardWarning, NonFiniteError, OutOfRangeError
 from ._explain.explanation import Explanation
+from ._findings.finding import Finding
 from ._status import Status
 
 __version__ = "0.3.0"
@@ -18,6 +19,7 @@ __version__ = "0.3.0"
 __all__ = [
     "Audit",
     "Explanation",
+    "Finding",
     "GuardWarning",
     "NonFiniteError",
     "OutOfRangeError",
@@ -26,6 +28,7 @@ __all__ = [
     "bind_context",
     "check_targets",
     "explain",
+    "findings",
     "guard",
     "install",
     "skip_bad",

@@ -10,11 +10,14 @@ from typing_extensions import Unpack
 
 from . import _settings
 from ._explain.explanation import Explanation
+from ._findings.finding import Finding
+from ._findings.journal import journal
 from ._session import session
 from ._settings import Arguments
 from ._status import Status
 from ._text import printable
 from ._torch.private.dynamo import is_dynamo_tracing
+from ._wiring import checks, notes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -55,6 +58,17 @@ def status() -> Status:
     return session.status()
 
 
+def findings() -> list[Finding]:
+    """Return what this process and its loaders' workers have found, oldest first. It needs no `install()`.
+
+        bad_files = {finding.source for finding in gpuguard.findings() if finding.source}
+
+    The list holds the first 5,000 findings and the latest 5,000. If there were more, it warns, and the list's attribute
+    `dropped` says how many it lacks.
+    """
+    return journal.findings()
+
+
 def check_targets(targets: Any, num_classes: int, *, ignore_index: int | None = -100, name: object = None) -> None:
     """Raise OutOfRangeError unless each target is in 0..num_classes-1 or equals ignore_index.
 
@@ -69,11 +83,7 @@ def check_targets(targets: Any, num_classes: int, *, ignore_index: int | None = 
     It needs no `install()`, and imports no torch.
     """
     __tracebackhide__ = True
-    from ._checks.targets import find_bad_target
-
-    finding = find_bad_target(targets, num_classes, ignore_index, session.ranges, session.uses_kernel())
-    if finding:
-        raise session.ranges.reporter.error(finding._replace(name=None if name is None else str(name)), None)
+    checks.check_targets(session, targets, num_classes, ignore_index, name)
 
 
 def bind_context(device: Any) -> None:
@@ -100,9 +110,7 @@ def explain(error_or_text: BaseException | str | bytes) -> Explanation | None:
         error_or_text: An exception, or a log as text or bytes. The advice on an exception takes this process's
             settings and environment into account.
     """
-    from ._diagnose.notes.advise import explain_error_or_log
-
-    return explain_error_or_log(error_or_text, session)
+    return notes.explain_error_or_log(session, error_or_text)
 
 
 class guard:

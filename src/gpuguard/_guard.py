@@ -5,7 +5,6 @@ import logging
 import os
 import re
 import sys
-import traceback
 import warnings
 from dataclasses import dataclass
 from types import FrameType, TracebackType
@@ -13,6 +12,8 @@ from typing import Literal
 
 from ._errors import GuardWarning
 from ._settings import Settings
+from ._signals import comes_from_signal_handler
+from ._stderr import write_to_stderr
 from ._text import printable
 
 #: gpuguard's folder.
@@ -58,12 +59,15 @@ class Guard:
         """Return what the guard is doing. It is asked only while the guard is wanted and has not failed."""
         raise NotImplementedError
 
+    def start_over(self) -> None:
+        """Forget what has been reported, at `install()` and `uninstall()`. A scope may open at every step."""
+
     def after_fork(self) -> None:
         """Reset whatever a forked child cannot use, such as locks, threads and CUDA's state. It runs in the child."""
 
     def mark_failed(self, cause: object, consequence: str = "The job goes on without it.") -> None:
         """Warn once, and show the failure in `status()`."""
-        if isinstance(cause, BaseException) and _comes_from_signal_handler(cause):
+        if isinstance(cause, BaseException) and comes_from_signal_handler(cause):
             raise cause
         if self.failure is None:
             text = f"{type(cause).__name__}: {cause}" if isinstance(cause, BaseException) else str(cause)
@@ -96,20 +100,6 @@ class _Containment:
         return True
 
 
-def _comes_from_signal_handler(error: BaseException) -> bool:
-    """Return True if one of the program's signal handlers raised this while gpuguard ran, as a timeout's does.
-
-    A handler is known by being passed the frame that it interrupts, which is also its caller.
-    """
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_back and not frame.f_code.co_filename.startswith(PACKAGE):
-            for value in frame.f_locals.values():
-                candidates = value if type(value) is tuple else (value,)  # A tuple may be its *args.
-                if any(candidate is frame.f_back for candidate in candidates):
-                    return True
-    return False
-
-
 def hide_own_frames(error: BaseException, package: str = PACKAGE) -> None:
     """Cut gpuguard's frames from the start of a traceback, just before a bare `raise` passes the error to the program.
 
@@ -119,13 +109,6 @@ def hide_own_frames(error: BaseException, package: str = PACKAGE) -> None:
     while entry and entry.tb_frame.f_code.co_filename.startswith(package):
         entry = entry.tb_next
     error.__traceback__ = entry
-
-
-def write_to_stderr(text: str) -> None:
-    """Write a line at once. This never raises, even if stderr is closed or gone."""
-    with contextlib.suppress(AttributeError, OSError, ValueError):
-        sys.stderr.write(text + "\n")
-        sys.stderr.flush()
 
 
 def _is_filtered_out(message: str, frame: FrameType) -> bool:

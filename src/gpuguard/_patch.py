@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+#: It takes the original, the object on which a method was called or else None, and the call's arguments.
+Wrapper = Callable[[Any, Any, Any, Any], Any]
+
 _INHERITED = object()
 
 
@@ -38,6 +41,12 @@ class Patches:
             replacement = staticmethod(replacement)
         setattr(owner, name, replacement)
         self._patches.append(_Patch(owner, name, original, replacement))
+
+    def wrap(self, owner: Any, name: str, wrapper: Wrapper, *, stay_on_top: bool = False) -> None:
+        """Route the calls of a function or a method through `wrapper(wrapped, instance, args, kwargs)`, with wrapt."""
+        from ._wrappers import FunctionWrapper
+
+        self.replace(owner, name, lambda original: FunctionWrapper(original, wrapper), stay_on_top=stay_on_top)
 
     def add(self, owner: type, name: str, value: object) -> None:
         """Give a class an attribute that it lacks. A second call for the same attribute does nothing."""

@@ -1,176 +1,26 @@
-"""The session, which holds the settings in force and turns guards on and off to match.
+"""The session, which holds the settings in force and turns guards on and off to match."""
 
-Each guard has one row below: when it is wanted, and how it is made. A guard and whatever it shares with others are
-imported only then, which keeps `install()` fast.
-"""
-
-import functools
 import os
 import threading
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from . import _settings
-from ._checks.deferred.charges import Charges
 from ._errors import OutOfRangeError
+from ._findings.journal import journal
 from ._guard import Guard, GuardStatus
 from ._imports import when_imported
-from ._kernel.loader import KernelGuard
-from ._settings import GROUPS, Settings
+from ._settings import GROUPS, TORCH_GROUPS, Settings
 from ._status import Status
-from ._torch.private.dynamo import COMPILE_MODULE
-
-if TYPE_CHECKING:
-    from ._checks.shared_state import SharedState
-    from ._findings.non_finite import NonFiniteFinding
-    from ._findings.out_of_range import OutOfRangeFinding
-    from ._findings.sample import Sample
-    from ._torch.engine import SharedEngine
-    from ._torch.hooks import Hooks
+from ._wiring import checks, cupy, nan, notes, record, setup
+from ._wiring.row import AnyGuard, Host, Part, Row
 
 #: The settings that an argument, a variable or a scope has given. The others have their defaults.
 Chosen = dict[str, Any]
-CreateGuard = Callable[["Session"], Guard]
 
-
-class _Row(NamedTuple):
-    create: CreateGuard
-    is_wanted: Callable[[Settings], object]
-    #: What `status()` says while it is not wanted.
-    why_off: str
-    #: A module that the program must have imported before the guard can start.
-    waits_for: str | None
-
-
-#: By the guard's name in `status()`, in the order in which they start.
-_ROWS: dict[str, _Row] = {}
-
-
-def _row(
-    name: str, is_wanted: Callable[[Settings], object], why_off: str, waits_for: str | None = None
-) -> Callable[[CreateGuard], CreateGuard]:
-    def declare(create: CreateGuard) -> CreateGuard:
-        _ROWS[name] = _Row(create, is_wanted, why_off, waits_for)
-        return create
-
-    return declare
-
-
-@_row("launch_blocking", lambda s: s.launch_blocking, "launch_blocking=False")
-def _launch_blocking(session: "Session") -> Guard:
-    from ._cuda.blocking import BlockingGuard
-
-    return BlockingGuard()
-
-
-@_row("caches", lambda s: s.caches, "caches=False")
-def _caches(session: "Session") -> Guard:
-    from ._caches.repair import CachesGuard
-
-    return CachesGuard()
-
-
-@_row("cupy", lambda s: "cupy" in s.caches, "'cupy' is not among the caches")
-def _cupy(session: "Session") -> Guard:
-    from ._caches.cupy_fixes import CupyGuard
-
-    return CupyGuard()
-
-
-@_row("checks", lambda s: s.checks, "checks=()", "torch")
-def _checks(session: "Session") -> Guard:
-    from ._checks.eager_guards import ChecksGuard
-
-    return ChecksGuard(session.ranges, session.hooks)
-
-
-@_row(
-    "mending", lambda s: s.checks and (s.mode == "deferred" or s.tolerate), "nothing is deferred or tolerated", "torch"
-)
-def _sanitizing(session: "Session") -> Guard:
-    from ._checks.deferred.sanitizing_guard import SanitizingGuard
-
-    return SanitizingGuard(session.ranges, session.hooks, session.engine, session)
-
-
-@_row("watch", lambda s: s.watched, "nothing is watched that is not checked", "torch")
-def _watch(session: "Session") -> Guard:
-    from ._checks.eager_guards import WatchGuard
-
-    return WatchGuard(session.ranges, session.hooks)
-
-
-@_row("kernel", lambda s: (s.checks or s.watch) and s.kernel == "fused", "kernel='torch', or nothing is checked")
-def _kernel(session: "Session") -> Guard:
-    return session.kernel
-
-
-@_row(
-    "compiled",
-    lambda s: (s.checks or s.watch) and s.compiled,
-    "compiled code is unchecked; compiled=True checks it",
-    COMPILE_MODULE,
-)
-def _compiled(session: "Session") -> Guard:
-    from ._checks.compiled import CompiledGuard
-
-    return CompiledGuard(session.ranges, session.hooks)
-
-
-@_row(
-    "samples",
-    lambda s: s.samples and (s.checks or s.watch or s.nan != "off"),
-    "samples=False, or nothing is checked",
-    "torch",
-)
-def _samples(session: "Session") -> Guard:
-    from ._record.recorder import Recorder
-
-    return Recorder()
-
-
-@_row("nan", lambda s: s.nan != "off", "nan='off'", "torch")
-def _nan(session: "Session") -> Guard:
-    from ._nan.nan_guard import NanGuard
-
-    return NanGuard(session.engine, functools.partial(session._active_guard, "samples"), session.ranges.loss_sync.take)
-
-
-@_row("context", lambda s: s.context, "context=False", "torch")
-def _context(session: "Session") -> Guard:
-    from ._cuda.context import ContextGuard
-
-    return ContextGuard(session.engine)
-
-
-# Even with explain=False, it is needed to deliver asynchronous findings.
-@_row("explain", lambda s: True, "explain=False")
-def _explain(session: "Session") -> Guard:
-    from ._diagnose.notes.annotate import ExplainGuard
-
-    def damaged_entry(error: BaseException) -> str | None:
-        from ._caches.damaged_entry import note
-
-        return note(error)
-
-    def tolerated_label(error: BaseException) -> str | None:
-        guard = session._guard("mending")
-        if guard is None:
-            return None
-        from ._diagnose.notes.after_tolerate import tolerated_label_note
-
-        return tolerated_label_note(error, guard.sanitizer.recently_tolerated)
-
-    def find_lead() -> str | None:
-        recorder = session._active_guard("samples")
-        if recorder is None:
-            return None
-        from ._diagnose.lead import lead
-
-        return lead.find_lead(recorder.batches())
-
-    return ExplainGuard(session, note_makers=[damaged_entry, tolerated_label], find_lead=find_lead)
+#: In the order in which the guards start.
+_ROWS: tuple[Row[Guard], ...] = (*setup.ROWS, *checks.ROWS, *cupy.ROWS, *record.ROWS, *nan.ROWS, *notes.ROWS)
 
 
 class _Scope(NamedTuple):
@@ -180,103 +30,53 @@ class _Scope(NamedTuple):
     chosen: Chosen
     #: The variables' settings, which lie under `chosen` unless `install()` has given others.
     variables: Chosen
-    #: What `tolerate` has been charged for inside it.
-    charged: Charges
+    state: dict[object, Any]
 
 
 class Session:
     def __init__(self) -> None:
-        #: The settings in force, or None while gpuguard is off.
         self.settings: Settings | None = None
         self.chosen: Chosen = {}
-        #: The guards that have been wanted so far, by name.
         self.guards: dict[str, Guard] = {}
-        #: `check_targets` uses it too, with or without `install()`.
-        self.kernel = KernelGuard()
+
         self._lock = threading.RLock()
         self._installed: Chosen | None = None
-        self._charged_since_install = Charges()
+        self._state_since_install: dict[object, Any] = {}
         self._scopes: list[_Scope] = []
         self._could_not_start: set[str] = set()
         #: For each module that a guard waits for, whether it has been imported.
         self._is_imported: dict[str, bool] = {}
-        self._ranges: SharedState | None = None
-        self._hooks: Hooks | None = None
-        self._add_guard("kernel", self.kernel)
+        self._parts: dict[object, Any] = {}
 
-    # What guards share
+    # What the rows ask for. `Host` describes each.
 
     @property
-    def ranges(self) -> "SharedState":
-        from ._checks.reporter import Reporter
-        from ._checks.shared_state import SharedState
-
-        with self._lock:
-            self._ranges = self._ranges or SharedState(self.kernel, Reporter(self._find_sample, self._find_origin))
-            return self._ranges
+    def in_scope(self) -> bool:
+        return bool(self._scopes)
 
     @property
-    def hooks(self) -> "Hooks":
-        from ._torch.hooks import Hooks
+    def scope_state(self) -> dict[object, Any]:
+        return self._scopes[-1].state if self._scopes else self._state_since_install
 
-        self._hooks = self._hooks or Hooks()
-        return self._hooks
+    def started(self, row: Row[AnyGuard]) -> AnyGuard | None:
+        return None if row.name in self._could_not_start else cast("AnyGuard | None", self.guards.get(row.name))
 
-    @functools.cached_property
-    def engine(self) -> "SharedEngine":
-        from ._torch.engine import SharedEngine
-
-        return SharedEngine()
-
-    def uses_kernel(self) -> bool:
-        """Return whether `check_targets` may use the fused kernel. Without `install()`, the variables decide."""
-        if self.settings:
-            return self.settings.kernel == "fused"
-        return not _settings.disabled() and Settings.of(_settings.from_variables(["kernel"])).kernel == "fused"
-
-    # What one guard asks of another
-
-    def _guard(self, name: str) -> Any:
-        """Return a guard that has been started at some time, or None."""
-        return None if name in self._could_not_start else self.guards.get(name)
-
-    def _active_guard(self, name: str) -> Any:
-        guard = self._guard(name)
+    def active(self, row: Row[AnyGuard]) -> AnyGuard | None:
+        guard = self.started(row)
         return guard if guard and guard.settings else None
 
-    def _find_sample(self, finding: "OutOfRangeFinding", values: Any) -> "Sample | None":
-        recorder = self._active_guard("samples")
-        if recorder is None or not finding.kind.may_come_from_data:
-            return None
-        from ._diagnose.samples.matching import BadValue
+    def could_not_start(self, row: Row[Guard]) -> bool:
+        return row.name in self._could_not_start
 
-        facts = (finding.value, finding.position, finding.shape, finding.low, finding.high, finding.ignored)
-        sample: Sample | None = recorder.find_sample(BadValue(*facts, values))
-        return sample
+    def shared(self, create: Callable[[Host], Part]) -> Part:
+        if create not in self._parts:
+            with self._lock:
+                if create not in self._parts:
+                    self._parts[create] = create(self)
+        return cast(Part, self._parts[create])
 
-    def _find_origin(self, tensor: Any) -> "NonFiniteFinding | None":
-        nan_guard = self._active_guard("nan")
-        return nan_guard.find_origin(tensor) if nan_guard else None
-
-    @property
-    def charged(self) -> Charges:
-        """What `tolerate` has been charged for, in the innermost scope or else since the latest `install()`."""
-        return self._scopes[-1].charged if self._scopes else self._charged_since_install
-
-    def newest_batch(self) -> int:
-        """Return the number of the latest batch that any loader has delivered, or 0."""
-        recorder = self._active_guard("samples")
-        return recorder.newest_number if recorder else 0
-
-    def annotate(self, error: BaseException | None) -> None:
-        """Add gpuguard's note to an error that is about to be shown."""
-        explain_guard = self._guard("explain")
-        if explain_guard:
-            explain_guard.annotate(error)
-
-    def late_reports(self, context_lost: bool, brief: bool = False) -> list[tuple[str, bool]]:
-        """Return the findings that may lie behind an asynchronous error, each with whether it surely is the cause."""
-        return self._ranges.async_findings.notes_for_error(context_lost, brief) if self._ranges else []
+    def existing(self, create: Callable[[Host], Part]) -> Part | None:
+        return self._parts.get(create)
 
     # Changing the settings
 
@@ -288,7 +88,8 @@ class Session:
         Settings.of(chosen)  # A bad combination raises here, before anything has changed.
         with self._lock:
             self._installed = chosen
-            self._charged_since_install = Charges()
+            self._state_since_install = {}
+            self._start_over()
             self._apply()
 
     def uninstall(self) -> None:
@@ -298,9 +99,8 @@ class Session:
             with self._lock:
                 self._installed = None
                 self._apply()
-                nan_guard = self._guard("nan")
-                if nan_guard and not self._scopes:
-                    nan_guard.start_over()
+                if not self._scopes:
+                    self._start_over()
 
     def open(self, owner: object, arguments: Chosen) -> None:
         """Open a scope."""
@@ -315,39 +115,42 @@ class Session:
         }
         Settings.of(chosen)  # A bad combination raises here, before anything has changed.
         with self._lock:
-            self._scopes.append(_Scope(owner, chosen, variables, Charges()))
+            self._scopes.append(_Scope(owner, chosen, variables, {}))
             self._apply()
 
     def close(self, owner: object, error: BaseException | None) -> None:
         """Close the owner's newest scope. `error` is the exception that is leaving it, if there is one."""
         __tracebackhide__ = True
-        self.annotate(error)
         closing = next((scope for scope in reversed(self._scopes) if scope.owner is owner), None)
         try:
+            self.annotate(error)
             self._flush_pending(closing.chosen if closing else None, error)
         finally:
             with self._lock:
                 self._scopes = [scope for scope in self._scopes if scope is not closing]
                 self._apply()
 
-    @property
-    def in_scope(self) -> bool:
-        return bool(self._scopes)
+    def annotate(self, error: BaseException | None) -> None:
+        """Add gpuguard's note to an error that is about to be shown."""
+        notes.annotate(self, error)
 
     def _flush_pending(self, ending: Chosen | None, error: BaseException | None) -> None:
         """As deferred settings end, raise what their checks have found, or add it to the error that is on its way."""
         __tracebackhide__ = True
-        guard = self._guard("mending")
-        if not guard or not ending or ending.get("mode") != "deferred":
-            return
         try:
-            guard.flush_pending(is_failing=error is not None)
+            checks.flush_pending(self, ending or {}, is_failing=error is not None)
         except RuntimeError as pending_error:
             self.annotate(pending_error)
             if error is None or isinstance(error, GeneratorExit):
                 raise
             if isinstance(pending_error, OutOfRangeError):
                 error.add_note(f"gpuguard: {pending_error}")
+
+    def _start_over(self) -> None:
+        for guard in self.guards.values():
+            with guard.contain_internal_errors():
+                guard.start_over()
+        journal.start_over()
 
     def _apply(self) -> None:
         """Work out the settings in force, and start or stop each guard to match."""
@@ -357,31 +160,32 @@ class Session:
             chosen = (newest.variables if chosen is None else chosen) | newest.chosen
         self.chosen = chosen or {}
         self.settings = None if chosen is None else Settings.of(chosen)
-        for name, row in _ROWS.items():
+        for row in _ROWS:
             try:
                 if self.settings and row.is_wanted(self.settings) and self._has_been_imported(row.waits_for):
-                    self._start(name, self.settings)
+                    self._start(row, self.settings)
                 else:
-                    self._stop(name)
+                    self._stop(row)
             except Exception as error:
                 # If the guard could not even be made, a plain Guard holds its failure for `status()`.
-                self._add_guard(name, self.guards.get(name) or Guard()).mark_failed(error)
-                self._could_not_start.add(name)
-                self._stop(name)
+                self._add_guard(row, self.guards.get(row.name) or Guard()).mark_failed(error)
+                self._could_not_start.add(row.name)
+                self._stop(row)
+        journal.report_to(self.settings.report if self.settings else None)  # A guard that stops may still deliver.
 
-    def _add_guard(self, name: str, guard: Guard) -> Guard:
-        guard.name = name
-        self.guards[name] = guard
+    def _add_guard(self, row: Row[Guard], guard: Guard) -> Guard:
+        guard.name = row.name
+        self.guards[row.name] = guard
         return guard
 
-    def _start(self, name: str, settings: Settings) -> None:
-        if name not in self._could_not_start:
-            guard = self.guards.get(name) or self._add_guard(name, _ROWS[name].create(self))
+    def _start(self, row: Row[Guard], settings: Settings) -> None:
+        if row.name not in self._could_not_start:
+            guard = self.guards.get(row.name) or self._add_guard(row, row.create(self))
             guard.settings = settings
             guard.start(settings)
 
-    def _stop(self, name: str) -> None:
-        guard = self.guards.get(name)
+    def _stop(self, row: Row[Guard]) -> None:
+        guard = self.guards.get(row.name)
         if guard and guard.settings:
             guard.settings = None
             guard.stop()
@@ -403,19 +207,16 @@ class Session:
     # status()
 
     def status(self) -> Status:
-        from ._caches.repair import CachesGuard
-
         with self._lock:
-            caches: CachesGuard = self._guard("caches") or CachesGuard()
-            guards = {name: self._status_of(name, row) for name, row in _ROWS.items()}
-            return Status(guards, caches.statuses(), {group: self._state_of_group(group) for group in GROUPS})
+            caches = self.started(setup.caches) or setup.caches.create(self)
+            groups = {group: checks.state_of_group(self, group) for group in TORCH_GROUPS}
+            groups["cupy"] = cupy.state_of_group(self)
+            return Status({row.name: self._status_of(row) for row in _ROWS}, caches.statuses(), groups)
 
-    def _status_of(self, name: str, row: _Row) -> GuardStatus:
-        guard = self.guards.get(name)
-        # `check_targets` can meet a bug while no guard is there, and the reporter's placeholder then holds it.
-        placeholder = self._ranges.reporter.guard if self._ranges else None
-        for candidate in (guard, placeholder):
-            if candidate and candidate.name == name and candidate.failure:
+    def _status_of(self, row: Row[Guard]) -> GuardStatus:
+        guard = self.guards.get(row.name)
+        for candidate in (guard, *checks.guards_without_install(self)):
+            if candidate and candidate.name == row.name and candidate.failure:
                 return GuardStatus("failed", candidate.failure)
         if self.settings is None:
             return GuardStatus("off", "GPUGUARD_DISABLE is set" if _settings.disabled() else "not installed")
@@ -423,17 +224,10 @@ class Session:
             return GuardStatus("off", row.why_off)
         return guard.status() if guard else GuardStatus("waiting", f"{row.waits_for} has not been imported")
 
-    def _state_of_group(self, group: str) -> str:
-        if self.settings and group in self.settings.checked and "checks" not in self._could_not_start:
-            return "checked"
-        if self.settings and group in self.settings.watched and "watch" not in self._could_not_start:
-            return "watched"
-        return "off"
-
     def after_fork(self) -> None:
         self._lock = threading.RLock()
-        for part in (self._ranges, self._hooks, *self.guards.values()):
-            if part:
+        for part in dict.fromkeys([*self._parts.values(), *self.guards.values()]):
+            if hasattr(part, "after_fork"):
                 part.after_fork()
 
 

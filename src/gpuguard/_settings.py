@@ -26,8 +26,11 @@ GROUP_CONTENTS = {
     "sampling": "multinomial, bernoulli, poisson",
     "gather": "gather, scatter, scatter_add, scatter_reduce",
     "indexing": "x[index], index_select, index_add, take, ...",
+    "cupy": "x[index], take, put and take_along_axis on CuPy's arrays",
 }
 GROUPS = tuple(GROUP_CONTENTS)
+#: Only these can be watched, since CuPy has no assert for a recorded check to explain.
+TORCH_GROUPS = tuple(group for group in GROUPS if group != "cupy")
 # Each cache has a file there. Listing the folder imports none of them.
 _CACHES_FOLDER = os.path.join(os.path.dirname(__file__), "_caches", "libraries")
 CACHES = tuple(module.name for module in pkgutil.iter_modules([_CACHES_FOLDER]))
@@ -112,7 +115,7 @@ def _setting(
 
 def _with_implied_groups(groups: tuple[str, ...]) -> tuple[str, ...]:
     """Add "gather" to "indexing", of which it is the part that is cheap enough to watch by default."""
-    return tuple(group for group in GROUPS if group in groups or (group == "gather" and "indexing" in groups))
+    return tuple(group for group in TORCH_GROUPS if group in groups or (group == "gather" and "indexing" in groups))
 
 
 @dataclass(frozen=True)
@@ -130,9 +133,10 @@ class Settings:
     watch: tuple[str, ...] = _setting(
         _WHAT_IS_CHECKED,
         ("sampling", "gather"),
-        _some_of(*GROUPS),
+        _some_of(*TORCH_GROUPS),
         "Further groups to check at the least cost: only on the GPU, strictly at a line's first calls, and as in "
-        "record mode after that. By default sampling and gather, or none if checks is given.",
+        "record mode after that. By default sampling and gather, and indexing once the program trains. If checks is "
+        "given, the default is none.",
         "GROUPS",
     )
     compiled: bool = _setting(
@@ -165,6 +169,13 @@ class Settings:
         'syncs with the GPU, and raises NonFiniteError from backward(). "off" does not look.',
     )
 
+    report: str | None = _setting(
+        _ON_A_FINDING,
+        None,
+        _folder,
+        "A folder in which each process appends its findings to a file, for `gpuguard report` to merge.",
+        "FOLDER",
+    )
     samples: bool = _setting(
         _EXTRAS, True, _boolean, "Record what DataLoaders deliver, to name the sample behind a finding."
     )
@@ -191,9 +202,12 @@ class Settings:
         _TROUBLESHOOTING, False, _boolean, "Set CUDA_LAUNCH_BLOCKING=1, so that a CUDA error comes from its own line."
     )
 
+    #: Whether `x[index]` is watched once the program trains. It is no setting: giving `checks` or `watch` opts out.
+    watches_indexing_in_training: bool = True
+
     @property
     def checked(self) -> tuple[str, ...]:
-        """The groups that are checked."""
+        """The groups of torch's operators that are checked."""
         return _with_implied_groups(self.checks)
 
     @property
@@ -207,7 +221,7 @@ class Settings:
         """Return the chosen settings, with defaults for the rest. Raise ValueError if they contradict each other."""
         if "checks" in chosen:  # Whoever names the checks has said what to check, so no more is watched by default.
             chosen = {"watch": (), **chosen}
-        settings = cls(**chosen)
+        settings = cls(**chosen, watches_indexing_in_training="watch" not in chosen)
         if settings.tolerate and settings.mode == "record":
             raise ValueError(
                 f"gpuguard: tolerate={settings.tolerate} cannot work with mode='record', which replaces no "
@@ -225,6 +239,7 @@ class Arguments(TypedDict, total=False):
     mode: ModeName
     tolerate: int
     nan: NanAction
+    report: str | os.PathLike[str] | None
     samples: bool
     explain: bool
     context: bool
@@ -234,7 +249,7 @@ class Arguments(TypedDict, total=False):
     launch_blocking: bool
 
 
-FIELDS = {setting.name: setting for setting in fields(Settings)}
+FIELDS = {setting.name: setting for setting in fields(Settings) if setting.metadata}
 
 
 def sections() -> dict[str, list[Field[Any]]]:

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from gpuguard import OutOfRangeError, check_targets
+from gpuguard._wiring.checks import kernel_guard
 
 VIEWS = [lambda a: a, lambda a: a.T, lambda a: a[::-1], lambda a: a[1::2]]
 
@@ -92,7 +93,7 @@ def test_an_array_is_checked_on_its_own_stream():
         __cuda_array_interface__ = {**tensor.__cuda_array_interface__, "stream": stream.cuda_stream, "version": 3}  # noqa: RUF012
 
     torch.cuda.synchronize()
-    launcher, streams = session.kernel.load(0), []
+    launcher, streams = session.shared(kernel_guard).load(0), []
     launch = launcher.check
     launcher.check = lambda stream, regions: streams.append(stream) or launch(stream, regions)
     check_targets(Foreign(), 3)

@@ -19,19 +19,19 @@ pytestmark = [pytest.mark.gpu, pytest.mark.faults]
 
 # With these broken, a bad value cannot be found.
 ON_THE_WAY_IN = [
-    "_ranges.rules:Rule.ranges",
-    "_ranges.locator:StackLocator.find_site",
-    "_ranges.checker:Checker.launcher",
+    "_checks.rules:Rule.ranges",
+    "_checks.locator:StackLocator.find_site",
+    "_checks.checker:Checker.launcher",
 ]
 # With these, plain torch finds it.
 KERNEL = ["_kernel.loader:KernelGuard.load", "_kernel.layout:describe", "_kernel.launcher:Launcher.run"]
 # These run only once it has been found.
-MESSAGE = "_report.out_of_range:OutOfRangeFinding.message"
+MESSAGE = "_findings.out_of_range:OutOfRangeFinding.message"
 ON_THE_WAY_OUT = [
-    "_ranges.reference:on_host",
-    "_ranges.reference:examine",
-    "_where.frames:short_name",
-    "_ranges.hints:hint_for",
+    "_checks.reference:on_host",
+    "_checks.reference:examine",
+    "_torch.frames:short_name",
+    "_diagnose.hints:hint_for",
     MESSAGE,
 ]
 
@@ -58,11 +58,11 @@ def step(target):
 
 MORE = {
     "strict": [],
-    "record": ["_ranges.async_findings:AsyncFindings.start_polling"],
+    "record": ["_checks.async_findings:AsyncFindings.start_polling"],
     "deferred": [
-        "_deferred.deferred_launch:DeferredLaunch.launch_and_copy",
-        "_deferred.pending:PendingChecks.add",
-        "_deferred.pending:StreamQueue.record_event",
+        "_checks.deferred.deferred_launch:DeferredLaunch.launch_and_copy",
+        "_checks.deferred.pending:PendingChecks.add",
+        "_checks.deferred.pending:StreamQueue.record_event",
     ],
 }
 
@@ -88,7 +88,9 @@ def test_a_bad_value_is_still_raised(mode, name):
     step(1)
 
 
-@pytest.mark.parametrize("name", ["_deferred.pending:StreamQueue.record_event", "_deferred.pending:StreamQueue.wait"])
+@pytest.mark.parametrize(
+    "name", ["_checks.deferred.pending:StreamQueue.record_event", "_checks.deferred.pending:StreamQueue.wait"]
+)
 def test_a_broken_sync_still_raises(name):
     gpuguard.install(mode="deferred")
     with broken(name), pytest.raises(OutOfRangeError, match="target 77"):
@@ -101,7 +103,7 @@ def test_a_recorded_value_is_still_a_note():
     assert "got 77 at [1]" in notes(caught.value)[0]
 
 
-@pytest.mark.parametrize("name", ["_ranges.rules:Rule.ranges", "_ranges.reference:is_clean"])
+@pytest.mark.parametrize("name", ["_checks.rules:Rule.ranges", "_checks.reference:is_clean"])
 def test_on_the_cpu_torchs_own_error_is_left(name):
     gpuguard.install()
     with broken(name), pytest.raises(IndexError, match="Target 77 is out of bounds"):

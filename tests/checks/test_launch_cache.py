@@ -13,6 +13,7 @@ import gpuguard
 from gpuguard import OutOfRangeError
 from gpuguard._checks import launch_cache, rules
 from gpuguard._session import session
+from gpuguard._wiring.checks import kernel_guard, shared_state
 
 pytestmark = pytest.mark.gpu
 
@@ -67,7 +68,9 @@ def test_a_repeated_call_reads_no_rule_and_is_still_counted_and_checked(mode, mo
             patch.setattr(rules.Rule, "ranges", None)
             for _ in range(3):
                 look_up(ids.clone(), table)
-        assert [site.calls for site in session.ranges.sites.by_key.values() if site.call.op == "embedding"] == [4]
+        assert [
+            site.calls for site in session.shared(shared_state).sites.by_key.values() if site.call.op == "embedding"
+        ] == [4]
         look_up(ids + 1, table).sum().item()
     assert "embedding got id 2" in "".join([str(caught.value), *notes(caught.value)])
 
@@ -109,4 +112,4 @@ def test_the_states_of_dropped_launches_are_used_again(monkeypatch):
             gpuguard.install()
         look_up(ids[:length], table)
     gpuguard.uninstall()
-    assert len(session.kernel.launchers[0].free_states) == 64
+    assert len(session.shared(kernel_guard).launchers[0].free_states) == 64

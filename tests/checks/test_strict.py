@@ -13,6 +13,7 @@ from helpers import INSTALL, LINGER, caught_warnings, run, script
 
 import gpuguard
 from gpuguard import OutOfRangeError
+from gpuguard._wiring.checks import shared_state
 
 SKIP_GRAM = """
     import torch, torch.nn.functional as F
@@ -238,7 +239,7 @@ def test_memory_is_flat_when_shapes_vary(mode):
 def test_a_thread_can_ask_whether_its_loss_has_just_synced(mode, syncs):
     logits, ids = torch.zeros(2, 3, device="cuda", requires_grad=True), torch.tensor([0, 1], device="cuda")
     gpuguard.install(mode=mode)
-    loss_sync = gpuguard._session.session.ranges.loss_sync
+    loss_sync = gpuguard._session.session.shared(shared_state).loss_sync
     for _ in range(2):  # The second call uses the launch cache.
         F.embedding(ids, logits)
         assert not loss_sync.take()

@@ -19,6 +19,7 @@ from gpuguard._findings import kinds
 from gpuguard._findings.out_of_range import CallInfo
 from gpuguard._kernel import launcher
 from gpuguard._session import session
+from gpuguard._wiring.checks import kernel_guard
 
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
@@ -62,7 +63,7 @@ def result_of(*drawn, copies=()):
     packed = operands.operands_of(drawn, 0, copy_dtypes=[copy.dtype for copy in copies])
     if copies and packed:
         packed = [(address, copy.data_ptr(), facts) for (address, _, facts), copy in zip(packed, copies, strict=True)]
-    return session.kernel.load(0).check(0, packed) if packed else None
+    return session.shared(kernel_guard).load(0).check(0, packed) if packed else None
 
 
 @pytest.mark.gpu
@@ -86,7 +87,7 @@ def test_the_kernel_and_the_reference_agree_with_plain_python():
 
 @pytest.mark.gpu
 def test_a_recorded_finding_is_a_real_bad_value_at_its_position():
-    loaded = session.kernel.load(0)
+    loaded = session.shared(kernel_guard).load(0)
 
     @settings(max_examples=150)
     @given(bounds().filter(lambda bound: bound.array.numel()))
@@ -207,7 +208,7 @@ def test_when_the_known_answer_test_fails_torch_takes_over(sabotage, tmp_path):
 
 @pytest.mark.gpu
 def test_a_false_alarm_cannot_stop_a_good_job():
-    session.kernel.load(0)
+    session.shared(kernel_guard).load(0)
     gpuguard.install()
     describe = operands._describe
     operands._describe = lambda *facts: describe(*facts[:5], 0, *facts[6:])  # the highest valid value

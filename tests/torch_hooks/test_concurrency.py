@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 import gpuguard
 from gpuguard import OutOfRangeError
+from gpuguard._wiring.checks import kernel_guard, shared_state
 
 
 def test_scopes_open_and_close_while_eight_threads_train(device):
@@ -133,7 +134,11 @@ def test_a_forked_worker_leaves_the_parents_gpu_alone(mode):
         with controls.count() as counted, gpuguard.guard():
             lookup(index * 0)
             gpuguard.check_targets(index, 4)
-        return sum(vars(counted).values()) + len(session.kernel.launchers) + len(session.ranges.async_findings.polled)
+        return (
+            sum(vars(counted).values())
+            + len(session.shared(kernel_guard).launchers)
+            + len(session.shared(shared_state).async_findings.polled)
+        )
 
     gpuguard.install(mode=mode)
     F.embedding(torch.tensor([0]).cuda(), torch.zeros(1, 1).cuda())

@@ -25,6 +25,7 @@ from .._errors import OutOfRangeError
 from .._findings import kinds
 from .._session import session
 from .._settings import ModeName
+from .._wiring import checks
 from .selftest_nan import find_a_nan
 
 TORCH_VERSION = str(torch.__version__)
@@ -62,7 +63,7 @@ def _expect_finding_after_assert(device: int, action: Callable[[], object]) -> s
         _expect("device-side assert" in str(error), f"unexpected error: {error}")
     else:
         raise AssertionError("torch's assert did not fire")
-    text = "".join(text for text, _ in session.late_reports(context_lost=True))
+    text = "".join(text for text, _ in checks.late_reports(session, context_lost=True))
     _expect(f"target {_BAD_VALUE}" in text and "target[63]" in text, f"the finding was lost or wrong: {text!r}")
     return "value and position were read after the context died"
 
@@ -87,7 +88,7 @@ def _kernel(device: int) -> str:
             if position is not None:
                 values[position * stride] = bad
             check = RangeCheck(kinds.LABEL, values.to(device)[::stride], 0, high)
-            result = session.kernel.load(device).check(0, operands_of([check], device) or ())
+            result = session.shared(checks.kernel_guard).load(device).check(0, operands_of([check], device) or ())
             _expect((result is None) == reference.is_clean(check), f"wrong on {size} values of {dtype}")
             inputs += 1
     return f"agrees with plain torch on {inputs} inputs"
@@ -136,7 +137,9 @@ def _graph(device: int) -> str:
     with torch.cuda.graph(graph):
         loss = F.cross_entropy(logits, targets)
     graph.replay()
-    _expect(loss.item() == expected and not session.late_reports(context_lost=False), "a good replay went wrong")
+    _expect(
+        loss.item() == expected and not checks.late_reports(session, context_lost=False), "a good replay went wrong"
+    )
     _, bad_targets = _batch(device, _BAD_VALUE)
     targets.copy_(bad_targets)
     return _expect_finding_after_assert(device, graph.replay)

@@ -21,7 +21,7 @@ _TIMEOUT_SECONDS = 5
 
 
 class _Engine(Protocol):
-    """What this guard uses of `_dispatch.engine.SharedEngine`."""
+    """What this guard uses of `_torch.engine.SharedEngine`."""
 
     original: Any
 

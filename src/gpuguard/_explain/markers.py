@@ -2,6 +2,8 @@
 
 #: The start of every note, and of every report that is printed and not raised.
 PREFIX = "gpuguard: "
+#: The start of the summary at exit, whose indented lines only repeat earlier reports.
+SUMMARY = "gpuguard's summary of "
 #: A report says this if, and only if, the CUDA context is lost.
 RESTART_NEEDED = "Restart needed"
 #: Introduces a further report within the same error.

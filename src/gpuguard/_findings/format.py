@@ -10,7 +10,7 @@ import textwrap
 from collections.abc import Mapping
 
 from .._explain.markers import PREFIX
-from .._guard import write_to_stderr
+from .._stderr import write_to_stderr
 
 _WIDTH = 110
 _LABEL_WIDTH = 9

@@ -1,6 +1,20 @@
 """Where in a dataset a value came from."""
 
-from typing import NamedTuple
+import enum
+from typing import Any, NamedTuple
+
+
+class Basis(enum.Enum):
+    """The evidence on which a sample is named."""
+
+    #: A tensor equals a field of a batch in flight, or a DataLoader says that it was reading the sample.
+    EQUAL_TENSOR = enum.auto()
+    #: The record shows that no other sample was loaded with the value.
+    ONLY_HOLDER = enum.auto()
+    #: The value is in the sample's row, if the loop has kept the loader's order.
+    ROW = enum.auto()
+    #: The batch was delivered at about the right time.
+    TIMING = enum.auto()
 
 
 class Sample(NamedTuple):
@@ -24,3 +38,23 @@ class Sample(NamedTuple):
     classes: tuple[str, ...] | None = None
     #: Every sample of the batch that holds any of the tensor's bad values, and not only its first. Empty if unknown.
     all_bad: tuple["Sample", ...] = ()
+    basis: Basis = Basis.EQUAL_TENSOR
+    #: The dataset's class and length, as text.
+    dataset: str | None = None
+    #: The indices that may be at fault, if there is more than one.
+    candidates: tuple[int, ...] | None = None
+
+    @property
+    def is_fact(self) -> bool:
+        return self.basis in (Basis.EQUAL_TENSOR, Basis.ONLY_HOLDER)
+
+    def describe(self) -> str:
+        """Return the message's `sample` row."""
+        return self.text if self.is_fact else f"perhaps {self.text}"
+
+    def facts(self) -> dict[str, Any]:
+        """Return a `Finding`'s fields `sample`, `source`, `dataset` and `candidates`."""
+        if self.is_fact:
+            return {"sample": self.index, "source": self.source, "dataset": self.dataset, "candidates": self.candidates}
+        candidates = self.candidates or (None if self.index is None else (self.index,))
+        return {"sample": None, "source": None, "dataset": self.dataset, "candidates": candidates}

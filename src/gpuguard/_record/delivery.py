@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from .._torch import clock
 from .._torch.private.state import count_graph_nodes
 from .array_copies import Kept
 from .snapshot import Snapshot
@@ -46,6 +47,7 @@ class Delivery:
     """What is copied of a batch as the loader delivers it. Nothing is decoded until there is a finding."""
 
     __slots__ = (
+        "backward_passes",
         "cost",
         "earlier",
         "graph_nodes",
@@ -75,6 +77,8 @@ class Delivery:
         self.earlier = 0
         #: How many nodes autograd had made on this thread. Batches that were fetched together have the same count.
         self.graph_nodes = count_graph_nodes()
+        #: How many backward passes had begun.
+        self.backward_passes = clock.backward_passes
         #: About how many bytes it takes.
         self.cost = snapshot.copied_bytes + _BYTES_FOR_A_LEAF * len(self.leaves) + len(samples)
         if type(indices) is list:

@@ -14,6 +14,7 @@ from torch.autograd import Variable
 
 from .._guard import hide_own_frames
 from .._patch import Patches
+from . import clock
 from .private.autograd import ENGINE_ATTRIBUTE, Engine, pending_backward
 from .private.dynamo import hidden_from_dynamo, skipped_by_dynamo
 from .private.state import in_backward
@@ -101,6 +102,8 @@ def _run_backward(run: Callable[..., Any], listeners: Sequence[BackwardListener]
 @hidden_from_dynamo
 def _choose_run_backward(proxy: "EngineProxy", caller: FrameType) -> Callable[..., Any]:
     run: Callable[..., Any] = proxy.engine.run_backward
+    if not in_backward():
+        clock.backward_passes += 1
     interested = [listener for listener in proxy.shared.listeners if listener.is_interested()]
     arguments = pending_backward(caller) if len(interested) == 1 else None
     if arguments is not None:

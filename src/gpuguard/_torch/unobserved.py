@@ -1,11 +1,16 @@
 """Lets gpuguard run operators of its own without the user's program noticing."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
+from typing import ParamSpec, TypeVar
 
 import torch
 
-from .private.state import DisableTorchFunction, without_autocast, without_dispatch_modes
+from .private.state import DisableTorchFunction, set_grad_enabled, without_autocast, without_dispatch_modes
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 @contextlib.contextmanager
@@ -13,3 +18,23 @@ def unobserved() -> Iterator[None]:
     """Hide our operators from the program's modes, subclasses and default device, from autocast and from autograd."""
     with DisableTorchFunction(), without_dispatch_modes(), without_autocast(), torch.no_grad():
         yield
+
+
+def runs_unobserved(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Hide a function's operators from the program's modes and subclasses, and from autocast and autograd.
+
+    It is a decorator, because Ctrl-C can arrive inside a context manager that is written in Python, as `torch.no_grad`
+    is, and would then leave autograd off. These switches are all written in C++.
+    """
+
+    @functools.wraps(function)
+    def unobserved_function(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        was_enabled = torch.is_grad_enabled()
+        with DisableTorchFunction(), without_dispatch_modes(), without_autocast():
+            try:
+                set_grad_enabled(False)
+                return function(*args, **kwargs)
+            finally:
+                set_grad_enabled(was_enabled)
+
+    return unobserved_function

@@ -10,14 +10,14 @@ from typing import Any
 
 from ..._explain.catalogue.entry import Rerun
 from ..._explain.error_evidence import Evidence
-from ..._settings import CACHES, GROUPS, Settings, variable
+from ..._settings import CACHES, GROUPS, TORCH_GROUPS, Settings, variable
 from ..._torch.private.dynamo import can_check_compiled_code, compiled_graphs_ran
 from . import process
 from .process import SessionView
 
 
 def _as_source(value: object) -> str:
-    if value in (GROUPS, CACHES):
+    if value in (GROUPS, TORCH_GROUPS, CACHES):
         return '"all"'
     return json.dumps(value, ensure_ascii=False) if isinstance(value, str | tuple) else repr(value)
 
@@ -30,7 +30,7 @@ def _call(session: SessionView | None, added: dict[str, Any]) -> str:
     settings = {name: value for name, value in {**chosen, **added}.items() if (name, value) != ("tolerate", 0)}
     arguments = ", ".join(f"{name}={_as_source(value)}" for name, value in settings.items())
     call = f"gpuguard.{'guard' if in_scope else 'install'}({arguments})"
-    variables = " ".join(f"{variable(name)}={'all' if value == GROUPS else 1}" for name, value in added.items())
+    variables = " ".join(f"{variable(name)}={'all' if value == TORCH_GROUPS else 1}" for name, value in added.items())
     if in_scope and "launch_blocking" in added:  # A scope opens after CUDA has started, which is too late.
         return f"{variables} in the environment"
     if not added:
@@ -53,7 +53,7 @@ def _settings_to_add(session: SessionView | None, groups: Sequence[str], compile
     covered = {*settings.checked, *(settings.watched if can_watch else ())}
     added: dict[str, Any] = {}
     if not covered.issuperset(groups):
-        added["watch" if can_watch else "checks"] = GROUPS
+        added["watch" if can_watch else "checks"] = TORCH_GROUPS
     if compiled and not settings.compiled:
         added["compiled"] = True
     return added
@@ -82,7 +82,7 @@ def _compiled_code_is_suspect(session: SessionView | None, rerun: Rerun, evidenc
 
 def _to_run_uncompiled(session: SessionView) -> str:
     advice = "Checks in compiled code need torch 2.6 or later. To get the value, run again without torch.compile"
-    added = _settings_to_add(session, GROUPS, compiled=False)
+    added = _settings_to_add(session, TORCH_GROUPS, compiled=False)
     return f"{advice}, and with {_call(session, added)}." if added else f"{advice}."
 
 
@@ -90,7 +90,7 @@ def _to_name_the_value(session: SessionView | None, rerun: Rerun, evidence: Evid
     compiled = _compiled_code_is_suspect(session, rerun, evidence)
     if compiled and session and not can_check_compiled_code():
         return _to_run_uncompiled(session)
-    added = _settings_to_add(session, rerun.groups or GROUPS, compiled)
+    added = _settings_to_add(session, rerun.groups or TORCH_GROUPS, compiled)
     if session and session.settings:
         if process.has_failed(session, "checks"):
             return f"gpuguard's checks failed: gpuguard.status() says why. {_to_find_the_line(session, rerun)}"
