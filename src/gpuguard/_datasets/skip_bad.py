@@ -9,6 +9,7 @@ def skip_bad(
     dataset: Any,
     num_classes: int | None = None,
     *,
+    training: bool | None = None,
     key: str | int | Callable[[Any], object] | None = None,
     ignore_index: int | None = -100,
     allow_nan: bool = False,
@@ -16,7 +17,7 @@ def skip_bad(
 ) -> Any:
     """Return a dataset that gives a good sample in the place of each bad one.
 
-        dataset = gpuguard.skip_bad(dataset, 19, ignore_index=255)
+        dataset = gpuguard.skip_bad(dataset, 19, training=True, ignore_index=255)
 
     A sample is bad if it cannot be read, if a label is out of range, or if it holds a NaN. It is checked where it is
     read, in the DataLoader's worker, so it never reaches the GPU. Each process logs it once, as a warning of the
