@@ -1,3 +1,5 @@
+import inspect
+
 from gpuguard._patch import Patches
 
 
@@ -40,3 +42,15 @@ def test_another_librarys_wrapper_is_kept():
     for patches in (ours, theirs, ours):
         patches.restore()
     assert owner.static() == "static"
+
+
+def test_a_wrapped_method_gets_its_instance_and_keeps_its_signature():
+    owner, patches = library(), Patches()
+    before = dict(vars(owner))
+    for name in ("inherited", "static"):
+        patches.wrap(owner, name, lambda wrapped, instance, args, kwargs: (instance, wrapped(*args, **kwargs)))
+    instance = owner()
+    assert (instance.inherited(), instance.static()) == ((instance, "inherited"), (None, "static"))
+    assert str(inspect.signature(owner.inherited)) == "(self)"
+    patches.restore()
+    assert dict(vars(owner)) == before

@@ -76,7 +76,9 @@ class Guard:
 
     def report_bug(self, error: Exception) -> None:
         """Warn of an exception that nothing expected. The guard stays on, since its next task may go well."""
-        log.debug("The %s guard raised", self.name, exc_info=error)
+        if comes_from_signal_handler(error):
+            raise error
+        harmlessly(lambda: log.debug("The %s guard raised", self.name, exc_info=error))
         self.mark_failed(error, f"{BUG} The job goes on.")
 
     def contain_internal_errors(self) -> contextlib.AbstractContextManager[None]:
@@ -132,21 +134,21 @@ def warn(message: str, *, must_be_seen: bool = False) -> None:
     does not drop it for having shown the same text at that line before.
     """
     frame = sys._getframe()
-    stacklevel = 1
     while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
         frame = frame.f_back
-        stacklevel += 1
     if must_be_seen and _is_filtered_out(message, frame):
         write_to_stderr(message)
         return
-    try:
-        if must_be_seen:
-            module = frame.f_globals.get("__name__", "<string>")
-            warnings.warn_explicit(message, GuardWarning, frame.f_code.co_filename, frame.f_lineno, module)
-        else:
-            warnings.warn(message, GuardWarning, stacklevel=stacklevel)
-    except GuardWarning as warning:  # The program has made warnings errors.
-        warnings.showwarning(warning, GuardWarning, frame.f_code.co_filename, frame.f_lineno)
+
+    def issue() -> None:
+        module = frame.f_globals.get("__name__", "<string>")
+        place = (frame.f_code.co_filename, frame.f_lineno)
+        try:
+            warnings.warn_explicit(message, GuardWarning, *place, module)
+        except GuardWarning as warning:  # The program has made warnings errors.
+            warnings.showwarning(warning, GuardWarning, *place)
+
+    harmlessly(issue)
 
 
 def warn_once(message: str) -> None:

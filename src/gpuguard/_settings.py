@@ -157,7 +157,7 @@ class Settings:
         _ON_A_FINDING,
         0,
         _count,
-        "How many samples may have their bad targets ignored, with a warning, before one raises. Where the sample is "
+        "How many samples may have their bad targets ignored, and reported, before one raises. Where the sample is "
         "not known, each call of the loss counts.",
         "N",
     )

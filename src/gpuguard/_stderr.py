@@ -1,9 +1,9 @@
 """Writes to stderr in such a way that a full, closed or broken one changes nothing for the program."""
 
 import contextlib
-import select
+import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ._signals import comes_from_signal_handler
@@ -16,8 +16,7 @@ def write_to_stderr(text: str) -> None:
         sys.stderr.write(text + "\n")
         sys.stderr.flush()
 
-    if not _is_broken_pipe():
-        harmlessly(write)
+    harmlessly(write)
 
 
 def harmlessly(write: Callable[[], object]) -> None:
@@ -27,10 +26,11 @@ def harmlessly(write: Callable[[], object]) -> None:
     and Python then exits with status 120.
     """
     stream = sys.__stderr__
-    had_unwritten_text = not _flush(stream)
-    _succeeds(write)
-    if not _flush(stream) and not had_unwritten_text:
-        _drop_unwritten_text(stream)
+    with _without_sigpipe():
+        had_unwritten_text = not _flush(stream)
+        _succeeds(write)
+        if not _flush(stream) and not had_unwritten_text:
+            _drop_unwritten_text(stream)
 
 
 def _succeeds(action: Callable[[], object]) -> bool:
@@ -58,10 +58,16 @@ def _drop_unwritten_text(stream: Any) -> None:
             del file.write
 
 
-def _is_broken_pipe() -> bool:
-    """Writing to one would kill a program that has restored SIGPIPE's default action."""
-    if sys.platform != "linux" or sys.stderr is not sys.__stderr__:
-        return False
-    poll = select.poll()
-    poll.register(2, select.POLLERR)
-    return any(events & select.POLLERR for _, events in poll.poll(0))
+@contextlib.contextmanager
+def _without_sigpipe() -> Iterator[None]:
+    """Python ignores SIGPIPE. If the program has restored it, writing to a broken pipe would kill the process."""
+    if sys.platform == "win32" or signal.getsignal(signal.SIGPIPE) is signal.SIG_IGN:
+        yield
+        return
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+    try:
+        yield
+    finally:
+        if signal.SIGPIPE in signal.sigpending():
+            signal.sigwait([signal.SIGPIPE])
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

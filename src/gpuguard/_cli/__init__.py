@@ -16,6 +16,7 @@ _COMMANDS = {
     "run": "guard a command and all its Python children",
     "doctor": "check this machine's caches, libraries and driver",
     "explain": "explain the failure that ended a job, from its log",
+    "report": "merge the findings of a job's ranks, from its report folder",
     "selftest": "verify gpuguard on this machine's GPUs",
 }
 

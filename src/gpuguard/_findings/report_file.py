@@ -11,6 +11,7 @@ from .finding import Finding
 
 #: It changes only if a reader of the earlier format would misread a line. A new field does not change it.
 FORMAT = 1
+NAME_PREFIX = "gpuguard-"
 SUFFIX = ".jsonl"
 
 
@@ -20,7 +21,7 @@ class ReportFile:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         # Two machines, or two runs in a container, may have the same process id.
-        self._path = os.path.join(folder, f"gpuguard-{time.time_ns()}-{os.getpid()}{SUFFIX}")
+        self._path = os.path.join(folder, f"{NAME_PREFIX}{time.time_ns()}-{os.getpid()}{SUFFIX}")
         self._has_failed = False
 
     def append(self, finding: Finding) -> None:
