@@ -13,7 +13,7 @@ from typing import Literal
 from ._errors import GuardWarning
 from ._settings import Settings
 from ._signals import comes_from_signal_handler
-from ._stderr import write_to_stderr
+from ._stderr import harmlessly, write_to_stderr
 from ._text import printable
 
 #: gpuguard's folder.
