@@ -22,8 +22,11 @@ SIGNATURES = {
     "explain": "(error_or_text)",
     "bind_context": "(device)",
     "check_targets": "(targets, num_classes, *, ignore_index=-100, name=None)",
-    "audit": "(dataset, num_classes=None, *, key=None, ignore_index=-100, num_workers=0)",
-    "skip_bad": "(dataset, num_classes=None, *, key=None, ignore_index=-100, allow_nan=False, limit=0.01)",
+    "audit": "(dataset, num_classes=None, *, key=None, ignore_index=-100, num_workers=0, process_group=None)",
+    "skip_bad": (
+        "(dataset, num_classes=None, *, training=None, key=None, ignore_index=-100, allow_nan=False, limit=0.01, "
+        "num_workers=0)"
+    ),
 }
 CLASSES = "Audit Explanation Finding GuardWarning NonFiniteError OutOfRangeError Status guard".split()
 REPAIRED = """cuda_driver cupy flashinfer inductor numba temp tilelang torch_extensions torch_kernels triton vllm

@@ -1,6 +1,7 @@
 """The public functions that turn gpuguard on and off, or use it directly."""
 
 import functools
+import importlib
 import inspect
 from collections.abc import Callable
 from types import TracebackType
@@ -94,6 +95,8 @@ def bind_context(device: Any) -> None:
     Args:
         device: An index, a string such as "cuda:1", or a torch.device.
     """
+    # Importing torch starts the guards, which must not find a module of ours half imported.
+    importlib.import_module("torch")
     from ._cuda import devices
 
     devices.bind_context(device)
