@@ -2,6 +2,10 @@
 
 #: The start of every note, and of every report that is printed and not raised.
 PREFIX = "gpuguard: "
+#: The start of a note that says which samples a DataLoader was reading.
+SAW = "gpuguard saw "
+#: In the headline of the message that adds the line to the report of a NaN before it.
+LATER_PASS = "later forward pass"
 #: The start of the summary at exit, whose indented lines only repeat earlier reports.
 SUMMARY = "gpuguard's summary of "
 #: A report says this if, and only if, the CUDA context is lost.
