@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..._findings.sample import Sample
+from ..._record.delivery import Delivery
 from ..._record.recorded_fields import Field
 from ..._torch.unobserved import unobserved
 from ..samples.batch import Batch
@@ -37,9 +38,16 @@ class _Lead(NamedTuple):
     find_sample: Callable[[], Sample]
 
 
-def find_lead(batches: Sequence[Batch]) -> str | None:
+def find_memory_lead(deliveries: Sequence[Delivery]) -> str | None:
+    """Return the lead on running out of GPU memory, or None if the latest batches are no larger than the others."""
+    lead = find_lead(deliveries)
+    return lead if lead and "a longer sequence" in lead else None
+
+
+def find_lead(deliveries: Sequence[Delivery]) -> str | None:
     """Return the lead in plain sentences, or None if the latest batches are like the others. They are newest first."""
     with unobserved():
+        batches = [item if isinstance(item, Batch) else Batch(item) for item in deliveries]
         suspects = _suspects(batches)
         histories = [
             [batch for batch in reversed(batches) if batch.source.dataset_id == dataset_id]

@@ -26,6 +26,8 @@ class Batch:
         self.number = delivery.number
         self.earlier = delivery.earlier
         self.graph_nodes = delivery.graph_nodes
+        self.backward_passes = delivery.backward_passes
+        self.position = delivery.position
         self.source = delivery.source
         self.fields: dict[Path, Field] = read_fields(delivery.leaves, delivery.kept)
         self._is_one_sample = not self.source.collates and type(delivery.indices) is not list
