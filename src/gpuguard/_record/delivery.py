@@ -23,6 +23,8 @@ class Source:
         self.collates = collates
         self.has_custom_collate = has_custom_collate
         self.is_stream = is_stream
+        #: The dataset's length, if torch's own sampler was seen to obtain it.
+        self.length: int | None = None
         self._holders: list[tuple[weakref.ref[Any], str | None]] = []
 
     def add_holder(self, holder: object, attribute: str | None, on_freed: Callable[[object], None]) -> None:

@@ -89,10 +89,13 @@ class Record:
         never_free([delivery.kept for delivery in self._with_large_fields])
 
     def batches(self) -> list[Batch]:
+        return [Batch(delivery) for delivery in self.deliveries()]
+
+    def deliveries(self) -> list[Delivery]:
         """Return the recorded batches of all loaders, newest first."""
         with self._lock:
             deliveries = [delivery for history in self._histories.values() for delivery in history.deliveries]
-        return [Batch(delivery) for delivery in sorted(deliveries, key=lambda delivery: -delivery.number)]
+        return sorted(deliveries, key=lambda delivery: -delivery.number)
 
 
 def _newest_number(history: _History) -> int:

@@ -35,6 +35,7 @@ from .._torch.private.loader import (
 from .._torch.private.state import is_jit_tracing
 from .._torch.unobserved import unobserved
 from . import noting_collate, read_errors
+from .delivery import Delivery
 from .iterator_state import IteratorState
 from .record import Record
 
@@ -61,6 +62,10 @@ class Recorder(Guard):
     def newest_number(self) -> int:
         """Return the number of the latest batch that any loader has delivered, or 0."""
         return self._record.newest_number
+
+    def deliveries(self) -> list[Delivery]:
+        """Return the recorded batches of all loaders, newest first."""
+        return self._record.deliveries()
 
     def batches(self) -> list[Batch]:
         """Return the recorded batches, newest first. Use them inside `unobserved()`."""

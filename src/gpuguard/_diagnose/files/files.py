@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..._datasets.bad_sample import BadSample
-from ..._text import printable
+from ..._text import is_url, printable, without_secrets
 from .coco import is_coco_ids, list_coco_image
 from .filenames import ListedFile, find_paths, is_listed_as_label, likeliest_to_hold_label
 from .introspect import (
@@ -23,6 +23,7 @@ from .introspect import (
     is_a,
     is_hugging_face,
     is_pandas,
+    known_length,
     read_row,
 )
 from .subscripts import Subscripts
@@ -47,11 +48,37 @@ class File(NamedTuple):
 
     #: What a message shows, printable and bounded: the path if it is a fact, or the lookup if it is a guess.
     text: str
-    #: The path as the dataset has it, for the public `source` fields.
-    path: str
+    #: The path as the dataset has it, for the public `source` fields. None unless it is a fact.
+    path: str | None
 
 
-def find_file(dataset: object, index: object, *, every_file: bool = False) -> File | None:
+def describe_dataset(dataset: object, length: int | None = None) -> str | None:
+    """Return `ImageFolder (length 5000)`, or the class alone if the length is neither given nor known from its type."""
+    if dataset is None:
+        return None
+    name = printable(type(dataset).__name__, _MAX_ID_LENGTH)
+    length = known_length(dataset) if length is None else length
+    return name if length is None else f"{name} (length {length})"
+
+
+def has_unknown_order(dataset: object, method: str = "__getitems__") -> bool:
+    """Return True if the dataset takes a batch's indices at once, and nothing shows that it keeps to their order.
+
+    HDF5 and many databases want their indices sorted, and a dataset that leaves its samples so trains just as well.
+    """
+    if method not in attributes_of(dataset) or count_rows(dataset) is not None:
+        return False
+    if inner := inner_datasets(dataset):
+        return any(has_unknown_order(member, method) for member in inner)
+    if getitem_name(dataset) == "torch.utils.data.dataset.StackDataset":
+        members = attributes_of(dataset)["datasets"]
+        return any(
+            has_unknown_order(member, method) for member in (members.values() if type(members) is dict else members)
+        )
+    return getitem_name(dataset) != "torch.utils.data.dataset.TensorDataset"
+
+
+def find_file(dataset: object, index: object, *, every_file: bool = False, length: int | None = None) -> File | None:
     """Return the file that holds the label of `dataset[index]`, or None if the dataset does not tell.
 
     With `every_file`, return the input's file too. That suits a sample that failed to load or that holds a NaN.
@@ -63,6 +90,11 @@ def carried_file(texts: Mapping[str, str], *, every_file: bool = False) -> File 
     """Return the file that a sample names in its own string fields."""
     files = [ListedFile(path, expression, True) for path, expression in find_paths(dict(texts), "")]
     return _describe(files, every_file)
+
+
+def file_in_sample(sample: object, *, every_file: bool = False) -> File | None:
+    """Return the file that a sample names, anywhere in its small containers."""
+    return _describe([ListedFile(path, expression, True) for path, expression in find_paths(sample, "")], every_file)
 
 
 def add_carried_file(bad: BadSample, sample: object) -> BadSample:
@@ -139,7 +171,7 @@ class _Column(NamedTuple):
 class FileFinder:
     """Finds the files of many samples, and inspects the dataset only once."""
 
-    def __init__(self, dataset: object) -> None:
+    def __init__(self, dataset: object, length: int | None = None) -> None:
         self._dataset = dataset
         self._columns: dict[int, list[_Column]] = {}  # by the id of the dataset, or of one inside it
 
@@ -248,4 +280,7 @@ def _describe(files: list[ListedFile], every_file: bool) -> File | None:
         printable(file.path) if file.is_certain else f"{printable(file.expression)} is {printable(file.path)}"
         for file in files
     ]
-    return File(", ".join(texts), ", ".join(file.path for file in files))
+    is_fact = all(
+        file.is_certain and not (is_url(file.path) and without_secrets(file.path) != file.path) for file in files
+    )
+    return File(", ".join(texts), ", ".join(file.path for file in files) if is_fact else None)

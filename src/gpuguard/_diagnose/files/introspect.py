@@ -35,8 +35,12 @@ def getitem_name(dataset: object) -> str:
 
     A subclass that overrides `__getitem__` or `__getitems__` has its own name, since it may read any sample.
     """
-    for base in type(dataset).__mro__:
-        if "__getitem__" in vars(base) or "__getitems__" in vars(base):
+    return _owner_name(dataset, "__getitem__", "__getitems__")
+
+
+def _owner_name(value: object, *methods: str) -> str:
+    for base in type(value).__mro__:
+        if not vars(base).keys().isdisjoint(methods):
             return f"{base.__module__}.{base.__qualname__}"
     return ""
 
@@ -92,6 +96,33 @@ def read_row(table: Any, position: int) -> Any:
     if is_exactly(table, "numpy", "ndarray", "memmap") or (is_exactly(table, "torch", "Tensor") and table.is_cpu):
         return table[position]
     return None
+
+
+#: For each class whose `__len__` only counts one of its attributes, that attribute.
+_COUNTED_ATTRIBUTE = {
+    "torch.utils.data.dataset.Subset": "indices",
+    "torchvision.datasets.folder.DatasetFolder": "samples",
+    "torchvision.datasets.coco.CocoDetection": "ids",
+    "torchvision.datasets.voc._VOCBase": "images",
+    "torchvision.datasets.cityscapes.Cityscapes": "images",
+    "torchvision.datasets.mnist.MNIST": "data",
+    "torchvision.datasets.cifar.CIFAR10": "data",
+}
+
+
+def known_length(dataset: object) -> int | None:
+    """Return the length of a dataset of a known type. The `__len__` of any other may do anything, so it is not run."""
+    owner = _owner_name(dataset, "__len__")
+    attributes = attributes_of(dataset)
+    if owner in _COUNTED_ATTRIBUTE:
+        return count_rows(attributes.get(_COUNTED_ATTRIBUTE[owner]))
+    with contextlib.suppress(LookupError):
+        if owner == "torch.utils.data.dataset.TensorDataset":
+            return count_rows(read_row(attributes["tensors"], 0))
+        if owner == "torch.utils.data.dataset.ConcatDataset":
+            return as_integer(read_row(attributes["cumulative_sizes"], -1))
+    # A subclass of a list or of a table may have a length of its own.
+    return count_rows(dataset) if owner.partition(".")[0] == getitem_name(dataset).partition(".")[0] else None
 
 
 def guess_length(dataset: object, depth: int = 4) -> int | None:
