@@ -127,3 +127,17 @@ def test_the_function_itself_on_each_device_and_under_torch_compile():
         for device in ("cpu", "cuda"):
             for value in (-1, VOCABULARY):
                 assert error_of(score, torch.tensor([0, value], device=device)).position == (1,)
+
+
+def test_the_padding_of_a_head_holds_no_classes():
+    from trl.kernels import ChunkedLogProbFunction
+
+    def score(target):
+        options = (1.0, 8, None, 1.0, ("log_probs",), None, None, 10)
+        return ChunkedLogProbFunction.apply(torch.ones(1, 4), torch.ones(16, 4), None, torch.tensor([target]), *options)
+
+    score(12)
+    gpuguard.install()
+    score(9)
+    with pytest.raises(OutOfRangeError, match="target 12, but the input has 10 classes"):
+        score(12)

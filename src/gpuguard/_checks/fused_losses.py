@@ -58,6 +58,8 @@ class Loss(NamedTuple):
     targets: str
     #: The parameter that has a row for each class.
     weight: str
+    #: The parameter that, unless it is None, says how many of those rows are classes. The others are padding.
+    num_classes: str | None = None
     #: The parameter that says how many targets at the start of each row go unused.
     shift: str | None = None
     #: The parameter that, unless it is None, says that this rank holds only some of the classes.
@@ -98,6 +100,7 @@ LOSSES = (
         "ChunkedLogProbFunction.forward",
         targets="targets",
         weight="weight",
+        num_classes="vocab_size",
         ignored=-100,
         find_original=_labels_of_trl_model,
     ),
@@ -119,7 +122,9 @@ def _check(loss: Loss, checker: Checker, arguments: Mapping[Any, Any]) -> OutOfR
         return None
 
     shift = int(arguments.get(loss.shift, 0))
-    ranges = [RangeCheck(kinds.TARGET, targets[..., shift:] if shift else targets, 0, weight.shape[0] - 1, ignored)]
+    given_classes = arguments.get(loss.num_classes)
+    num_classes = weight.shape[0] if given_classes is None else min(int(given_classes), weight.shape[0])
+    ranges = [RangeCheck(kinds.TARGET, targets[..., shift:] if shift else targets, 0, num_classes - 1, ignored)]
     locator = StackLocator(loss.name, "losses", asserts=False)
     site = locator.count_call(checker.shared.sites, sys._getframe())
     call = Call(locator, site, ranges, [targets], targets.get_device() if targets.is_cuda else NOT_CUDA)
