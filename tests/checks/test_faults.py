@@ -110,17 +110,20 @@ def test_on_the_cpu_torchs_own_error_is_left(name):
         F.cross_entropy(torch.zeros(1, 2), torch.tensor([77]))
 
 
-def test_an_error_from_the_programs_signal_handler_is_not_taken_for_a_fault():
+@pytest.mark.parametrize("kind", [TimeoutError, RuntimeError, KeyboardInterrupt])
+def test_an_error_from_the_programs_signal_handler_arrives(kind):
     def on_signal(*_):
-        raise TimeoutError
+        raise kind("from the handler")
 
     def read(*_):
         signal.raise_signal(signal.SIGUSR1)
 
     signal.signal(signal.SIGUSR1, on_signal)
     gpuguard.install()
-    with mock.patch.object(rules.Rule, "ranges", read), pytest.raises(TimeoutError):
+    with mock.patch.object(rules, "RangeCheck", read), pytest.raises(kind, match="from the handler"):
         step(1)
+    with pytest.raises(OutOfRangeError):
+        step(77)
     assert gpuguard.status().guards["checks"].state == "active"
 
 

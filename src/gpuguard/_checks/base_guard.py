@@ -1,7 +1,7 @@
 """What the guards that run range checks have in common."""
 
 from .._cuda.driver import DriverError
-from .._explain import exceptions
+from .._explain import sticky
 from .._guard import Guard
 from .._settings import Settings
 from .._torch.hooks import Hooks
@@ -11,7 +11,7 @@ from .shared_state import SharedState
 
 def is_sticky_error(error: Exception) -> bool:
     """Return whether an error, the driver's or torch's, only says that the program had already lost its context."""
-    return error.is_sticky if isinstance(error, DriverError) else exceptions.is_sticky_error(error)
+    return error.is_sticky if isinstance(error, DriverError) else sticky.is_sticky_error(error)
 
 
 class RangeGuard(Guard):

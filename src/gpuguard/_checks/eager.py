@@ -17,6 +17,7 @@ from torch.overrides import has_torch_function
 from .._errors import OutOfRangeError
 from .._guard import Guard, hide_own_frames
 from .._kernel.launcher import Launcher
+from .._signals import comes_from_signal_handler
 from .._torch.hooks import AlreadyRegistered, Hook, Threads, ThreadState
 from .._torch.operators import Operator
 from .._torch.private.dispatcher import has_kernel, keys_after, keyset_identity, name_of_next_key, redispatcher
@@ -24,6 +25,7 @@ from .._torch.private.state import DisableTorchFunction, backward_id, gradients_
 from .base_guard import is_sticky_error
 from .call_sites import CallSite
 from .checker import NOT_CUDA, Call, Checker
+from .interrupts import pass_on_signal
 from .launch_cache import CachedLaunch, LaunchCache
 from .locator import StackLocator
 from .operands import operands_of
@@ -75,13 +77,17 @@ class OperatorCheck:
             rule, self.locator, checker, functools.partial(_make_launch, rule, policy, checker)
         )
 
+    def release(self) -> None:
+        self._launches.clear()
+
     def before_call(
         self, backend: int, thread: ThreadState, args: Arguments, kwargs: Mapping[str, Any]
     ) -> CallSite | OutOfRangeError | None:
         """Check a call. Return the error to raise, or else the call's site, or None if the rule does not apply."""
         try:
             frame = sys._getframe(2)  # This is the frame that called the operator.
-        except ValueError:  # torch's own threads have none.
+        except ValueError as error:  # torch's own threads have none.
+            pass_on_signal(error)
             frame = None
         try:
             if backend is _CPU:
@@ -142,10 +148,14 @@ class OperatorCheck:
                 if not is_sticky_error(torch_error):
                     self.checker.shared.async_findings.discard_finding(site)
                 return None
+            # Ours could not be caught in place of any other class.
+            if type(torch_error) not in (IndexError, RuntimeError) or comes_from_signal_handler(torch_error):
+                return None
             with DisableTorchFunction():
                 ranges = self.rule.ranges(args, kwargs)
                 finding = self.checker.diagnose(Call(self.locator, site, ranges, args, NOT_CUDA))
             if finding:
+                finding = finding._replace(torch_says=str(torch_error))
                 # Ours is an IndexError only if torch's was, because an IndexError silently ends `for x in dataset`.
                 return self.checker.shared.error(finding, None, index_error=isinstance(torch_error, IndexError))
         return None
@@ -224,11 +234,11 @@ class EagerHook(Hook):
                 try:
                     return redispatch(keys_below, *args, **kwargs)
                 except TORCH_ERRORS as torch_error:
-                    thread.already_checked = None
                     if type(site_or_error) is CallSite:
                         _raise_better_error(checks, backend, site_or_error, torch_error, args, kwargs)
                     raise
             except BaseException as error:
+                thread.already_checked = None
                 hide_frames(error)
                 raise
             finally:

@@ -5,6 +5,7 @@ more than the launch itself. A cached launch keeps both. It can only say that al
 is checked again by the ordinary path.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -39,12 +40,18 @@ class CachedLaunch:
         self.address_words = [(arg_index, layout.address_word(n)) for n, arg_index in enumerate(rule.array_args)]
         #: States that are packed for this launch and are not in use. Threads need one each.
         self.states: list[LaunchState] = []
+        #: Where a state goes after its use.
+        self.used_states = self.states
         self.current_stream = functools.partial(raw_stream_getter(), launcher.device)
         #: The rule's function of this name, or None if it named no operator at this line's first call.
         self.followed_by = rule.followed_by
 
-    def __del__(self) -> None:
-        self.launcher.free_states += self.states
+    def release(self) -> None:
+        """Give the states to other launches, those in use too. `__del__` would lose a Ctrl-C that arrived in it."""
+        self.used_states = self.launcher.free_states
+        with contextlib.suppress(IndexError):
+            while True:  # Another thread may be taking one.
+                self.used_states.append(self.states.pop())
 
     def launch_and_check(self, args: Arguments) -> bool:
         """Launch the check for these arguments, and return True if the operator may run."""
@@ -62,7 +69,7 @@ class CachedLaunch:
             has_passed = False
         site.calls += has_passed  # Otherwise the ordinary path counts the call.
         site.latest_launch = state.launch
-        self.states.append(state)
+        self.used_states.append(state)
         return has_passed
 
 
@@ -138,6 +145,13 @@ class LaunchCache(Generic[Launch]):
         # The key holds the id of the caller's code, which stays unique only if the site keeps that code alive.
         if not is_volume and site.code is caller.f_code and find_callers(frame)[0] is caller:
             if len(self._launches) >= _MAX_LAUNCHES:
-                self._launches.clear()
+                self.clear()
             self._launches[key] = launch
+        else:
+            launch.release()
         return launch
+
+    def clear(self) -> None:
+        launches, self._launches = self._launches, {}
+        for launch in list(launches.values()):
+            launch.release()

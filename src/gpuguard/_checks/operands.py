@@ -9,6 +9,7 @@ import torch
 from .._findings.kinds import KINDS
 from .._kernel import layout
 from .._kernel.layout import Description, Operand
+from .interrupts import pass_on_signal
 from .range_check import Ranges, Shapes
 
 _ELEMENT_TYPES = {getattr(torch, name): element for name, element in layout.ELEMENT_TYPES.items()}
@@ -36,7 +37,8 @@ def operands_of(
             address = tensor.data_ptr()
             strides = None if tensor.is_contiguous() else tensor.stride()
             shape = tensor.shape
-        except RuntimeError:  # It is sparse or nested.
+        except RuntimeError as error:  # It is sparse or nested.
+            pass_on_signal(error)
             return None
         if shapes and strides is None:
             shape = shapes[index] or shape

@@ -20,6 +20,7 @@ from .._findings import kinds
 from .._findings.kinds import ValueKind
 from .._torch.private.dispatcher import CHUNKED_LOSS_OPERATORS
 from .._torch.torch_frames import find_callers, is_functional
+from .interrupts import pass_on_signal
 from .range_check import Arguments, RangeCheck, Ranges
 
 Function = TypeVar("Function", bound=Callable[..., Ranges])
@@ -60,7 +61,8 @@ class Rule:
         function = self.unchecked_on_cpu if only_unchecked_on_cpu else self.function
         try:
             return function(*args, **kwargs) if function else ()
-        except (IndexError, RuntimeError, ValueError):  # A bad shape or dimension is torch's to report.
+        except (IndexError, RuntimeError, ValueError) as error:  # A bad shape or dimension is torch's to report.
+            pass_on_signal(error)
             return ()
 
 
@@ -209,7 +211,9 @@ def _renormalised_ids(weight: Tensor, ids: Tensor, *_: Any, **__: Any) -> Ranges
 
 
 def _bag_offsets(weight: Tensor, ids: Tensor, offsets: Tensor, *_: Any, **__: Any) -> Ranges:
-    return _bags(weight, ids, offsets)[1:]
+    """The CPU's kernel looks at the first offset and the last, and refuses a bad one in its own words."""
+    ranges = _bags(weight, ids, offsets)[1:]
+    return ranges if ranges and offsets[0].item() == 0 and offsets[-1].item() <= ids.numel() else ()
 
 
 @rule(

@@ -82,6 +82,8 @@ class OutOfRangeFinding(NamedTuple):
     sample: Sample | None = None
     #: What the user calls the array, as given to `check_targets`.
     name: str | None = None
+    #: The message of torch's own error, if ours takes its place. Programs and their tests look for those words.
+    torch_says: str | None = None
     model: ModelState | None = None
     #: Whether the code that made the call works on a graph's edge list.
     in_graph_layer: bool = False
@@ -119,6 +121,7 @@ class OutOfRangeFinding(NamedTuple):
             "module": call.module,
             "where": call.location(),
             "rank": rank,
+            "torch": self.torch_says and printable(self.torch_says.partition("\n")[0]),
             "hint": self.hint,
         }
         return format_message(f"{call.op} got {self._fill(self.kind.problem)}", rows, outcome)

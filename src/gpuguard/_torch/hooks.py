@@ -1,19 +1,28 @@
 """Registers Python kernels with torch's dispatcher, and removes them when that is safe."""
 
+import atexit
 import ctypes
 import sys
 import threading
+import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
+from .._fork import never_free
 from .._guard import WATCHER_THREAD, Guard, warn_once
+from .._signals import comes_from_signal_handler
 from .operators import Operator
-from .private.dispatcher import dispatch_library
+from .private.dispatcher import CAN_HOLD_KERNELS, FALLTHROUGH, dispatch_library, existing_kernel
 from .private.dynamo import hidden_from_dynamo
 from .private.state import in_backward
 from .torch_frames import find_callers
+
+# At exit, a native thread gets this long to take the GIL, and at most this long to finish the operator that it is in.
+_PAUSE_SECONDS = 0.01
+_LONGEST_WAIT_SECONDS = 5
 
 
 @dataclass(slots=True)
@@ -44,6 +53,11 @@ class Threads(threading.local):
             self.native.add(threading.get_ident())
 
 
+class Check(Protocol):
+    def release(self) -> None:
+        """Give up what the check has cached, since the hook calls it no more."""
+
+
 class AlreadyRegistered(Exception):
     """Another library has a kernel for this operator at this dispatch key."""
 
@@ -53,6 +67,8 @@ class Hook:
 
     def __init__(self, op: Operator, dispatch_key: Any, threads: Threads) -> None:
         self.checks: Sequence[Any] = ()
+        self._op = op
+        self._dispatch_key = dispatch_key
         namespace, _, name = op.qualified_name.partition("::")
         kernel = hidden_from_dynamo(self.make_kernel(op, dispatch_key, threads))
         self._library = dispatch_library("IMPL", namespace, "")
@@ -71,6 +87,39 @@ class Hook:
         self._library.reset()
         ctypes.pythonapi.Py_DecRef(ctypes.py_object(self._library))
 
+    def bypass(self) -> list[Any]:
+        """Send new calls past this hook, without freeing it under a thread that is waiting for the GIL inside it.
+
+        Return the libraries to reset once all such threads have left.
+        """
+        if CAN_HOLD_KERNELS:
+            never_free(existing_kernel(self._op.overload, self._dispatch_key))
+            self._library.reset()
+            return []
+        # A fallthrough at an Autograd key would skip autograd too, so it stays no longer than it must.
+        namespace, _, name = self._op.qualified_name.partition("::")
+        cover = dispatch_library("IMPL", namespace, "")
+        with warnings.catch_warnings(action="ignore"):  # torch warns when one kernel overrides another.
+            cover.impl(name, self._dispatch_key, FALLTHROUGH, False)
+        return [self._library, cover]
+
+
+class _AfterExitHandlers:
+    """Calls a function after the last atexit handler, while other threads can still take the GIL.
+
+    Python releases the handlers once it has run them all, and that frees this object.
+    """
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+        # A child of multiprocessing may release the handlers that it has inherited, without running them.
+        self._has_run = False
+        atexit.register(setattr, self, "_has_run", True)
+
+    def __del__(self) -> None:
+        if self._has_run:
+            self._callback()
+
 
 class HookKey(NamedTuple):
     hook_class: type[Hook]
@@ -86,18 +135,23 @@ class Hooks:
         #: The names of the operators that could not be hooked, because another library has done so.
         self.unavailable: set[str] = set()
         self._hooks: dict[HookKey, Hook] = {}
-        self._checks_by_guard: dict[Guard, Mapping[HookKey, Sequence[Any]]] = {}
+        self._checks_by_guard: dict[Guard, Mapping[HookKey, Sequence[Check]]] = {}
         # The session's lock would not do. When CUDA starts, torch calls us while it holds a lock of its own.
         self._lock = threading.RLock()
+        _AfterExitHandlers(self._remove_at_exit)
 
-    def set_checks(self, guard: Guard, checks: Mapping[HookKey, Sequence[Any]]) -> None:
+    def set_checks(self, guard: Guard, checks: Mapping[HookKey, Sequence[Check]]) -> None:
         """Replace all of one guard's checks, and register or remove hooks to match."""
         with self._lock:
+            replaced = self._checks_by_guard.get(guard, {})
             self._checks_by_guard[guard] = checks
             for key in checks.keys() - self._hooks.keys():
                 self._register(key)
             for key, hook in self._hooks.items():
                 hook.set_checks([check for wanted in self._checks_by_guard.values() for check in wanted.get(key, ())])
+            for old_checks in replaced.values():
+                for check in old_checks:
+                    check.release()
             # An inactive hook still costs time, but removing one while another thread enters it can segfault.
             inactive = [key for key, hook in self._hooks.items() if not hook.checks]
             if inactive and self._is_only_thread():
@@ -119,10 +173,31 @@ class Hooks:
             return False
         try:
             names = [(task / "comm").read_bytes() for task in Path("/proc/self/task").iterdir()]
-        except OSError:
+        except OSError as error:
+            if comes_from_signal_handler(error):
+                raise
             return False
         # torch calls its inter-op threads pt_thread_pool or PTThreadPool.
         return not any(b"pool" in name.lower() for name in names)
+
+    def _remove_at_exit(self) -> None:
+        """Python ends any thread that asks for the GIL from now on, so an extension's threads must meet no hook."""
+        with self._lock:
+            # Any other operator is written in Python, and torch may have deleted it by now.
+            hooks = [self._hooks.pop(key) for key in list(self._hooks) if key.op.qualified_name.startswith("aten::")]
+        if not hooks:
+            return
+        libraries = [library for hook in hooks for library in hook.bypass()]
+        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+        time.sleep(_PAUSE_SECONDS)
+        while self._has_native_caller() and time.monotonic() < deadline:
+            time.sleep(_PAUSE_SECONDS)
+        for library in libraries:
+            library.reset()
+
+    def _has_native_caller(self) -> bool:
+        """Return whether a native thread is inside a hook, which is when it has a Python frame."""
+        return bool(self.threads.native & sys._current_frames().keys() - {threading.get_ident()})
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()

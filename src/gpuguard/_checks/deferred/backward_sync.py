@@ -1,7 +1,6 @@
 """Raises the findings of deferred checks: after backward, or else at an optimizer's step, a scope's end or the exit."""
 
 import atexit
-import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -22,6 +21,7 @@ from ..._patch import Patches
 from ..._torch.engine import AfterBackward, Backward, SharedEngine
 from ..._torch.private.dynamo import hidden_from_dynamo
 from ..._torch.private.state import DisableTorchFunction, in_backward
+from ..interrupts import pass_on_signal
 from ..reporter import finding_from_result
 from .deferred_call import DeferredCall
 from .pending import FailedCall, StreamQueue
@@ -74,9 +74,11 @@ class BackwardSync:
         # Only the outermost backward raises. While torch compiles, it would swallow the error or reword it.
         if not self._pending.queues or in_backward() or torch.compiler.is_compiling():
             return False
-        with contextlib.suppress(RuntimeError):  # The context is lost, which the flush is going to report.
+        try:
             return not torch.cuda.is_current_stream_capturing()
-        return True
+        except RuntimeError as error:  # The context is lost, which the flush is going to report.
+            pass_on_signal(error)
+            return True
 
     # The engine calls these two.
 
@@ -176,7 +178,8 @@ class BackwardSync:
         __tracebackhide__ = True
         try:
             devices.synchronize_used()
-        except RuntimeError:
+        except RuntimeError as error:
+            pass_on_signal(error)
             self._sanitizer.shared.async_findings.adopt_deferred()  # They become notes on this error.
             raise
         # The context is alive, so the fault was ours, and that sync has made up for it.

@@ -63,6 +63,10 @@ class DeferredLaunch(CachedLaunch):
             for arg_index, array, dtype in zip(rule.array_args, originals, copy_dtypes, strict=True)
         ]
 
+    def release(self) -> None:
+        super().release()
+        self._pattern.free_states = self.used_states
+
     @classmethod
     def for_call(
         cls, rule: Rule, launcher: Launcher, call: Call, shapes: Shapes | None, pending: PendingChecks
@@ -119,12 +123,12 @@ class DeferredLaunch(CachedLaunch):
 
         launcher = self.launcher
         stream = self.current_stream()
-        free_states = launcher.free_states if is_recomputation else self.states
+        free_states = launcher.free_states if is_recomputation else self.used_states
         if is_recomputation:
             state = launcher.pack(self.operands, launcher.discard_buffer(stream))
         else:
             try:
-                state = free_states.pop()
+                state = self.states.pop()
             except IndexError:
                 state = launcher.pack(self.operands)
         words = state.argument_words

@@ -3,7 +3,6 @@
 import collections
 import threading
 import time
-import weakref
 from collections.abc import Hashable
 from ctypes import c_void_p
 
@@ -100,7 +99,7 @@ class PendingChecks:
         self.queues: dict[Hashable, StreamQueue] = {}
         #: Whether further calls must be checked at once.
         self.is_full = False
-        self._training_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._training_threads: set[threading.Thread] = set()
         self._lock = threading.RLock()
 
     def after_fork(self) -> None:
@@ -139,9 +138,8 @@ class PendingChecks:
         """
         this_thread = threading.current_thread()
         with self._lock:
-            self._training_threads.add(this_thread)
-            others = set() if everyone else {thread for thread in self._training_threads if thread.is_alive()}
-            others.discard(this_thread)
+            self._training_threads = {this_thread} | self._training_threads.intersection(threading.enumerate())
+            others = set() if everyone else self._training_threads - {this_thread}
             self.is_full = False
             taken = [self.queues.pop(key) for key, queue in list(self.queues.items()) if queue.thread not in others]
             # Once the program has closed its context, there is nothing to wait for and nothing more to read.

@@ -9,7 +9,7 @@ from ..._settings import Settings
 from ..._torch.engine import SharedEngine
 from ..._torch.hooks import HookKey, Hooks
 from ..._torch.operators import Operator, find_operator
-from ..._torch.private.dispatcher import DispatchKey
+from ..._torch.private.dispatcher import CAN_HOLD_KERNELS, DispatchKey
 from ..base_guard import RangeGuard
 from ..policy import Action, policies
 from ..ruled_operators import rules_by_operator
@@ -53,7 +53,7 @@ class SanitizingGuard(RangeGuard):
     def start(self, settings: Settings) -> None:
         self.sanitizer.budget.limit = settings.tolerate
         self.sanitizer.budget.charged = self._job.charged
-        if not hasattr(torch.library, "get_kernel"):
+        if not CAN_HOLD_KERNELS:
             self.mark_failed(
                 f"it needs torch 2.9 or later, and this is {torch.__version__}",
                 "Targets and ids are checked as in strict mode, and none is tolerated.",

@@ -26,6 +26,7 @@ from .. import reference
 from ..base_guard import is_sticky_error
 from ..checker import NOT_CUDA, Call, Checker
 from ..eager import TORCH_ERRORS
+from ..interrupts import pass_on_signal
 from ..launch_cache import LaunchCache
 from ..locator import StackLocator
 from ..range_check import Arguments, Ranges, Shapes
@@ -70,11 +71,15 @@ class SanitizingCheck:
         self._launches = LaunchCache(rule, self._locator, checker, functools.partial(_make_launch, rule, sanitizer))
         self._last_forward_was_plain = False
 
+    def release(self) -> None:
+        self._launches.clear()
+
     def before_call(self, args: Arguments, is_plain: bool) -> Decision:
         """Decide what a call runs on. `is_plain` says that no mode, subclass or transform is going to see it."""
         try:
             frame = sys._getframe(2)  # This is the frame that called the operator.
-        except ValueError:  # torch's own threads have none.
+        except ValueError as error:  # torch's own threads have none.
+            pass_on_signal(error)
             frame = None
         try:
             return self._before_plain_call(frame, args) if is_plain else self._before_observed_call(frame, args)
@@ -133,6 +138,8 @@ class SanitizingCheck:
             return args
         # On the CPU, this error takes the place of torch's own IndexError.
         is_on_cpu = device == NOT_CUDA
+        if is_on_cpu:
+            finding = finding._replace(torch_says=f"Target {finding.value} is out of bounds.")
         outcome = None if is_on_cpu else outcomes.NOT_RUN_ON_GPU
         error = self._sanitizer.tolerate_or_refuse(
             finding, site, finding.good is not None, outcome, index_error=is_on_cpu

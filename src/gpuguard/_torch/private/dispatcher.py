@@ -14,6 +14,9 @@ has_kernel = _C._dispatch_has_kernel_for_dispatch_key
 keys_after = _C._dispatch_keyset_full_after
 # torch.library.Library would unregister its kernels at exit, while other threads may still be calling them.
 dispatch_library = _C._dispatch_library
+FALLTHROUGH = torch.library.fallthrough_kernel
+#: Whether `existing_kernel` works, which it does from torch 2.9.
+CAN_HOLD_KERNELS = hasattr(torch.library, "get_kernel")
 
 #: The module that defines the chunked linear_cross_entropy in torch 2.13 and later, and its operators.
 CHUNKED_LOSS_MODULE = "torch.nn.modules.linear_cross_entropy"
@@ -34,7 +37,7 @@ def redispatcher(op: Any) -> Callable[..., Any]:
 
 
 def existing_kernel(op: Any, dispatch_key: Any) -> Callable[..., Any]:
-    """Return the kernel that is registered now. It takes the dispatch keys first, and needs torch 2.9."""
+    """Return the kernel that is registered now. It takes the dispatch keys first, and outlives its registration."""
     return torch.library.get_kernel(op, dispatch_key).call_boxed
 
 
