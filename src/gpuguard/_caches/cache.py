@@ -11,8 +11,7 @@ from .._guard import CacheStatus, Guard, log
 from .._imports import when_imported
 from .._patch import Patches
 from .._text import printable
-from . import damage, paths, probe
-from .damage import Rule
+from . import paths, probe
 
 
 class Condition(NamedTuple):
@@ -39,8 +38,6 @@ class Cache:
     packages: tuple[str, ...] = ("torch",)
     #: Lower-case pieces of its paths, and of its library's source files. They show that an error involves this cache.
     fragments: tuple[str, ...] = ()
-    #: The files that its library writes. No other file is ever called damaged.
-    layout: tuple[Rule, ...] = ()
     #: The variable, and the value of it, with which the library does without the cache.
     off_switch: tuple[str, str] | None = None
     #: Tests that a fallback folder should pass, the strictest first. If no folder passes any, they are ignored.
@@ -113,11 +110,6 @@ class Cache:
             if self.writes_back_default and Path(folder).is_relative_to(self.default_folders()[0]):
                 return False
         return bool(self.configured_folder())
-
-    def rule_for(self, file: Path) -> Rule | None:
-        """Return the rule for this file, if it has a place in the cache's layout."""
-        rules = (damage.rule_for(self.layout, file, folder) for folder in self.folders())
-        return next(filter(None, rules), None)
 
     # Whether it can work there.
 

@@ -17,7 +17,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from .._text import printable
-from . import damage, probe
+from . import damage, layouts, probe
 from .cache import Cache
 from .damage import Rule
 from .repair import CachesGuard
@@ -72,7 +72,7 @@ def _chain_of(error: BaseException | None) -> Iterator[BaseException]:
 def _suspects(error: BaseException, caches: list[Cache], deadline: float) -> Iterable[_Suspect]:
     """Return the files whose damage would give this error: those that it names, or else those that a search finds."""
     message = "".join(traceback.format_exception_only(error))[:_MOST_MESSAGE_CHARACTERS]
-    rules = {rule for cache in caches for rule in cache.layout if _mentions(message, rule.kind.symptoms)}
+    rules = {rule for cache in caches for rule in layouts.of(cache) if _mentions(message, rule.kind.symptoms)}
     if not rules:
         return []
 
@@ -98,7 +98,7 @@ def _named_suspects(texts: Iterable[str], caches: list[Cache], rules: set[Rule])
             continue
         file = Path(os.path.normpath(text))
         for cache in caches:
-            rule = cache.rule_for(file)
+            rule = layouts.rule_for(cache, file)
             if rule is not None and rule in rules:
                 yield _Suspect(cache, file, rule, is_named_by_error=True)
 
@@ -106,13 +106,13 @@ def _named_suspects(texts: Iterable[str], caches: list[Cache], rules: set[Rule])
 def _search(caches: list[Cache], rules: set[Rule], deadline: float) -> Iterator[_Suspect]:
     """Yield the caches' files that come under one of the rules, until the deadline."""
     for cache in caches:
-        if rules.isdisjoint(cache.layout):
+        if rules.isdisjoint(layouts.of(cache)):
             continue
         for folder in cache.folders():
             for entry in probe.walk(folder):
                 if time.monotonic() >= deadline:
                     return
-                rule = damage.rule_for(cache.layout, Path(entry), folder)
+                rule = damage.rule_for(layouts.of(cache), Path(entry), folder)
                 if rule is not None and rule in rules and entry.is_file(follow_symlinks=False):
                     yield _Suspect(cache, Path(entry), rule, is_named_by_error=False)
 

@@ -2,25 +2,12 @@
 
 import os
 import sys
-from pathlib import Path
 from types import ModuleType
 
-from .. import damage, paths, probe
+from .. import paths, probe
 from ..cache import Cache, Condition
-from ..damage import Kind, Rule
 
 _VARIABLE = "CUPY_CACHE_DIR"
-_SHA1_DIGITS = 40
-
-
-def _kernel_is_whole(file: Path) -> bool:
-    """Return True if a kernel matches the SHA-1 hash that CuPy writes in front of it."""
-    import hashlib
-
-    data = file.read_bytes()
-    if data.startswith(b"\x7fELF"):  # This is a plain cubin, which CuPy did not write.
-        return True
-    return data[:_SHA1_DIGITS] == hashlib.sha1(data[_SHA1_DIGITS:], usedforsecurity=False).hexdigest().encode()
 
 
 def _default_folder(kind: str) -> str:
@@ -32,12 +19,6 @@ class Cupy(Cache):
     variable = _VARIABLE
     packages = ("cupy",)
     fragments = (".cupy", "kernel_cache", "jitify_cache", "cupy/cuda/")
-    layout = (
-        # CuPy compiles a truncated kernel again, so this damage has no symptoms.
-        Rule(r"[0-9a-f]{40}\.cubin", _kernel_is_whole, Kind("truncated kernel")),
-        Rule(r"jitify_[^/]+_[0-9a-f]{32,}\.json", damage.json_is_whole, damage.TRUNCATED_HEADERS),
-        Rule(r"cupy_callback_[0-9a-f]{32,}\.[^/]*so", damage.library_is_whole, damage.BROKEN_LIBRARY),
-    )
     off_switch = ("CUPY_CACHE_IN_MEMORY", "1")
     created_at_import = True
 

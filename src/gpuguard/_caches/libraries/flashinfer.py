@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
-from .. import damage, paths, probe
+from .. import paths, probe
 from ..cache import Cache
-from ..damage import Rule
 from ..mirror import mirror
 
 _BELOW_BASE = os.path.join(".cache", "flashinfer")
@@ -58,10 +57,6 @@ class FlashInfer(Cache):
     variable = "FLASHINFER_WORKSPACE_BASE"
     packages = ("flashinfer",)
     fragments = (".cache/flashinfer", "flashinfer/jit/")
-    layout = (
-        Rule(r".+/cached_ops/([^/]+)/\1\.so", damage.library_is_whole, damage.BROKEN_LIBRARY),
-        Rule(r"cubins/[0-9a-f]{40}/.+\.cubin", damage.elf_is_whole, damage.TRUNCATED_KERNEL),
-    )
     needs_exec = True
 
     def in_use(self) -> bool:

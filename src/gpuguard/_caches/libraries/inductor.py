@@ -6,25 +6,12 @@ import sys
 from types import ModuleType
 
 from ..._guard import log
-from .. import damage, paths, probe
+from .. import paths, probe
 from ..cache import Cache
-from ..damage import Rule
-from . import triton
 
 _PRECOMPILE_VARIABLE = "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"
 # torch reads any value but 1 as off. This one also tells gpuguard in a child process that the user did not ask for it.
 _OFF_UNTIL_MOVED = "gpuguard"
-
-# A file is named after the hash of its source. Its folder has two letters of such a hash, or under AOTInductor all.
-_KEY = "c[a-z2-7]{51}"
-_FOLDER = f"(?:[a-z2-7]{{2}}|{_KEY})"
-#: vLLM keeps Inductor's entries inside its own cache too.
-LAYOUT = (
-    Rule(rf"{_FOLDER}/{_KEY}(\.\w+)?\.(so|pyd)", damage.library_is_whole, damage.BROKEN_LIBRARY),
-    Rule(rf"{_FOLDER}/{_KEY}\.cubin", damage.elf_is_whole, damage.TRUNCATED_KERNEL),
-    Rule(rf"{_FOLDER}/({_KEY}|[0-9a-f]{{64}})\.best_config", damage.json_is_whole, damage.TRUNCATED_TUNING),
-    *damage.below(r"triton/(?:\d+/)?", triton.LAYOUT),
-)
 
 
 def _default_folder() -> str:
@@ -36,7 +23,6 @@ class Inductor(Cache):
     name = "inductor"
     variable = "TORCHINDUCTOR_CACHE_DIR"
     fragments = ("torchinductor", "_inductor/")
-    layout = LAYOUT
     needs_exec = True
     created_at_import = True
     writes_back_default = True

@@ -8,21 +8,13 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from .. import damage, paths, probe
+from .. import paths, probe
 from ..cache import Cache
-from ..damage import Kind, Rule
 
 _VARIABLE = "NUMBA_CACHE_DIR"
-_TRUNCATED_PICKLE = Kind("truncated kernel", ("eoferror", "unpicklingerror"))
-
-
-def _pickle_is_whole(file: Path) -> bool:
-    """Return True if the file ends with a pickle's STOP opcode. Loading it instead would run its code."""
-    return file.read_bytes().endswith(b".")
 
 
 def _with_real_write(ensure_cache_path: Callable[[Any], None]) -> Callable[[Any], None]:
@@ -46,8 +38,6 @@ class Numba(Cache):
     variable = _VARIABLE
     packages = ("numba",)
     fragments = (".cache/numba", "numba/core/caching.py", "numba/cuda/core/caching.py")
-    # An index is named like module.function-12.py311.nbi, and its entries like module.function-12.py311.1.nbc.
-    layout = (Rule(r".+-\w+\.py3\w+\.(nbi|\d+\.nbc)", _pickle_is_whole, _TRUNCATED_PICKLE),)
     _moved_to = ""
 
     def default_folders(self) -> list[str]:
@@ -55,10 +45,6 @@ class Numba(Cache):
             return [self._moved_to]
         folder = os.path.join(paths.user_cache(), "numba")
         return [os.path.join(folder, "Cache") if paths.WINDOWS else folder]
-
-    def rule_for(self, file: Path) -> Rule | None:
-        """Go by the file's name alone, since most of numba's entries lie beside their source."""
-        return damage.rule_for(self.layout, file, str(file.parent))
 
     def move(self, path: str) -> None:
         if os.path.abspath(self.configured_folder()) != path:

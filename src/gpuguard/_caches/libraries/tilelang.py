@@ -5,12 +5,10 @@ import re
 import sys
 from typing import Any
 
-from .. import damage, paths
+from .. import paths
 from ..cache import Cache
-from ..damage import Rule
 
 _VARIABLE = "TILELANG_CACHE_DIR"
-_ENTRY = "(.+/kernels/)?[0-9a-f]{64}"
 
 
 def _split(folders: str) -> list[str]:
@@ -34,10 +32,6 @@ class TileLang(Cache):
     variable = _VARIABLE
     packages = ("tilelang",)
     fragments = (".tilelang", "tilelang/cache/")
-    layout = (
-        Rule(rf"{_ENTRY}/(kernel_lib|launcher_lib|executable)\.so", damage.library_is_whole, damage.BROKEN_LIBRARY),
-        Rule(rf"{_ENTRY}/kernel\.cubin", damage.elf_is_whole, damage.TRUNCATED_KERNEL),
-    )
     needs_exec = True
 
     def default_folders(self) -> list[str]:

@@ -1,12 +1,10 @@
 """The kernels that torch's jiterator compiles at first use, for operators such as digamma."""
 
 import os
-from pathlib import Path
 
 from ..._imports import torch_has_started_cuda
-from .. import damage, paths
+from .. import paths
 from ..cache import Cache, Condition
-from ..damage import Rule
 
 _BASE_VARIABLE = "TEMP" if paths.WINDOWS else "XDG_CACHE_HOME"
 
@@ -19,17 +17,10 @@ def _base_folder() -> str:
     return base
 
 
-def _kernel_is_whole(file: Path) -> bool:
-    """Return True if a kernel, which is a cubin or PTX, is whole. torch does not check that its write succeeded."""
-    return damage.elf_is_whole(file) if file.read_bytes().startswith(b"\x7fELF") else damage.ptx_is_whole(file)
-
-
 class TorchKernels(Cache):
     name = "torch_kernels"
     variable = "PYTORCH_KERNEL_CACHE_PATH"
     fragments = ("torch/kernels", "torch_kernels")
-    # The name ends with the source's length and hash. A file that is still being written has _tmp_PID after those.
-    layout = (Rule(r"[^/]+_arch[^/]+_nvrtc[\d.]+_(sass|ptx)(_[0-9a-f]+)+", _kernel_is_whole, damage.TRUNCATED_KERNEL),)
     off_switch = ("USE_PYTORCH_KERNEL_CACHE", "0")
     needs_ascii = paths.WINDOWS
     has_anonymous_errors = True

@@ -6,9 +6,8 @@ vLLM's configuration folder is never moved, because it holds the user's choice n
 import os
 
 from ..._text import printable
-from .. import damage, paths
+from .. import paths
 from ..cache import Cache
-from . import inductor, triton
 
 
 class Vllm(Cache):
@@ -16,7 +15,6 @@ class Vllm(Cache):
     variable = "VLLM_CACHE_ROOT"
     packages = ("vllm",)
     fragments = (".cache/vllm", "torch_compile_cache", "vllm/compilation/")
-    layout = damage.below("torch_compile_cache/(?:.+/)?", (*inductor.LAYOUT, *triton.LAYOUT))
     needs_exec = True
 
     def default_folders(self) -> list[str]:

@@ -3,12 +3,8 @@
 import os
 import sys
 
-from .. import damage, paths
+from .. import paths
 from ..cache import Cache
-from ..damage import Rule
-
-# A module's folder and its files have the same name. The folder lies below one for Warp's version.
-_MODULE = r"(?:[^/]+/)?(wp_[^/]+_[0-9a-f]{7})/\1"
 
 
 def _assigned_folder() -> str | None:
@@ -25,10 +21,6 @@ class Warp(Cache):
     variable = "WARP_CACHE_PATH"
     packages = ("warp",)
     fragments = (".cache/warp", "warp/_src/", "warp/build.py", "warp/context.py")
-    layout = (
-        Rule(rf"{_MODULE}\.meta", damage.json_is_whole, damage.TRUNCATED_METADATA),
-        Rule(rf"{_MODULE}\.sm\w+\.cubin", damage.elf_is_whole, damage.TRUNCATED_KERNEL),
-    )
     writes_back_default = True
 
     def default_folders(self) -> list[str]:
