@@ -140,7 +140,7 @@ def test_overriding_the_users_path_warns_and_says_how_to_opt_out(homeless):
 
 
 def test_leaving_entries_behind_warns_and_deletes_none(site):
-    (entry := site.make("home/.cupy/kernel_cache") / "warm.cubin").touch()
+    (entry := site.make("home/.cache/torch/kernels") / "warm").touch()  # torch reads no read-only cache
     site.remount(site.home, "ro")
     site.install()
     assert "entries in the old folder will not be used" in site.stderr
@@ -167,6 +167,24 @@ def test_a_fault_in_one_cache_spares_the_others(homeless):
     fault = "from gpuguard._caches.libraries import cuda_driver; cuda_driver.CudaDriver.default_folders = None"
     assert homeless.install(before=fault, faults=True)["cupy"][0] == "redirected"
     assert homeless.stderr.count("gpuguard's caches guard failed (TypeError") == 1
+
+
+def test_a_handlers_timeout_during_the_probe_arrives_and_moves_nothing(site):
+    program = """
+        import gpuguard, os, signal
+        def expire(*_):
+            raise TimeoutError("the job's own")
+        signal.signal(signal.SIGALRM, expire)
+        statvfs, os.statvfs = os.statvfs, lambda path: signal.raise_signal(signal.SIGALRM)
+        gpuguard.install()
+    """
+    assert "TimeoutError: the job's own" in site.run(script(site.work, program), status=1).stderr
+    assert list(site.home.iterdir()) == []
+
+
+def test_a_full_stderr_does_not_change_the_exit_status(homeless):
+    homeless.env["CUPY_CACHE_DIR"] = "~/kernels"
+    homeless.install(before=f"{PRINT}; os.dup2(os.open('/dev/full', os.O_WRONLY), 2)")
 
 
 def test_a_file_size_limit_counts_as_a_quota(tmp_path):

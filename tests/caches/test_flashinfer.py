@@ -6,6 +6,7 @@ FlashInfer is too heavy for the test extra, so the tests that import it run only
 import hashlib
 import importlib.metadata
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -70,15 +71,25 @@ def test_a_read_only_package_gets_a_writable_folder_that_shows_its_cubins(site):
     assert site.stderr == f"{folder}\n" == f"{variable}\n"
     for name in ("gemm/packaged.cubin", "fmha/299.cubin"):
         assert (folder / ARTIFACTS / name).read_bytes() == CUBIN
-    for name in ("missing.cubin", "packaged.cubin.lock"):
-        (folder / ARTIFACTS / "gemm" / name).write_bytes(CUBIN)
+    for name in ("gemm/missing.cubin", "gemm/packaged.cubin.lock", "fmha/missing.cubin"):
+        (folder / ARTIFACTS / name).write_bytes(CUBIN)
 
     files = site.files()
-    assert len([path for path in files if path.is_symlink()]) == 2
     assert cubin_variable(site) == (state, folder, variable)
     site.env["FLASHINFER_CUBIN_DIR"] = folder  # A child process inherits this.
     assert cubin_variable(site) == ("ok", folder, variable)
     assert site.files() == files
+
+
+def test_a_folder_that_the_last_release_linked_whole_becomes_writable(site):
+    add_package(site, "flashinfer", "0.7.8")
+    cubins = add_read_only_cubins(site, "0.7.8")
+    _, folder, _ = cubin_variable(site)
+    shutil.rmtree(folder)
+    (site.make(folder / ARTIFACTS) / "fmha").symlink_to(cubins / ARTIFACTS / "fmha")
+    cubin_variable(site)
+    (folder / ARTIFACTS / "fmha" / "missing.cubin").write_bytes(CUBIN)
+    assert len(list((folder / ARTIFACTS / "fmha").iterdir())) == 301
 
 
 def test_a_package_that_flashinfer_would_ignore_is_left_alone(site):

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -10,8 +10,14 @@ from typing import NamedTuple
 from .._guard import CacheStatus, Guard, log
 from .._imports import when_imported
 from .._patch import Patches
+from .._stderr import harmlessly
 from .._text import printable
 from . import paths, probe
+
+
+def log_repair(message: str) -> None:
+    """Log a line at INFO, in such a way that a broken stderr changes nothing for the program."""
+    harmlessly(lambda: log.info(message))
 
 
 class Condition(NamedTuple):
@@ -56,11 +62,11 @@ class Cache:
     has_anonymous_errors = False
     #: Its folder also holds other caches, or other programs' files. So it is never searched, and it moves last.
     shares_folder = False
-    #: The library can still read the old entries after a move, so the user need not be warned of losing them.
-    entries_survive_a_move = False
 
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, guard: Guard, all_caches: Iterable["Cache"] = ()) -> None:
         self._guard = guard
+        #: A library may keep its entries in another one's cache.
+        self.all_caches = all_caches
         #: The library's functions that `move` has replaced. They are never restored, because a move is permanent.
         self.patches = Patches()
         #: The value of the `caches` setting that selects this cache. It is the name of the file that defines it.
@@ -94,15 +100,20 @@ class Cache:
 
     def folders(self) -> tuple[str, ...]:
         """Return the folders where the cache is at present, or none if the library has no usable path."""
-        try:
+        with paths.ignoring(paths.NoUsablePath, OSError):
             return self._absolute_folders()
-        except (paths.NoUsablePath, OSError):
-            return ()
+        return ()
 
     def _absolute_folders(self) -> tuple[str, ...]:
         configured = self.configured_folder()
         folders = [configured] if configured else self.default_folders()
         return tuple(map(os.path.abspath, folders))
+
+    def folders_as_written(self) -> list[str]:
+        """Return the folder that the library has filled so far, if it took a value such as `~/cache` literally."""
+        value = os.environ.get(self.variable, "") if self.variable else ""
+        is_misread = value != self.normalize(value) or paths.is_unexpanded(value)
+        return [os.path.abspath(value)] if is_misread and os.path.isdir(value) else []
 
     def is_users_choice(self, folder: str) -> bool:
         """Return True if the user, and not the library, chose this folder."""
@@ -122,7 +133,7 @@ class Cache:
         try:
             folders = self._absolute_folders()
         except (paths.NoUsablePath, OSError) as reason:
-            return Condition(None, printable(str(reason)))
+            return Condition(None, paths.failure(reason))
         for folder in folders:
             if folder_problem := self.problem_with(folder):
                 return Condition(folder, folder_problem, self.is_users_choice(folder), folders)
@@ -147,17 +158,21 @@ class Cache:
         normalized = self.normalize(value)
         if not normalized:
             del os.environ[self.variable]
-            log.info("gpuguard unset %s, which was %s", self.variable, printable(repr(value)))
+            log_repair(f"gpuguard unset {self.variable}, which was {printable(repr(value))}")
             return False
         if normalized == value:
             return False
         os.environ[self.variable] = normalized
-        log.info("gpuguard set %s to %s. It was %s", self.variable, printable(normalized), printable(repr(value)))
+        log_repair(f"gpuguard set {self.variable} to {printable(normalized)}. It was {printable(repr(value))}")
         return True
 
     def fallback_subfolder(self) -> str:
         """Return the levels that the library needs below this cache's own folder in the fallback, if any."""
         return ""
+
+    def folder_of_entries(self, folder: str, *, is_old: bool) -> str:
+        """Return where the library keeps its entries below the cache's old or new folder."""
+        return folder
 
     def move(self, path: str) -> None:
         """Make the library use this folder. Override this if the library reads its variable only at import."""

@@ -4,7 +4,6 @@ The choice depends only on the user and the machine. So all ranks agree on it, a
 Users' caches live at these paths, so they must not change between releases.
 """
 
-import contextlib
 import itertools
 import os
 import stat
@@ -64,7 +63,7 @@ def _roots(cache_dir: str | None) -> Iterator[_Root]:
         yield _Root(cache_dir, in_shared_place=False)
 
     in_home = [os.path.expanduser(os.path.join("~", ".cache", "gpuguard"))]
-    with contextlib.suppress(KeyError, OSError, RuntimeError, ValueError):  # There may be no home folder.
+    with paths.ignoring(KeyError, OSError, RuntimeError, ValueError):  # There may be no home folder.
         in_home.insert(0, platformdirs.user_cache_dir("gpuguard", appauthor=False, opinion=False))
     for path in filter(os.path.isabs, in_home):
         yield _Root(path, in_shared_place=_is_world_writable(os.path.dirname(path)))
@@ -78,13 +77,21 @@ def _roots(cache_dir: str | None) -> Iterator[_Root]:
                 yield _Root(os.path.join(parent, own_name + suffix), in_shared_place=True)
 
 
+def is_planted(path: str) -> bool:
+    """Return True if another user, other than root, has made a level of this path in a place such as /tmp."""
+    with paths.ignoring(OSError):
+        for folder in (*reversed(Path(path).parents), Path(path)):
+            if _is_world_writable(folder.parent) and folder.lstat().st_uid not in (UID, 0):
+                return True
+    return False
+
+
 def _is_private(root: _Root) -> bool:
     """Return True if no other user can put files there. That matters because the caches hold code that gets run."""
     if UID is None:
         return True
-    for folder in (Path(root.path), *Path(root.path).parents):
-        if os.path.lexists(folder) and _is_world_writable(folder.parent) and folder.lstat().st_uid not in (UID, 0):
-            return False
+    if is_planted(root.path):
+        return False
     if not root.in_shared_place or not os.path.lexists(root.path):
         return True
     info = os.lstat(root.path)
@@ -106,7 +113,7 @@ def find(cache: Cache, cache_dir: str | None, *, create: bool) -> str | None:
         path = os.path.normpath(os.path.join(own_folder, cache.fallback_subfolder()))
         if cache.needs_ascii and not path.isascii():
             continue
-        with contextlib.suppress(OSError):
+        with paths.ignoring(OSError):
             if not _is_private(root) or not is_preferred(path) or cache.problem_with(path):
                 continue
             if create:

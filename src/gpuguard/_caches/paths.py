@@ -1,14 +1,17 @@
 """Works out what the libraries build their caches' paths from, without importing them."""
 
+import contextlib
 import functools
 import getpass
 import os
 import re
 import sys
 import tempfile
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
+from .._signals import comes_from_signal_handler
 from .._text import printable
 
 WINDOWS = sys.platform == "win32"
@@ -22,6 +25,23 @@ _DEEPEST_NESTING = 4  # A variable's value may refer to other variables, or to i
 
 class NoUsablePath(Exception):
     """The library would find no folder, or a nonsensical one such as `./~`. The message gives the reason."""
+
+
+@contextlib.contextmanager
+def ignoring(*kinds: type[Exception]) -> Iterator[None]:
+    """Act as `contextlib.suppress`, but pass on a signal handler's exception. A `TimeoutError` is an `OSError` too."""
+    try:
+        yield
+    except kinds as error:
+        if comes_from_signal_handler(error):
+            raise
+
+
+def failure(error: Exception, what: str = "") -> str:
+    """Return an error as the reason why a folder cannot be used. Raise it again if a signal handler raised it."""
+    if comes_from_signal_handler(error):
+        raise error
+    return f"{what} ({getattr(error, 'strerror', error)})" if what else printable(str(error))
 
 
 def package_folder(package: str) -> str | None:
@@ -42,10 +62,9 @@ def is_installed(package: str) -> bool:
 def assigned_strings(package: str, file_name: str) -> dict[str, str]:
     """Return the strings that a file of a package assigns to its globals, such as `__version__`, without running it."""
     folder = package_folder(package)
-    try:
+    text = ""
+    with ignoring(OSError, ValueError):
         text = Path(folder, file_name).read_text() if folder else ""
-    except (OSError, ValueError):
-        return {}
     return dict(re.findall(r"^(\w+)[^=\n]*= ['\"](.*)['\"]$", text, re.MULTILINE))
 
 
@@ -138,10 +157,9 @@ def user_cache() -> str:
 
 def user_name() -> str | None:
     """Return the user's name, or None if the uid has no account, as is common in containers."""
-    try:
+    with ignoring(ImportError, KeyError, OSError):
         return getpass.getuser()
-    except (ImportError, KeyError, OSError):
-        return None
+    return None
 
 
 def python_temp() -> str:

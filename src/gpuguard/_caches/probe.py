@@ -1,13 +1,13 @@
 """Tests whether a folder can serve as a cache. The tests leave nothing behind, and their cost is bounded."""
 
 import collections
-import contextlib
 import itertools
 import os
 import sys
 from collections.abc import Iterator
 
 from .._text import printable
+from . import paths
 
 _PROBE_BYTES = 16 * 1024  # A smaller file might be stored inside its inode, which works even on a full disk.
 _LEAST_FREE_BYTES = 256 * 1024
@@ -30,14 +30,14 @@ def _open_unnamed(folder: str) -> int:
     `tempfile.TemporaryFile` does the same, but on Windows it tries two billion names in a folder that it may not write.
     """
     if sys.platform == "linux":
-        with contextlib.suppress(OSError):  # Some file systems, such as NFS, lack O_TMPFILE.
+        with paths.ignoring(OSError):  # Some file systems, such as NFS, lack O_TMPFILE.
             return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o600)
     path = os.path.join(folder, f".gpuguard-{os.urandom(8).hex()}")
     flags = os.O_CREAT | os.O_EXCL | os.O_WRONLY
     if sys.platform == "win32":
         return os.open(path, flags | os.O_TEMPORARY | os.O_BINARY)
     descriptor = os.open(path, flags, 0o600)
-    with contextlib.suppress(OSError):
+    with paths.ignoring(OSError):
         os.unlink(path)
     return descriptor
 
@@ -58,7 +58,7 @@ def write_problem(path: str, *, needs_exec: bool = False) -> str | None:
             if disk.f_blocks and free_blocks * disk.f_frsize < _LEAST_FREE_BYTES:
                 return f"{printable(folder)} is on a full disk"
     except OSError as error:
-        return f"{printable(folder)} cannot be written ({error.strerror})"
+        return paths.failure(error, f"{printable(folder)} cannot be written")
     return exec_problem(folder) if needs_exec else None
 
 
@@ -66,7 +66,7 @@ def exec_problem(path: str) -> str | None:
     """Return why shared libraries cannot be loaded from the folder, or None."""
     if sys.platform == "linux":
         folder = nearest_existing(path)
-        with contextlib.suppress(OSError):
+        with paths.ignoring(OSError):
             if os.statvfs(folder).f_flag & os.ST_NOEXEC:
                 return f"{printable(folder)} is mounted noexec"
     return None
@@ -81,7 +81,7 @@ def walk(*roots: str) -> Iterator[os.DirEntry[str]]:
     """Yield everything below the folders, breadth first. Links are not followed, and unreadable folders are skipped."""
     folders = collections.deque(roots)
     while folders:
-        with contextlib.suppress(OSError), os.scandir(folders.popleft()) as entries:
+        with paths.ignoring(OSError), os.scandir(folders.popleft()) as entries:
             for entry in entries:
                 yield entry
                 if entry.is_dir(follow_symlinks=False):
@@ -101,7 +101,7 @@ def ownership_problem(path: str, *, writes_in_subfolders: bool) -> str | None:
     if writes_in_subfolders:
         folder_access |= os.W_OK
     for entry in itertools.islice(walk(path), _MOST_ENTRIES):
-        with contextlib.suppress(OSError):  # Another rank may have just renamed the entry.
+        with paths.ignoring(OSError):  # Another rank may have just renamed the entry.
             access = folder_access if entry.is_dir() else os.R_OK
             if not os.access(entry.path, access) and os.stat(entry.path).st_uid != UID:
                 return f"{printable(entry.path)} belongs to another user"

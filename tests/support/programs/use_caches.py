@@ -193,6 +193,52 @@ def vllm():
     inductor_library()
 
 
+def no_compiler(*args, **kwargs):
+    raise RuntimeError("this image has no compiler")
+
+
+def triton_with_no_compiler():
+    from triton.backends.nvidia.compiler import CUDABackend
+    from triton.runtime import build
+
+    CUDABackend.make_cubin = build._build = no_compiler
+    triton()
+
+
+def cupy_with_no_compiler():
+    """CuPy still asks NVRTC for its version, and preprocesses an empty file, to make the entry's key."""
+    from cupy.cuda import compiler
+
+    compiler.compile_using_nvrtc = compiler._compile_using_nvrtc_no_warning = no_compiler
+    cupy()
+
+
+def without_inductors_compiler():
+    """Inductor still asks the compiler for its version, to make the entry's key."""
+    from torch._inductor import codecache, cpp_builder
+
+    cpp_builder.CppBuilder.build = codecache.compile_file = no_compiler
+
+
+def inductor_library_with_no_compiler():
+    without_inductors_compiler()
+    inductor_library()
+
+
+def warp_with_no_compiler():
+    from warp._src import build
+
+    build.build_cpu = no_compiler
+    warp()
+
+
+def tilelang_with_no_compiler():
+    from tilelang.jit.kernel import JITKernel
+
+    JITKernel._compile_and_create_adapter = no_compiler
+    tilelang()
+
+
 def outcome(step):
     try:
         globals()[step]()

@@ -10,7 +10,6 @@ from types import ModuleType
 
 from .. import paths, probe
 from ..cache import Cache
-from ..mirror import mirror
 
 _BELOW_BASE = os.path.join(".cache", "flashinfer")
 _CUBIN_VARIABLE = "FLASHINFER_CUBIN_DIR"
@@ -124,7 +123,6 @@ class FlashInferCubins(Cache):
     fragments = ("flashinfer_cubin",)
     preferences = (probe.allows_exec,)  # A few of the downloads are shared libraries.
     writes_in_subfolders = False
-    entries_survive_a_move = True
 
     def in_use(self) -> bool:
         return not paths.WINDOWS and super().in_use() and bool(self.configured_folder() or _package_folder())
@@ -143,6 +141,11 @@ class FlashInferCubins(Cache):
         configured = self.configured_folder()
         return os.path.abspath(configured) if configured and not paths.is_unexpanded(configured) else _package_folder()
 
+    def folders_as_written(self) -> list[str]:
+        """Return the package's folder too, if the variable cannot be expanded and so names no cubins."""
+        package = _package_folder() if paths.is_unexpanded(self.configured_folder()) else None
+        return [*super().folders_as_written(), *filter(None, [package])]
+
     def fallback_subfolder(self) -> str:
         """Return a name of its own for each environment and release, whose links lead to different files."""
         identity = f"{self._source()} {_version('flashinfer_cubin')}"
@@ -154,9 +157,6 @@ class FlashInferCubins(Cache):
                 if _CUBIN_VARIABLE in vars(module):  # The global has the same name as the variable.
                     setattr(module, _CUBIN_VARIABLE, Path(path))
 
-        source = self._source()
-        if source and source != path:
-            mirror(source, path)
         obeys_variable = _obeys_cubin_variable()
         if obeys_variable:
             super().move(path)

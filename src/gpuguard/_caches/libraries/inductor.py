@@ -5,9 +5,8 @@ import re
 import sys
 from types import ModuleType
 
-from ..._guard import log
 from .. import paths, probe
-from ..cache import Cache
+from ..cache import Cache, log_repair
 
 _PRECOMPILE_VARIABLE = "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"
 # torch reads any value but 1 as off. This one also tells gpuguard in a child process that the user did not ask for it.
@@ -39,7 +38,7 @@ class Inductor(Cache):
         if probe.UID is not None and paths.user_name() is None:
             # Inductor falls back to this very name, so its folder stays where it is.
             os.environ["LOGNAME"] = f"uid_{probe.UID}"
-            log.info("gpuguard set LOGNAME to %s, because this uid has no account", os.environ["LOGNAME"])
+            log_repair(f"gpuguard set LOGNAME to {os.environ['LOGNAME']}, because this uid has no account")
         return super().fix_environment()
 
 

@@ -31,6 +31,13 @@ class Warp(Cache):
     def configured_folder(self) -> str:
         return _assigned_folder() or super().configured_folder()
 
+    def folder_of_entries(self, folder: str, *, is_old: bool) -> str:
+        """Warp adds a level for its version. Before 1.13 it did so only in its default folder."""
+        version = paths.assigned_strings("warp", "config.py").get("version", "")
+        versioned = os.path.join(folder, version)
+        has_level = os.path.isdir(versioned) if is_old else paths.version_numbers(version) >= (1, 13)
+        return versioned if has_level else folder
+
     def move(self, path: str) -> None:
         super().move(path)
         if _assigned_folder():

@@ -1,0 +1,178 @@
+"""Makes the entries of a cache's old folder show in its new one, so that a move costs no compilation.
+
+An image may come with a prebuilt, read-only cache and no compiler. Teaching each library to look in two folders would
+not reach its child processes, such as Inductor's compile workers. So the new folder gets real subfolders, in which
+the library can write, with a symbolic link to each old file. The old folder is only ever read.
+"""
+
+import glob
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from . import damage, fallback, layouts, paths, probe
+from .cache import Cache
+from .layouts import ANY_TRITON_KEY, INDUCTOR_FOLDER
+
+_CUPY_CALLBACKS = r"(lib)?cupy_(callback|cufft)\w*\..+"
+#: Where each library keeps its entries, with one regular expression for each level. Nothing else is looked at, since a
+#: cache's variable may name a folder that holds the user's data too. numba, torch's kernels and the builds of torch's
+#: extensions and of FlashInfer are missing, because those libraries use no folder that they cannot write.
+_ENTRIES = {
+    "cuda_driver": ("index", "[0-9a-f]/[0-9a-f]/[0-9a-f]+"),
+    "cupy": (r"[0-9a-f]{32,}\w*\.(cubin|ltoir|hsaco)", r"jitify_.+\.json", _CUPY_CALLBACKS),
+    "cupy_callbacks": (_CUPY_CALLBACKS,),
+    "flashinfer": ("cubins/[0-9a-f]{40}",),
+    "flashinfer_cubins": (".+",),
+    "inductor": (
+        rf"{INDUCTOR_FOLDER}/[a-z0-9]{{51,64}}(\..+)?",
+        "(fxgraph|aotautograd)/[a-z0-9]{2}|[a-z0-9]{50,}/.+",
+        "cache/[0-9a-f]{64}",
+        r"dynamo/code_state.*|[0-9a-f]{64}",
+        rf"triton/\d+/{ANY_TRITON_KEY}",
+    ),
+    "tilelang": ("[0-9a-f]{64}", r"\d+\.\d+.*/\w+-\w+/\w[\w-]*/.+"),
+    "triton": (ANY_TRITON_KEY,),
+    "vllm": ("torch_compile_cache/.+/.+", "modelinfos/.+", "deep_gemm/cache/.+", r"gpu_p2p_access_cache_.+\.json"),
+    "warp": ("wp_.+_[0-9a-f]{7}", "lto|cutile/.+"),
+}
+#: Inductor and vLLM keep their Triton kernels in these subfolders, but only while Triton's variable is not set.
+_NESTED_TRITON = {"inductor": "triton/[0-9]*", "vllm": "torch_compile_cache/*/*/triton_cache"}
+#: Libraries write such files again in place. Through a link, that would fail or change the old file.
+_REWRITTEN = (".py", ".json", ".best_config", ".kernel_perf", ".pkl")
+_LOCKS = re.compile(r"(.*\.)?lock")
+#: This file in the new folder records which entries it shows, so that a later run need not compare every file.
+_RECORD = ".gpuguard-entries"
+_RESERVED_BYTES = 1024**3
+
+
+def keep(cache: Cache, old_folders: Sequence[str], new_folder: str, *, chosen_by_user: bool) -> bool:
+    """Show the old folders' entries in the new one, and return False if any is left behind.
+
+    Call this before the move. What the new folder holds already stays, so several ranks may do this at once, and a
+    later run completes what a killed one began.
+    """
+    if cache.name not in _ENTRIES:
+        return cache.shares_folder or not any(probe.walk(*old_folders))
+    if cache.name == "triton" and not cache.configured_folder():
+        old_folders = [*old_folders, *_nested_triton_folders(cache)]
+    # A default folder in /tmp may have been made by another user, and a cache holds code that gets run.
+    trusted = [folder for folder in old_folders if chosen_by_user or not fallback.is_planted(folder)]
+
+    destination = Path(cache.folder_of_entries(new_folder, is_old=False))
+    sources = [cache.folder_of_entries(folder, is_old=True) for folder in trusted]
+    patterns = [pattern.split("/") for pattern in _ENTRIES[cache.name]]
+    entries = {source: sorted(_find(source, patterns)) for source in sources if Path(source) != destination}
+    is_complete = not any(entries.values()) or _show_all(cache, entries, destination)
+    return is_complete and len(trusted) == len(old_folders)
+
+
+def _nested_triton_folders(triton: Cache) -> Iterator[str]:
+    for cache in triton.all_caches:
+        if cache.name in _NESTED_TRITON:
+            for folder in cache.folders():
+                if not fallback.is_planted(folder):
+                    yield from glob.glob(os.path.join(glob.escape(folder), _NESTED_TRITON[cache.name]))
+
+
+def _find(folder: str, patterns: list[list[str]]) -> Iterator[str]:
+    """Yield the paths below a folder that match a pattern, level by level."""
+    with paths.ignoring(OSError):
+        for name in os.listdir(folder):
+            remainders = [pattern[1:] for pattern in patterns if re.fullmatch(pattern[0], name)]
+            if [] in remainders:
+                yield os.path.join(folder, name)
+            elif remainders:
+                yield from _find(os.path.join(folder, name), remainders)
+
+
+def _show_all(cache: Cache, entries: dict[str, list[str]], destination: Path) -> bool:
+    """Link or copy the files of each old folder's entries, and return False if any is left behind."""
+    record = destination / _RECORD
+    fingerprint = hashlib.sha256(ascii(entries).encode()).hexdigest().encode()
+    with paths.ignoring(OSError):
+        if record.read_bytes() == fingerprint:
+            return True
+
+    is_complete = True
+    with paths.ignoring(OSError):
+        for source, found in entries.items():
+            for entry in found:
+                is_complete &= _show_entry(cache, entry, source, destination)
+        record.write_bytes(fingerprint)
+        return is_complete
+    return False
+
+
+def _show_entry(cache: Cache, entry: str, source: str, destination: Path) -> bool:
+    """Link or copy an entry's files, and return False if some are unusable."""
+    files = [Path(entry)]
+    if os.path.isdir(entry):
+        files = [Path(item) for item in probe.walk(entry) if not item.is_dir(follow_symlinks=False)]
+    files = [file for file in files if not _LOCKS.fullmatch(file.name) and not file.is_relative_to(destination)]
+    unusable = {path for file in files for path in _unusable_with(cache, file, source)}
+    for file in files:
+        if file not in unusable and file.parent not in unusable:
+            below = file.relative_to(source)
+            _make_folders(Path(source), destination, below.parent)
+            _show_file(cache, file, destination / below)
+    return not unusable and os.access(entry, os.R_OK)
+
+
+def _unusable_with(cache: Cache, file: Path, source: str) -> list[Path]:
+    """If a file is unreadable or damaged, return all that must be left behind for the library to build it again."""
+    rule = damage.rule_for(layouts.of(cache), file, source)
+    if os.access(file, os.R_OK) and not (rule and rule.kind.symptoms and rule.finds_damage(file)):
+        return []
+    return rule.to_remove(file) if rule else [file]
+
+
+def _make_folders(source: Path, destination: Path, below: Path) -> None:
+    for level in (*reversed(below.parents), below):
+        folder = destination / level
+        # gpuguard 0.3.0 linked a large folder as a whole, and nothing can be added to such a one.
+        with paths.ignoring(OSError):
+            if folder.is_symlink() and folder.readlink() == source / level:
+                folder.unlink()
+        os.makedirs(folder, exist_ok=True)
+
+
+def _show_file(cache: Cache, file: Path, place: Path) -> None:
+    if place.exists():
+        return
+    # Renaming replaces a link whose file has gone, and never shows half a copy to another rank.
+    unfinished = place.with_name(f".gpuguard-{os.urandom(8).hex()}")
+    try:
+        if _must_be_copied(cache, file) or not _link(file, unfinished):
+            _copy(file, unfinished)
+        os.replace(unfinished, place)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def _must_be_copied(cache: Cache, file: Path) -> bool:
+    if file.is_dir():  # It is a link that the library made.
+        return False
+    # Windows lets few users make links, and the driver does not say which of its files it rewrites.
+    if paths.WINDOWS or cache.name == "cuda_driver" or file.suffix in _REWRITTEN:
+        return True
+    return file.suffix == ".so" and not probe.allows_exec(str(file))
+
+
+def _link(file: Path, link: Path) -> bool:
+    """Return False if the file system has no links."""
+    with paths.ignoring(OSError):
+        link.symlink_to(file)
+        return True
+    return False
+
+
+def _copy(file: Path, copy: Path) -> None:
+    # The old entries must not fill the disk on which the job has to compile its new ones.
+    disk = shutil.disk_usage(copy.parent)
+    if disk.total and disk.free - file.stat().st_size < min(disk.total // 4, _RESERVED_BYTES):
+        raise OSError(f"there is no room for {file}")
+    shutil.copyfile(file, copy)
