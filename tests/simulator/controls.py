@@ -1,6 +1,7 @@
 """Looks inside the running simulator, and makes it misbehave."""
 
 import contextlib
+import ctypes
 import types
 
 from . import _native
@@ -51,6 +52,18 @@ def fail_next(call, code):
 def settle():
     """Let the GPU catch up, as time would: late writes land and faults surface. Not a wait."""
     lib.simulator_settle()
+
+
+def leave_unwritten(tensor, stream):
+    """Act as if the kernel that writes a tensor were still queued on a stream. Until it has run, a read gives NaN."""
+    data = ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+    ctypes.memset(tensor.data_ptr(), 0xFF, tensor.nbytes)
+    lib.simulator_write_late(stream.cuda_stream, tensor.data_ptr(), data, len(data))
+
+
+def set_stuck(stuck):
+    """Act as if some other stream were waiting for a peer. A wait for the whole device fails, where it would hang."""
+    lib.simulator_set_stuck(stuck)
 
 
 def run_driver_kernels(enabled):
