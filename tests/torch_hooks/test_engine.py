@@ -7,6 +7,7 @@ import torch
 from helpers import ROOT
 from torch.utils.checkpoint import checkpoint
 
+from gpuguard._torch import clock
 from gpuguard._torch.engine import SharedEngine
 
 
@@ -76,3 +77,15 @@ def test_a_pass_in_which_nobody_is_interested_has_no_frame_of_ours(interested):
     SharedEngine().add(Listener("only", [], interested))
     (3 * x).backward()
     assert any(name.startswith(str(ROOT / "src")) for name in files) == interested
+
+
+def test_the_clock_counts_the_programs_own_passes_while_the_proxy_is_in_place():
+    engine, listener, x = SharedEngine(), Listener("only", [], interested=False), leaf()
+    engine.add(listener)
+    checkpoint(torch.exp, x, use_reentrant=True).backward()
+    torch.autograd.grad(2 * x, x)
+    torch.func.grad(torch.exp)(x)
+    torch.compile(torch.exp, backend="aot_eager")(x).backward()
+    assert (clock.is_running, clock.backward_passes) == (True, 3)
+    engine.remove(listener)
+    assert not clock.is_running

@@ -15,9 +15,10 @@ from torch.autograd import Variable
 from .._guard import hide_own_frames
 from .._patch import Patches
 from . import clock
-from .private.autograd import ENGINE_ATTRIBUTE, Engine, pending_backward
+from .private.autograd import ENGINE_ATTRIBUTE, Engine, is_being_traced, pending_backward
 from .private.dynamo import hidden_from_dynamo, skipped_by_dynamo
 from .private.state import in_backward
+from .torch_frames import is_inferring_pipeline_shapes
 
 #: Called when the engine has finished, with the exception that is on its way out, if there is one.
 AfterBackward = Callable[[BaseException | None], None]
@@ -30,6 +31,11 @@ class Backward(NamedTuple):
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    #: Whether the clock has counted it.
+    is_step: bool
+    #: Whether a library has called the engine itself, and so has passed by torch's checks of the roots. Megatron does
+    #: that after it has replaced the data of each root with one uninitialized number.
+    is_direct: bool
 
     @property
     def roots(self) -> Sequence[Any]:
@@ -77,14 +83,16 @@ def _call_hidden(callback: Callable[[Any], Any], argument: object) -> Any:
 
 
 @skipped_by_dynamo
-def _run_backward(run: Callable[..., Any], listeners: Sequence[BackwardListener], *args: Any, **kwargs: Any) -> Any:
+def _run_backward(
+    run: Callable[..., Any], listeners: Sequence[BackwardListener], facts: tuple[bool, bool], *args: Any, **kwargs: Any
+) -> Any:
     """Run the engine between the listeners' callbacks, which nest as `with` blocks do."""
     __tracebackhide__ = True
     try:
-        after = _call_hidden(listeners[0].before_backward, Backward(args, kwargs))
+        after = _call_hidden(listeners[0].before_backward, Backward(args, kwargs, *facts))
         try:
             if len(listeners) > 1:
-                gradients = _run_backward(run, listeners[1:], *args, **kwargs)
+                gradients = _run_backward(run, listeners[1:], facts, *args, **kwargs)
             else:
                 gradients = run(*args, **kwargs)
         except BaseException as error:
@@ -102,16 +110,17 @@ def _run_backward(run: Callable[..., Any], listeners: Sequence[BackwardListener]
 @hidden_from_dynamo
 def _choose_run_backward(proxy: "EngineProxy", caller: FrameType) -> Callable[..., Any]:
     run: Callable[..., Any] = proxy.engine.run_backward
-    if not in_backward():
-        clock.backward_passes += 1
+    is_step = not (in_backward() or is_being_traced() or is_inferring_pipeline_shapes())
+    clock.backward_passes += is_step
+    facts = (is_step, caller.f_globals.get("__name__") not in ("torch.autograd", "torch.autograd.graph"))
     interested = [listener for listener in proxy.shared.listeners if listener.is_interested()]
     arguments = pending_backward(caller) if len(interested) == 1 else None
     if arguments is not None:
         # torch's warnings from backward name the innermost Python frame, and filters match its module. So a lone
         # listener acts now, and if it has nothing to do afterwards, the engine runs with no frame of ours around it.
-        after = interested[0].before_backward(Backward(*arguments))
+        after = interested[0].before_backward(Backward(*arguments, *facts))
         interested = [_AfterOnly(after)] if after else []
-    return functools.partial(_run_backward, run, interested) if interested else run
+    return functools.partial(_run_backward, run, interested, facts) if interested else run
 
 
 class EngineProxy(Engine):  # type: ignore[misc]  # Dynamo accepts only an instance of torch's own class.
@@ -149,8 +158,13 @@ class SharedEngine:
         if listener not in self.listeners:
             self.listeners = (listener, *self.listeners) if outermost else (*self.listeners, listener)
         self._patches.replace(Variable, ENGINE_ATTRIBUTE, lambda engine: EngineProxy(engine, self))
+        clock.is_running = True
 
     def remove(self, listener: BackwardListener) -> None:
         self.listeners = tuple(other for other in self.listeners if other is not listener)
         if not self.listeners:
             self._patches.restore()
+            clock.is_running = False
+
+    def after_fork(self) -> None:
+        clock.backward_passes = 0

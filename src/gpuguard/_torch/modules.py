@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from types import FrameType
+from typing import NamedTuple
 
 from torch.nn import Module
 
@@ -38,15 +39,38 @@ def running_modules(frame: FrameType | None) -> list[Module]:
     return list(modules.values())
 
 
-def module_name(running: Sequence[Module]) -> str | None:
-    """Return the innermost module's name within the outermost that owns it, or else the name of its class."""
+class ModuleName(NamedTuple):
+    #: What `model.get_submodule` takes, or the class of a module that belongs to no other. This is the `module` field.
+    path: str
+    #: What a message shows.
+    text: str
+
+
+def name_in_model(module: Module, path: str, model: Module) -> ModuleName:
+    """Name a module by its path. A bare position such as `2` tells a reader little, so the text adds the classes."""
+    own_class = printable(type(module).__name__)
+    path = printable(path)
+    first, dot, rest = path.partition(".")
+    text = f"{printable(type(model).__name__)}[{first}]{dot}{rest}" if first.isdigit() else path
+    if path.rpartition(".")[2].isdigit():
+        text += f" ({own_class})"
+    return ModuleName(path or own_class, text or own_class)
+
+
+def name_innermost(running: Sequence[Module]) -> ModuleName | None:
+    """Name the innermost module within the outermost that owns it, or else by its class."""
     if not running:
         return None
     innermost, *owners = running
     for owner in reversed(owners):
-        for name, module in owner.named_modules():
-            if name and module is innermost:
-                return printable(str(name))
+        for path, module in owner.named_modules():
+            if path and module is innermost:
+                return name_in_model(innermost, str(path), owner)
     if type(innermost).__module__.startswith("torch."):
-        return module_name(owners)  # A loss that was made on the spot says less than the module that made it.
-    return printable(type(innermost).__name__)
+        return name_innermost(owners)  # A loss that was made on the spot says less than the module that made it.
+    return name_in_model(innermost, "", innermost)
+
+
+def module_name(running: Sequence[Module]) -> str | None:
+    name = name_innermost(running)
+    return name.path if name else None

@@ -41,6 +41,13 @@ def pending_backward(caller: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | No
         return None
 
 
+def is_being_traced() -> bool:
+    """Return whether a compiler or a torch.func transform is running this code on tensors that hold no values."""
+    if _C._len_torch_dispatch_stack() and _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None:
+        return True
+    return torch.compiler.is_compiling() or _C._is_tracing() or _C._are_functorch_transforms_active()  # type: ignore[no-any-return]
+
+
 def creation_number(node: Any) -> int:
     """Return a number that grows with each autograd node that a thread makes."""
     return int(node._sequence_nr())
