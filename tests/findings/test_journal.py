@@ -164,4 +164,5 @@ def test_a_closed_or_missing_stderr_and_a_failing_handler_raise_nothing(monkeypa
         monkeypatch.setattr(sys, "stderr", stream)
         journal.add(finding())
         gpuguard._guard.warn("a guard failed")
+    monkeypatch.undo()
     assert len(journal.findings()) == 2
