@@ -51,7 +51,8 @@ SETTINGS = {
     "nan": ("warn", "raise"),
     "report": (None, "folder"),
 }
-GUARDS = "launch_blocking caches cupy checks kernel compiled context explain mending watch samples nan".split()
+GUARDS = """launch_blocking caches cupy checks kernel compiled context explain mending watch samples nan
+    cupy_indexing""".split()
 CACHES = """torch_kernels inductor inductor_headers triton torch_extensions cupy cuda_driver temp
     numba flashinfer vllm warp tilelang cupy_callbacks flashinfer_cubins""".split()
 DOCTOR = "gpuguard python torch cupy watchdog driver caches problems notes triton shared_memory".split()

@@ -16,7 +16,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 # Derived from the declared ranges, so that those stay true.
 LOWEST = [need.replace(">=", "==") for need in (*PROJECT["dependencies"], *PROJECT["optional-dependencies"]["cuda12x"])]
 TOOLS = """expecttest hypothesis ninja numpy<2 nvidia-cuda-nvcc-cu12==12.9.* pillow pytest pytest-xdist
-    setuptools wrapt""".split()
+    setuptools""".split()
 ENVIRONMENTS = {
     "oldest": ("python3.11", ["-e", ".", *LOWEST, *TOOLS]),
     "newest": ("python3.13", ["--upgrade", "--upgrade-strategy=eager", "-e", ".[test]"]),

@@ -13,6 +13,7 @@ from ._guard import Guard, GuardStatus
 from ._imports import when_imported
 from ._settings import GROUPS, TORCH_GROUPS, Settings
 from ._status import Status
+from ._torch import clock
 from ._wiring import checks, cupy, nan, notes, record, setup
 from ._wiring.row import AnyGuard, Host, Part, Row
 
@@ -100,6 +101,7 @@ class Session:
                 self._installed = None
                 self._apply()
                 if not self._scopes:
+                    clock.backward_passes = 0
                     self._start_over()
 
     def open(self, owner: object, arguments: Chosen) -> None:

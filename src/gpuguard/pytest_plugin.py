@@ -71,7 +71,7 @@ def _sticky_error() -> RuntimeError | None:
     if not torch_has_started_cuda():
         return None
     from ._cuda import devices
-    from ._explain.exceptions import is_sticky_error
+    from ._explain.sticky import is_sticky_error
 
     try:
         devices.synchronize_used()
