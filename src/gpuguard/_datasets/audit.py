@@ -7,7 +7,7 @@ from typing import Any
 
 from .._settings import integer
 from .bad_sample import BadSample
-from .summary import format_summary, wrap_row
+from .report import format_summary, wrap_row
 
 __all__ = ["Audit", "BadSample", "audit"]
 

@@ -8,7 +8,7 @@ from .._settings import integer
 from .bad_sample import BadSample
 from .keys import MissingLabelError, find_label, validate_key
 from .labels import Labels, extremes, locate_out_of_range, to_labels
-from .nans import NanPlace, find_nan
+from .non_finite import NanPlace, find_nan
 
 
 class TooManyBadSamplesError(RuntimeError):

@@ -36,8 +36,8 @@ def skip_bad(
             than 10 samples and more than this share of those that one process has read are bad. It also raises
             after 100 bad samples in a row.
     """
+    from .account import SkipRules
     from .judge import Judge
-    from .skip_log import SkipRules
     from .skipping import check_key, wrap
 
     judge = Judge(num_classes, key, ignore_index)

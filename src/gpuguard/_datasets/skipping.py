@@ -15,12 +15,12 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 from .._diagnose.files.batch_order import may_reorder
 from .._diagnose.files.files import FileFinder, add_carried_file, carried_id, row_id
 from .._diagnose.files.introspect import count_rows, is_a, is_hugging_face, read_row
+from .account import ALWAYS_ALLOWED, LONGEST_RUN, SkipLog, SkipRules
 from .bad_sample import BadSample
 from .fields import copy_sample
 from .judge import Judge, Judgement
 from .reading import is_map_style, read_batch, read_sample, reads_batches
 from .shared_indices import SharedIndices
-from .skip_log import ALWAYS_ALLOWED, LONGEST_RUN, SkipLog, SkipRules
 
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 # `concatenate_datasets` and `interleave_datasets` build a new, unprotected dataset from these attributes.

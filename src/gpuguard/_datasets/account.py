@@ -11,7 +11,7 @@ from .._guard import log
 from .bad_sample import BadSample
 from .judge import Judge, Judgement, TooManyBadSamplesError
 from .label_counts import LabelCounts
-from .summary import format_summary, wrap_row
+from .report import format_summary, wrap_row
 
 #: So many bad samples are replaced whatever the limit, since a share of the first few reads means little.
 ALWAYS_ALLOWED = 10
