@@ -1,6 +1,6 @@
-"""Everything about the user's data.
+"""`audit` and `skip_bad`, which read a dataset because the user has asked them to.
 
-There are two halves. The recorder is on by default and only observes: `recording` follows the DataLoaders with the
-help of `copying`, and after a finding `tracing` reads what it has kept. `audit` and `skip_bad` read a dataset because
-the user has asked them to, through `judging`. Both halves name files through `sources`.
+Both decide what is bad in `judge`. An audit reads through `scan`. `skip_bad` has a file for each of its three results:
+`refilling`, `streams` and `good_samples`. Each process's `account` adds its reads to the dataset's one `tally`, which
+`channel` keeps equal in all workers, and `limits` says when the job stops.
 """

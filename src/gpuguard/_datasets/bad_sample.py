@@ -1,7 +1,7 @@
 """The record of one bad sample. It imports no torch, so a stored audit opens anywhere."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any
 
 from .._text import printable
 
@@ -14,9 +14,9 @@ class BadSample:
 
     __module__ = "gpuguard._data.audit"  # Pickles name this path.
 
-    #: The sample's index in the dataset.
+    #: The sample's index in the dataset, or its position in a stream.
     sample: int
-    #: Its file, if the dataset tells.
+    #: Its file, if that is a fact.
     source: str | None = None
     #: The first bad label, its position in the sample's labels, and how many of them are bad.
     value: int | None = None
@@ -24,27 +24,30 @@ class BadSample:
     count: int | None = None
     #: What else is wrong, such as the exception that reading the sample raised.
     error: str | None = None
-
-    def with_file(self, path: str, text: str) -> Self:
-        """Return a copy whose `source` is `path`, and which prints that file as `text`."""
-        copy = dataclasses.replace(self, source=path)
-        vars(copy)["_file_text"] = text
-        return copy
+    #: Its own id or key, if it has one.
+    id: str | None = None
+    #: How its file is shown, which may be a guess.
+    _file_text: str | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def describe(self, name: str) -> str:
-        """Return one printable line: the sample's name, its file and what is wrong."""
-        if self.source:
-            name += f", {vars(self).get('_file_text') or printable(self.source)}"
+        """Return one printable line: the sample's name, its id, its file and what is wrong."""
+        if self.id is not None:
+            name += f", id {self.id}"
+        if self._file_text or self.source:
+            name += f", {self._file_text or printable(self.source or '')}"
+        return f"{name}: {self.describe_fault()}"
+
+    def describe_fault(self) -> str:
         if self.error:
-            return f"{name}: {printable(' '.join(self.error.split()), _MAX_ERROR_LENGTH)}"
+            return printable(" ".join(self.error.split()), _MAX_ERROR_LENGTH)
         position = f" at {list(self.position)}" if self.position else ""
         others = f", the first of {self.count:,}" if self.count != 1 else ""
-        return f"{name}: label {self.value}{position}{others}"
+        return f"label {self.value}{position}{others}"
 
     def __str__(self) -> str:
         return self.describe(f"dataset[{self.sample}]")
 
     def __setstate__(self, state: dict[str, Any] | list[Any]) -> None:
         if isinstance(state, list):  # Version 0.2.0 pickled the values alone.
-            state = {field.name: value for field, value in zip(dataclasses.fields(self), state, strict=True)}
+            state = {field.name: value for field, value in zip(dataclasses.fields(self), state, strict=False)}
         vars(self).update(state)

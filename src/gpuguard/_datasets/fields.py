@@ -1,15 +1,20 @@
 """Takes a sample apart or copies it, whatever holds its fields. This may run the sample's own code."""
 
+import contextlib
 import copy
 import dataclasses
-from collections import OrderedDict
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any
 
 from torch import Tensor
 
-from .._diagnose.files.introspect import is_a
+from .._signals import comes_from_signal_handler
+
+_MAX_DEPTH = 6
+_SHORT_LIST = 8
+_PLAIN_TYPES = frozenset({int, bool, str, bytes, type(None)})
 
 
 def is_numpy_like(value: object) -> bool:
@@ -35,20 +40,70 @@ def fields_of(sample: Any) -> Mapping[Any, Any]:
     return getattr(sample, "__dict__", {})
 
 
-def copy_sample(value: Any) -> Any:
+def leaves(sample: Any) -> Iterator[tuple[tuple[object, ...], Any]]:
+    """Yield the floats, arrays and other objects in a sample's containers, each with the keys that lead to it.
+
+    Each container is entered once, so fields that refer to each other cost no more than any others.
+    """
+    parts = _parts(sample, is_sample=True)
+    if parts is None:
+        yield (), sample
+        return
+    waiting: list[tuple[tuple[object, ...], Iterable[tuple[object, Any]]]] = [((), parts)]
+    entered = {id(sample): sample}
+    for keys, items in waiting:
+        for key, part in items:
+            if type(part) in _PLAIN_TYPES or id(part) in entered:
+                continue
+            if type(part) is Tensor or (parts := _parts(part, is_sample=False)) is None:
+                yield (*keys, key), part
+            elif len(keys) < _MAX_DEPTH:
+                entered[id(part)] = part
+                waiting.append(((*keys, key), parts))
+
+
+def _parts(value: Any, *, is_sample: bool) -> Iterable[tuple[object, Any]] | None:
+    if isinstance(value, tuple | list):
+        if len(value) > _SHORT_LIST and type(value[0]) in (int, float):
+            with contextlib.suppress(TypeError, OverflowError):
+                if math.isfinite(sum(value)):  # This spares a list of token ids the loop.
+                    return ()
+        return enumerate(value)
+    if isinstance(value, dict):
+        return value.items()
+    if isinstance(value, Tensor | float) or is_numpy_like(value):
+        return None
+    # Any other object inside a sample may be a reference to something vast, such as a tokenizer or the dataset.
+    is_graph = hasattr(type(value), "num_nodes")
+    if is_sample or isinstance(value, Mapping) or dataclasses.is_dataclass(type(value)) or is_graph:
+        return fields_of(value).items()
+    return None
+
+
+def copy_sample(sample: Any) -> Any:
     """Return a copy that a collate function may change in place.
 
-    `copy.deepcopy` would copy the whole storage behind a tensor that is a view, such as one row of a large table.
+    Left to itself, `copy.deepcopy` would copy the whole storage behind a tensor that is one row of a large table, and
+    all that an unknown object refers to. So it is given the copies of the leaves, and only rebuilds the containers.
     """
-    if isinstance(value, Tensor):
-        return value.clone()
-    if type(value) in (tuple, list):
-        return type(value)(map(copy_sample, value))
-    if type(value) in (dict, OrderedDict) or is_a(value, "transformers.tokenization_utils_base", "BatchEncoding"):
-        duplicate = copy.copy(value)
-        for key, part in value.items():
-            duplicate[key] = copy_sample(part)
-        return duplicate
-    # An object of an unknown kind is shared, since it may own a file or a connection.
-    is_plain_data = is_a(value, "numpy", "ndarray") or dataclasses.is_dataclass(value)
-    return copy.copy(value) if is_plain_data else value
+    try:
+        originals = [leaf for _, leaf in leaves(sample)]
+        return copy.deepcopy(sample, {id(leaf): _copy_leaf(leaf) for leaf in originals})
+    except Exception as error:
+        if comes_from_signal_handler(error):
+            raise
+        return sample  # It cannot be copied, as an open file cannot.
+
+
+def _copy_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.clone()
+    if is_numpy_like(leaf):
+        return leaf.copy() if hasattr(leaf, "copy") else copy.copy(leaf)
+    attributes = getattr(leaf, "__dict__", {})
+    arrays = {name: part for name, part in attributes.items() if isinstance(part, Tensor) or is_numpy_like(part)}
+    if not arrays or hasattr(leaf, "__del__"):
+        return leaf  # It holds no data, or it owns something that must be closed only once.
+    duplicate = copy.copy(leaf)
+    vars(duplicate).update({name: _copy_leaf(part) for name, part in arrays.items()})
+    return duplicate

@@ -1,18 +1,27 @@
 """Decides whether a sample is bad. `audit` and `skip_bad` share this judgement."""
 
+import errno
+import os
+import traceback
 from typing import Any, NamedTuple
 
 import torch
 
 from .._settings import integer
+from .._signals import comes_from_signal_handler
+from .._text import without_secrets
 from .bad_sample import BadSample
-from .keys import MissingLabelError, find_label, validate_key
+from .keys import MissingLabelError, find_label, show_key, validate_key
 from .labels import Labels, extremes, locate_out_of_range, to_labels
-from .non_finite import NanPlace, find_nan
+from .non_finite import Place, find_non_finite
 
 
 class TooManyBadSamplesError(RuntimeError):
-    """`skip_bad` has met more bad samples than it may replace."""
+    """`skip_bad` has met more bad samples than it may skip."""
+
+
+class ReadyBatchError(TypeError):
+    """A dataset's `__getitems__` does not return one sample for each index."""
 
 
 #: These are faults of the program or of the machine, and say nothing about a sample.
@@ -23,7 +32,40 @@ _NOT_THE_SAMPLES_FAULT = (
     MemoryError,
     torch.cuda.OutOfMemoryError,
     TooManyBadSamplesError,
+    ReadyBatchError,
 )
+#: Libraries raise these under many types, so they are known by their words.
+_WORDS_OF_THE_PROCESS = (
+    *map(os.strerror, (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC)),
+    "Disk quota exceeded",
+    "can't allocate memory",
+    "can't start new thread",
+    "CUDA error",
+    "Cannot re-initialize CUDA",
+)
+_MOST_CAUSES = 8
+
+
+def is_fault_of_the_process(error: Exception) -> bool:
+    """Return True if an exception, or one that it was raised from, says nothing about the sample being read."""
+    link: BaseException | None = error
+    for _ in range(_MOST_CAUSES):
+        if link is None:
+            break
+        text = str(link)
+        if isinstance(link, _NOT_THE_SAMPLES_FAULT) or any(words in text for words in _WORDS_OF_THE_PROCESS):
+            return True
+        if comes_from_signal_handler(link):
+            return True
+        # An exception that the caller was already handling has no frames in common with the reading.
+        link = link.__cause__ or (link.__context__ if _was_caught_inside(link) else None)
+    return False
+
+
+def _was_caught_inside(error: BaseException) -> bool:
+    """Return True if the error's `__context__` was caught in one of the error's own frames."""
+    caught = error.__context__ and error.__context__.__traceback__
+    return any(caught and frame is caught.tb_frame for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 class Judgement(NamedTuple):
@@ -31,8 +73,8 @@ class Judgement(NamedTuple):
 
     #: Why the sample cannot be read, or which of its labels is out of range.
     bad: BadSample | None = None
-    #: Where it holds a NaN.
-    nan: BadSample | None = None
+    #: Where it holds a NaN or an infinity.
+    non_finite: BadSample | None = None
     #: Its labels, if it has any, and the lowest and the highest of those that are not ignored.
     labels: Labels | None = None
     extremes: tuple[int, ...] = ()
@@ -68,21 +110,21 @@ class Judge:
             return judgement
         ends = extremes(labels, self.ignore_index)
         bad = None if self.allows(ends) else self.find_out_of_range(index, labels)
-        return Judgement(bad, judgement.nan, labels, ends)
+        return Judgement(bad, judgement.non_finite, labels, ends)
 
     def judge_all_but_range(self, index: int, sample: Any) -> Judgement:
         """Judge a sample and take its labels, for a caller that checks the range of many samples at once."""
-        nan = None
+        non_finite = None
         try:
             if sample is None:  # Many datasets return None for a file that they could not read.
                 raise TypeError("the sample is None")
-            place = find_nan(sample)
-            nan = None if place is None else _describe_nan(index, place)
+            place = find_non_finite(sample)
+            non_finite = None if place is None else _describe(index, place)
             if self.num_classes is None:
-                return Judgement(None, nan)
-            return Judgement(None, nan, to_labels(find_label(sample, self.key)))
+                return Judgement(None, non_finite)
+            return Judgement(None, non_finite, to_labels(find_label(sample, self.key)))
         except Exception as error:
-            return self.judge_error(index, error)._replace(nan=nan)
+            return self.judge_error(index, error)._replace(non_finite=non_finite)
 
     def allows(self, ends: tuple[int, ...]) -> bool:
         """Return True if labels with these `extremes` are all in range."""
@@ -95,17 +137,17 @@ class Judge:
         value, position, count = locate_out_of_range(labels, self.num_classes, self.ignore_index)
         return BadSample(index, value=value, position=position, count=count)
 
-    def judge_error(self, index: int, error: Exception, remark: str = "") -> Judgement:
+    def judge_error(self, index: int, error: Exception) -> Judgement:
         """Judge a sample that raised an exception, or raise that again if the sample is not at fault."""
-        if isinstance(error, _NOT_THE_SAMPLES_FAULT):
+        if is_fault_of_the_process(error):
             raise error
         kind = "ValueError" if isinstance(error, MissingLabelError) else type(error).__name__
-        return Judgement(BadSample(index, error=f"{kind}: {error}{remark}"), error=error)
+        return Judgement(BadSample(index, error=without_secrets(f"{kind}: {error}")), error=error)
 
 
-def _describe_nan(index: int, place: NanPlace) -> BadSample:
-    field = "".join(f"[{key!r}]" for key in place.keys)
+def _describe(index: int, place: Place) -> BadSample:
+    field = "".join(f"[{show_key(key)}]" for key in place.keys)
     position = f" at {list(place.position)}" if place.position else ""
     others = f", the first of {place.total:,}" if place.total > 1 else ""
-    error = f"NaN in sample{field}{position}{others}"
+    error = f"{'NaN' if place.is_nan else 'infinity'} in sample{field}{position}{others}"
     return BadSample(index, position=place.position, count=place.total, error=error)

@@ -1,6 +1,7 @@
 """Finds the label in a sample, by the `key` that the user gave or else by convention."""
 
 import operator
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, SupportsIndex
 
@@ -12,6 +13,8 @@ from .fields import fields_of
 _LABEL_NAMES = ("label", "labels", "target", "mask")
 # Beside one of these, a field called "mask" may well be an attention mask.
 _OTHER_LABEL_NAMES = ("targets", "y", "label_ids")
+
+_NAME = re.compile(r"[\w./-]{1,40}")
 
 Key = str | int | Callable[[Any], object] | None
 
@@ -27,6 +30,11 @@ def validate_key(key: object) -> Key:
     if key is None or isinstance(key, str) or callable(key):
         return key
     raise TypeError(f"key must be a name, a position or a function, not {type(key).__name__}.")
+
+
+def show_key(key: object) -> str:
+    """Return a field's name or position. Any other key may be a sample's text, which is private."""
+    return repr(key) if type(key) is int or (type(key) is str and _NAME.fullmatch(key)) else "..."
 
 
 def find_label(sample: Any, key: Key) -> Any:
@@ -56,7 +64,7 @@ def find_label(sample: Any, key: Key) -> Any:
         return sample
 
     problem = "No one field is obviously the label" if key is None else f"There is no field {key!r}"
-    listed = ", ".join(f"{name!r} ({type(value).__name__})" for name, value in fields.items())
+    listed = ", ".join(f"{show_key(name)} ({type(value).__name__})" for name, value in fields.items())
     contents = f"has {listed}" if fields else f"is a {type(sample).__name__} with no fields"
     raise MissingLabelError(
         f"{problem}: a sample {printable(contents, 600)}. Pass the label's name or position as key=, or a function."

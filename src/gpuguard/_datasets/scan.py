@@ -1,219 +1,195 @@
-"""An audit's one pass over a dataset."""
+"""An audit's one pass over a dataset, by this process, its workers or a job's ranks."""
 
 import contextlib
 import dataclasses
-import itertools
 import random
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from typing import Any, Self
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
-from tqdm.auto import tqdm
+from torch.utils.data import DataLoader, Dataset, IterableDataset, IterDataPipe, get_worker_info
 
-from .._diagnose.files.batch_order import may_reorder
-from .._diagnose.files.files import FileFinder, add_carried_file
-from .bad_sample import BadSample
-from .judge import Judge, Judgement
-from .label_counts import LabelCounts
-from .labels import extremes
-from .reading import is_map_style, read_batch, read_sample, reads_batches
+from .._settings import integer
+from .judge import Judge, Judgement, ReadyBatchError
+from .open_files import sparing_later_workers
+from .ranks import gather, place_in
+from .reading import Judged, Reader, advise_on_ended_stream, by_position, is_map_style, name_by_dataset
+from .scan_result import Collector, ScanResult, join, join_streams
 
-_MAX_TASK_SIZE = 512  # The most samples that a worker is given at once.
+_MAX_TASK_SIZE = 512  # The most samples that a worker reads before it reports back.
 # A Hugging Face dataset reads short rows far faster in large batches. Images would fill the memory, so a batch
 # grows only while it is quick to read.
-_QUICK_BATCH_SECONDS = 0.01
-_LABELS_TO_JOIN = 2**17
+_QUICK_BATCH_SECONDS = 0.02
 _SAMPLES_TO_FIND_LABEL = 20  # If none of so many has the label's field, `key` is probably wrong.
+_SAMPLES_IN_CHECKSUM = 4
 
 
-@dataclasses.dataclass
-class ScanResult:
-    """What was found in a dataset, or in a part of it."""
+def scan(dataset: Any, judge: Judge, num_workers: int, group: Any) -> ScanResult:
+    """Read every sample once, and return the counts of the labels and the bad samples with their files."""
+    num_workers = integer("num_workers", num_workers)
+    if num_workers < 0:
+        raise ValueError(f"num_workers must be 0 or more, not {num_workers}.")
+    rank, ranks = place_in(group)
+    has_index = is_map_style(dataset, "audit")
 
-    size: int = 0
-    bad: list[BadSample] = dataclasses.field(default_factory=list)
-    non_finite: list[BadSample] = dataclasses.field(default_factory=list)
-    counts: LabelCounts = dataclasses.field(default_factory=LabelCounts)
-    #: Whether any sample had the label's field, and the complaint about the first that did not.
-    has_label: bool = False
-    missing_label: str | None = None
+    def scan_own_part() -> ScanResult:
+        with _same_random_state():
+            if has_index:
+                return _scan_map_style(by_position(dataset), judge, num_workers, rank, ranks)
+            return _scan_stream(dataset, judge, num_workers)
 
-    def merge(self, other: Self) -> None:
-        self.size += other.size
-        self.bad += other.bad
-        self.non_finite += other.non_finite
-        self.counts.merge(other.counts)
-        self.has_label |= other.has_label
-        self.missing_label = self.missing_label or other.missing_label
-
-    @property
-    def lacks_labels(self) -> bool:
-        return self.missing_label is not None and not self.has_label
-
-
-class _Collector:
-    """Gathers judgements into a result.
-
-    Counting and checking a text or a small mask costs as much as doing so for many, and more than loading it. So the
-    labels of several samples are joined, and the samples are checked one by one only if that finds a bad label.
-    """
-
-    def __init__(self, judge: Judge) -> None:
-        self.result = ScanResult()
-        self._judge = judge
-        self._pending: dict[int, Tensor] = {}
-        self._pending_labels = 0
-
-    def add(self, index: int, judgement: Judgement, *, was_read: bool = True) -> None:
-        result = self.result
-        result.size += 1
-        if judgement.nan is not None:
-            result.non_finite.append(judgement.nan)
-        if judgement.lacks_label:
-            result.missing_label = result.missing_label or str(judgement.error)
-        elif was_read:
-            result.has_label = True
-
-        bad = judgement.bad
-        labels = judgement.labels
-        if bad is None and isinstance(labels, Tensor) and labels.numel() < _LABELS_TO_JOIN:
-            self._pending[index] = labels.clone()  # A dataset may refill the same buffer for each sample.
-            self._pending_labels += labels.numel()
-            if self._pending_labels >= _LABELS_TO_JOIN or len(self._pending) >= _MAX_TASK_SIZE:
-                self._check_pending()
-        elif labels is not None:
-            result.counts.add(labels)
-            bad = bad or self._judge.find_out_of_range(index, labels)
-        if bad is not None:
-            result.bad.append(bad)
-
-    def finish(self) -> ScanResult:
-        self._check_pending()
-        self.result.bad.sort(key=lambda bad: bad.sample)
-        return self.result
-
-    def _check_pending(self) -> None:
-        if not self._pending:
-            return
-        joined = torch.cat([labels.flatten() for labels in self._pending.values()])
-        self.result.counts.add(joined)
-        if not self._judge.allows(extremes(joined, self._judge.ignore_index)):
-            records = itertools.starmap(self._judge.find_out_of_range, self._pending.items())
-            self.result.bad += [bad for bad in records if bad is not None]
-        self._pending.clear()
-        self._pending_labels = 0
+    parts = gather(scan_own_part, group, size=len(dataset) if has_index else None)
+    result = join(parts) if has_index else join_streams(parts, "ranks")
+    if result.lacks_labels:
+        raise ValueError(result.missing_label)
+    return result
 
 
 class _RangeScanner(Dataset[ScanResult]):
     """Scans a range of a map-style dataset. It runs in the workers, so that only the counts travel back."""
 
     def __init__(self, dataset: Any, judge: Judge) -> None:
-        self._dataset = dataset
         self._judge = judge
-        self._reads_batches = reads_batches(dataset) and not may_reorder(dataset)
+        self._reader = Reader(dataset, judge, checks_range=False)
         self._batch_size = 1
 
     def __getitem__(self, task: range) -> ScanResult:
-        collector = _Collector(self._judge)
-        for index, batch in self._read_ahead(task):
-            try:
-                sample = batch[index] if batch else read_sample(self._dataset, index)
-            except Exception as error:
-                collector.add(index, self._judge.judge_error(index, error), was_read=False)
-            else:
-                collector.add(index, self._judge.judge_all_but_range(index, sample))
+        collector = Collector(self._judge)
+        for index, (sample, judgement) in zip(task, self._read(task), strict=True):
+            collector.add(index, sample, judgement)
         return collector.finish()
 
-    def _read_ahead(self, task: range) -> Iterator[tuple[int, dict[int, Any]]]:
-        """Yield each index with the batch that holds its sample. That is empty if the sample is yet to be read."""
-        while task:
-            indices = list(task[: self._batch_size])
-            task = task[self._batch_size :]
-            batch = {}
-            if self._reads_batches:
-                started = time.perf_counter()
-                batch = dict(zip(indices, read_batch(self._dataset, indices) or (), strict=False))
-                if time.perf_counter() - started < _QUICK_BATCH_SECONDS:
-                    self._batch_size = min(2 * self._batch_size, _MAX_TASK_SIZE)
-            yield from ((index, batch) for index in indices)
+    def _read(self, task: range) -> Iterator[Judged]:
+        while task and self._reader.reads_batches:
+            started = time.perf_counter()
+            try:
+                batch = self._reader.read_batch(list(task[: self._batch_size]), _is_listed)
+            except ReadyBatchError:
+                self._reader.reads_batches = False
+                break
+            if time.perf_counter() - started < _QUICK_BATCH_SECONDS:
+                self._batch_size = min(2 * self._batch_size, _MAX_TASK_SIZE)
+            task = task[len(batch) :]
+            yield from batch
+        yield from map(self._reader.read, task)
 
 
-def scan(dataset: Any, judge: Judge, num_workers: int) -> ScanResult:
-    """Read every sample once, and return the counts of the labels and the bad samples with their files."""
-    with _same_random_state():
-        if is_map_style(dataset, "audit"):
-            result = _scan_map_style(dataset, judge, num_workers)
-        else:
-            result = _scan_stream(dataset, judge)
-    if result.lacks_labels:
-        raise ValueError(result.missing_label)
-    return result
+def _is_listed(judgement: Judgement) -> object:
+    return judgement.bad or judgement.non_finite
 
 
-def _scan_map_style(dataset: Any, judge: Judge, num_workers: int) -> ScanResult:
-    if hasattr(type(dataset), "iloc"):
-        dataset = dataset.tolist()  # A pandas Series would be subscripted by its own labels.
+def _scan_map_style(dataset: Any, judge: Judge, num_workers: int, rank: int, ranks: int) -> ScanResult:
     size = len(dataset)
     scanner = _RangeScanner(dataset, judge)
-    # Sixteen tasks for each worker keep the workers evenly busy, and the progress bar moving.
-    task_size = max(1, min(_MAX_TASK_SIZE, size // 16 // max(num_workers, 1)))
-    tasks = [range(start, min(start + task_size, size)) for start in range(0, size, task_size)]
-    parts: Iterable[ScanResult] = (scanner[task] for task in tasks)
-    if num_workers:
-        parts = DataLoader(scanner, batch_size=None, sampler=tasks, num_workers=num_workers)
+    # Many tasks for each reader keep them evenly busy, and the progress bar moving. All ranks must cut the same tasks.
+    least_tasks = 16 * max(num_workers, 1) if ranks == 1 else 128 * ranks
+    task_size = max(1, min(_MAX_TASK_SIZE, size // least_tasks))
+    starts = range(rank * task_size, size, ranks * task_size)
+
+    def read(tasks: Iterable[range]) -> Iterable[ScanResult]:
+        if num_workers:
+            return DataLoader(scanner, batch_size=None, sampler=tasks, num_workers=num_workers)
+        return map(scanner.__getitem__, tasks)
 
     result = ScanResult()
-    with _progress_bar(size) as bar:
-        for part in parts:
+    with _reading(size // ranks, num_workers, is_stream=False) as advance:
+        for part in read(range(start, min(start + task_size, size)) for start in starts):
             result.merge(part)
-            bar.update(part.size)
+            advance(part.size)
             if result.lacks_labels and result.size >= _SAMPLES_TO_FIND_LABEL:
                 # An unlabelled split may come first, so look further on before giving up.
-                result.has_label = any(scanner[range(index, index + 1)].has_label for index in (size // 2, size - 1))
+                further_on = read([range(index, index + 1) for index in (size // 2, size - 1)])
+                result.has_label = any(probe.has_label for probe in further_on)
                 if not result.has_label:
-                    return result
-    finder = FileFinder(dataset)
-    result.bad = [finder.add_file(bad) for bad in result.bad]
-    result.non_finite = [finder.add_file(bad) for bad in result.non_finite]
+                    raise ValueError(result.missing_label)
+    result.bad = name_by_dataset(result.bad, dataset)
+    result.non_finite = name_by_dataset(result.non_finite, dataset)
     return result
 
 
-def _scan_stream(dataset: Iterable[Any], judge: Judge) -> ScanResult:
-    collector = _Collector(judge)
-    samples = iter(dataset)
-    with _progress_bar(None) as bar:
-        for index in itertools.count():
+class _StreamScanner(IterableDataset[tuple[int, ScanResult]]):
+    """Scans whatever a stream gives to this worker, and yields the worker's number with each part."""
+
+    def __init__(self, dataset: Iterable[Any], judge: Judge, *, has_workers: bool) -> None:
+        self._dataset = dataset
+        self._judge = judge
+        self._has_workers = has_workers
+
+    def __iter__(self) -> Iterator[tuple[int, ScanResult]]:
+        worker = get_worker_info() if self._has_workers else None
+        reader = 0 if worker is None else worker.id
+        collector = Collector(self._judge)
+        samples = iter(self._dataset)
+        for position in range(sys.maxsize):
             try:
                 sample = next(samples)
             except StopIteration:
                 break
             except Exception as error:
                 # An iterator that has raised cannot be trusted to go on, or ever to end.
-                collector.add(
-                    index, judge.judge_error(index, error, " (the dataset was read no further)"), was_read=False
-                )
+                self._add_ending(collector, position, error)
                 break
-            # A stream's sample names its own file, so it is judged in full while it is at hand.
-            judgement = judge.judge(index, sample)
-            if judgement.bad is not None:
-                judgement = judgement._replace(bad=add_carried_file(judgement.bad, sample))
-            if judgement.nan is not None:
-                judgement = judgement._replace(nan=add_carried_file(judgement.nan, sample))
-            collector.add(index, judgement)
-            bar.update()
-            if collector.result.lacks_labels and index >= _SAMPLES_TO_FIND_LABEL:
-                break
-    return collector.finish()
+            collector.add(position, sample, self._judge.judge_all_but_range(position, sample))
+            if position < _SAMPLES_IN_CHECKSUM:
+                collector.result.checksum += zlib.crc32(ascii((position, sample)).encode())
+            if position == _SAMPLES_TO_FIND_LABEL or collector.result.size == _MAX_TASK_SIZE:
+                yield reader, collector.finish()
+                collector = Collector(self._judge)
+        yield reader, collector.finish()
+
+    def _add_ending(self, collector: Collector, position: int, error: Exception) -> None:
+        bad = self._judge.judge_error(position, error).bad
+        assert bad is not None
+        advice = advise_on_ended_stream(self._dataset)
+        collector.result.is_complete = False
+        collector.result.remarks += [f"It ended with {bad.describe_fault()}.", advice]
+        bad = dataclasses.replace(bad, error=f"{bad.error} (the dataset was read no further)")
+        collector.add(position, None, Judgement(bad))
 
 
-def _progress_bar(total: int | None) -> "tqdm[Any]":
-    # With None, tqdm shows the bar only on a terminal. A notebook is none, but should have it too.
-    disable = False if "ipykernel" in sys.modules else None
-    return tqdm(desc="audit", total=total, unit=" samples", leave=False, disable=disable)
+def _scan_stream(dataset: Iterable[Any], judge: Judge, num_workers: int) -> ScanResult:
+    if isinstance(dataset, IterDataPipe):
+        num_workers = min(num_workers, 1)  # Only a DataLoader that is given the pipe itself can shard it.
+    elif not isinstance(dataset, IterableDataset):
+        num_workers = 0  # A generator or an open file cannot be handed to a worker.
+    parts: Any = _StreamScanner(dataset, judge, has_workers=num_workers > 0)
+    if num_workers:
+        parts = DataLoader(parts, batch_size=None, num_workers=num_workers)
+
+    by_worker: defaultdict[int, ScanResult] = defaultdict(ScanResult)
+    with _reading(None, num_workers, is_stream=True) as advance:
+        for worker, part in parts:
+            by_worker[worker].merge(part)
+            advance(part.size)
+            has_label = any(result.has_label for result in by_worker.values())
+            if not has_label and part.lacks_labels and len(by_worker) >= num_workers:
+                raise ValueError(part.missing_label)
+    return join_streams([by_worker[worker] for worker in sorted(by_worker)], "workers")
+
+
+@contextlib.contextmanager
+def _reading(total: int | None, num_workers: int, *, is_stream: bool) -> Iterator[Callable[[int], object]]:
+    """Yield the function that advances the progress bar."""
+    with contextlib.ExitStack() as stack:
+        advance: Callable[[int], object] = int
+        if _has_terminal():
+            from tqdm.auto import tqdm
+
+            advance = stack.enter_context(tqdm(desc="audit", total=total, unit=" samples", leave=False)).update
+        if not num_workers:
+            stack.enter_context(sparing_later_workers(is_stream=is_stream))
+        yield advance
+
+
+def _has_terminal() -> bool:
+    """Return whether a person is watching stderr, on a terminal or in a notebook."""
+    with contextlib.suppress(AttributeError, ValueError):  # There is no stderr, or it is closed.
+        return sys.stderr.isatty() or "ipykernel" in sys.modules
+    return False
 
 
 @contextlib.contextmanager

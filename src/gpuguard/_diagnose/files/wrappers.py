@@ -1,6 +1,7 @@
 """Follows an index through the known datasets that wrap another, such as `Subset`, without running their code."""
 
 import bisect
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .introspect import as_integer, attributes_of, getitem_name, is_a, read_row
@@ -38,22 +39,64 @@ def find_row(dataset: object, index: object) -> Row | None:
             position = as_integer(read_row(attributes["indices"], position))
             route += ".dataset"
         elif name == _CONCAT:
-            ends = attributes["cumulative_sizes"]
-            position += ends[-1] if position < 0 else 0
-            member = bisect.bisect_right(ends, position)
+            member, position = _find_member(attributes["cumulative_sizes"], position)
             dataset = attributes["datasets"][member]
-            position -= ends[member - 1] if member else 0
             route += f".datasets[{member}]"
         elif name in _INNER_ATTRIBUTE:
             dataset = attributes[_INNER_ATTRIBUTE[name]]
             route += f".{_INNER_ATTRIBUTE[name]}"
         elif is_skip_bad(dataset):
-            if position in attributes["_replaced"]:
+            if attributes["_tally"].is_replaced(position):
                 return None  # A worker gave another sample in its place.
             dataset = attributes["_dataset"]  # The route is the same, since attributes are passed through.
         else:
             return Row(dataset, position, route)
     return None
+
+
+def _find_member(ends: Sequence[int], position: int) -> tuple[int, int]:
+    """Return the member of a ConcatDataset that holds a position, and the position in that member."""
+    position += ends[-1] if position < 0 else 0
+    member = bisect.bisect_right(ends, position)
+    return member, position - (ends[member - 1] if member else 0)
+
+
+def delivered_indices(dataset: object, indices: Sequence[Any]) -> list[Any]:
+    """Return the index of the sample that each slot of a batch really held, which differs where `skip_bad` refilled it.
+
+    It is None if that sample is not known, or if it lies outside a `Subset`.
+    """
+    positions: list[Any] = [as_integer(index) for index in indices]
+    if None in positions or not _has_skip_bad(dataset):
+        return list(indices)
+    attributes = attributes_of(dataset)
+    if is_skip_bad(dataset):
+        # A second `skip_bad` inside this one has refilled the batch first.
+        inner = dict(zip(positions, delivered_indices(attributes["_dataset"], positions), strict=True))
+        may_differ = _has_skip_bad(attributes["_dataset"])
+        return [inner.get(index, None if may_differ else index) for index in attributes["_tally"].delivered(positions)]
+    if getitem_name(dataset) == _SUBSET:
+        inner_positions = [as_integer(read_row(attributes["indices"], position)) for position in positions]
+        outer = {**dict(zip(inner_positions, positions, strict=True)), None: None}
+        delivered = delivered_indices(attributes["dataset"], inner_positions)
+        return [
+            position if asked is not None and index == asked else outer.get(index)
+            for position, asked, index in zip(positions, inner_positions, delivered, strict=True)
+        ]
+    return [_delivered_alone(dataset, position) for position in positions]
+
+
+def _delivered_alone(dataset: object, position: int) -> int | None:
+    """Do the same for a wrapper that reads one sample at a time."""
+    member, asked = 0, position
+    if getitem_name(dataset) == _CONCAT:
+        member, asked = _find_member(attributes_of(dataset)["cumulative_sizes"], position)
+    (index,) = delivered_indices(inner_datasets(dataset)[member], [asked])
+    return None if index is None else position + index - asked
+
+
+def _has_skip_bad(dataset: object) -> bool:
+    return is_skip_bad(dataset) or any(map(_has_skip_bad, inner_datasets(dataset)))
 
 
 def inner_datasets(dataset: object) -> list[object]:
@@ -69,5 +112,5 @@ def inner_datasets(dataset: object) -> list[object]:
 
 
 def is_skip_bad(dataset: object) -> bool:
-    """Return True for the wrapper that `skip_bad` makes. It is known by name, since its module imports this one."""
+    """Return True for a wrapper that checks as it reads. It is known by name, since its module imports this one."""
     return is_a(dataset, "gpuguard._datasets.skipping", "SkipBad")

@@ -1,0 +1,96 @@
+"""When `skip_bad` stops a job, and its two findings: a skipped sample, and the error that stops the job."""
+
+import math
+import traceback
+from typing import NamedTuple
+
+from .._text import without_secrets
+from .bad_sample import BadSample
+from .channel import channel
+from .judge import Judge, Judgement, TooManyBadSamplesError
+from .report import format_rows, wrap_row
+
+#: So many bad samples are skipped whatever the limit, since a share of a few means little.
+ALWAYS_ALLOWED = 10
+#: So many bad samples in a row stop the job whatever the limit, since the disk may have gone after a million good ones.
+LONGEST_RUN = 100
+
+#: A share is surely above another if chance alone would give it less often than this.
+_CHANCE = 1e-9
+#: Damaged files often lie side by side. So a few of them must make up this many times the limit to stop a job early.
+_FACTOR_FOR_A_CLUSTER = 10
+
+ADVICE_ON_NOT_FINITE = (
+    "These samples hold NaNs or infinities. If those mark missing values or masks that the model handles, pass "
+    "allow_nan=True. If not, look for a transform that makes them, such as a division by zero or the logarithm of zero."
+)
+
+
+class SkipRules(NamedTuple):
+    """The arguments of `skip_bad`."""
+
+    judge: Judge
+    training: bool
+    allow_nan: bool
+    limit: float
+
+    def fault(self, judgement: Judgement) -> BadSample | None:
+        """Return why the sample must be skipped, or None if it may stay."""
+        return judgement.bad or (None if self.allow_nan else judgement.non_finite)
+
+    def reason_to_stop(self, *, bad: int, just_past_the_end: int, run: int, read: int, size: int | None) -> str | None:
+        """Return the error's headline, or None if the job may go on. The numbers are those of distinct samples."""
+        if run >= LONGEST_RUN:
+            return f"skip_bad found {run:,} bad samples in a row"
+        if bad <= ALWAYS_ALLOWED:
+            return None
+        found, allows = f"skip_bad found {bad:,} bad samples among the", f"than limit={self.limit:g} allows"
+        if size is not None and bad > self.limit * size:
+            return f"{found} {size:,} of the dataset, which is more {allows}"
+        may_be_cluster = size is not None and bad < LONGEST_RUN and bad <= _FACTOR_FOR_A_CLUSTER * self.limit * read
+        far_above = min(2 * self.limit, (1 + self.limit) / 2)
+        if not may_be_cluster and _is_surely_above(bad / read, far_above, read):
+            return f"{found} {read:,} read so far, which is far more {allows}"
+        if just_past_the_end > ALWAYS_ALLOWED:
+            return (
+                f"skip_bad found label {self.judge.num_classes} in {just_past_the_end:,} samples. That is just past "
+                "the last class, so it is a class and not damage, and no limit allows it"
+            )
+        return None
+
+
+def _is_surely_above(share: float, other: float, samples: int) -> bool:
+    """Return whether a share of so many random samples shows the true share to exceed `other`, by Chernoff's bound."""
+    if share <= other or other == 0:
+        return share > other
+    divergence = share * math.log(share / other)
+    if share < 1:
+        divergence += (1 - share) * math.log((1 - share) / (1 - other))
+    return samples * divergence > -math.log(_CHANCE)
+
+
+def report_skip(
+    key: object, text: str, bad: BadSample, dataset: str | None, rules: SkipRules, *, has_index: bool = True
+) -> None:
+    channel.report(
+        key,
+        outcome="skipped",
+        message=f"skip_bad {'replaced' if rules.training else 'left out'} {text}",
+        sample=bad.sample if has_index else None,
+        source=bad.source,
+        dataset=dataset,
+        value=bad.value,
+    )
+
+
+def stop_error(
+    headline: str, samples: list[str], conclusion: str, *, dataset: str | None, key: object, cause: Exception | None
+) -> TooManyBadSamplesError:
+    """Return the error to raise, which has been delivered as a finding."""
+    message = format_rows(headline, {"bad samples": samples, "conclusion": wrap_row(conclusion)})
+    channel.report(key, outcome="raised", message=message, hint=conclusion, dataset=dataset)
+    error = TooManyBadSamplesError(message)
+    # The traceback of the latest failed read helps if the dataset's code is at fault, but it is printed as it is.
+    text = "".join(traceback.format_exception(cause)) if cause else ""
+    error.__cause__ = cause if without_secrets(text) == text else None
+    return error

@@ -1,0 +1,158 @@
+"""What `skip_bad` makes of a stream: a bad sample is left out, and for training its neighbour is repeated."""
+
+import inspect
+import itertools
+from collections import deque
+from collections.abc import Hashable, Iterator
+from typing import Any, Self
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from .._text import without_secrets
+from .account import Account
+from .bad_sample import BadSample
+from .channel import channel
+from .fields import copy_sample
+from .judge import Judgement, is_fault_of_the_process
+from .limits import SkipRules
+from .reading import Judged, advise_on_ended_stream, name_by_sample, own_id
+from .skipping import SkipBad, state_methods
+from .tally import Tally, Unnamed
+
+_WAITING = "skip_bad_waiting"
+
+
+class SkipBadStream(SkipBad, IterableDataset[Any]):
+    def __iter__(self) -> Iterator[Any]:
+        return self._check(iter(self._dataset))
+
+    def _check(self, samples: Iterator[Any]) -> Iterator[Any]:
+        """Return the samples without the bad ones. This is also the stage that is added to a webdataset's pipeline."""
+        account = self._own_account(is_stream=True)
+        is_resumable = state_methods(samples) or state_methods(self._dataset)
+        cursor = _ResumableCursor if is_resumable else _Cursor
+        return cursor(iter(samples), self._dataset, self._rules, self._tally, account)
+
+
+class SkipBadSizedStream(SkipBadStream):
+    """The same for a stream that knows its length. Trainers test for `__len__`, so the other must not have it."""
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+
+class _Cursor:
+    """One pass over a stream."""
+
+    def __init__(self, samples: Iterator[Any], dataset: object, rules: SkipRules, tally: Tally, account: Account):
+        self._samples = samples
+        self._dataset = dataset
+        self._rules = rules
+        self._tally = tally
+        self._account = account
+        self._positions = itertools.count()
+        #: The samples that have been read and not yet delivered.
+        self._waiting: deque[Any] = deque()
+        #: A copy of the first good sample, which replaces the bad ones at the very end.
+        self._spare: Any = None
+        worker = get_worker_info()
+        self._name = "the stream" if worker is None else f"worker {worker.id}'s stream"
+        channel.call(tally.start_pass, 0 if worker is None else worker.id)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if not self._waiting:
+            self._read_to_good_sample()
+        if not self._waiting:
+            raise StopIteration
+        return self._waiting.popleft()
+
+    def _read_to_good_sample(self) -> None:
+        skipped = 0
+        latest: Judged | None = None
+        while judged := self._read(latest):
+            latest = sample, judgement = judged
+            bad = self._rules.fault(judgement)
+            if bad is None:
+                self._account.add_good(_identity(sample) if self._tally.faults else None, judgement)
+                break
+            skipped += 1
+            self._add_bad(name_by_sample(bad, sample), sample, judgement)
+
+        if self._rules.training:
+            if judged and self._spare is None:
+                self._spare = copy_sample(judged[0])
+            if latest and self._spare is None:
+                raise self._account.error(
+                    "skip_bad found a bad sample, and no good one to give in its place", latest[1]
+                )
+            if skipped:
+                self._waiting.extend(copy_sample(judged[0] if judged else self._spare) for _ in range(skipped))
+        elif latest and latest[1].lacks_label and not self._tally.good_reads:
+            raise ValueError(str(latest[1].error))
+        if judged:
+            self._waiting.append(judged[0])
+        if skipped:
+            self._account.report()
+
+    def _read(self, previous: Judged | None) -> Judged | None:
+        """Return the next sample, or None at the end. An exception is a bad sample only if the stream goes on."""
+        position = next(self._positions)
+        try:
+            sample = next(self._samples)
+        except StopIteration:
+            sample = _END
+        except Exception as error:
+            if inspect.isgenerator(self._samples) and not is_fault_of_the_process(error):
+                self._advise(error)
+                raise
+            return _FAILED, self._rules.judge.judge_error(position, error)
+        if sample is not _END:
+            return sample, self._rules.judge.judge(position, sample)
+        if previous and previous[0] is _FAILED and previous[1].error:
+            self._advise(previous[1].error)
+            raise previous[1].error  # It may have cut the stream short, which must not pass in silence.
+        return None
+
+    def _advise(self, error: Exception) -> None:
+        note = f"skip_bad cannot skip this, since it has ended the stream. {advise_on_ended_stream(self._dataset)}"
+        if note not in vars(error).setdefault("__notes__", []):
+            vars(error)["__notes__"].append(note)
+
+    def _add_bad(self, bad: BadSample, sample: object, judgement: Judgement) -> None:
+        identity = _identity(sample) or Unnamed(bad.source, bad.value)
+        self._account.add_bad(identity, bad, f"sample {bad.sample} of {self._name}", judgement)
+
+
+_END = object()
+_FAILED = object()
+
+
+def _identity(sample: Any) -> Hashable:
+    """Return what tells a sample from all others, if it has an id. A webdataset's keys may repeat in each shard."""
+    sample_id = own_id(sample)
+    return None if sample_id is None else (sample_id, without_secrets(str(sample.get("__url__"))))
+
+
+class _ResumableCursor(_Cursor):
+    """StatefulDataLoader saves its state. That is the inner iterator's own, unless a sample is waiting."""
+
+    _empty_state: dict[str, Any] | None = None
+
+    def state_dict(self) -> Any:
+        methods = state_methods(self._samples)
+        state = methods["state_dict"]() if methods else self._empty_state
+        if not self._waiting:
+            return state
+        self._empty_state = {}  # From a worker, None would mean that the state has not changed.
+        return {_WAITING: list(map(copy_sample, self._waiting)), "iterator": state}
+
+    def load_state_dict(self, state: Any) -> None:
+        if isinstance(state, dict) and _WAITING in state:
+            self._waiting.extend(map(copy_sample, state[_WAITING]))
+            self._empty_state = {}
+            state = state["iterator"]
+        if methods := state_methods(self._samples):
+            methods["load_state_dict"](state)
