@@ -82,7 +82,7 @@ def cpu_seconds(dataset: Any) -> float:
 def time_rows(folder: Path, rounds: int) -> Iterator[list[object]]:
     for name, aim, load in loaders(folder):
         bare = Computed(FILES, load)
-        protected = gpuguard.skip_bad(bare, CLASSES, ignore_index=VOID)
+        protected = gpuguard.skip_bad(bare, CLASSES, ignore_index=VOID, training=True)
         # The two take turns to go first, so that a change in the machine's speed hits both alike.
         orders = itertools.islice(itertools.cycle([(bare, protected), (protected, bare)]), rounds)
         times = [{dataset: cpu_seconds(dataset) for dataset in order} for order in orders]
@@ -92,7 +92,7 @@ def time_rows(folder: Path, rounds: int) -> Iterator[list[object]]:
 
 
 def memory_rows(samples: int) -> Iterator[list[object]]:
-    dataset = gpuguard.skip_bad(Computed(samples, lambda index: (0.5, index % CLASSES)), CLASSES)
+    dataset = gpuguard.skip_bad(Computed(samples, lambda index: (0.5, index % CLASSES)), CLASSES, training=True)
     tracemalloc.start()
     for index in range(samples):
         dataset[index]

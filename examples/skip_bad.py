@@ -107,8 +107,8 @@ def main() -> None:
         train_set = Scans(root / "train")
         val_set = Scans(root / "val")
         if not options.unprotected:
-            train_set = gpuguard.skip_bad(train_set, CLASSES, ignore_index=VOID)
-            val_set = gpuguard.skip_bad(val_set, CLASSES, ignore_index=VOID)
+            train_set = gpuguard.skip_bad(train_set, CLASSES, training=True, ignore_index=VOID)
+            val_set = gpuguard.skip_bad(val_set, CLASSES, training=False, ignore_index=VOID)
         train(train_set, val_set)
 
     # Keep the handle. Otherwise a thread of gloo's frees the last collectives, and aborts if Python is exiting by then.

@@ -121,7 +121,7 @@ def test_lightning(tmp_path, device="cuda"):
     clean, bad = DataLoader(Labelled(), 16, shuffle=True), Labelled(137)
     assert named(fit, clean, DataLoader(bad, 16)) == (137, "rows/137.npy")
     error = failure(fit, DataLoader(bad, 8))
-    assert error.caller[0] == __file__ and "gpuguard.skip_bad(dataset, 5, key=1)" in error.hint
+    assert error.caller[0] == __file__ and "gpuguard.skip_bad(dataset, 5, key=1, training=True)" in error.hint
     assert named(fit, {"one": clean, "other": DataLoader(bad, 16, shuffle=True)}) == (137, "rows/137.npy")
     assert_named_in_every_mode(
         "dataset[137], dataset.files[137] is rows/137.npy", device, fit, DataLoader(bad, 16, shuffle=True), clean
@@ -150,7 +150,7 @@ def test_timm(tmp_path):
     gpuguard.install()
     error = failure(fit, dataset)
     assert f"sample   dataset[23], {tmp_path / 'stray' / '23.png'}\n" in str(error)
-    assert fit(gpuguard.skip_bad(dataset, 3))
+    assert fit(gpuguard.skip_bad(dataset, 3, training=True))
 
 
 @needs("torchmetrics")
@@ -167,7 +167,7 @@ def test_torchmetrics():
 
     gpuguard.install()
     assert named(fit, Labelled(137)) == (137, "rows/137.npy")
-    assert 0 < fit(gpuguard.skip_bad(Labelled(137), 5)) < 1
+    assert 0 < fit(gpuguard.skip_bad(Labelled(137), 5, training=True)) < 1
     gpuguard.install(tolerate=10)
     with caught_warnings(), pytest.raises(RuntimeError) as caught:
         fit(Labelled(137))
@@ -192,7 +192,7 @@ def test_detection():
 
     gpuguard.install(watch="all")
     assert named(fit, dataset) == (33, None)
-    assert fit(gpuguard.skip_bad(dataset, 80)) == 20
+    assert fit(gpuguard.skip_bad(dataset, 80, training=True)) == 20
 
 
 @needs("torch_geometric")
@@ -215,7 +215,7 @@ def test_pytorch_geometric():
 
     gpuguard.install()
     assert named(fit, graphs(label=38)) == (13, None)
-    assert fit(gpuguard.skip_bad(graphs(label=38), 5, key="y")) == 6
+    assert fit(gpuguard.skip_bad(graphs(label=38), 5, key="y", training=True)) == 6
     assert failure(fit, graphs(node=99)).sample in (None, 13)
 
 
@@ -229,7 +229,7 @@ def test_torch_compile():
         return len([loss(labels) for _, labels in DataLoader(dataset, 8, shuffle=True)])
 
     assert named(fit, Labelled(137)) == (137, "rows/137.npy")
-    assert fit(gpuguard.skip_bad(Labelled(137), 5)) == 25
+    assert fit(gpuguard.skip_bad(Labelled(137), 5, training=True)) == 25
 
 
 @pytest.mark.skipif(os.name == "nt", reason="torchrun's store needs libuv")

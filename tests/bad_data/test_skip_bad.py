@@ -63,7 +63,7 @@ def test_each_kind_of_bad_sample_is_replaced_and_logged_once(caplog):
     raw = Files(900, {7: 38, 8: OSError("truncated"), 9: IndexError("no frames"), 500: None})
     with pytest.raises(OSError, match="truncated"):
         list(DataLoader(raw, 8))
-    dataset = gpuguard.skip_bad(raw, 3)
+    dataset = gpuguard.skip_bad(raw, 3, training=True)
     epochs = [read_all(dataset), dataset.__getitems__(list(range(900))), list(dataset)]
     assert epochs[0] == epochs[1] == epochs[2]
     assert [place for place, (index, _) in enumerate(epochs[0]) if index != place] == [7, 8, 9, 500]
@@ -94,7 +94,7 @@ def test_it_replaces_exactly_what_a_plain_loop_and_the_audit_call_bad(rows, form
     raw = [(index, form(row)) for index, row in enumerate([*rows, [1]])]
     good = [index for index, row in raw if all(int(label) in (*range(5), ignored) for label in row)]
     assert gpuguard.audit(raw, 5, ignore_index=ignored).good == good
-    given_out = [index for index, _ in read_all(gpuguard.skip_bad(raw, 5, ignore_index=ignored))]
+    given_out = [index for index, _ in read_all(gpuguard.skip_bad(raw, 5, ignore_index=ignored, training=True))]
     assert set(given_out) == set(good) and [given_out[index] for index in good] == good
 
 
@@ -109,8 +109,8 @@ def test_a_nan_anywhere_is_bad_unless_allowed():
     infinite = torch.tensor([-torch.inf, torch.inf])
     for holder in holders:
         raw = [{"id": 0, "x": holder}, {"id": 1, "x": infinite, "y": infinite.numpy(), "z": infinite.tolist() * 9}]
-        assert [sample["id"] for sample in read_all(gpuguard.skip_bad(raw))] == [1, 1], holder
-        assert [sample["id"] for sample in read_all(gpuguard.skip_bad(raw, allow_nan=True))] == [0, 1]
+        assert [sample["id"] for sample in read_all(gpuguard.skip_bad(raw, training=True))] == [1, 1], holder
+        assert [sample["id"] for sample in read_all(gpuguard.skip_bad(raw, allow_nan=True, training=True))] == [0, 1]
         report = gpuguard.audit(raw)
         assert ([nan.sample for nan in report.non_finite], report.bad, report.good) == ([0], [], [0, 1])
     report = gpuguard.audit([(image, 1)], 2)
@@ -124,7 +124,7 @@ def test_an_image_that_is_opened_but_truncated_is_bad(tmp_path):
         Image.effect_noise((64, 64), 50).save(path)
     paths[0].write_bytes(paths[0].read_bytes()[:900])
     with Image.open(paths[0]) as truncated, Image.open(paths[1]) as whole:
-        assert gpuguard.skip_bad([(truncated, 0), (whole, 1), None])[0] == (whole, 1)
+        assert gpuguard.skip_bad([(truncated, 0), (whole, 1), None], training=True)[0] == (whole, 1)
 
 
 def test_a_good_sample_is_the_same_object_and_is_read_once():
@@ -135,12 +135,12 @@ def test_a_good_sample_is_the_same_object_and_is_read_once():
             reads.append(indices)
             return [self[index] for index in indices]
 
-    dataset = gpuguard.skip_bad(Subset(Batched(100, {50: OSError()}), range(100)), 3)
+    dataset = gpuguard.skip_bad(Subset(Batched(100, {50: OSError()}), range(100)), 3, training=True)
     assert dataset.__getitems__([1, 2]) == [(1, 1), (2, 2)] and reads == [[1, 2]]
     assert [index for index, _ in dataset.__getitems__([49, 50, 51])][::2] == [49, 51]
 
     sample = (torch.zeros(3), torch.zeros(2, dtype=torch.int64))
-    assert gpuguard.skip_bad([sample], 3)[0] is sample
+    assert gpuguard.skip_bad([sample], 3, training=True)[0] is sample
     for tensor in sample:
         tensor.resize_(99)  # This fails once `.numpy()` has been called.
 
@@ -150,14 +150,14 @@ def test_no_random_number_is_drawn():
         return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
 
     before = states()
-    read_all(gpuguard.skip_bad(Files(50, {3: 38}), 3))
-    list(gpuguard.skip_bad(Stream([0, 38, 1, 38]), 3))
+    read_all(gpuguard.skip_bad(Files(50, {3: 38}), 3, training=True))
+    list(gpuguard.skip_bad(Stream([0, 38, 1, 38]), 3, training=True))
     assert states() == before
 
 
 def test_it_stands_for_its_dataset():
     raw = Files(20, {7: 38})
-    dataset = gpuguard.skip_bad(raw, 3)
+    dataset = gpuguard.skip_bad(raw, 3, training=True)
     assert (len(dataset), dataset.classes, class_names(dataset)) == (20, raw.classes, tuple(raw.classes))
     assert dataset[-1] == dataset[np.int64(19)] == dataset[torch.tensor(19)] == raw[19]
     for index in (20, -21):
@@ -179,7 +179,7 @@ def test_it_stands_for_its_dataset():
 def test_a_fault_of_the_program_passes_through(error):
     raw = Files(20, {3: error})
     with pytest.raises(type(error)):
-        gpuguard.skip_bad(raw, 3)[3]
+        gpuguard.skip_bad(raw, 3, training=True)[3]
     with pytest.raises(type(error)):
         gpuguard.audit(raw, 3)
 
@@ -201,13 +201,13 @@ def test_a_wrong_argument_raises_at_once():
         ("masks/", {}, TypeError, "cannot read a str"),
     ]:
         with pytest.raises(kind, match=words):
-            gpuguard.skip_bad(dataset, **arguments)
+            gpuguard.skip_bad(dataset, training=True, **arguments)
 
 
 def test_a_wrong_key_raises_at_the_first_read_and_logs_nothing(caplog):
     for dataset in (Files(500), Files(2), Stream([(0, 1)] * 500)):
         with pytest.raises(ValueError, match=r"^There is no field 'mask'.* Pass the label's name"):
-            next(iter(gpuguard.skip_bad(dataset, 3, key="mask")))
+            next(iter(gpuguard.skip_bad(dataset, 3, key="mask", training=True)))
     assert not caplog.messages
 
 
@@ -236,14 +236,14 @@ def masks(labels):
 def test_past_the_limit_it_raises_with_the_cause(samples, num_classes, words):
     for dataset in (samples, Stream(samples)):
         with pytest.raises(RuntimeError, match=r"found 11 bad samples .* limit=0\.01") as raised:
-            list(gpuguard.skip_bad(dataset, num_classes))
+            list(gpuguard.skip_bad(dataset, num_classes, training=True))
         assert words in flat(raised.value).partition("conclusion")[2]
 
 
 def test_the_limit_counts_distinct_samples():
-    ten = gpuguard.skip_bad(Files(30, dict.fromkeys(range(10), 38)), 3, limit=0)
-    one_percent = gpuguard.skip_bad(Files(2000, dict.fromkeys(range(99, 2000, 100), 38)), 3)
-    stream = gpuguard.skip_bad(Stream([38, 0] * 10), 3)
+    ten = gpuguard.skip_bad(Files(30, dict.fromkeys(range(10), 38)), 3, limit=0, training=True)
+    one_percent = gpuguard.skip_bad(Files(2000, dict.fromkeys(range(99, 2000, 100), 38)), 3, training=True)
+    stream = gpuguard.skip_bad(Stream([38, 0] * 10), 3, training=True)
     for dataset, _epoch in itertools.product((ten, one_percent, stream), range(5)):
         assert len(list(dataset)) in (20, 30, 2000)
     assert len({ten[0] for _ in range(300)}) == 1
@@ -252,12 +252,12 @@ def test_the_limit_counts_distinct_samples():
     one_percent.odd.update(dict.fromkeys(range(0, 2000, 50), 38))
     with pytest.raises(RuntimeError, match="21 bad samples among the 2,000"):
         list(one_percent)
-    assert len(list(gpuguard.skip_bad(Files(2000, one_percent.odd), 3, limit=0.05))) == 2000
+    assert len(list(gpuguard.skip_bad(Files(2000, one_percent.odd), 3, limit=0.05, training=True))) == 2000
 
 
 def test_faults_that_pass_do_not_add_up():
     raw = Files(500)
-    dataset = gpuguard.skip_bad(raw, 3)
+    dataset = gpuguard.skip_bad(raw, 3, training=True)
     for epoch in range(20):
         raw.odd = {epoch * 2: TimeoutError(), epoch * 2 + 1: TimeoutError()}
         assert len(list(dataset)) == 500
@@ -266,7 +266,7 @@ def test_faults_that_pass_do_not_add_up():
 @pytest.mark.parametrize("limit", [0.01, 1])
 def test_a_disk_that_goes_raises_however_many_samples_were_good(limit):
     raw = Files(20_000)
-    dataset = gpuguard.skip_bad(raw, 3, limit=limit)
+    dataset = gpuguard.skip_bad(raw, 3, limit=limit, training=True)
     read_all(dataset)
     raw.odd = dict.fromkeys(range(20_000), OSError("Stale file handle"))
     with pytest.raises(RuntimeError, match=r"(?s)100 bad samples in a row.*Stale file handle.*disk") as raised:
@@ -275,13 +275,13 @@ def test_a_disk_that_goes_raises_however_many_samples_were_good(limit):
 
     endless = itertools.chain([{"id": 0, "label": 0}] * 20_000, itertools.repeat({"id": 0, "label": None}))
     with pytest.raises(RuntimeError, match=r"(?s)100 bad samples in a row.*disk"):
-        list(gpuguard.skip_bad(endless, 3, limit=limit))
+        list(gpuguard.skip_bad(endless, 3, limit=limit, training=True))
 
 
 def test_an_outer_skip_bad_does_not_swallow_an_inner_ones_error():
-    inner = gpuguard.skip_bad([(0, index % 10) for index in range(999)], 7)
+    inner = gpuguard.skip_bad([(0, index % 10) for index in range(999)], 7, training=True)
     with pytest.raises(RuntimeError, match="num_classes=10"):
-        list(gpuguard.skip_bad(inner, limit=1))
+        list(gpuguard.skip_bad(inner, limit=1, training=True))
 
 
 def test_a_stream_keeps_its_length(caplog):
@@ -290,7 +290,7 @@ def test_a_stream_keeps_its_length(caplog):
         return [{"id": f"r{row}", "file": f"{row}.wav", "label": label} for row, label in enumerate(labels)]
 
     raw = Stream(records())
-    dataset = gpuguard.skip_bad(raw, 3)
+    dataset = gpuguard.skip_bad(raw, 3, training=True)
     assert isinstance(dataset, IterableDataset) and not hasattr(dataset, "__len__")
     # A collate function may take its samples apart, so each replacement must be a copy.
     assert [record.pop("label") for record in dataset] == [0, 0, 1, 1, 1, 2, 0]
@@ -299,20 +299,20 @@ def test_a_stream_keeps_its_length(caplog):
     assert len(caplog.messages) == 4
     assert caplog.messages[1] == "gpuguard: skip_bad replaced sample 2 of the stream, id r2, 2.wav: label 38"
     with pytest.raises(RuntimeError, match="no good one"):
-        list(gpuguard.skip_bad(Stream([38]), 3))
+        list(gpuguard.skip_bad(Stream([38]), 3, training=True))
 
 
 def test_an_exception_is_a_bad_sample_only_if_the_stream_goes_on():
-    assert list(gpuguard.skip_bad(map(int, ["1", "x", "2"]), 3)) == [1, 2, 2]
+    assert list(gpuguard.skip_bad(map(int, ["1", "x", "2"]), 3, training=True)) == [1, 2, 2]
     generator = Stream(map(int, ["1", "x", "2"]))
     around_a_generator = map(abs, Stream(map(int, ["1", "x", "2"])))
     for stream in (generator, around_a_generator):
         with pytest.raises(ValueError, match="invalid literal"):
-            list(gpuguard.skip_bad(stream, 3))
+            list(gpuguard.skip_bad(stream, 3, training=True))
 
 
 def test_memory_does_not_grow_with_good_samples():
-    dataset = gpuguard.skip_bad(TensorDataset(torch.zeros(6000), torch.arange(6000) % 3), 3)
+    dataset = gpuguard.skip_bad(TensorDataset(torch.zeros(6000), torch.arange(6000) % 3), 3, training=True)
     for index in range(3000):  # Python's own free lists fill up first.
         dataset[index]
     tracemalloc.start()
@@ -326,20 +326,20 @@ def test_workers_give_the_same_batches_and_share_what_they_replaced(start):
     if start not in torch.multiprocessing.get_all_start_methods():
         pytest.skip(f"needs {start}")
     raw = [{"file": f"{index}.png", "label": 38 if index == 7 else index % 3} for index in range(40)]
-    dataset = gpuguard.skip_bad(raw, 3)
+    dataset = gpuguard.skip_bad(raw, 3, training=True)
     files = [batch["file"] for batch in DataLoader(dataset, 8, num_workers=1, multiprocessing_context=start)]
     outer = ConcatDataset([dataset])
     assert find_file(outer, 7) is None and find_file(outer, 8).path == "8.png"
-    assert files == [batch["file"] for batch in DataLoader(gpuguard.skip_bad(raw, 3), 8)]
+    assert files == [batch["file"] for batch in DataLoader(gpuguard.skip_bad(raw, 3, training=True), 8)]
 
 
 def test_a_finding_in_a_replacement_is_not_put_down_to_the_replaced_file():
     raw = Files(40, {7: OSError()})
-    replacement, _ = gpuguard.skip_bad(raw)[7]
+    replacement, _ = gpuguard.skip_bad(raw, training=True)[7]
     raw.odd[replacement] = 38
     for indices, expected in [(range(8), (None, None)), (range(8, 40), (replacement, f"data/{replacement}.png"))]:
         with gpuguard.guard(), pytest.raises(gpuguard.OutOfRangeError) as raised:
-            for _, labels in DataLoader(gpuguard.skip_bad(raw), 8, sampler=indices, num_workers=1):
+            for _, labels in DataLoader(gpuguard.skip_bad(raw, training=True), 8, sampler=indices, num_workers=1):
                 F.cross_entropy(torch.zeros(8, 3), labels)
         assert (raised.value.sample, raised.value.source) == expected
 
@@ -350,14 +350,14 @@ def test_what_is_derived_from_a_hugging_face_dataset_stays_protected(caplog):
 
     labels = [38 if row == 7 else row % 3 for row in range(40)]
     raw = datasets.Dataset.from_dict({"id": [f"r{row}" for row in range(40)], "label": labels})
-    dataset = gpuguard.skip_bad(raw, 3)
+    dataset = gpuguard.skip_bad(raw, 3, training=True)
     assert isinstance(dataset, datasets.Dataset) and dataset.column_names == ["id", "label"]
     stream = dataset.to_iterable_dataset()
     for derived in [
         dataset,
         dataset.map(lambda row: {"x": 1}),
-        gpuguard.skip_bad(gpuguard.skip_bad(raw), 3).remove_columns("id"),
-        gpuguard.skip_bad(dataset).remove_columns("id"),
+        gpuguard.skip_bad(gpuguard.skip_bad(raw, training=True), 3, training=True).remove_columns("id"),
+        gpuguard.skip_bad(dataset, training=True).remove_columns("id"),
         dataset.filter(lambda row: row["id"] != "r0"),
         dataset.select(range(3, 20)).shuffle(seed=0),
         dataset.remove_columns("id").with_format("torch"),
@@ -378,4 +378,4 @@ def test_what_is_derived_from_a_hugging_face_dataset_stays_protected(caplog):
         with pytest.raises(AttributeError, match="call skip_bad on the result"):
             join([part, part])
     with pytest.raises(ValueError, match="no field 'labels'"):
-        gpuguard.skip_bad(raw, 3, key="labels")
+        gpuguard.skip_bad(raw, 3, key="labels", training=True)

@@ -50,7 +50,7 @@ def test_trainer(tmp_path, caplog):
     table = texts(60000)
     for dataset in (table, table.to_list()):
         caplog.clear()
-        steps, loss = fit(gpuguard.skip_bad(dataset, VOCABULARY))
+        steps, loss = fit(gpuguard.skip_bad(dataset, VOCABULARY, training=True))
         assert steps == 12 and 3 < loss < 5
         assert re.search(r"dataset\[13\].*: label 60000 at \[3\]", caplog.messages[0])
 
@@ -73,7 +73,7 @@ def test_trl_prepares_the_dataset_and_it_stays_protected(streaming, tmp_path, ca
 
     for options in [{"packing": True, "packing_strategy": "wrapped"}, {}]:
         assert largest_label(table, **options)[0] == 60000
-        largest, trainer = largest_label(gpuguard.skip_bad(table, VOCABULARY), **options)
+        largest, trainer = largest_label(gpuguard.skip_bad(table, VOCABULARY, training=True), **options)
         assert largest < VOCABULARY
     assert trainer.train().global_step == 6
     assert any("label 60000 at [3]" in message for message in caplog.messages)
@@ -106,7 +106,7 @@ def test_lightning(caplog):
     rows = [(torch.ones(2), 38 if index == 13 else index % 3) for index in range(24)]
     with pytest.raises(IndexError, match="38"):
         fit(rows)
-    assert fit(gpuguard.skip_bad(rows, 3)) == 18
+    assert fit(gpuguard.skip_bad(rows, 3, training=True)) == 18
     assert [text for text in caplog.messages if "skip_bad" in text] == [
         "gpuguard: skip_bad replaced dataset[13]: label 38"
     ]

@@ -80,7 +80,7 @@ def test_a_file_that_a_worker_cannot_read_is_named(masks, tmp_path):
 
 def test_an_audit_lists_both_and_skip_bad_survives_them(masks, tmp_path):
     audit = "print('bad:', [bad.sample for bad in gpuguard.audit(Masks(), 5, num_workers=1).bad])"
-    output = output_of(tmp_path, audit, "train(gpuguard.skip_bad(Masks(), 5))", status=0)
+    output = output_of(tmp_path, audit, "train(gpuguard.skip_bad(Masks(), 5, training=True))", status=0)
     assert "bad: [9, 18]" in output
     for index in (9, 18):
         assert f"skip_bad replaced dataset[{index}], dataset.paths[{index}] is {masks[index]}" in output

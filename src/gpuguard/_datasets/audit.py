@@ -14,7 +14,7 @@ class Audit:
 
     __module__ = "gpuguard"
 
-    #: The bad samples, in the dataset's order: each has `sample`, `id`, `source`, `value`, `position`, `count`, `error`.
+    #: The bad samples, in the dataset's order.
     bad: list[BadSample]
     #: How often each label occurs, bad and ignored ones included.
     counts: dict[int, int]

@@ -184,7 +184,7 @@ class Channel:
         self._lock = threading.RLock()
         self._delivering = threading.RLock()
         self._undelivered: deque[tuple[Hashable, dict[str, Any]]] = deque()
-        self._is_listening = False
+        self._is_listening: bool = False
 
 
 def _release(lock: Any) -> None:

@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
 from torch.utils.data import Dataset, Subset
@@ -71,7 +71,7 @@ def _longest_run(samples: list[BadSample]) -> int:
 class GoodSamples(Subset[Any]):
     """A Subset that also passes on the dataset's attributes, unless they are out of step with its own indices."""
 
-    def __init__(self, dataset: Any, indices: list[int]) -> None:
+    def __init__(self, dataset: Any, indices: Sequence[int]) -> None:
         vars(self).update(dataset=dataset, indices=indices, **state_methods(dataset))
 
     def __getattr__(self, name: str) -> Any:

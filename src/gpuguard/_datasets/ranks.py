@@ -44,6 +44,6 @@ def gather(read_part: Callable[[], Part], group: Any, *, size: int | None) -> li
 
 
 def _all_gather(value: object, group: Any) -> list[Any]:
-    values = [None] * dist.get_world_size(group)
+    values: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)
     return values
