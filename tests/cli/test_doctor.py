@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 import os
+import re
 import sys
 import sysconfig
 
@@ -78,7 +79,18 @@ def test_conflicting_cupy_distributions(site):
     for name in ("cupy_cuda11x", "cupy_cuda13x"):
         (site.make(f"packages/{name}-13.6.0.dist-info") / "METADATA").write_text(f"Name: {name}\nVersion: 13.6.0\n")
     without_torch(site)
-    assert any("pip uninstall" in problem and "cupy_cuda11x" in problem for problem in report(site)["problems"])
+    (site.make("cuda/lib64") / "libnvrtc.so.13").touch()
+    site.env["CUDA_PATH"] = site.folder / "cuda"
+    (problem,) = [problem for problem in report(site)["problems"] if "CuPy" in problem]
+    assert re.search(r"pip uninstall .*cupy_cuda11x.*pip install cupy-cuda1[23]x", problem)
+
+
+def test_no_secret_in_torchs_error_is_shown(site):
+    (site.make("packages/torch") / "__init__.py").write_text("raise OSError('https://me:hunter2@host/a?sig=hunter2')")
+    site.env["PYTHONPATH"] = site.folder / "packages"
+    found = report(site)
+    assert "host/a" in found["torch"]["error"]
+    assert "hunter2" not in json.dumps(found)
 
 
 @pytest.mark.simulator
@@ -126,7 +138,7 @@ def test_whether_torch_can_use_the_gpu(torch, driver, words, monkeypatch):
         {
             "torch": {"version": "2.7.0", "cuda": "12.6", "architectures": ["sm_75", "sm_80", "sm_90"], **torch},
             "driver": {"cuda": "12.8", "gpus": ["a card"], "capabilities": ["9.0"], **driver},
-            **{part: {} for part in ("cupy", "triton", "shared_memory", "caches")},
+            **{part: {} for part in ("cupy", "cuda_toolkits", "triton", "shared_memory", "caches")},
         }
     )
     assert [words in problem for problem in found] == ([True] if words else [])

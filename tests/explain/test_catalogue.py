@@ -27,16 +27,16 @@ import gpuguard
 from gpuguard import explain
 from gpuguard._caches.repair import CachesGuard
 from gpuguard._diagnose.notes import host
-from gpuguard._diagnose.notes.advise import explain_selection
+from gpuguard._diagnose.notes.advise import explain_failure
 from gpuguard._explain.catalogue import ENTRIES, asserts
 from gpuguard._explain.error_evidence import Evidence
-from gpuguard._explain.events import Failure
-from gpuguard._explain.selection import Selection
+from gpuguard._explain.failure import Failure
 
 NO_IMAGE = "RuntimeError: CUDA error: no kernel image is available for execution on the device"
 DENIED = "PermissionError: [Errno 13] Permission denied"
 GCC = "subprocess.CalledProcessError: Command '['gcc', '/tmp/a/cuda_utils.c']' returned non-zero exit status 1."
 COMPILED_FOR_THE_CPU = "index out of bounds in compiled code"
+UNWRITTEN = "checkpoint not written"
 SAME_GPU = (
     "Multiple Ranks are using the same GPU/Partition. Set NCCL_MULTI_RANK_GPU_ENABLE=1 to enable this configuration."
 )
@@ -73,6 +73,14 @@ MESSAGES = [
     ("CUDA error: invalid configuration argument", "launch too large", False),
     ("CUDA error: invalid resource handle", "refused call", False),
     (CUBLAS, "cuBLAS failure", False),
+    ("cuda runtime error (30) : unknown error at /build/aten/src/THC/THCGeneral.cpp:51", "CUDA cannot start", False),
+    ("THCudaCheck FAIL file=aten/src/THC/THCGeneral.cpp line=47 error=999 : unknown error", "CUDA cannot start", False),
+    ("cuda runtime error (30) : unknown error at THC/generic/THCTensorCopy.c:20", "unknown fault", True),
+    ("cuda runtime error (11) : invalid argument at THCGeneral.cpp:383", "refused call", False),
+    ("cuda runtime error (2) : out of memory at THCGeneral.cpp:51", "GPU memory exhausted", False),
+    ("[enforce fail at inline_container.cc:778] . PytorchStreamWriter failed writing file data/0", UNWRITTEN, False),
+    ("what():  [enforce fail at inline_container.cc:603] . unexpected pos 704 vs 598", UNWRITTEN, False),
+    ("SafetensorError: Error while serializing: I/O error: No space left on device (os error 28)", UNWRITTEN, False),
     ("cublas runtime error : library not initialized at THCGeneral.cpp:383", "cuBLAS failure", False),
     ("RuntimeError: cuDNN error: CUDNN_STATUS_EXECUTION_FAILED", "cuDNN failure", False),
     ("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED. This error may appear", "unsupported by cuDNN", False),
@@ -117,7 +125,6 @@ MESSAGES = [
     ("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED_INCOMPATIBLE_CUDA_DRIVER", "driver too old for cuDNN", False),
     ("cuDNN error: CUDNN_STATUS_BAD_PARAM_STREAM_MISMATCH", "wrong stream for cuDNN", False),
     ("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED_CUDART", "cuDNN failure", False),
-    ("RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed.", "host memory exhausted", False),
 ]  # fmt: skip
 #: These come from a compiler, a library or the system.
 PRINTED = [
@@ -134,6 +141,8 @@ PRINTED = [
     ("RuntimeError: DataLoader worker (pid 7) is killed by signal: Bus error.", "shared memory too small"),
     ("RuntimeError: unable to write to file </torch_1_2_0>: No space left on device (28)", "shared memory too small"),
     ("srun: error: cuda-node-03: task 0: Out Of Memory", "host memory exhausted"),
+    ("RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed.", "host memory exhausted"),
+    ("ERROR: Unexpected segmentation fault encountered in worker.", "worker crashed"),
     ("srun: error: triton: tasks 0-3: Out Of Memory", "host memory exhausted"),
     ("slurmstepd-cuda01: error: Detected 1 oom_kill event in StepId=7.batch.", "host memory exhausted"),
     ("ncclInvalidUsage: Duplicate GPU detected : rank 1 and rank 0 both on CUDA device 1000", "ranks share a GPU"),
@@ -172,6 +181,8 @@ def test_a_message_with_no_traceback_gets_no_word_on_one():
         uncaught(f"{DENIED}: '/data/a.csv'", f"{PACKAGES}/gpuguard/_api.py", "/home/a/data.py"),
         uncaught(f"{DENIED}: '/data/a.csv'", f"{PACKAGES}/torch/_inductor/utils.py", "/home/a/data.py"),
         "MemoryError: out of memory",
+        "SyntaxError: unexpected positional argument",
+        "OSError: [Errno 28] No space left on device: 'log.txt'",
         "thread 'main' panicked: index out of bounds: the len is 3 but the index is 5",
         "cuda-node-03 sqlite3.OperationalError: out of memory",
         "/home/a/cuda/build/tool: misaligned address",
@@ -190,7 +201,7 @@ def test_other_text_is_not_explained(text):
 
 def test_no_explanation_reads_as_a_failure_itself():
     failures = [Failure(entry, Evidence(path)) for entry in ENTRIES for path in ("/home/a", r"C:\me")]
-    made = [explain_selection(Selection(failure)) for failure in failures]
+    made = [explain_failure(failure) for failure in failures]
     for explanation in [*made, *(explain(text) for text, *_ in MESSAGES + PRINTED)]:
         assert explain(str(explanation)) is None, explanation.name
         assert "{" not in str(explanation)
@@ -301,6 +312,17 @@ def test_an_assertion_line_gives_one_call(expression, call):
     assert re.findall(r"gpuguard\.install\(.*?\)", str(explain(f"Assertion `{expression}` failed."))) == [call]
 
 
+@pytest.mark.parametrize("message", ["input[0] != 0", "Loss is not finite", "target_idx must be below n_classes"])
+def test_a_programs_own_assert_async_is_no_bad_label(message):
+    line = f"a.cu:112: _assert_async_cuda_kernel: block: [0,0,0], thread: [0,0,0] Assertion `{message}` failed."
+    explanation = explain(f"{line}\n{uncaught(ASSERT)}")
+    assert explanation.fatal
+    assert "A call of torch._assert_async" in explanation.cause
+    assert not re.search("label|watch=", str(explanation))
+    multinomial = line.replace(message, "probability tensor contains either `inf`, `nan` or element < 0")
+    assert "a probability is NaN" in explain(multinomial).cause
+
+
 def test_a_status_that_can_hide_an_assert_says_so():
     assert "hides an earlier device-side assert" in explain(CUBLAS).cause
 
@@ -335,6 +357,8 @@ CUPY_LIMITED = "Out of memory allocating 512 bytes (allocated so far: 0 bytes, l
 REJECTED = (
     "CUDA out of memory. Allocation was preemptively rejected because it would exceed per_process_memory_fraction"
 )
+CACHED = "/home/a b/.cache/torch_extensions/py312_cu128/op"
+OLD_SYMBOL = "undefined symbol: _ZN3c105ErrorC2E"
 WINDOWS_FILE = r"C:\Users\a\train.py"
 ADVICE = {
     "a neighbour": (full("2.00 MiB", f"{OWN} 4.00 GiB", "3.00 GiB", "9.00 MiB"), "Another process holds 36.0", "batch"),
@@ -383,7 +407,18 @@ ADVICE = {
     ),
     "the driver's library": ("OSError: libcuda.so.1: cannot open shared object file", "NVIDIA driver", "Reinstall"),
     "a slow rank": (NCCL, "only slow", "launch_blocking"),
-    "a dead rank": (f"{uncaught('KeyError: 7')}\n{NCCL}", "may be the reason: KeyError: 7", "Restart"),
+    "a dead rank": (f"{uncaught('KeyError: 7')}\n{NCCL}", "line 6 (KeyError: 7, uncaught)", "Restart"),
+    "a cached extension": (f"ImportError: {CACHED}/op.so: {OLD_SYMBOL}", f"`{CACHED}`", "wheel"),
+    "a cached extension on Windows": (
+        uncaught("ImportError: DLL load failed while importing op", r"C:\env\torch\utils\cpp_extension.py"),
+        "torch_extensions",
+        "Visual",
+    ),
+    "an extension in the user's own folder": (
+        uncaught(f"ImportError: /home/a/src/op.so: {OLD_SYMBOL}", f"{PACKAGES}/torch/utils/cpp_extension.py"),
+        "its .so and .o files",
+        "/home/a/src",
+    ),
 }  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""Which failure ended the job, in logs as people have them."""
+"""The failures of a log and their order, in logs as people have them."""
 
 import bz2
 import gzip
@@ -7,17 +7,16 @@ import itertools
 import json
 import lzma
 import os
+import random
 import subprocess
 import sys
-import traceback
 import tracemalloc
+import zlib
 
 import pytest
-import released_reports as released
-from helpers import cli, flat, needs, python
+from helpers import cli, flat, needs
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from released_reports import ROWS, TOLERATED
 from sample_logs import (
     ASSERT,
     CUBLAS,
@@ -30,21 +29,14 @@ from sample_logs import (
     THREAD,
     WARNING,
     caught,
-    prefixed,
     uncaught,
 )
 
 import gpuguard
 from gpuguard import _cli, explain
 from gpuguard._explain import log_files, log_scan
-from gpuguard._findings import outcomes
+from gpuguard._explain.failure_list import first_explainable
 
-REPORT = f"{ROWS}\n{released.CUDA_SURVIVED}"
-RAISED = f"gpuguard.OutOfRangeError: {REPORT}"
-LATE = f"gpuguard: {ROWS}\n{released.LATE}"
-RESTART = f"gpuguard: {ROWS}\n{released.LATE_AND_FATAL}"
-SUSPECT = f"gpuguard: {ROWS}\n{released.LATE_AND_SUSPECT}"
-SILENT = f"gpuguard: {ROWS}\n{released.LATE_AND_SILENT}"
 KEY_ERROR = uncaught("KeyError: 'label'")
 LAUNCHER = uncaught("torch.distributed.elastic.multiprocessing.errors.ChildFailedError: ")
 SHM = "n1:7:9 [0] include/shm.h:28 NCCL WARN Call to posix_fallocate failed : No space left on device"
@@ -54,7 +46,7 @@ DURING = "\nDuring handling of the above exception, another exception occurred:\
 DRIVER = "a.py:9: UserWarning: CUDA initialization: The NVIDIA driver on your system is too old (found version 11040)."
 NO_CUSPARSE = "OSError: libcusparse.so.11: cannot open shared object file"
 
-#: None of these ends a job.
+#: None of these is uncaught or fatal.
 NOISE = [
     "2025-01-01 10:00:00.1: E external/local_xla/cuda_driver.cc:266] failed call to cuInit: CUDA_ERROR_NO_DEVICE",
     "E0000 00:00:1.1 7 cuda_platform.cc:51] failed call to cuInit: INTERNAL: CUDA_ERROR_UNKNOWN: unknown error",
@@ -70,11 +62,6 @@ NOISE = [
     "WARNING: CUDA out of memory, halving the batch",
     f"{OOM}\n{STEPS}",
     f"{caught(OOM)}\n{STEPS}",
-    f"{uncaught(OOM)}\nRetrying with batch size 16",
-    f"{caught(RAISED)}\n{STEPS}",
-    f"{LATE}\n{STEPS}",
-    f"{SILENT}\n{STEPS}",
-    TOLERATED,
     f"{caught(OOM)}\nBatch size 512 is too large, trying 256",
     "train.py:1: GuardWarning: gpuguard moved a cache: Permission denied: '/.triton'",
     '    if "CUDA error: device-side assert triggered" in str(error):',
@@ -87,35 +74,41 @@ NOISE = [
     f"{'ConnectionError: the hub is down'}\n{STEPS}",
 ]
 ENDINGS = [
-    (KEY_ERROR, None),
-    (f"{STEPS}\nTraining finished.", None),
-    (f"{STEPS}\nslurmstepd: error: *** JOB 7 ON n1 CANCELLED DUE TO TIME LIMIT ***", None),
     (uncaught(OOM), "GPU memory exhausted"),
     (uncaught(CUBLAS), "cuBLAS failure"),
     (uncaught(ILLEGAL), "illegal memory access"),
     (f"{THREAD}\n{uncaught(ASSERT)}", "device-side assert"),
-    (uncaught(RAISED), "bad value"),
+    (KEY_ERROR, "KeyError: 'label'"),
     (NCCL, "NCCL timeout"),
     ("srun: error: cuda-node-03: task 0: Out Of Memory", "host memory exhausted"),
 ]
 
 
+def failures(*parts):
+    return log_files.read_text(iter(["\n".join(parts)]))
+
+
+def listed(*parts):
+    return [(failure.location, failure.entry.name) for failure in failures(*parts)]
+
+
 def best(*parts):
-    return log_files.read_text(iter(["\n".join(parts)])).failure
+    return first_explainable(failures(*parts))
 
 
 def line_number(failure):
     return int(failure.location.removeprefix("line "))
 
 
-def test_what_the_job_outlived_does_not_win():
+def test_the_uncaught_or_fatal_failure_comes_before_any_noise():
     for noise in NOISE:
         for ending, name in ENDINGS:
-            match = best(noise, ending)
-            if noise == WARNING and "finished" in ending:  # a harmless warning is explained where nothing failed
-                name = "kernel cache unavailable"
-            assert (match and match.entry.name) == name, f"{noise}\n{ending}"
-            assert name in (None, "kernel cache unavailable") or line_number(match) > noise.count("\n") + 1
+            first = failures(noise, ending)[0]
+            assert (first.entry.name, line_number(first) > noise.count("\n") + 1) == (name, True), f"{noise}\n{ending}"
+
+
+def test_quoted_source_and_tensorflows_start_are_no_failures():
+    assert not failures(*NOISE[:3], *NOISE[4:7], *NOISE[-9:-2], NOISE[-1])
 
 
 AFTERMATH = [
@@ -133,33 +126,21 @@ AFTERMATH = [
 ]
 
 
-def test_an_error_that_was_only_logged_does_not_beat_the_one_that_ended_the_program():
-    logged = f"{caught(OOM)}\nLoading the validation set"
-    assert best(logged, KEY_ERROR) is None
-    assert best(logged, "ImportError: libnccl.so.2: cannot open shared object file").entry.name == "library not found"
+def test_an_error_that_was_caught_is_listed_after_an_uncaught_one_whatever_progress_follows():
+    for between in ("Loading the validation set", STEPS, "Retrying with batch size 16", "Training finished."):
+        assert [name for _, name in listed(caught(OOM), between, KEY_ERROR)] == [ENDINGS[4][1], ENDINGS[0][1]]
+        assert listed(uncaught(OOM), between) == [("line 6", "GPU memory exhausted")]
 
 
-def test_a_traceback_from_the_top_level_that_progress_follows(tmp_path):
-    program = f"""
-import traceback
-try:
-    raise RuntimeError({OOM!r})
-except RuntimeError:
-    traceback.print_exc()
-print({STEPS!r})
-"""
-    done = python(program)
-    log, doubt = done.stderr + done.stdout, "or the job outlived this error"
-    assert doubt in explain(log).cause
-    assert explain(f"{log}Training finished.") is None
-    for certain in (
-        done.stderr,
-        log + LAUNCHER,
-        f"{log}{LAUNCHER}\nTraining finished.",
-        f"{uncaught(ILLEGAL)}\n{STEPS}",
-    ):
-        assert doubt not in explain(certain).cause
-    assert explain(f"{done.stderr}Training finished at 10:00").name == "GPU memory exhausted"  # a batch script's echo
+def test_the_command_lists_each_kind_with_its_lines_and_explains_the_first_that_it_knows(command):
+    status, text, _ = command("\n".join([WARNING, *[caught(OOM)] * 6, KEY_ERROR, LAUNCHER]).encode())
+    paragraphs = text.split("\n\n")
+    assert status == 0
+    assert paragraphs[:2] == ["line 31: KeyError: 'label'", "gpuguard does not know this error."]
+    assert "Also, line 5 (GPU memory exhausted): torch.OutOfMemoryError" in text
+    assert "also at line 9; line 13; line 17; and 2 more.\n\ngpuguard: GPU memory exhausted" in text
+    assert paragraphs[-1].startswith("Also, line 1 (kernel cache unavailable, a warning)")
+    assert text.count("gpuguard: ") == 1
 
 
 def test_a_missing_nvcc_is_the_cause_of_a_build_that_fails_and_of_nothing_else():
@@ -175,10 +156,15 @@ def test_a_missing_nvcc_is_the_cause_of_a_build_that_fails_and_of_nothing_else()
 
 
 def test_what_follows_from_the_failure_does_not_win():
-    for ending, name in ENDINGS[3:8]:
+    for ending, name in ENDINGS[:5]:
         for aftermath in AFTERMATH:
-            match = best(STEPS, ending, aftermath)
-            assert match and (match.entry.name, match.location) == (name, best(STEPS, ending).location), aftermath
+            assert listed(STEPS, ending, aftermath)[0] == (listed(STEPS, ending)[0][0], name), aftermath
+
+
+def test_a_rank_that_only_lost_its_peer_gives_way_though_it_wrote_first():
+    for lost in (uncaught("RuntimeError: Connection closed by peer [10.0.0.1]:7"), NCCL, uncaught(NCCL_ERROR)):
+        for ending, name in ENDINGS[:5]:
+            assert listed(lost, ending, LAUNCHER)[0][1] == name
 
 
 @pytest.mark.parametrize(
@@ -192,97 +178,48 @@ def test_what_follows_from_the_failure_does_not_win():
         ([uncaught(f"{NCCL_ERROR}\nLast error:\n{SEGMENT}")], "shared memory too small", 0),
         (["ld: cannot find -lcuda: No such file or directory", uncaught(OOM)], "GPU memory exhausted", 0),  # a probe
         ([THREAD, STEPS, uncaught(CUBLAS)], "device-side assert", 1),
-        ([uncaught(ASSERT), STEPS, uncaught(OOM)], "GPU memory exhausted", 0),  # the next run of a sweep
+        ([uncaught(CUBLAS), STEPS, THREAD], "device-side assert", 1),
+        ([uncaught(ASSERT), STEPS, uncaught(OOM)], "device-side assert", 1),  # the next run of a sweep
         ([DRIVER, STEPS, uncaught("RuntimeError: No CUDA GPUs are available")], "driver too old or missing", 0),
-        ([uncaught(ASSERT), STEPS, LATE], "device-side assert", 1),
-        ([RESTART, STEPS, THREAD], "device-side assert", 1),
-        ([LATE], "bad value", 0),
-        ([LATE, THREAD, uncaught(ASSERT), LATE, STEPS], "device-side assert", 1),
-        ([LATE, uncaught(CUBLAS)], "bad value", 0),
-        ([LATE, uncaught(CUBLAS), RESTART], "device-side assert", 1),
-        ([LATE, uncaught(ILLEGAL), SUSPECT], "illegal memory access", 1),
-        ([THREAD, uncaught(ASSERT), LATE], "device-side assert", 1),
-        ([RESTART, STEPS], "device-side assert", 1),
-        ([SILENT], "bad value", 0),
     ],
 )
 def test_a_cause_beats_its_effect(parts, name, fatal):
     explanation = explain("\n".join(parts))
     assert (explanation.name, explanation.fatal) == (name, fatal)
-    assert (ROWS in explanation.cause) == any(ROWS in part for part in parts)
 
 
-@pytest.mark.parametrize(
-    "remark",
-    ["Skipping final checkpoint", "Retrying the upload", "Falling back to the last checkpoint", "Ignoring SIGTERM"],
-)
-def test_what_a_program_prints_on_its_way_out_does_not_hide_its_error(remark):
-    for log in ([uncaught(OOM), remark], [uncaught(OOM), remark, LAUNCHER], [uncaught(OOM), remark, STEPS, LAUNCHER]):
-        assert best(*log).entry.name == "GPU memory exhausted"
+def test_the_explanation_of_a_log_names_its_other_failures():
+    cause = explain("\n".join([uncaught(OOM), KEY_ERROR, caught(CUBLAS)])).cause
+    assert "line 6. The log also holds line 12 (KeyError: 'label', uncaught), line 16 (cuBLAS failure)." in cause
 
 
-def test_of_two_runs_that_asserted_the_later_is_explained():
-    second = THREAD.replace("t >= 0 && t < n_classes", "dstIndex < dstAddDimSize")
-    log = "\n".join([THREAD, uncaught(ASSERT), STEPS, second, STEPS, uncaught(ASSERT)])
-    assert "Here an index is out of range" in explain(log).cause
-
-
-def test_an_ambiguous_log_lists_the_other_candidates_with_their_lines():
-    two_runs = explain("\n".join([uncaught(ASSERT), STEPS, uncaught(OOM)]))
-    assert two_runs.name == "GPU memory exhausted"
-    assert "look also at line 6 (device-side assert)." in two_runs.cause
-    assert "look also at line 15 (cuBLAS failure)." in explain(f"{uncaught(OOM)}\n{STEPS}\n{uncaught(CUBLAS)}").cause
-    assert "ambiguous" not in explain(f"{uncaught(OOM)}\n{STEPS}\n{uncaught(NCCL_ERROR)}").cause
-    two_ranks = explain("\n".join([uncaught(OOM), KEY_ERROR, LAUNCHER]))
-    assert two_ranks.name == "GPU memory exhausted"
-    assert "look also at line 12 (KeyError: 'label')." in two_ranks.cause
-    for ending, _ in ENDINGS[3:8]:
-        for aftermath in AFTERMATH:
-            assert "ambiguous" not in explain(f"{ending}\n{aftermath}").cause, aftermath
-
-
-def test_an_uncaught_error_is_either_chosen_or_listed_whatever_surrounds_it():
-    others = [*NOISE, *AFTERMATH, *(ending for ending, _ in ENDINGS), "Skipping final checkpoint", "Retrying"]
-    surroundings = st.lists(st.sampled_from(others), max_size=4)
+def test_an_uncaught_error_is_listed_whatever_surrounds_it():
+    surroundings = st.lists(st.sampled_from([*NOISE, *AFTERMATH, *(ending for ending, _ in ENDINGS)]), max_size=4)
     error = uncaught("RuntimeError: CUDA error: invalid device ordinal")
 
     @settings(max_examples=200, derandomize=True, deadline=None, database=None)
     @given(surroundings, surroundings)
     def check(before, after):
         number = "\n".join([*before, error]).count("\n") + 1
-        selection = log_files.read_text(iter(["\n".join([*before, error, *after])]))
-        chosen = selection.failure and selection.failure.location == f"line {number}"
-        assert chosen or f"line {number} (no such device)" in [other.summary for other in selection.others]
+        assert (f"line {number}", "no such device") in listed(*before, error, *after)
 
     check()
 
 
-def test_an_uncaught_error_is_listed_though_it_was_raised_while_another_was_handled():
-    log = "\n".join([uncaught(OOM), DURING, uncaught("RuntimeError: CUDA error: invalid device ordinal")])
-    assert "look also at line 15 (no such device)." in explain(log).cause
-
-
 def test_a_known_error_is_listed_however_many_unknown_ones_precede_it():
-    crashes = [f"{uncaught(f'KeyError: {number}')}\n{STEPS}" for number in range(120)]
-    assert "(GPU memory exhausted)" in explain("\n".join([*crashes, uncaught(OOM), uncaught(ILLEGAL)])).cause
-
-
-def test_an_error_that_was_survived_does_not_displace_an_uncaught_one():
-    assert best(uncaught(ILLEGAL), STEPS, caught(OOM), STEPS).entry.name == "illegal memory access"
-    assert best(NCCL, uncaught(CUBLAS)).entry.name == "cuBLAS failure"
-    assert best(uncaught(OOM), STEPS, ENDINGS[-1][0]).entry.name == "host memory exhausted"
+    crashes = [uncaught(f"KeyError: {'x' * number}") for number in range(1, 100)]
+    found = listed(*crashes, uncaught(OOM))
+    assert (len(found), found[-1][1]) == (21, "GPU memory exhausted")
 
 
 def test_the_answer_does_not_depend_on_where_a_block_ends(monkeypatch):
-    log = "\n".join([caught(OOM).replace("of ", "of\n"), STEPS, uncaught(CUBLAS), STEPS, uncaught(RAISED), STEPS])
-    whole = log_files.read_text(iter([log]))
+    log = "\n".join([caught(OOM).replace("of ", "of\n"), STEPS, uncaught(CUBLAS), STEPS, KEY_ERROR, STEPS])
+    whole = listed(log)
     monkeypatch.setattr(log_scan, "_BLOCK_CHARACTERS", 0)
-    monkeypatch.setattr(log_scan, "_CHARACTERS_AHEAD", len(RAISED) + 20)
-    padded = log + "\n" * 1000
-    in_lines = log_files.read_text(iter(padded.splitlines(keepends=True)))
-    assert (in_lines.failure.location, in_lines.failure.report) == (whole.failure.location, REPORT)
-    assert (in_lines.others, in_lines.in_doubt) == (whole.others, True)
-    assert len(whole.others) == 2
+    monkeypatch.setattr(log_scan, "_CHARACTERS_AHEAD", 200)
+    in_lines = log_files.read_text(iter((log + "\n" * 1000).splitlines(keepends=True)))
+    assert [(failure.location, failure.entry.name) for failure in in_lines] == whole
+    assert len(whole) == 3
 
 
 def test_an_error_far_into_a_very_long_line_is_found():
@@ -290,89 +227,17 @@ def test_an_error_far_into_a_very_long_line_is_found():
         assert best(STEPS, f"{'token ' * (length // 6)}{OOM}").location == "line 4"
 
 
-def in_a_group(report):
-    try:
-        raise ExceptionGroup("workers", [gpuguard.OutOfRangeError(report)])
-    except ExceptionGroup:
-        return traceback.format_exc()
-
-
-def two_ranks(raised):
-    ranks = prefixed("[rank0]: ", raised), prefixed("[rank1]: ", raised.replace("38", "44"))
-    return "\n".join(map("\n".join, zip(*(text.split("\n") for text in ranks), strict=True)))
-
-
-def forms_of(report):
-    raised = f"gpuguard.OutOfRangeError: {report}"
-    return {
-        "Python": uncaught(raised),
-        "Jupyter": f"OutOfRangeError  Traceback (most recent call last)\nCell In[3]\n\nOutOfRangeError: {report}",
-        "colour": f"\x1b[31mOutOfRangeError\x1b[39m: {report}",
-        "CRLF": raised.replace("\n", "\r\n"),
-        "pytest": prefixed("E       ", raised),
-        "a group": in_a_group(report),
-        "two ranks": two_ranks(raised),
-        "times": "\n".join(f"2025-01-01T10:00:{n:02}Z {line}" for n, line in enumerate(raised.split("\n"))),
-        "a logger": prefixed("3: ", f"ERROR:root:step failed: {raised}"),
-        "a progress bar": f" 5%|#|\r 6%|#|{raised}",
-        "a worker": uncaught(f"gpuguard.OutOfRangeError: Caught OutOfRangeError in worker.\nOriginal {caught(raised)}"),
-        "repr": repr(gpuguard.OutOfRangeError(report)),
-        "JSON": json.dumps({"level": "error", "message": raised, "rank": 0}),
-        "a note": f"gpuguard: {report}",
-    }  # fmt: skip
-
-
-def check_read_whole(report):
-    for form, text in forms_of(report).items():
-        explanation = explain(f"{STEPS}\n{text}\nSaving the logs.\n  tokenizer saved\n")
-        assert str(explanation).endswith(f"\n\n{report}"), form
-        assert explanation.fatal == ("Restart needed" in report), form
-        assert explanation.name == ("device-side assert" if explanation.fatal else "bad value"), form
-
-
-def test_a_released_report_is_repeated_whole_in_each_form():
-    for report in (ROWS, *(f"{ROWS}\n{closing}" for closing in released.CLOSINGS)):
-        check_read_whole(report)
-
-
-def test_every_closing_sentence_that_the_checks_can_write_is_read():
-    texts = [text for name, text in vars(outcomes).items() if name.isupper() and not name.startswith("_")]
-    sentences = [text for text in texts if isinstance(text, str) and text.endswith(".")]
-    assert len(sentences) >= 8
-    for sentence in sentences:
-        check_read_whole(f"{ROWS}\n{sentence}")
-
-
-@needs("rich")
-def test_a_report_that_a_terminal_has_wrapped():
-    from rich.console import Console
-    from rich.traceback import Traceback
-
-    report = f"{ROWS}\n{released.AFTER_BACKWARD}"
-    try:
-        raise gpuguard.OutOfRangeError(report)
-    except RuntimeError:
-        Console(file=(log := io.StringIO()), width=80).print(Traceback())
-    assert flat(explain(f"{log.getvalue()}Saving the logs.")).endswith(flat(report))
-
-
-def test_a_real_report_is_read_back():
-    with pytest.raises(gpuguard.OutOfRangeError) as raised:
-        gpuguard.check_targets(pytest.importorskip("numpy").array([0, 255]), 3)
-    assert str(explain("".join(traceback.format_exception(raised.value)))).endswith(f"\n\n{raised.value}")
-
-
 def test_the_answer_does_not_depend_on_noise_or_on_where_the_chunks_end(monkeypatch):
     monkeypatch.setattr(log_scan, "_BLOCK_CHARACTERS", 20_000)
     noise = st.text("abc \r\n\t\x1b[;0m%|\u2588\u4e0a", max_size=50)
 
     @settings(max_examples=40, derandomize=True, deadline=None, database=None)
-    @given(st.sampled_from(ENDINGS[3:]), noise, st.integers(0, 9000), st.integers(50, 5000))
+    @given(st.sampled_from(ENDINGS), noise, st.integers(0, 9000), st.integers(50, 5000))
     def check(ending, before, padding, size):
         before += "\n" + "padding\r\n" * (padding // 6) + "\x1b[1mx\x1b[0m" * padding + "\n"
         text = f"{before}{ending[0]}\n{before}"
-        failure = log_files.read_text(text[at : at + size] for at in range(0, len(text), size)).failure
-        alone = best(ending[0])
+        failure = log_files.read_text(text[at : at + size] for at in range(0, len(text), size))[0]
+        alone = failures(ending[0])[0]
         assert (failure.entry, failure.report) == (alone.entry, alone.report)
         assert failure.evidence.line == alone.evidence.line
         assert line_number(failure) == line_number(alone) + before.count("\n")
@@ -394,9 +259,12 @@ FORMS = {
     "plain": LOG.encode(),
     "crlf": LOG.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf-16": LOG.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16 big-endian": LOG.encode("utf-16-be"),
+    "utf-16 big-endian": f"\ufeff{LOG}".encode("utf-16-be"),
+    "utf-16 with bars": LOG.replace("epoch", "\u2501" * 500).encode("utf-16"),
+    "a code page": LOG.replace("\u4e0a\u010a", "эпоха " * 500).encode("cp1251"),
+    "backspaces": LOG.replace("epoch", "\b" * 500).encode(),
     "utf-16 appended": LOG[:200].encode() + LOG[200:].encode("utf-16-le"),
-    "truncated in place": bytes(100) + LOG.encode(),
+    "truncated in place": bytes(200_001) + LOG.encode(),
     "ranks": LOG.replace("\n", "\n[rank3]: ").encode(),
     "colour": LOG.replace("launch", "\x1b[1;31mlaunch\x1b[0m").encode(),
     "progress bar": LOG.replace("THCudaCheck", " 5%|#|\r 6%|#|\rTHCudaCheck").encode(),
@@ -434,14 +302,17 @@ def test_a_notebooks_outputs_are_read_and_its_inputs_are_not(command):
                 "traceback": AutoFormattedTB("Context").structured_traceback(*sys.exc_info()),
             }
 
+    with pytest.raises(gpuguard.OutOfRangeError) as raised:
+        gpuguard.check_targets(pytest.importorskip("numpy").array([0, 255]), 3)
     cells = [
         {"cell_type": "markdown", "source": [ASSERT]},
-        cell(3, "train()", {"output_type": "stream", "text": [STEPS]}, failing(gpuguard.OutOfRangeError(REPORT))),
-        cell(2, ILLEGAL, failing(RuntimeError(OOM))),
+        cell(3, "train()", {"output_type": "stream", "text": [STEPS]}, failing(RuntimeError(OOM))),
+        cell(2, ILLEGAL, failing(raised.value)),
     ]
     for indent in (None, 1):
         status, text, _ = command(json.dumps({"cells": cells, "nbformat": 4}, indent=indent).encode())
-        assert (status, text[:13], text.endswith(f"{REPORT}\n")) == (0, "cell 2, line ", True)
+        assert (status, text[:13], str(raised.value) in text) == (0, "cell 3, line ", True)
+        assert "Also, cell 2, line " in text
     assert command(json.dumps({"cells": cells[:1]}).encode())[0] == 1
 
 
@@ -449,16 +320,14 @@ def test_a_notebooks_outputs_are_read_and_its_inputs_are_not(command):
     ("data", "status", "words"),
     [
         (b"all is well", 1, "holds no CUDA or cache failure"),
-        (f"{OOM}\n{STEPS}".encode(), 1, "went on after line 1 (GPU memory exhausted)"),
-        (
-            f"{uncaught(OOM)}\n{STEPS}\nCANCELLED DUE TO TIME LIMIT".encode(),
-            1,
-            "written late, this error was the cause",
-        ),
-        (TOLERATED.encode(), 1, "went on after line 1 (bad value)"),
-        (FORMS["gz"][:-30], 2, "gzip cannot unpack it"),
+        (b"", 1, "holds no CUDA or cache failure"),
+        (f"{WARNING}\n{KEY_ERROR}".encode(), 1, "Look at line 7 (KeyError: 'label', uncaught), line 1 (kernel"),
+        (FORMS["gz"][:11], 2, "gzip cannot unpack it"),
+        (random.Random(0).randbytes(5000), 2, "binary file"),
+        (b"PK\x03\x04....", 2, "zip"),
+        (b'{"cells": ' + b"[" * 100_000, 2, "notebook"),
         (FORMS["xz"][:20] + bytes(50), 2, "lzma cannot unpack it"),
-        (b"\x28\xb5\x2f\xfd....", 2, "compressed with zstd"),
+        (b"\x28\xb5\x2f\xfd....", 2, "packed with zstd"),
         (b'{"cells": [{"source": ', 2, "notebook"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -467,6 +336,62 @@ def test_no_answer_gets_one_line_and_its_own_status(command, data, status, words
     exit_status, text, complaint = command(data)
     assert (exit_status, text, complaint.count("\n")) == (status, "", 1)
     assert words in complaint
+
+
+def unfinished_gz(data):
+    packer = zlib.compressobj(wbits=31)
+    return packer.compress(data) + packer.flush(zlib.Z_SYNC_FLUSH)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [unfinished_gz(LOG.encode()), FORMS["gz"][:-4], FORMS["xz"][:-12], FORMS["gz"] + b"\x1f\x8b junk"],
+    ids=["a killed writer", "a cut trailer", "xz", "a damaged second part"],
+)
+def test_an_unfinished_file_is_read_as_far_as_it_goes(command, data):
+    status, text, complaint = command(data)
+    assert (status, text) == command(LOG.encode())[:2]
+    assert "unfinished or damaged" in complaint
+
+
+class Endless(io.RawIOBase):
+    def __init__(self, start, filler):
+        self.bytes = itertools.chain(start, itertools.cycle(filler))
+
+    def readable(self):
+        return True
+
+    def readinto(self, buffer):
+        piece = bytes(itertools.islice(self.bytes, len(buffer)))
+        buffer[:] = piece
+        return len(piece)
+
+
+@pytest.mark.parametrize(
+    ("start", "filler", "limit", "words"),
+    [
+        (b'{"cells": [', b'"step 1",' * 500, "LARGEST_NOTEBOOK", "notebook of more than"),
+        (gzip.compress(b"a"), gzip.compress(b"step 1\n" * 9000), "LARGEST_UNPACKED", "unpacks to more than"),
+        (b"\0", bytes(4000), "_MOST_NULS", "binary file"),
+        (b'{"weight": {"dtype": "F32"}}' * 100, random.Random(0).randbytes(4000), "_MOST_NULS", "binary file"),
+    ],
+    ids=["a notebook", "a gz", "zeros", "weights"],
+)
+def test_a_file_beyond_the_limits_is_refused_before_its_end(monkeypatch, start, filler, limit, words):
+    monkeypatch.setattr(log_files, limit, 10**6)
+    with pytest.raises(log_files.UnreadableLog, match=words):
+        log_files.read_file(io.BufferedReader(Endless(start, filler)))
+
+
+def test_no_secret_of_a_url_is_quoted(command):
+    url = "https://me:hunter2@host/a.bin?X-Amz-Signature=hunter2"
+    for log in (
+        f"{uncaught(f'{OOM} while loading {url}')}\n{uncaught(f'OSError: {url}')}",
+        uncaught(f"OSError: cannot read {'x' * 90} {url}"),
+    ):
+        _, text, complaint = command(log.encode())
+        assert "host/a.bin" in text + complaint
+        assert "hunter2" not in f"{text}{complaint}{explain(log)}"
 
 
 def test_a_missing_file(tmp_path, capfd):
@@ -496,6 +421,13 @@ def test_a_full_disk_is_no_traceback():
     assert "No space left on device" in done.stderr
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux")
+def test_a_full_stderr_does_not_change_the_status():
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([sys.executable, "-m", "gpuguard", "explain"], input=b"all is well", stderr=full)
+    assert done.returncode == 1
+
+
 def test_ctrl_c_ends_the_log_and_still_gives_the_answer():
     class Hanging(io.BytesIO):
         def readinto(self, buffer):
@@ -503,7 +435,8 @@ def test_ctrl_c_ends_the_log_and_still_gives_the_answer():
                 return size
             raise KeyboardInterrupt
 
-    assert log_files.read_file(io.BufferedReader(Hanging(ASSERT.encode()))).failure.entry.fatal
+    (failure,), (caveat,) = log_files.read_file(io.BufferedReader(Hanging(ASSERT.encode())))
+    assert (failure.entry.fatal, "Ctrl-C" in caveat) == (True, True)
 
 
 @pytest.mark.parametrize(
@@ -519,7 +452,7 @@ def test_memory_does_not_grow_with_the_log(filler, monkeypatch):
         chunk = filler * (2**15 // len(filler))
         tracemalloc.reset_peak()
         chunks = itertools.chain(itertools.repeat(chunk, count), [f"\n{ASSERT}"])
-        assert log_files.read_text(chunks).failure.entry.fatal
+        assert log_files.read_text(chunks)[0].entry.fatal
         return tracemalloc.get_traced_memory()[1]
 
     tracemalloc.start()
@@ -545,8 +478,8 @@ def test_a_childs_error_ends_the_job_if_its_parents_does():
         "RuntimeError: Caught OutOfMemoryError in replica 0 on device 0.\nOriginal ",
         "torch.multiprocessing.spawn.ProcessRaisedException: \n\n-- Process 0 terminated with the following error:\n",
     ):
-        assert best(uncaught(outer) + caught(OOM), STEPS).entry.name == "GPU memory exhausted"
-        assert best(caught(outer) + caught(OOM), STEPS) is None
+        assert listed(uncaught(outer) + caught(OOM), KEY_ERROR)[0][1] == "GPU memory exhausted"
+        assert listed(caught(outer) + caught(OOM), KEY_ERROR)[0][1] == "KeyError: 'label'"
 
 
 def test_numbered_lines_and_a_notebook_whose_metadata_comes_first():

@@ -8,7 +8,6 @@ import re
 import sys
 import threading
 import traceback
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +16,9 @@ from sample_logs import ASSERT, CUBLAS, ILLEGAL, THREAD, prefixed, uncaught
 
 import gpuguard
 from gpuguard._diagnose.notes import advise
-from gpuguard._diagnose.notes.annotate import ExplainGuard
+from gpuguard._diagnose.notes.annotate import Sources, annotate
+from gpuguard._diagnose.notes.process import gather_facts
+from gpuguard._guard import Guard
 from gpuguard._session import session
 from gpuguard._settings import Settings
 
@@ -53,12 +54,40 @@ def test_a_hook_from_later_does_not_hide_the_note():
 
 
 def test_uninstall_restores_the_hooks():
-    originals = (sys.excepthook, threading.excepthook)
+    def hooks():
+        return [sys.excepthook, sys.__excepthook__, threading.excepthook, threading.__excepthook__]
+
+    sys.excepthook, threading.excepthook = sys.__excepthook__, threading.__excepthook__
+    originals = hooks()
     gpuguard.install()
-    assert sys.excepthook not in originals
-    assert threading.excepthook not in originals
+    assert not any(map(operator.is_, hooks(), originals))
     gpuguard.uninstall()
-    assert (sys.excepthook, threading.excepthook) == originals
+    assert all(map(operator.is_, hooks(), originals))
+
+
+def test_an_embedded_console_still_gets_its_tracebacks_and_the_note():
+    console = f"""
+        import code
+        class Console(code.InteractiveConsole):
+            write = staticmethod(print)
+        for line in ("1 / 0", "1 +* 1", {RAISE!r}):
+            Console().push(line)
+    """
+    stock, guarded = python(console), python(INSTALL, console)
+    assert "ZeroDivisionError" in stock.stdout
+    assert guarded.stdout.startswith(stock.stdout.rstrip())
+    assert (guarded.stdout.count(MARK), guarded.stderr) == (1, "")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux")
+def test_a_note_that_cannot_be_written_leaves_the_exit_status():
+    silent = "import sys; sys.excepthook = lambda *_: None; import os; os.dup2(os.open('/dev/full', os.O_WRONLY), 2)"
+    python(INSTALL, silent, RAISE, status=1, env={"PYTHONUNBUFFERED": None})
+
+
+def test_a_healthy_job_loads_neither_the_catalogue_nor_the_notes():
+    job = "import sys, torch; torch.nn.Linear(2, 1)(torch.ones(2)).sum().backward(); print(*sys.modules)"
+    assert not re.findall(r"gpuguard\.(?:_explain\.(?:catalogue|log)|_diagnose\.notes)\S*", python(INSTALL, job).stdout)
 
 
 @needs("IPython")
@@ -68,7 +97,7 @@ def test_ipython_is_patched_only_while_gpuguard_is_on():
     original = InteractiveShell.showtraceback
     for _ in range(2):
         with gpuguard.guard():
-            assert InteractiveShell.showtraceback.__wrapped__ is original
+            assert vars(InteractiveShell)["showtraceback"].__wrapped__ is original
         assert InteractiveShell.showtraceback is original
 
 
@@ -285,11 +314,11 @@ def test_a_fault_while_explaining_is_told_and_hides_nothing(monkeypatch):
 
 def note_for(text, findings=(), find_lead=None, **settings):
     """The note of a guard whose session has these findings, each with whether it surely is the cause."""
-    view = SimpleNamespace(settings=None, chosen={}, guards={}, in_scope=False, late_reports=lambda *_: findings)
-    guard = ExplainGuard(view, [lambda error: "gpuguard: a file" if "json" in str(error) else None], find_lead)
-    guard.name = "explain"
-    guard.settings = Settings(**settings)
-    return guard.annotate(RuntimeError(text))
+    leads = dict.fromkeys(["device-side assert", "illegal memory access"], find_lead) if find_lead else {}
+    makers = [lambda error: "gpuguard: a file" if "json" in str(error) else None]
+    sources = Sources(lambda: gather_facts(None, {}, False, {}), lambda *_: list(findings), leads, makers)
+    (guard := Guard()).name = "explain"
+    return annotate(guard, Settings(**settings), sources, RuntimeError(text), False)
 
 
 def test_findings_and_other_notes_are_delivered():

@@ -8,6 +8,7 @@ from .. import _settings
 from .._caches.inventory import take_inventory
 from .._caches.repair import CachesGuard
 from .._cuda import watchdog
+from .._diagnose.notes import cupy_wheels
 from .._status import table
 from .._text import printable
 from . import machine, problems
@@ -38,7 +39,8 @@ def _gather(cache_dir: str | None) -> Report:
     report: Report = {
         **machine.own_versions(),
         "torch": machine.torch_facts(),
-        "cupy": machine.cupy_distributions(),
+        "cupy": cupy_wheels.installed(),
+        "cuda_toolkits": cupy_wheels.toolkit_versions(),
         "triton": machine.triton_facts(),
         "shared_memory": machine.shared_memory(),
         "watchdog": {"devices": driver.pop("watched", None), "tdr": watchdog.tdr_settings()},
@@ -71,6 +73,8 @@ def _facts(report: Report) -> dict[str, str]:
         "torch": report["torch"].get("version", "cannot be imported"),
         "cupy": ", ".join(f"{name} {version}" for name, version in report["cupy"].items()) or "not installed",
     }
+    if report["cupy"]:
+        facts["toolkit"] = ", ".join(f"CUDA {version}" for version in report["cuda_toolkits"]) or "none found"
     if triton := report["triton"]:
         facts["triton"] = f"compiles with {triton['compiler'] or 'no compiler'}"
     if shared := report["shared_memory"]:

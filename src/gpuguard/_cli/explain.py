@@ -1,12 +1,14 @@
-"""`gpuguard explain`, which finds in a log the failure that ended the job."""
+"""`gpuguard explain`, which lists the failures in a log, and explains the first that it knows."""
 
 import argparse
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from .._diagnose.notes.advise import explain_selection
+from .._diagnose.notes.advise import explain_failure
 from .._explain import log_files
-from .._explain.render import describe_no_answer
+from .._explain.failure import Failure
+from .._explain.failure_list import first_explainable
+from .._explain.render import describe_briefly
+from .._stderr import write_to_stderr
 from .._text import printable
 
 _NO_MATCH = 1
@@ -16,21 +18,53 @@ _UNREADABLE = 2
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="gpuguard explain",
-        description="Explain the failure that ended a job, from its log or notebook.",
+        description="List the failures in a job's log or notebook, with the first uncaught or fatal one first, and "
+        f"explain it. A plain log may have any size, a compressed one {log_files.LARGEST_UNPACKED // 10**9} GB once "
+        f"it is unpacked, and a notebook {log_files.LARGEST_NOTEBOOK // 10**6} MB.",
         epilog=f"Exit status: 0 if explained, {_NO_MATCH} if nothing matched, {_UNREADABLE} if unreadable.",
     )
     parser.add_argument("log", nargs="?", default="-", metavar="LOG", help="a file; by default, standard input")
     path = parser.parse_args(arguments).log
-    name = "standard input" if path == "-" else repr(path)
+    name = "standard input" if path == "-" else printable(repr(path))
     try:
         with open(0 if path == "-" else path, "rb") as log:
-            selection = log_files.read_file(log)
+            failures, caveats = log_files.read_file(log)
     except (OSError, log_files.UnreadableLog) as error:
-        print(f"gpuguard explain: cannot read {name}: {getattr(error, 'strerror', error)}.", file=sys.stderr)
+        _complain(f"cannot read {name}: {getattr(error, 'strerror', error)}.")
         return _UNREADABLE
-    failure = selection.failure
-    if failure is None:
-        print(f"gpuguard explain: {describe_no_answer(selection, name)}", file=sys.stderr)
+    for caveat in caveats:
+        _complain(caveat)
+    explained = first_explainable(failures)
+    if explained is None:
+        look = f" Look at {', '.join(map(describe_briefly, failures))}." if failures else ""
+        _complain(f"{name} holds no CUDA or cache failure that gpuguard knows.{look}")
         return _NO_MATCH
-    print(f"{failure.location}: {printable(failure.evidence.line.strip())}\n\n{explain_selection(selection)}")
+    print(*_paragraphs(failures, explained), sep="\n\n")
     return 0
+
+
+def _complain(text: str) -> None:
+    write_to_stderr(f"gpuguard explain: {text}")
+
+
+def _paragraphs(failures: list[Failure], explained: Failure) -> Iterator[str]:
+    headlines = set()  # A report that is printed when it is found is repeated in the note on the error.
+    for failure in failures:
+        if failure is failures[0]:
+            text = f"{failure.location}: {failure.quotation}"
+        else:
+            name = describe_briefly(failure) if failure.known else failure.location
+            text = f"Also, {name}: {failure.quotation}"
+        if failure.repeats:
+            more = failure.repeats - len(failure.repeated_at)
+            text += f"\nIt is also at {'; '.join(failure.repeated_at)}" + (f"; and {more:,} more." if more else ".")
+        yield text
+        headline = failure.report.partition("\n")[0]
+        if failure is explained:
+            yield str(explain_failure(failure))
+        elif failure.report and headline not in headlines:
+            if not failure.quotation.endswith(failure.report):
+                yield failure.report
+        elif not failure.known and failure is failures[0]:
+            yield "gpuguard does not know this error."
+        headlines.add(headline)

@@ -10,7 +10,6 @@ import importlib.util
 import json
 import os
 import platform
-import re
 import shutil
 import subprocess
 import sys
@@ -18,6 +17,7 @@ from typing import Any
 
 from .._cuda import driver, watchdog
 from .._diagnose.notes import host
+from .._text import without_secrets
 
 _TIMEOUT_SECONDS = 120
 
@@ -34,7 +34,6 @@ flags = torch._C._cuda_getArchFlags() if hasattr(torch._C, "_cuda_getArchFlags")
 print(json.dumps({"version": torch.__version__, "cuda": torch.version.cuda, "architectures": (flags or "").split()}))
 """
 _ASK_DRIVER = f"import json, {__name__} as machine; print(json.dumps(machine._query_driver()))"
-_CUPY_DISTRIBUTION = re.compile(r"(amd[-_])?cupy([-_](cuda\d+x?|rocm[\w.-]{0,20}))?", re.IGNORECASE)
 
 
 def _ask_child(code: str) -> dict[str, Any]:
@@ -58,7 +57,7 @@ def _ask_child(code: str) -> dict[str, Any]:
         return dict(json.loads(child.stdout.splitlines()[-1]))
     except (IndexError, TypeError, ValueError):
         error_lines = child.stderr.strip().splitlines()
-        return {"error": error_lines[-1] if error_lines else f"exit status {child.returncode}"}
+        return {"error": without_secrets(error_lines[-1]) if error_lines else f"exit status {child.returncode}"}
 
 
 def _query_driver() -> dict[str, Any]:
@@ -103,15 +102,6 @@ def driver_facts() -> dict[str, Any]:
     `watched` lists the GPUs that are under a display watchdog.
     """
     return _ask_child(_ASK_DRIVER)
-
-
-def cupy_distributions() -> dict[str, str]:
-    """Return the version of each installed CuPy distribution. Importing CuPy instead would create its cache."""
-    return {
-        distribution.name: distribution.version
-        for distribution in importlib.metadata.distributions()
-        if _CUPY_DISTRIBUTION.fullmatch(distribution.name or "")
-    }
 
 
 def triton_facts() -> dict[str, str | None] | None:

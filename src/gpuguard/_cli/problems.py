@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._caches.damage import BY_HAND
-from .._diagnose.notes import host
+from .._diagnose.notes import cupy_wheels, host
 from .._text import printable
 
 #: The document that `gpuguard doctor --json` prints.
@@ -93,9 +93,10 @@ def _gpu_problems(report: Report) -> Iterator[str]:
 
 def _library_problems(report: Report) -> Iterator[str]:
     """Yield what is wrong with CuPy's installation, and what Triton lacks in order to compile."""
-    if len(report["cupy"]) > 1:
-        names = " ".join(report["cupy"])
-        yield f"CuPy's distributions conflict. Run `pip uninstall {names}`, then install one of them."
+    driver_cuda = report["driver"].get("cuda")
+    wheels = cupy_wheels.problem(report["cupy"], driver_cuda and _major_version(driver_cuda), report["cuda_toolkits"])
+    if wheels:
+        yield wheels
     triton = report["triton"]
     if triton and not triton["compiler"]:
         reason = "there is none"

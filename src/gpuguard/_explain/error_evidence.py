@@ -2,9 +2,10 @@
 
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from .._settings import Settings
 
@@ -15,6 +16,7 @@ _STANDARD_LIBRARY = re.compile(r"<frozen |/lib(64)?/(python[\d.]+/)?(?!.*-packag
 _TORCH_DISPATCH = re.compile(r"/torch/(_ops\.py|_library/|_compile|_dynamo/)")
 _WINDOWS = re.compile(r"\b[a-z]:[\\/]+\w\w|\\aten\\|\.(dll|pyd|exe)\b|winerror", re.IGNORECASE)
 _POSIX = re.compile(r"(?<![\w:/\\])/(home|usr|opt|tmp|root|mnt|workspace|pytorch)/|/lib/python|aten/src|\.so\b|slurm")
+_CUPY = re.compile(r"\bcupy(_backends|x)?[./\\ ]|\bcuda(runtime|driver)error: |allocated so far", re.IGNORECASE)
 _WSL = re.compile(r"\bwsl2?\b|/mnt/[a-z]/", re.IGNORECASE)
 
 
@@ -29,15 +31,23 @@ class ProcessFacts:
 
     #: gpuguard's settings, or None if it is off.
     settings: Settings | None
+    #: The settings that an argument, a variable or a scope gave, and whether a `guard()` block is open.
+    chosen: Mapping[str, Any]
+    in_scope: bool
+    failed_guards: Collection[str]
     environment: Mapping[str, str]
+    #: Whether the program has imported the library.
+    has_torch: bool
+    has_cupy: bool
     on_wsl: bool
     launch_blocking: bool
     cudnn_enabled: bool
     #: The path of Python.h if it is missing, and the Debian package that has it.
     missing_python_header: str | None
     python_headers_package: str
-    #: The state of the display watchdog, such as "on for cuda:0", or None if it is unknown.
-    watchdog: str | None
+    #: These two ask the driver, so they are called only if the advice needs them. Each returns None if it cannot tell.
+    watchdog: Callable[[], str | None]
+    cupy_wheel_advice: Callable[[], str | None]
 
     @property
     def expandable_segments(self) -> str | None:
@@ -57,8 +67,6 @@ class Evidence:
     traceback: str = ""
     #: The text that follows the line.
     after: str = ""
-    #: An uncaught error that came just before this one, and that the catalogue does not know.
-    earlier_error: str = ""
     process: ProcessFacts | None = None
 
     @cached_property
@@ -78,6 +86,18 @@ class Evidence:
         frames = [path for path in self.frames if not _TORCH_DISPATCH.search(path)]
         match = _PACKAGE.search(" ".join([self.text, *frames[:1]]))
         return match[1] if match else None
+
+    @property
+    def was_raised_by_cupy(self) -> bool:
+        return bool(_CUPY.search(" ".join([self.text, *self.frames[:1]])))
+
+    @property
+    def is_without_torch(self) -> bool:
+        """Whether the program uses CuPy, and no torch. Of a log, the text around the error decides."""
+        if self.process:
+            return not self.process.has_torch and (self.process.has_cupy or self.was_raised_by_cupy)
+        text = self.traceback + self.line + self.after
+        return bool(_CUPY.search(text)) and not re.search(r"torch|\baten\b", text)
 
     @property
     def on_windows(self) -> bool:

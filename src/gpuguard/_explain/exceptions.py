@@ -2,10 +2,9 @@
 
 import traceback
 
-from . import own_reports
-from .events import Failure, Severity
+from . import log_lines, own_reports
+from .failure import Failure
 from .log_scan import scan
-from .selection import FailureSelector
 
 _MOST_ERRORS = 32  # A chain of exceptions can be a cycle.
 
@@ -23,15 +22,21 @@ def _members(error: BaseException) -> list[BaseException]:
 
 def _failures_in(error: BaseException) -> list[Failure]:
     """Return the known failures in one exception. Its source lines and notes are left out: they may quote anything."""
-    files = [f'File "{frame.f_code.co_filename}"' for frame, _ in traceback.walk_tb(error.__traceback__)]
-    text = "\n".join([*files, f"{type(error).__module__}.{type(error).__name__}: {_message(error)}"])
-    failures = [event for event in scan([text]) if isinstance(event, Failure) and event.known]
-    for failure in failures:
-        failure.chained = True
-        # It was raised, even if its words sound like a warning. Only a report that the message quotes was not.
-        if not own_reports.was_printed(failure):
-            failure.severity = Severity.FINAL
-    return failures
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if isinstance(error, ImportError) and error.path:  # The message may name only the library that this file needs.
+        files.append(error.path)
+    frames = "".join(f'File "{file}"\n' for file in files)
+    name = f"{type(error).__module__}.{type(error).__name__}".removeprefix("builtins.")
+    text = f"Traceback (most recent call last):\n{frames}{name}: {_message(error)}"
+    return [failure for failure in scan([text]) if failure.known]
+
+
+def _weight(failure: Failure) -> tuple[object, ...]:
+    return failure.entry.kind, failure.entry.fatal, own_reports.is_report(failure), failure.entry.printed
+
+
+def is_gpuguards(error: BaseException) -> bool:
+    return any(str(kind.__module__).partition(".")[0] == "gpuguard" for kind in type(error).__mro__)
 
 
 def find_failure(error: BaseException) -> Failure | None:
@@ -42,7 +47,7 @@ def find_failure(error: BaseException) -> Failure | None:
         if not pending:
             break
         error = pending.pop()
-        if any(kind.__module__ == "gpuguard" for kind in type(error).__mro__):  # Its own errors explain themselves.
+        if is_gpuguards(error):  # Its own errors explain themselves.
             continue
         own_failures = _failures_in(error)
         failures = own_failures + failures
@@ -52,10 +57,16 @@ def find_failure(error: BaseException) -> Failure | None:
         # An unrelated error inside an `except` block is not explained by the one that was caught.
         elif error.__context__ is not None and own_failures:
             pending.append(error.__context__)
-    selector = FailureSelector()
-    for failure in failures:
-        selector.add(failure)
-    return selector.finish().failure
+    return max(failures, key=_weight, default=None)
+
+
+def only_lost_its_peer(error: BaseException) -> bool:
+    """Return True for what a rank raises when another rank has died."""
+    failure = find_failure(error)
+    if failure:
+        return failure.entry.between_ranks
+    text = f"{type(error).__name__}: {_message(error)}"
+    return isinstance(error, RuntimeError) and bool(log_lines.LOST_PEER.search(text))  # An OSError is a download's.
 
 
 def is_sticky_error(error: BaseException) -> bool:
@@ -64,16 +75,19 @@ def is_sticky_error(error: BaseException) -> bool:
     return failure is not None and failure.entry.fatal
 
 
+def printed_errors(error: BaseException) -> list[BaseException]:
+    """Return the exceptions that Python prints for this one: itself, its chain, and the members of any group."""
+    errors = [error]
+    for link in errors:
+        earlier = link.__cause__ if link.__suppress_context__ else link.__context__
+        errors += [*_members(link), *([] if earlier is None else [earlier])][: _MOST_ERRORS - len(errors)]
+    return errors
+
+
 def printed_text(error: BaseException) -> str:
     """Return the messages and notes that Python prints for an exception, including those of its chain."""
-    pending = [error]
     texts: list[str] = []
-    while pending and len(texts) < _MOST_ERRORS:
-        error = pending.pop()
-        notes = getattr(error, "__notes__", None)
-        texts.append("\n".join([_message(error), *(map(str, notes) if isinstance(notes, list) else ())]))
-        pending += _members(error)
-        earlier = error.__cause__ if error.__suppress_context__ else error.__context__
-        if earlier is not None:
-            pending.append(earlier)
+    for link in printed_errors(error):
+        notes = getattr(link, "__notes__", None)
+        texts += [_message(link), *(map(str, notes) if isinstance(notes, list) else ())]
     return "\n".join(texts)

@@ -1,50 +1,85 @@
 """Opens a log as people save it: plain, compressed, or as a notebook."""
 
 import codecs
-import contextlib
 import importlib
 import io
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from .earlier_findings import EarlierFindings
-from .events import Event, Progress
+from .failure import Failure
+from .failure_list import list_failures
 from .log_scan import scan
-from .selection import FailureSelector, Selection
 
+#: A notebook is one JSON document, which has to be held whole. Any other log is read in bounded memory.
+LARGEST_NOTEBOOK = 100 * 10**6
+#: A small compressed file can unpack to terabytes.
+LARGEST_UNPACKED = 10 * 10**9
+#: logrotate leaves as many NULs at the start of a log as it has cut off. A file with more holds no text.
+_MOST_NULS = 10**9
 _CHUNK_BYTES = 2**16
+_BYTES_JUDGED = 2**22
+_FEWEST_BYTES_JUDGED = 1000
+#: Text has none of these bytes, unless it is in UTF-16, and about a tenth of a binary file consists of them.
+_CONTROL_BYTES = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
+_MOST_CONTROL_SHARE = 0.03
+
 #: Modules by the first bytes of their files. Each is imported when needed, since Python can be built without it.
 _DECOMPRESSORS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}
 _OTHER_FORMATS = {b"\x28\xb5\x2f\xfd": "zstd", b"PK\x03\x04": "zip", b"7z\xbc\xaf": "7z", b"\x04\x22\x4d\x18": "lz4"}
 _NOTEBOOK = re.compile(r'(?s)\s*\{\s*"(cells"\s*:\s*\[|nbformat|metadata".*?"(kernelspec|nbformat)")')
+_PASS_THE_OUTPUT = "Save the failing cell's output as text, and pass that"
 
 
 class UnreadableLog(ValueError):
     """The message completes the sentence "cannot read the log: "."""
 
 
-def _decompressed(log: io.BufferedReader, module: str) -> Iterator[bytes]:
+def _decompressed(log: io.BufferedReader, module: str, caveats: list[str]) -> Iterator[bytes]:
+    size = 0
     try:
         with importlib.import_module(module).open(log) as unpacked:
-            yield from iter(lambda: unpacked.read(_CHUNK_BYTES), b"")
+            # Unlike read, read1 gives all that it has before it finds the file's end missing.
+            while size <= LARGEST_UNPACKED and (chunk := unpacked.read1(_CHUNK_BYTES)):
+                size += len(chunk)
+                yield chunk
     except Exception as error:  # Each format raises errors of its own.
-        raise UnreadableLog(f"it is compressed, and {module} cannot unpack it: {error}") from None
+        if not size:
+            raise UnreadableLog(f"it is compressed, and {module} cannot unpack it: {error}") from None
+        caveats.append(f"the file is unfinished or damaged, so only its first {size:,} bytes of text could be read.")
+    if size > LARGEST_UNPACKED:
+        raise UnreadableLog(f"it unpacks to more than {LARGEST_UNPACKED // 10**9} GB. Unpack it, and pass its end")
 
 
-def _chunks(log: io.BufferedReader) -> Iterator[bytes]:
+def _chunks(log: io.BufferedReader, caveats: list[str]) -> Iterator[bytes]:
     head = log.peek(8)
     for signature, name in _OTHER_FORMATS.items():
         if head.startswith(signature):
-            raise UnreadableLog(f"it is compressed with {name}. Unpack it first: only gz, bz2 and xz are opened")
-    for signature, module in _DECOMPRESSORS.items():
-        if head.startswith(signature):
-            yield from _decompressed(log, module)
-            return
-    # Ctrl-C ends a job that hangs in a pipe, and what it wrote until then is the log.
-    with contextlib.suppress(KeyboardInterrupt):
-        yield from iter(lambda: log.read1(_CHUNK_BYTES), b"")
+            raise UnreadableLog(f"it is packed with {name}. If it holds a log, unpack that: gz, bz2 and xz are opened")
+    module = next((module for signature, module in _DECOMPRESSORS.items() if head.startswith(signature)), None)
+    try:
+        yield from _decompressed(log, module, caveats) if module else iter(lambda: log.read1(_CHUNK_BYTES), b"")
+    except KeyboardInterrupt:  # It ends a job that hangs in a pipe, and what that wrote until then is the log.
+        caveats.append("Ctrl-C stopped the reading.")
+
+
+def _refusing_binary(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Pass on the chunks, from the first byte that is no NUL. Raise if they do not start as text does."""
+    nuls = judged = controls = 0
+    for chunk in chunks:
+        text = chunk.replace(b"\0", b"")
+        nuls += 0 if text else len(chunk)
+        if not judged:
+            chunk = chunk.lstrip(b"\0")
+            judged = _BYTES_JUDGED if chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else 0
+        if judged < _BYTES_JUDGED:
+            judged += len(text)
+            controls += len(text) - len(text.translate(None, _CONTROL_BYTES))
+        if nuls > _MOST_NULS or controls > _MOST_CONTROL_SHARE * max(judged, _FEWEST_BYTES_JUDGED):
+            raise UnreadableLog("it is a binary file, and not text. Pass the file that has the job's output")
+        if chunk:
+            yield chunk
 
 
 def _cell_outputs(notebook: str) -> list[tuple[int, str]]:
@@ -58,33 +93,35 @@ def _cell_outputs(notebook: str) -> list[tuple[int, str]]:
     return outputs
 
 
-def _notebook_events(notebook: str) -> Iterator[Event]:
+def _notebook_failures(chunks: Iterable[str]) -> Iterator[Failure]:
+    pieces = []
+    size = 0
+    for chunk in chunks:
+        pieces.append(chunk)
+        size += len(chunk)
+        if size > LARGEST_NOTEBOOK:
+            raise UnreadableLog(f"it is a notebook of more than {LARGEST_NOTEBOOK // 10**6} MB. {_PASS_THE_OUTPUT}")
     try:
-        outputs = _cell_outputs(notebook)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        outputs = _cell_outputs("".join(pieces))
+    except MemoryError:
+        raise UnreadableLog(f"it is a notebook that does not fit in memory. {_PASS_THE_OUTPUT}") from None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UnreadableLog(f"it starts as a notebook, but is not a whole one ({error}). Save it again") from None
     for number, text in outputs:
-        if text:
-            yield Progress.STEP
-            yield from scan([text], f"cell {number}, line", continues_a_log=True)
+        yield from scan([text], f"cell {number}, line")
 
 
-def read_text(chunks: Iterator[str]) -> Selection:
-    """Return the failure that ended the job, from the text of its log or notebook."""
+def read_text(chunks: Iterator[str]) -> list[Failure]:
+    """Return the failures in the text of a log or a notebook, the most important first."""
     head = next(chunks, "")
     chunks = itertools.chain([head], chunks)
-    selector = FailureSelector()
-    findings = EarlierFindings()
-    for event in _notebook_events("".join(chunks)) if _NOTEBOOK.match(head) else scan(chunks):
-        if not findings.take(event):
-            selector.add(event)
-    return findings.connect(selector.finish())
+    return list_failures(_notebook_failures(chunks) if _NOTEBOOK.match(head) else scan(chunks))
 
 
-def read_file(log: io.BufferedReader) -> Selection:
-    """Return the failure that ended the job, from its log or notebook."""
-    chunks = _chunks(log)
+def read_file(log: io.BufferedReader) -> tuple[list[Failure], list[str]]:
+    """Return the failures in a log or a notebook, and a sentence for each reason why not all of it was read."""
+    caveats: list[str] = []
+    chunks = _refusing_binary(_chunks(log, caveats))
     head = next(chunks, b"")
-    # The NULs at the start of a log that was truncated in place would be taken for UTF-32.
-    encoding = json.detect_encoding(head if any(head[:2]) else b"")
-    return read_text(codecs.iterdecode(itertools.chain([head], chunks), encoding, "replace"))
+    text = codecs.iterdecode(itertools.chain([head], chunks), json.detect_encoding(head), "replace")
+    return read_text(text), caveats

@@ -1,13 +1,13 @@
-"""Tells what kind of line a line of a log is: quoted source, a warning, an error, or progress."""
+"""Tells what kind of line a line of a log is: quoted source, a warning or an error."""
 
 import itertools
 import re
 from collections.abc import Iterator
 
-from .._text import printable
+from .._text import printable, without_secrets
 from .catalogue.entry import CUDA, Entry, Kind
 from .error_evidence import FRAME, Evidence
-from .events import Failure, Progress, Severity
+from .failure import Failure, Severity
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\xa0\u2028-\u202e\u2066-\u2069\ufeff]")
 _SOURCE_CODE = re.compile(
@@ -22,31 +22,21 @@ _SOURCE_CODE = re.compile(
     re.VERBOSE,
 )
 _ADVICE = re.compile(r"\b(if you|in case|to (avoid|prevent|debug)|tip:|hint:)", re.IGNORECASE)
-# NCCL calls its errors warnings. TensorFlow logs errors whenever it is imported next to torch, and they are harmless.
-_WARNING = re.compile(
-    r"(?<!nccl )(warn(ing)?|\binfo)\b|\bdebug\b|\[w\d* |\b[wi]\d{4} "
-    r"|\b[wie] (tensorflow|external)/|\b(cuda_(driver|platform|dnn|blas|fft|diagnostics)|dso_loader)\.cc",
-    re.IGNORECASE,
-)
+# NCCL calls its errors warnings.
+_WARNING = re.compile(r"(?<!nccl )(warn(ing)?|\binfo)\b|\bdebug\b|\[w\d* |\b[wi]\d{4} ", re.IGNORECASE)
+# TensorFlow logs errors whenever it is imported next to torch, and they are harmless.
+_TENSORFLOW = re.compile(r"\b[WIE] (tensorflow|external)/|\b(cuda_(driver|platform|dnn|blas|fft)|dso_loader)\.cc")
 _EXCEPTION = re.compile(r"(?<![\w'\"(.])(?:\w+\.)*[A-Z]\w*(?:Error|Exception)(?:: |:?$)|KeyboardInterrupt$|what\(\): ")
 _KILLED = re.compile(r"DUE TO TIME LIMIT|DUE TO PREEMPTION|Segmentation fault|(^|\d )Killed\b|\.py: error: ")
 #: Each line that `unknown_error` accepts holds one of these.
 CRASH_WORDS = ("Error", ".py: error", "Exception", "Interrupt", "what(): ", "DUE TO ", "Segmentation fault", "Killed")
+#: What gloo and the store raise on a rank whose peer has died. The catalogue has NCCL's errors.
+LOST_PEER = re.compile(r"(?i)connection (reset|closed)|socket timeout|timed out waiting \d+ms|Dist\w+Error")
 _SECONDARY = re.compile(
-    r"ChildFailed|ProcessExited|ProcessRaised|CalledProcess|SignalException|Dist\w+Error|Ray\w+Error|EngineDead"
-    r"|BrokenPipe|EOFError|Connection ?(Reset|reset|closed|Refused)|exited unexpectedly|KeyboardInterrupt"
-    r"|Socket Timeout|Error (building extension|compiling objects)|(?i:\b(worker|engine|rank|peer|child|above)\b)"
+    r"ChildFailed|ProcessExited|ProcessRaised|CalledProcess|SignalException|Ray\w+Error|EngineDead|Caught \w+ in "
+    r"|BrokenPipe|EOFError: ?$|ConnectionRefused|exited unexpectedly|KeyboardInterrupt|Engine core|Worker (failed|proc)"
+    r"|Error (building extension|compiling objects)"
 )
-
-# The signs of life are matched in lower case.
-_RETRY = r"trying (again|with|\d)|retrying|(reducing|halving|lowering|skipping) (the |this )?batch"
-_STEP = r"(epoch|step|iter(?<![a-z]iter)|iteration|batch|loss|update)s?['\"]?[ :=\[(#]{1,3}\d|\d(%\|| ?it/s| ?s/it)"
-STEP_OR_RETRY = re.compile(f"{_STEP}|{_RETRY}")
-#: A pattern that starts with a plain word is searched for many times faster, so these two are kept apart.
-FINISHED = ("training (is )?(finished|complete|done)", "finished (training|successfully)")
-_SIGNS_OF_LIFE = {Progress.RETRY: _RETRY, Progress.FINISHED: "|".join(FINISHED), Progress.STEP: _STEP}
-_NOT_A_RETRY = re.compile(r"\b(try|consider|by|if you)\b|wandb:")
-_NOT_A_STEP = re.compile(r"error|fail|abort|terminat|cancelled|srun:|slurmstepd|wandb:|gpuguard|file \"")
 
 _TRACEBACK = "Traceback (most recent call last)"
 #: How a DataLoader, DataParallel and spawn introduce a child's traceback within their own error.
@@ -72,22 +62,10 @@ def is_source_of_frame(line: str, previous: str) -> bool:
 
 
 def is_quotation(line: str, phrase_start: int) -> bool:
-    """Return True if the line only quotes an error's words, as source code and advice do."""
+    """Return True if the line only quotes an error's words, as source code, advice and gpuguard's warnings do."""
     before = line[:phrase_start]
-    # gpuguard's own warning quotes the error that it has cured.
-    if "GuardWarning: " in before and "gpuguard tolerated" not in line:
-        return True
-    return bool(_SOURCE_CODE.search(line) or (_ADVICE.search(before) and not _EXCEPTION.search(before)))
-
-
-def progress(line: str) -> Progress | None:
-    """Return the sign of life that the line gives, if any."""
-    text = line.lower()
-    sign = next((sign for sign, pattern in _SIGNS_OF_LIFE.items() if re.search(pattern, text)), None)
-    if sign is None or _SOURCE_CODE.search(line):
-        return None
-    is_something_else = _NOT_A_RETRY if sign is Progress.RETRY else _NOT_A_STEP
-    return None if is_something_else.search(text) else sign
+    is_advice = _ADVICE.search(before) and not _EXCEPTION.search(before)
+    return bool(is_advice or "GuardWarning: " in before or _SOURCE_CODE.search(line) or _TENSORFLOW.search(before))
 
 
 def traceback_above(upwards: Iterator[str]) -> str:
@@ -97,7 +75,7 @@ def traceback_above(upwards: Iterator[str]) -> str:
         lines.append(line)
         if FRAME.search(line) or _TRACEBACK in line:
             break
-        if len(lines) == _LONGEST_MESSAGE or progress(line):
+        if len(lines) == _LONGEST_MESSAGE:
             return ""
     else:
         return ""
@@ -111,7 +89,7 @@ def traceback_above(upwards: Iterator[str]) -> str:
     return "".join(f"{line}\n" for line in reversed(lines))
 
 
-def _is_uncaught(line: str, traceback: str) -> bool:
+def is_uncaught(line: str, traceback: str) -> bool:
     # The lines that introduce a traceback may be the end of another one, so of them only Hydra's counts.
     introduction, _, frames = traceback.partition(_TRACEBACK) if _TRACEBACK in traceback else ("", "", traceback)
     return bool(_TOP_OF_THE_PROGRAM.search(frames)) or "Error executing job" in introduction or "what(): " in line
@@ -128,13 +106,19 @@ def severity(entry: Entry, evidence: Evidence, phrase_end: int) -> Severity:
     raised = bool(_EXCEPTION.search(start))
     if entry.fatal and (raised or entry.printed or re.search(CUDA, evidence.text)):
         return Severity.FINAL
-    uncaught = _is_uncaught(evidence.line, evidence.traceback)
+    uncaught = is_uncaught(evidence.line, evidence.traceback)
     if entry.kind is Kind.HARMLESS or (_WARNING.search(start) and not (raised and uncaught)):
         return Severity.WARNING
-    if uncaught:
+    if uncaught or entry.between_ranks:  # NCCL's watchdog aborts the process, with no traceback of Python's.
         return Severity.FINAL
     from_a_library = entry.printed or entry.asynchronous or "CUDA error" in start or "NCCL WARN" in start
     return Severity.ERROR if raised or evidence.traceback or from_a_library else Severity.WARNING
+
+
+def ends_in_an_error(traceback: str) -> bool:
+    """Return True if the traceback has had its error already, so that the next line is no part of it."""
+    last_lines = traceback.rpartition('File "')[2].splitlines()
+    return any(_EXCEPTION.search(line) and not _SOURCE_CODE.search(line) for line in last_lines[2:])
 
 
 def unknown_error(evidence: Evidence, location: str) -> Failure | None:
@@ -144,9 +128,9 @@ def unknown_error(evidence: Evidence, location: str) -> Failure | None:
     match = killed or _EXCEPTION.search(line)
     if match is None or is_quotation(line, match.start()):
         return None
-    secondary = not killed and bool(_SECONDARY.search(line))
-    kind = Kind.SECONDARY if secondary else Kind.UNKNOWN
-    entry = Entry(printable(line.strip(), 120), "", "", "", kind=kind, between_ranks=secondary)
-    severity = Severity.FINAL if killed or _is_uncaught(line, evidence.traceback) else Severity.ERROR
-    # A job that hangs after an error is killed later, so a signal counts as following from the error before it.
-    return Failure(entry, evidence, severity, location, chained=bool(killed) or is_chained(evidence.traceback))
+    traceback = "" if ends_in_an_error(evidence.traceback) else evidence.traceback
+    # A job that hangs after an error, or that has run out of memory, is killed. So a kill may only follow, too.
+    kind = Kind.SECONDARY if killed or _SECONDARY.search(line) or LOST_PEER.search(line) else Kind.UNKNOWN
+    name = printable(without_secrets(line[0 if killed else match.start() :].strip()), 120)
+    severity = Severity.FINAL if killed or is_uncaught(line, traceback) else Severity.ERROR
+    return Failure(Entry(name, "", "", "", kind=kind), evidence, severity, location)

@@ -1,4 +1,4 @@
-"""Finds the events of a log in one pass, a block of text at a time.
+"""Finds the failures of a log in one pass, a block of text at a time.
 
 Most lines of a log differ only in their numbers. So a block is first reduced to its distinct lines, with every digit
 set to zero, and it is searched only for the patterns whose words that short summary holds.
@@ -15,11 +15,12 @@ from . import log_lines, own_reports
 from .catalogue import ENTRIES
 from .catalogue.entry import Entry
 from .error_evidence import Evidence
-from .events import STEPS_THAT_PROVE_LIFE, Event, Failure, Progress
+from .failure import Failure
 
 _BLOCK_CHARACTERS = 2**19
 _CHARACTERS_BEHIND = 2**16  # room for the tracebacks of several ranks
-_CHARACTERS_AHEAD = 2**14  # room for the reports of several ranks
+_CHARACTERS_AHEAD = 2**15  # room for the reports of several ranks
+_MOST_OWN_LINES = 200
 _LONGEST_LINE = 8000  # An endless line is read in pieces.
 _REST_OF_THE_LINE = re.compile(rf"[^\r\n]{{0,{_LONGEST_LINE}}}")
 _COLOUR = re.compile(r"\x1b\[[0-?]{0,64}[ -/]?[@-~]")
@@ -34,7 +35,7 @@ class _Phrase(NamedTuple):
 
 
 class _Hit(NamedTuple):
-    """Where a block holds a phrase of the catalogue, or else the words of a crash or of the end of training."""
+    """Where a block holds a phrase of the catalogue, or else the words of a crash or gpuguard's name."""
 
     start: int
     end: int
@@ -51,7 +52,7 @@ def _phrase(text: str, entry: Entry) -> _Phrase:
     return _Phrase(entry, r"\s+".join(map(re.escape, text.split())), sorted(words, key=len, reverse=True))
 
 
-_PHRASES = [_phrase(text, entry) for entry in (*ENTRIES, *own_reports.ENTRIES) for text in entry.phrases.split("|")]
+_PHRASES = [_phrase(text, entry) for entry in ENTRIES for text in entry.phrases.split("|")]
 
 
 def _line_start(text: str, position: int) -> int:
@@ -70,17 +71,11 @@ class _Block:
         distinct_lines = set(_without_numbers(text[start : stop + _LONGEST_LINE]).split(b"\n"))
         self._summary = b"\n".join(distinct_lines).decode().lower()
         self._vocabulary = " ".join(set(self._summary.split()))
-        #: How many more signs of life are worth looking for. Only the first ones after an error prove anything.
-        self.signs_wanted = 0
 
     @functools.cached_property
     def _lowered(self) -> str:
         # str.lower() alone would change the length of some texts, and so every position after that.
         return self.text.encode("ascii", "replace").decode().lower()
-
-    @functools.cached_property
-    def _may_show_progress(self) -> bool:
-        return bool(log_lines.STEP_OR_RETRY.search(self._summary))
 
     def _line(self, start: int, end: int) -> tuple[str, int]:
         """Return the text from `start` to the end of the line that `end` is in, and where that is."""
@@ -109,26 +104,10 @@ class _Block:
         for phrase in _PHRASES:
             if all(map(self._vocabulary.__contains__, phrase.words)):
                 hits += self._search(phrase.pattern, self._lowered, phrase.entry)
-        for word in log_lines.CRASH_WORDS:
+        for word in (*log_lines.CRASH_WORDS, "gpuguard"):
             if word.lower() in self._summary:
                 hits += self._search(re.escape(word), self.text)
-        for pattern in log_lines.FINISHED:
-            if re.search(pattern, self._summary):
-                hits += self._search(pattern, self._lowered)
         return sorted(hits, key=lambda hit: hit.start)
-
-    def _progress(self, position: int, stop: int) -> Iterator[Progress]:
-        """Yield the steps and retries between two positions, as long as they are wanted."""
-        while self.signs_wanted and self._may_show_progress:
-            match = log_lines.STEP_OR_RETRY.search(self._lowered, position, stop)
-            if match is None:
-                return
-            start = _line_start(self.text, match.start())
-            line, position = self._line(start, match.end())
-            progress = log_lines.progress(line)
-            if progress and not self._is_source(line, start):
-                self.signs_wanted -= 1
-                yield progress
 
     def _known_failure(self, start: int, hits: list[_Hit], evidence: Evidence, location: str) -> Failure | None:
         """Return the failure that says most about the line at `start`, if the catalogue knows one."""
@@ -140,14 +119,16 @@ class _Block:
             whole = dataclasses.replace(evidence, line=self._line(start, end)[0])
             if entry.fits(whole) and not log_lines.is_quotation(whole.line, first - start):
                 # Of equally serious entries, the first phrase in the line wins, and then the longest.
-                weight = (entry in own_reports.ENTRIES, entry.kind, entry.fatal, entry.printed, -first, end)
+                weight = (entry.kind, entry.fatal, entry.printed, -first, end)
                 severity = log_lines.severity(entry, whole, end - start)
-                failure = Failure(entry, whole, severity, location, log_lines.is_chained(whole.traceback))
-                failures.setdefault(weight, failure)
-        return own_reports.with_report(failures[max(failures)]) if failures else None
+                failures.setdefault(weight, Failure(entry, whole, severity, location))
+        return failures[max(failures)] if failures else None
 
-    def events(self, label: str, number: int) -> Iterator[Event]:
-        """Yield the block's events. Its first line has the given number."""
+    def failures(self, label: str, number: int, own_lines: deque[str]) -> Iterator[Failure]:
+        """Yield the block's failures. Its first line has the given number.
+
+        `own_lines` collects the lines of gpuguard's latest messages, which quote errors and are none themselves.
+        """
         position = self.start
         previous_line = b""
         pending = deque(self._hits())
@@ -157,29 +138,23 @@ class _Block:
             hits = []
             while pending and pending[0].start < end:
                 hits.append(pending.popleft())
-            yield from self._progress(position, start)
             number += self.text.count("\n", position, start)
             # Every thread of a kernel prints the same assertion, and only the first of them is read.
             is_repeated = start - position <= len("\r\n") and _without_numbers(line) == previous_line
             position = end
             previous_line = _without_numbers(line)
-            if is_repeated or self._is_source(line, start):
+            if is_repeated or self._is_source(line, start) or line.endswith(tuple(own_lines)):
                 continue
             after = self.text[end + 1 : end + _CHARACTERS_AHEAD]
             evidence = Evidence(line, log_lines.traceback_above(self._lines_above(start)), after)
             location = f"{label} {number}"
-            event = (
-                self._known_failure(start, hits, evidence, location)
-                or own_reports.lead(evidence)
+            failure = (
+                own_reports.read(evidence, location, own_lines)
+                or self._known_failure(start, hits, evidence, location)
                 or log_lines.unknown_error(evidence, location)
             )
-            if event:
-                self.signs_wanted = STEPS_THAT_PROVE_LIFE
-                yield event
-            progress = log_lines.progress(line)
-            if progress and (event is None or progress is Progress.RETRY):
-                yield progress
-        yield from self._progress(position, self.stop)
+            if failure:
+                yield failure
 
 
 def _clean(text: str) -> str:
@@ -202,12 +177,10 @@ def _blocks(chunks: Iterable[str]) -> Iterator[_Block]:
     yield _Block(text, start, len(text))
 
 
-def scan(chunks: Iterable[str], label: str = "line", *, continues_a_log: bool = False) -> Iterator[Event]:
-    """Yield the events of a text in their order. Each one's location is `label` and a line number."""
+def scan(chunks: Iterable[str], label: str = "line") -> Iterator[Failure]:
+    """Yield the failures of a text in their order. Each one's location is `label` and a line number."""
     number = 1
-    signs_wanted = STEPS_THAT_PROVE_LIFE if continues_a_log else 0
+    own_lines: deque[str] = deque(maxlen=_MOST_OWN_LINES)
     for block in _blocks(chunks):
-        block.signs_wanted = signs_wanted
-        yield from block.events(label, number)
-        signs_wanted = block.signs_wanted
+        yield from block.failures(label, number, own_lines)
         number += block.text.count("\n", block.start, block.stop)

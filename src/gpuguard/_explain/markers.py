@@ -12,12 +12,11 @@ SUMMARY = "gpuguard's summary of "
 RESTART_NEEDED = "Restart needed"
 #: Introduces a further report within the same error.
 ALSO_FOUND = "gpuguard also found: "
-#: How the sentences below a report's rows begin. Logs of earlier releases stay readable, so never remove one.
+#: How the sentences below a report's rows begin. A line that begins otherwise ends the report.
 CLOSING_LINE_STARTS = (
     "The operation ran",
     "The operation was",
     "This is reported",
-    "Something else probably",
     "Other code",
     "Discard that batch",
     "It was not tolerated",

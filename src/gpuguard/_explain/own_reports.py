@@ -1,29 +1,25 @@
-"""Reads gpuguard's own reports back from a log, whatever a launcher or a logger put before each of their lines.
+"""Reads gpuguard's own messages back from a log, whatever a launcher or a logger put before each of their lines.
 
-A report is recognised by its shape, so that every release's wording can be read: a headline, indented rows with a
-label each, and closing sentences.
+A message is known by its shape: a headline, indented rows with a label each, and closing sentences. A word or two of
+the headline tell what it is about.
 """
 
-import dataclasses
-import itertools
 import re
+from collections import deque
+from collections.abc import Iterable, Iterator
 
-from . import markers
+from .._text import without_secrets
+from . import catalogue, log_lines, markers
 from .catalogue.asserts import ASSERT
-from .catalogue.entry import Entry
+from .catalogue.entry import Entry, Kind
 from .error_evidence import Evidence
-from .events import Failure, Lead, Severity
-from .log_lines import without_control_characters
+from .failure import Failure, Severity
 
-_OUT_OF_RANGE = r"[^\s:]+(?: [^\s:]+)? got "
-_NON_FINITE = r"the [^:.]{1,60} (?:is|was|are|were) (?:nan|inf|not finite)"
-_LINE_OF_A_NAN = r"here is the line of "
+# A logger may write its name, "gpuguard: ", before the message's own prefix.
 _HEADLINE = re.compile(
-    r"(?:(?:gpuguard\.)?(?:outofrange|nonfinite)error(?:: |\(['\"])|gpuguard: |gpuguard tolerated [^:]*: )"
-    rf"(?P<text>(?:{_OUT_OF_RANGE}|{_NON_FINITE}|{_LINE_OF_A_NAN}).*)",
-    re.IGNORECASE,
+    r"(?:(?:gpuguard\.)?(?P<error>OutOfRangeError|NonFiniteError)(?:: |\(['\"])"
+    rf"|{markers.PREFIX}(?!.{{0,60}}{markers.PREFIX})|(?={markers.SAW}|{markers.SUMMARY}))(?P<text>.*)"
 )
-_NOTE_ON_A_FAULT = re.compile(r"gpuguard: (?P<text>device-side assert|illegal memory access|cu\w+ failure)\b.*")
 _ROW = re.compile(r"  (?=[a-z ]{9}\S)[a-z]+ +\S| {11}\S")
 _LEAD_ROW = re.compile(r"^  lead +(.*(?:\n {11}.*)*)", re.MULTILINE)
 #: A launcher's label for a rank. Other numbers in a prefix, such as the time, change from one line to the next.
@@ -31,126 +27,130 @@ _RANK = re.compile(r"(?:rank|default|pid=)\W?(\d+)|^ *(\d+): ", re.IGNORECASE)
 _SHORTEST_WRAPPED_LINE = 60  # A terminal of 80 columns breaks no line that is shorter.
 _MOST_WRAPPED_LINES = 2
 
-BAD_VALUE = Entry(
-    "bad value",
-    "outofrangeerror|gpuguard:",
-    "gpuguard found a value out of range. Its report follows.",
-    "Correct the value at its source. The report gives its position and your line.",
-    must_match=rf"(outofrangeerror(: |\(['\"])|gpuguard: ){_OUT_OF_RANGE}",
-)
-BAD_VALUE_THAT_ASSERTED = BAD_VALUE._replace(
-    name=ASSERT.name,
-    cause="An operator was given a value out of range, and gpuguard recorded it. Its report follows.",
-    fatal=True,
-    asynchronous=True,
-)
-TOLERATED = Entry(
-    BAD_VALUE.name,
-    "gpuguard tolerated",
-    "gpuguard tolerated a bad label, which protects only that call of the loss. Other code, such as a metric, still "
-    "gets the original label, and that may be what failed. The report follows.",
-    "Correct the sample, or keep it out of the batch with gpuguard.skip_bad(dataset, num_classes).",
-    must_match=rf"gpuguard tolerated [^:]*: {_OUT_OF_RANGE}",
-)
-NON_FINITE = Entry(
-    "NaN or infinity",
-    "nonfiniteerror|gpuguard:",
-    "gpuguard found a NaN or an infinity during training. Its report follows.",
+
+def _report(name: str, found: str, advice: str, kind: Kind = Kind.CAUSE) -> Entry:
+    return Entry(name, "", f"gpuguard {found}. Its report follows.", advice, kind=kind)
+
+
+_CORRECT_THE_VALUE = "Correct the value at its source. The report gives its position and your line."
+_FOLLOW_THE_NAN = (
     "Follow the report to where the value began, and fix it there. If the optimizer has stepped on it, go back to an "
-    "earlier checkpoint.",
-    must_match=rf"(nonfiniteerror(: |\(['\"])|gpuguard: ){_NON_FINITE}",
+    "earlier checkpoint."
 )
-NON_FINITE_BEFORE_A_FAILURE = NON_FINITE._replace(
-    cause="gpuguard found a NaN or an infinity there. It spreads through the weights, so it is probably the value that "
-    "was refused. That report is repeated below."
+_BAD_VALUE = _report("bad value", "found a value out of range", _CORRECT_THE_VALUE)
+BAD_VALUE_THAT_ASSERTED = _report(ASSERT.name, "recorded a value out of range", _CORRECT_THE_VALUE)._replace(
+    fatal=True, asynchronous=True
 )
-#: The NaN guard prints this one step after its report, when it has learned the line.
-LINE_OF_A_NAN = NON_FINITE._replace(phrases="gpuguard:", must_match=f"gpuguard: {_LINE_OF_A_NAN}")
+_NON_FINITE = _report("NaN or infinity", "found a NaN or an infinity", _FOLLOW_THE_NAN)
+_LINE_OF_A_NAN = _report("line of a NaN", "found the line of an earlier NaN", _FOLLOW_THE_NAN, Kind.HARMLESS)
+_SKIPPED = _report("skipped sample", "kept a bad sample from the model", "Correct or remove it.", Kind.HARMLESS)
+_TOLERATED = _report(
+    "tolerated label",
+    "tolerated a bad label in the loss, but other code, such as a metric, still got it",
+    "Correct the sample, or keep it out of the batch with gpuguard.skip_bad(dataset, num_classes, training=True).",
+)
+#: A note that belongs to the error above it.
+NOTE = Entry("other error", "", "gpuguard added a note to this error. The note follows.", "", kind=Kind.UNKNOWN)
+#: A message that only repeats what the log has elsewhere: an explanation, apart from its lead, or the summary.
+EXPLANATION = NOTE._replace(name="explanation")
 
-ENTRIES = (BAD_VALUE, TOLERATED, NON_FINITE, LINE_OF_A_NAN)
+#: What the headline of a printed message shows it to be. The first row that fits counts.
+_HEADLINES = (
+    (
+        re.compile("|".join([markers.SUMMARY, *(f"{re.escape(entry.name)}$" for entry in catalogue.ENTRIES)])),
+        EXPLANATION,
+    ),
+    (re.compile(markers.SAW), NOTE),
+    (re.compile("skip_bad"), _SKIPPED),
+    (re.compile(f".*{markers.LATER_PASS}"), _LINE_OF_A_NAN),
+    (re.compile(".*tolerated.* got "), _TOLERATED),
+    (re.compile(r"[^\s:]+( [^\s:]+)? got "), _BAD_VALUE),
+    (re.compile(r".*\b(NaN|inf|infinite|infinity|not finite)\b"), _NON_FINITE),
+)
 
 
-def _without_prefix(lines: list[str], prefix: str) -> list[str]:
+def _without_prefix(lines: list[str], prefix: str) -> Iterator[str]:
     """Strip a prefix from the lines that have it, and leave out the lines of other ranks."""
     any_numbers = re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", prefix))))
-    own_lines = []
-    for line in lines:
+    for line in map(str.rstrip, filter(str.strip, lines)):
         match = any_numbers.match(line)
         if match is None:
-            own_lines.append(line)
+            yield line
         elif _RANK.findall(match[0]) == _RANK.findall(prefix):
-            own_lines.append(line[match.end() :])
-    return own_lines
+            yield line[match.end() :]
 
 
-def _take_report(headline: str, lines: list[str]) -> list[str]:
-    """Return the headline, and those of the following lines that belong to its report."""
-    report = [headline]
-    wrapped: list[str] = []  # These belong to the row above them only if more of the report follows.
+def _take_message(headline: str, lines: Iterable[str]) -> list[str]:
+    """Return the headline, and those of the following lines that belong to its message."""
+    row = re.compile(r"  \S") if headline.startswith(markers.SUMMARY) else _ROW
+    message = [headline]
+    wrapped: list[str] = []  # These belong to the row above them only if more of the message follows.
     in_rows = True
     for line in lines:
-        previous = (wrapped or report)[-1]
-        if _HEADLINE.search(line):
+        previous = (wrapped or message)[-1]
+        if not row.match(line) and _HEADLINE.search(line):
             break
         if line.startswith(markers.CLOSING_LINE_STARTS):
             in_rows = line.startswith(markers.ALSO_FOUND)
-        elif in_rows and not _ROW.match(line):
-            if len(previous) < _SHORTEST_WRAPPED_LINE or len(wrapped) == _MOST_WRAPPED_LINES:
+        elif in_rows and not row.match(line):
+            if len(previous) < _SHORTEST_WRAPPED_LINE or len(wrapped) == _MOST_WRAPPED_LINES or row is not _ROW:
                 break
             wrapped.append(line)
             continue
         elif not in_rows and previous.endswith("."):
             break
-        report += [*wrapped, line]
+        message += [*wrapped, line]
         wrapped = []
-    return report
+    return message
 
 
 def _read_from(headline: re.Match[str], after: str) -> list[str]:
     text = headline["text"]
-    if "\\n  " in headline[0]:  # A repr and a log in JSON hold the whole report in one line.
-        text = re.sub(r"""['"][)},][^\\]*$""", "", headline.string[headline.start("text") :])
+    if "\\n  " in text:  # A repr and a log in JSON hold the whole message in one line.
+        text = re.sub(r"""['"][)},][^\\]*$""", "", text)
         first, *lines = re.sub(r"\\(.)", lambda escape: escape[1].replace("n", "\n"), text).split("\n")
-        return _take_report(first, lines)
-    lines = [line.rstrip() for line in after.splitlines() if line.strip()]
-    # A logger may add its own words to the launcher's prefix, on the first line alone. So any start of the headline's
-    # prefix may be that of the other lines, and the right one gives the longest report.
+        return _take_message(first, lines)
+    lines = after.splitlines()
+    # A logger may add its own words to the launcher's prefix, on the first line alone, and rich's pads the other lines
+    # instead. The right prefix is the one that gives the longest message.
     prefix = headline.string[: headline.start()]
-    prefixes = {prefix, "", *(prefix[: gap.end()] for gap in re.finditer(r"[ :\]] ?", prefix[:80]))}
-    readings = [_take_report(text.rstrip(), _without_prefix(lines, start)) for start in sorted(prefixes)]
-    return max(readings, key=len)
+    starts = (prefix[: gap.end()] for gap in re.finditer(r"[ :\]] ?", prefix[:80]))
+    prefixes = sorted({prefix, "", " " * len(prefix), *starts})
+    return max((_take_message(text.rstrip(), _without_prefix(lines, start)) for start in prefixes), key=len)
 
 
-def with_report(failure: Failure) -> Failure:
-    """If the failure's line starts a report, add the rest of it, and take the severity from what it says."""
-    if failure.entry not in ENTRIES:
-        return failure
-    headline = _HEADLINE.search(failure.evidence.line)
-    lines = _read_from(headline, failure.evidence.after) if headline else [failure.evidence.line]
-    failure = dataclasses.replace(failure, report="\n".join(map(without_control_characters, lines)))
-    if says_context_is_lost(failure.report):
-        return dataclasses.replace(failure, entry=BAD_VALUE_THAT_ASSERTED, severity=Severity.FINAL)
-    return dataclasses.replace(failure, severity=Severity.ERROR) if was_printed(failure) else failure
+def _classify(headline: re.Match[str], message: list[str], evidence: Evidence) -> Entry | None:
+    if markers.RESTART_NEEDED in " ".join(" ".join(message).split()):
+        return BAD_VALUE_THAT_ASSERTED
+    if headline["error"] == "NonFiniteError":
+        return _NON_FINITE
+    if headline["error"]:  # TensorFlow has an error of the same name.
+        return _BAD_VALUE if " got " in message[0] else None
+    is_below_an_error = log_lines.ends_in_an_error(evidence.traceback)
+    return next((entry for words, entry in _HEADLINES if words.match(message[0])), NOTE if is_below_an_error else None)
 
 
-def lead(evidence: Evidence) -> Lead | None:
-    """Return the lead of the note that starts in the line, if it is one of gpuguard's and has a lead."""
-    headline = _NOTE_ON_A_FAULT.search(evidence.line)
-    row = headline and _LEAD_ROW.search("\n".join(_read_from(headline, evidence.after)))
-    return Lead(" ".join("".join(filter(str.isprintable, word)) for word in row[1].split())) if row else None
+def read(evidence: Evidence, location: str, own_lines: deque[str]) -> Failure | None:
+    """Return the message of gpuguard's that starts in a line, if one does. Add its other lines to `own_lines`."""
+    headline = _HEADLINE.search(evidence.line)
+    if headline is None or log_lines.is_quotation(evidence.line, headline.start()):
+        return None
+    message = [log_lines.without_control_characters(line) for line in _read_from(headline, evidence.after)]
+    entry = _classify(headline, message, evidence)
+    if entry is None:
+        return None
+    own_lines.extend(line for line in message[1:] if line.startswith((" ", *markers.CLOSING_LINE_STARTS)))
+    report = without_secrets("\n".join(message))
+    lead = _LEAD_ROW.search(report)
+    failure = Failure(entry, evidence, Severity.ERROR, location, report, " ".join(lead[1].split()) if lead else "")
+    ends_a_traceback = headline["error"] or entry is NOTE
+    if entry.fatal or (ends_a_traceback and log_lines.is_uncaught(evidence.line, evidence.traceback)):
+        failure.severity = Severity.FINAL
+    elif entry.kind is Kind.HARMLESS:
+        failure.severity = Severity.WARNING
+    return failure
 
 
-def without_closing(report: str) -> str:
-    """Return a report's headline and rows."""
-    lines = report.split("\n")
-    return "\n".join(itertools.takewhile(lambda line: not line.startswith(markers.CLOSING_LINE_STARTS), lines))
-
-
-def says_context_is_lost(report: str) -> bool:
-    return markers.RESTART_NEEDED in " ".join(report.split())
-
-
-def was_printed(failure: Failure) -> bool:
-    """Return True for a report that gpuguard did not raise, but printed as the job ran or added to another error."""
-    line = failure.evidence.line
-    return bool(failure.report) and "OutOfRangeError" not in line and "NonFiniteError" not in line
+def is_report(failure: Failure) -> bool:
+    """Return True if the failure is a finding of gpuguard's, as against an entry of the catalogue."""
+    return failure.known and not failure.entry.phrases

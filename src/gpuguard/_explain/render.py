@@ -1,10 +1,13 @@
 """Writes the explanation of a failure, from its entry in the catalogue and the evidence."""
 
+from collections.abc import Sequence
+
+from .._text import without_secrets
+from . import own_reports
 from .catalogue.entry import Kind, Text
 from .error_evidence import Evidence
-from .events import Failure
 from .explanation import Explanation
-from .selection import Selection
+from .failure import Failure, Severity
 
 #: Each placeholder's words on Linux and on Windows.
 _PLACEHOLDERS = {
@@ -17,15 +20,15 @@ def _fill(text: Text, evidence: Evidence) -> str:
     filled = text if isinstance(text, str) else text(evidence)
     for placeholder, (linux, windows) in _PLACEHOLDERS.items():
         filled = filled.replace(placeholder, windows if evidence.on_windows else linux)
-    return filled
+    return without_secrets(filled)
 
 
-def _has_traceback(failure: Failure) -> bool:
+def has_traceback(failure: Failure) -> bool:
     """Return False for a warning, for another program's message, and for a report, which names its own line."""
     entry = failure.entry
     if entry.rerun and entry.rerun(failure.evidence).on_the_cpu:  # Its line is in generated code.
         return False
-    return not failure.report and entry.kind is not Kind.HARMLESS and (entry.fatal or not entry.printed)
+    return bool(entry.phrases) and entry.kind is not Kind.HARMLESS and (entry.fatal or not entry.printed)
 
 
 def _trust_in_the_traceback(failure: Failure) -> str:
@@ -37,48 +40,26 @@ def _trust_in_the_traceback(failure: Failure) -> str:
     return "The traceback's line cannot be trusted, because the GPU reports errors asynchronously."
 
 
-def render(failure: Failure, selection: Selection, rerun_advice: str) -> Explanation:
-    """Return the explanation of the selected failure. `rerun_advice` says how to run again to learn more."""
-    entry = failure.entry
+def describe_briefly(failure: Failure) -> str:
+    """Return a failure's place and its name, such as "line 12 (GPU memory exhausted, a warning)"."""
+    remark = {Severity.WARNING: ", a warning", Severity.FINAL: ", fatal" if failure.entry.fatal else ", uncaught"}
+    return f"{failure.location} ({failure.entry.name}{remark.get(failure.severity, '')})"
+
+
+def render(failure: Failure, rerun_advice: str, others: Sequence[Failure] = ()) -> Explanation:
+    """Return the explanation of a failure. `others` are the log's other failures, whose reports are repeated too."""
+    entry = failure.entry if failure.known else own_reports.NOTE
     cause = [_fill(entry.cause, failure.evidence)]
     advice = [_fill(entry.advice, failure.evidence), rerun_advice]
-    reports = [failure.report]
-    if _has_traceback(failure):
+    if has_traceback(failure):
         cause.append(_trust_in_the_traceback(failure))
-    if selection.in_doubt:
-        cause.append("Progress follows it in the log. Either that was written late, or the job outlived this error.")
-    rivals = [other.summary for other in selection.others if other.uncaught or not other.progress_follows]
-    if rivals:
-        cause.append(f"The log is ambiguous, so look also at {', '.join(rivals)}.")
-    earlier = selection.earlier
-    if earlier:
-        cause.append(f"See also {earlier.location}. {_fill(earlier.entry.cause, earlier.evidence)}")
-        advice[0] = _fill(earlier.entry.advice, earlier.evidence)
-        reports.insert(0, earlier.report)
+    if others:
+        cause.append(f"This is {failure.location}. The log also holds {', '.join(map(describe_briefly, others))}.")
     if entry.fatal:
         advice.insert(0, "Restart the process: its CUDA context is lost.")
-    elif _has_traceback(failure):
+    elif has_traceback(failure):
         advice.append("This error alone does not end the CUDA context.")
 
-    summary = "\n".join(filter(None, [" ".join(cause), selection.lead]))
-    text = "\n\n".join(filter(None, [summary, *reports]))
+    summary = "\n".join(filter(None, [" ".join(cause), failure.lead]))
+    text = "\n\n".join(filter(None, [summary, failure.report, *(other.report for other in others)]))
     return Explanation(entry.name, entry.fatal, text, " ".join(filter(None, advice)))
-
-
-def describe_no_answer(selection: Selection, log_name: str) -> str:
-    """Return one line on a log in which no known failure ended the job, with the errors that it does hold."""
-    if not selection.others:
-        return f"{log_name} holds no CUDA or cache failure that gpuguard knows."
-    sentences = [f"no CUDA or cache failure that gpuguard knows ended the job in {log_name}."]
-    survived = [other for other in selection.others if other.progress_follows]
-    remaining = [other.summary for other in selection.others if not other.progress_follows]
-    if survived:
-        sentences.append(f"It went on after {', '.join(other.summary for other in survived)}.")
-    for other in survived:
-        if other.uncaught:
-            sentences.append(f"If the progress after {other.summary} was only written late, this error was the cause.")
-    if remaining:
-        sentences.append(f"Look at {', '.join(remaining)}.")
-    if survived:
-        sentences.append("Pipe an error in alone to have it explained.")
-    return " ".join(sentences)

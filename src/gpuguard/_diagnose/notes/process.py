@@ -3,46 +3,13 @@
 import os
 import sys
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 from ..._cuda import blocking, watchdog
-from ..._explain.catalogue.entry import Entry
 from ..._explain.error_evidence import ProcessFacts
 from ..._guard import Guard
 from ..._settings import Settings
-from . import host
-
-
-class SessionView(Protocol):
-    """What a note needs to know of gpuguard's session."""
-
-    @property
-    def settings(self) -> Settings | None: ...
-
-    @property
-    def chosen(self) -> Mapping[str, Any]:
-        """The settings that an argument, a variable or a scope gave."""
-
-    @property
-    def in_scope(self) -> bool:
-        """Whether a `guard()` block is open."""
-
-    @property
-    def guards(self) -> Mapping[str, Guard]: ...
-
-    def late_reports(self, context_lost: bool, brief: bool = False) -> list[tuple[str, bool]]:
-        """Return the findings that may lie behind an asynchronous error, each with whether it surely is the cause."""
-
-
-def has_failed(session: SessionView, guard_name: str) -> bool:
-    guard = session.guards.get(guard_name)
-    return bool(guard and guard.failure)
-
-
-def launches_are_blocking(session: SessionView) -> bool:
-    # The driver reads the variable once, so launches stay blocking after a scope that set it has closed.
-    driver_has_it = getattr(session.guards.get("launch_blocking"), "driver_has_it", False)
-    return driver_has_it or os.environ.get(blocking.VARIABLE) == "1"
+from . import cupy_wheels, host
 
 
 def misplaced_launch_blocking() -> list[str]:
@@ -61,16 +28,29 @@ def misplaced_launch_blocking() -> list[str]:
     ]
 
 
-def gather_facts(session: SessionView, entry: Entry) -> ProcessFacts:
-    """Return the facts for an explanation. The driver is asked only if this entry's advice needs it."""
-    watched = watchdog.watched_devices() if entry.mentions_watchdog else None
+def _describe_watchdog() -> str | None:
+    watched = watchdog.watched_devices()
+    return None if watched is None else watchdog.describe(watched)
+
+
+def gather_facts(
+    settings: Settings | None, chosen: Mapping[str, Any], in_scope: bool, guards: Mapping[str, Guard]
+) -> ProcessFacts:
+    # The driver reads the variable once, so launches stay blocking after a scope that set it has closed.
+    driver_blocks = getattr(guards.get("launch_blocking"), "driver_has_it", False)
     return ProcessFacts(
-        settings=session.settings,
+        settings=settings,
+        chosen=chosen,
+        in_scope=in_scope,
+        failed_guards={name for name, guard in guards.items() if guard.failure},
         environment=dict(os.environ),
+        has_torch=sys.modules.get("torch") is not None,
+        has_cupy="cupy" in sys.modules or "cupy_backends" in sys.modules,
         on_wsl=host.is_wsl(),
-        launch_blocking=launches_are_blocking(session),
+        launch_blocking=driver_blocks or os.environ.get(blocking.VARIABLE) == "1",
         cudnn_enabled=getattr(sys.modules.get("torch.backends.cudnn"), "enabled", True),
         missing_python_header=host.missing_python_header(),
         python_headers_package=host.PYTHON_HEADERS,
-        watchdog=None if watched is None else watchdog.describe(watched),
+        watchdog=_describe_watchdog,
+        cupy_wheel_advice=cupy_wheels.advice_for_this_process,
     )

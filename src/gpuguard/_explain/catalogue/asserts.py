@@ -13,16 +13,12 @@ class Assertion(NamedTuple):
     #: The groups of checks whose operators make this assertion. It is None for compiled code, where any of them can.
     groups: str | None
     meaning: str
-    fails_on_nan: bool = False
 
 
 ASSERTIONS = (
     Assertion(r"n_classes|cur_target|target_k|target_idx", "losses", "a class label is out of range"),
     Assertion(
-        r"input_val|target_val|^\*?input >= 0",
-        "losses",
-        "binary_cross_entropy got a value outside 0 to 1",
-        fails_on_nan=True,
+        r"input_val|target_val|^\*?input >= 0", "losses", "binary_cross_entropy got a NaN, or a value outside 0 to 1"
     ),
     Assertion(r"num_weights|numrows|invalid_index|input\[emb\]", "embeddings", "an embedding id is out of range"),
     Assertion(r"^end >= begin", "embeddings", "the offsets of an embedding bag decrease"),
@@ -32,9 +28,8 @@ ASSERTIONS = (
         r"probability tensor|multinomial|\bp\d?(\.\w)? <= 1|\(val\b.*zero|^val >= zero|^sum > |\(sum, acczero|cumdist",
         "sampling",
         "a probability is NaN, infinite or out of range, or all of them are zero",
-        fails_on_nan=True,
     ),
-    Assertion(r"^lambda >= 0", "sampling", "a Poisson rate is negative or NaN", fails_on_nan=True),
+    Assertion(r"^lambda >= 0", "sampling", "a Poisson rate is negative or NaN"),
     Assertion(
         r"^idx_dim >= 0|^indexvalue >= 0|scatter add",
         "gather",
@@ -50,24 +45,51 @@ ASSERTIONS = (
 )
 
 
+def _is_assert_async(evidence: Evidence) -> bool:
+    return "_assert_async" in evidence.text
+
+
 def matching_assertions(evidence: Evidence) -> list[Assertion]:
     """Return the rows that fit the expression that the line asserts. A known expression fits exactly one."""
     expression = re.search(r"assertion (?:failed: )?`+(.*?)(`|' failed|$)", evidence.text)
-    return [assertion for assertion in ASSERTIONS if expression and re.search(assertion.pattern, expression[1])]
+    if expression is None:
+        return []
+    # The message of a program's own check may hold any word. Of torch's operators, only multinomial passes one.
+    if _is_assert_async(evidence) and not re.match("probability tensor contains|invalid multinomial", expression[1]):
+        return []
+    return [assertion for assertion in ASSERTIONS if re.search(assertion.pattern, expression[1])]
 
 
 def _cause(evidence: Evidence) -> str:
-    general = "A GPU kernel was given a value that it cannot accept"
     assertions = matching_assertions(evidence)
     if assertions:
-        return f"{general}. Here {assertions[0].meaning}."
-    return f"{general}: usually a label, index or probability out of range."
+        return f"A GPU kernel was given a value that it cannot accept. Here {assertions[0].meaning}."
+    if _is_assert_async(evidence):
+        return (
+            "A call of torch._assert_async found its condition false. That is a check which the program or one of its "
+            "libraries makes on purpose, for example that the loss is finite."
+        )
+    return (
+        "An assertion failed in a GPU kernel. Either an operator was given a value out of range, or a check that the "
+        "program makes itself, as with torch._assert_async, has failed. The kernel's Assertion line tells which."
+    )
+
+
+def _advice(evidence: Evidence) -> str:
+    if not _is_assert_async(evidence) or matching_assertions(evidence):
+        return ""
+    if "input[0] != 0" in evidence.text:
+        return (
+            "It has no message, so search the code for _assert_async. If there is none, it was torch's own check of "
+            "an index, in index_put_ with accumulate=True."
+        )
+    return "Search the code for the assertion's message, to see what was checked."
 
 
 def _rerun(evidence: Evidence) -> Rerun:
     assertions = matching_assertions(evidence)
     if not assertions:
-        return Rerun(names_the_value=True)
+        return Rerun(names_the_value=not _is_assert_async(evidence))
     groups = assertions[0].groups
     if groups is None:
         return Rerun(names_the_value=True, compiled=True)
@@ -78,7 +100,7 @@ ASSERT = Entry(
     "device-side assert",
     "device-side assert triggered|cudaerrorassert|cuda_error_assert",
     _cause,
-    "",
+    _advice,
     fatal=True,
     asynchronous=True,
     rerun=_rerun,

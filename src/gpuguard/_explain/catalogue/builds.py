@@ -2,9 +2,10 @@
 
 import re
 
+from ..._text import printable
 from ..error_evidence import Evidence
 from .entry import Entry, Kind
-from .remedies import is_set
+from .remedies import DRIVER_LIBRARY, FIND_THE_DRIVER, is_set
 
 _NOT_FOUND = "no such file or directory|not open source file|cannot open include file|not found"
 _CUDA_HEADER = (
@@ -13,6 +14,11 @@ _CUDA_HEADER = (
 )
 _NVIDIA = r"cuda|cublas|cudnn|cusparse|cusolver|curand|cufft|cufile|cupti|nccl|nvrtc|nvjitlink|nvshmem|nvtoolsext"
 _GPU_LIBRARY = rf"\b(lib)?({_NVIDIA}|torch_|c10)[\w-]*\.(so|dll)"
+#: The folder of one extension, which lies in the cache itself or in a folder such as py312_cu128.
+_ENTRY_OF_TORCH_EXTENSIONS = re.compile(
+    r"""(?:^|: |["'])((?:/|[A-Za-z]:\\)[^"':\n]*[/\\]torch_extensions[/\\][^"':\n]+)[/\\]\w+\.(?:so|pyd)\b""",
+    re.MULTILINE,
+)
 
 
 def _python_headers(evidence: Evidence) -> str:
@@ -38,12 +44,24 @@ def _let_triton_compile(evidence: Evidence) -> str:
     return "Read the compiler's own message, above the traceback. `gpuguard doctor` checks the headers."
 
 
+def _rebuild_cached_extension(evidence: Evidence) -> str | None:
+    """Return the advice if torch built the library that failed to load, so that pip knows nothing of it."""
+    text = f"{evidence.traceback}\n{evidence.line}"
+    entries = _ENTRY_OF_TORCH_EXTENSIONS.findall(text)
+    why = "torch compiled this extension earlier, for other libraries, and does not notice that."
+    if entries:
+        return f"{why} Remove its entry of the cache, `{printable(entries[-1], 1000)}`. The next run builds it again."
+    if not any(path.endswith("utils/cpp_extension.py") for path in evidence.frames[:3]):
+        return None
+    # A build_directory may hold the user's sources too.
+    return f"{why} Remove its .so and .o files from torch_extensions, TORCH_EXTENSIONS_DIR or its build_directory."
+
+
 def _find_the_library(evidence: Evidence) -> str:
-    if re.search(r"libcuda\.so|-lcuda\b|nvcuda\.dll", evidence.text):
-        return (
-            "That one comes with the NVIDIA driver. Check nvidia-smi, and that the container has --gpus all. If only "
-            "libcuda.so.1 exists, link libcuda.so to it."
-        )
+    if re.search(DRIVER_LIBRARY, evidence.text):
+        return FIND_THE_DRIVER
+    if rebuild := _rebuild_cached_extension(evidence):
+        return rebuild
     package = evidence.package if evidence.package not in (None, "torch") else None
     # With these words, transformers passes on the error of another package.
     if package and "Failed to import" not in evidence.traceback:
@@ -72,6 +90,8 @@ def _why_mismatched(evidence: Evidence) -> str:
 
 
 def _match_the_versions(evidence: Evidence) -> str:
+    if rebuild := _rebuild_cached_extension(evidence):
+        return rebuild
     if _is_torchs_symbol(evidence):
         return f"Install a build of {_extension(evidence)} for this torch, or rebuild it with no cached wheel."
     return "Take other CUDA, cuDNN and NCCL versions out of {library_path}. Then reinstall torch with its dependencies."
@@ -164,8 +184,13 @@ ENTRIES = (
     _MISSING_LIBRARY._replace(
         phrases="[winerror 126]|[winerror 127]|dll load failed",
         cause="A DLL that torch or another GPU package needs is missing, or has another version than it was built for.",
-        advice="Install the Visual C++ runtime, and a build of that package for your torch and CUDA. Take other CUDA "
-        "versions out of PATH.",
+        advice=lambda evidence: (
+            _rebuild_cached_extension(evidence)
+            or (
+                "Install the Visual C++ runtime, and a build of that package for your torch and CUDA. Take other CUDA "
+                "versions out of PATH."
+            )
+        ),
         must_match=f"/torch|cupy|flash_attn|xformers|triton|{_GPU_LIBRARY}",
         or_raised_in=True,
     ),
@@ -186,8 +211,13 @@ ENTRIES = (
         "system library too old",
         "version `glibc",
         "A compiled GPU package needs a newer libstdc++ or glibc than the one that was loaded.",
-        "For GLIBCXX, update libstdc++, in the conda environment if there is one. For GLIBC, use an older build of "
-        "the package, or build it on this machine.",
+        lambda evidence: (
+            _rebuild_cached_extension(evidence)
+            or (
+                "For GLIBCXX, update libstdc++, in the conda environment if there is one. For GLIBC, use an older "
+                "build of the package, or build it on this machine."
+            )
+        ),
         must_match=r"\(required by .*(torch|triton|cuda|cupy|flash|xformers|vllm|bitsandbytes)[^/]*(/[^/]*){0,4}\.so",
     ),
 )

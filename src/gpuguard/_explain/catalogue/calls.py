@@ -22,7 +22,7 @@ _CONTEXT_DESTROYED = Entry(
     "context destroyed",
     "context is destroyed|cudaerrorcontextisdestroyed|cuda_error_context_is_destroyed",
     "This thread's CUDA context has not been initialised, or something has closed it, as numba.cuda.close() and "
-    "PyCUDA do. In that case, the tensors that were in it are gone.",
+    "PyCUDA do. In that case, the arrays that were in it are gone.",
     "Leave the context open until the process ends.",
     kind=Kind.SYMPTOM,
     must_match=CUDA,
@@ -45,7 +45,8 @@ ENTRIES = (
     ),
     Entry(
         "refused call",
-        "cuda error: invalid argument|cudaerrorinvalidvalue|invalid resource handle|invalid device function",
+        "cuda error: invalid argument|) : invalid argument|cudaerrorinvalidvalue|invalid resource handle"
+        "|invalid device function",
         "CUDA refused a call. Usual causes are a size beyond its limits, a stream or event of another device, and "
         "an extension that was built for another GPU or CUDA.",
         "Check the sizes and devices at that line, and rebuild your extensions.",

@@ -17,6 +17,10 @@ CUDA = (
     r"|cuda (runtime|driver|call|initialization)\b|thcudacheck|cudagetdevicecount|\bcuinit\b|cudamalloc"
     r"|\bcu(mem|ctx)[a-z]"
 )
+#: How torch worded CUDA's "unknown error" until 1.10. CUDA 10.1 changed its number.
+OLD_UNKNOWN_ERROR = "(30) : unknown error|(999) : unknown error|error=30 : unknown error|error=999 : unknown error"
+#: How a line shows that CUDA failed as it started, so that there was no context to lose.
+AT_START_UP = r"cuinit|cudagetdevicecount|thcgeneral\.c"
 
 
 class Kind(IntEnum):
@@ -33,7 +37,7 @@ class Kind(IntEnum):
 
 
 class Rerun(NamedTuple):
-    """What a second run under gpuguard could add. `_notes` turns it into the `install(...)` call to paste."""
+    """What a second run under gpuguard could add. `_diagnose.notes` turns it into the `install(...)` call to paste."""
 
     #: Whether a range check could name the bad value. If not, only `launch_blocking` helps, by finding the line.
     names_the_value: bool = False
@@ -52,6 +56,7 @@ class Entry(NamedTuple):
 
     name: str
     #: In lower case, separated by |. A space stands for any white space, since terminals wrap lines.
+    #: gpuguard's own reports have none.
     phrases: str
     cause: Text
     advice: Text
@@ -69,8 +74,6 @@ class Entry(NamedTuple):
     printed: bool = False
     #: Whether every other rank raises it once one has failed, which may be many minutes later.
     between_ranks: bool = False
-    #: Whether the advice says if a display watchdog is on, for which the driver has to be asked.
-    mentions_watchdog: bool = False
     rerun: Callable[[Evidence], Rerun] | None = None
 
     def fits(self, evidence: Evidence) -> bool:

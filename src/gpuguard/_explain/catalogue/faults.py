@@ -1,7 +1,7 @@
 """The sticky errors other than asserts. Their phrases are the runtime's text, the runtime's name and the driver's."""
 
 from ..error_evidence import Evidence
-from .entry import CUDA, Entry, Rerun, Text
+from .entry import AT_START_UP, CUDA, OLD_UNKNOWN_ERROR, Entry, Rerun, Text
 from .remedies import cudnn_is_on
 
 _SANITIZE = "compute-sanitizer names the kernel."
@@ -15,8 +15,9 @@ def _fault(name: str, phrases: str, cause: Text, advice: Text, must_match: str =
 
 
 def _watchdog(evidence: Evidence) -> str:
-    if evidence.process and evidence.process.watchdog:
-        return f"The display watchdog is {evidence.process.watchdog}."
+    state = evidence.process and evidence.process.watchdog()
+    if state:
+        return f"The display watchdog is {state}."
     return "`gpuguard doctor`, on that machine, says whether a display watchdog is on."
 
 
@@ -39,7 +40,7 @@ def _after_a_launch_failure(evidence: Evidence) -> str:
             "Display resets in the Windows event log point to the driver or the hardware."
         )
     advice = (
-        f"{opening} If it always comes at the same step, suspect a custom or Triton kernel: {_SANITIZE} If it comes "
+        f"{opening} If it always comes at the same point, suspect a custom kernel: {_SANITIZE} If it comes "
         "at random, look for Xid lines in dmesg, update the NVIDIA driver, and try another GPU."
     )
     if cudnn_is_on(evidence):
@@ -61,13 +62,13 @@ ENTRIES = (
         "Error 719: a kernel crashed while it ran, and the driver does not know why. It may be a bad pointer, "
         "the driver or the hardware. The file named in the message only noticed it.",
         _after_a_launch_failure,
-    )._replace(mentions_watchdog=True),
+    ),
     _fault(
         "launch timeout",
         "the launch timed out and was terminated|cudaerrorlaunchtimeout|cuda_error_launch_timeout",
         "A kernel ran for so long that the display watchdog killed it.",
         lambda evidence: f"{_watchdog(evidence)} Do less work in each call, or use a GPU that drives no display.",
-    )._replace(mentions_watchdog=True),
+    ),
     _fault(
         "misaligned access",
         "misaligned address|cudaerrormisalignedaddress|cuda_error_misaligned_address",
@@ -115,9 +116,9 @@ ENTRIES = (
     ),
     _fault(
         "unknown fault",
-        "cuda error: unknown error|cudaerrorunknown|cuda_error_unknown",
+        f"cuda error: unknown error|cudaerrorunknown|cuda_error_unknown|{OLD_UNKNOWN_ERROR}",
         "The driver failed and does not say why. That follows a GPU reset, a suspend or a driver update.",
         f"If it comes again, {_HARDWARE}",
-        must_not_match="cuinit|cudagetdevicecount",
+        must_not_match=AT_START_UP,
     ),
 )

@@ -126,11 +126,4 @@ ENTRIES = (
         "torch refused the allocation, because the process would have more than its memory fraction allows.",
         f"If the fraction in PYTORCH_CUDA_ALLOC_CONF is below 1, raise it. Otherwise, {_USE_LESS}",
     ),
-    Entry(
-        _EXHAUSTED.name,
-        "out of memory allocating",
-        "CuPy's memory pool has a limit, and could not make the allocation within it.",
-        "Raise or remove the limit. It comes from CUPY_GPU_MEMORY_LIMIT, or from the pool's set_limit().",
-        must_match="limit set to: ",
-    ),
 )

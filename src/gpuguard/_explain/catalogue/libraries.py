@@ -17,12 +17,7 @@ def _if_an_assert(evidence: Evidence) -> Rerun:
 
 def _between_ranks(name: str, phrases: str, cause: str, advice: Text) -> Entry:
     """Return the entry for an error that one rank raises when another has failed."""
-
-    def with_earlier_error(evidence: Evidence) -> str:
-        earlier = evidence.earlier_error
-        return f"{cause} This error came first, and may be the reason: {earlier}" if earlier else cause
-
-    return Entry(name, phrases, with_earlier_error, advice, asynchronous=True, kind=Kind.SYMPTOM, between_ranks=True)
+    return Entry(name, phrases, cause, advice, asynchronous=True, kind=Kind.SYMPTOM, between_ranks=True)
 
 
 def _find_the_first_failure(evidence: Evidence) -> str:

@@ -5,6 +5,12 @@ from collections.abc import Callable
 from ..._settings import CACHES
 from ..error_evidence import Evidence
 
+DRIVER_LIBRARY = r"libcuda\.so|-lcuda\b|nvcuda\.dll"
+FIND_THE_DRIVER = (
+    "That one comes with the NVIDIA driver. Check nvidia-smi, and that the container has --gpus all. If only "
+    "libcuda.so.1 exists, link libcuda.so to it."
+)
+
 
 def is_set(evidence: Evidence, variable: str) -> bool:
     """Return True if the process has this environment variable. Of a log, that is not known."""
@@ -48,4 +54,5 @@ def bind_the_context(evidence: Evidence) -> str:
 
 
 def cudnn_is_on(evidence: Evidence) -> bool:
-    return evidence.process is None or evidence.process.cudnn_enabled
+    """Return False if torch's switch for cuDNN is off, or there is no torch."""
+    return not evidence.is_without_torch and (evidence.process is None or evidence.process.cudnn_enabled)

@@ -3,7 +3,7 @@
 import re
 
 from ..error_evidence import Evidence
-from .entry import CUDA, Entry, Kind
+from .entry import AT_START_UP, CUDA, Entry, Kind
 
 #: Packages that bring kernels of their own, as their folders and their sources are named.
 _WITH_KERNELS = (
@@ -149,8 +149,8 @@ ENTRIES = (
     _CANNOT_START,
     _CANNOT_START._replace(
         phrases="unknown error|cuda_error_unknown|cudaerrorunknown|invalid device ordinal|: out of memory",
-        must_match="cuinit|cudagetdevicecount",
-        must_not_match="cuda_error_out_of_memory",
+        must_match=AT_START_UP,
+        must_not_match=r"cuda_error_out_of_memory|(memory|ordinal).*thcgeneral|thcgeneral.*(memory|ordinal)",
     ),
     Entry(
         "blocking as an argument",

@@ -1,4 +1,4 @@
-"""Running out of the host's memory, or of shared memory."""
+"""Failures on the host: its memory or its shared memory is full, or a DataLoader's worker crashes."""
 
 from ..error_evidence import Evidence
 from .entry import Entry, Kind
@@ -34,6 +34,17 @@ _HOST = Entry(
 )
 
 ENTRIES = (
+    Entry(
+        "worker crashed",
+        "segmentation fault encountered in worker|floating-point exception encountered in worker"
+        "|is killed by signal: segmentation fault|is killed by signal: floating point exception"
+        "|is killed by signal: aborted|is killed by signal: illegal instruction",
+        "A DataLoader's worker crashed in native code, such as an image or a video decoder. Usual causes are a corrupt "
+        "file, and a library whose threads or open files do not survive a fork, such as OpenCV or HDF5.",
+        "Run again with num_workers=0 and PYTHONFAULTHANDLER=1. If it still crashes, that prints the line. If it does "
+        "not, open files inside the worker, or pass multiprocessing_context='spawn'.",
+        printed=True,
+    ),
     _HOST,
     _HOST._replace(phrases="out of memory", must_match=r"tasks? [\d,-]+: out of memory|out of memory: kill"),
     _HOST._replace(
@@ -41,7 +52,6 @@ ENTRIES = (
         cause="A DataLoader worker was killed, which is most often the system's answer when the host's memory (RAM) "
         "runs out.",
         kind=Kind.SYMPTOM,
-        printed=False,
     ),
     _SHARED,
     _SHARED._replace(phrases="no space left on device", must_match="</torch_|/dev/shm|shared memory segment"),

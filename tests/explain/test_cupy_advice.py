@@ -1,0 +1,98 @@
+"""Advice for programs that use CuPy, and the wheel that fits a machine."""
+
+import dataclasses
+import re
+
+import pytest
+from helpers import INSTALL, flat, needs, python
+from sample_logs import PACKAGES, uncaught
+
+from gpuguard import explain
+from gpuguard._diagnose.notes import cupy_wheels
+from gpuguard._diagnose.notes.advise import explain_failure
+from gpuguard._diagnose.notes.process import gather_facts
+from gpuguard._explain.catalogue import ENTRIES
+from gpuguard._explain.error_evidence import Evidence
+from gpuguard._explain.failure import Failure
+from gpuguard._settings import Settings
+
+ABOUT_TORCH = re.compile(
+    r"torch|watch=|checks=|compiled=|batch|checkpointing|mixed precision|dataloader|autograd|tensor|label",
+    re.IGNORECASE,
+)
+#: Only torch and Triton word their errors in the ways that these entries look for.
+TORCHS_OWN = re.compile(
+    r"pytorch|torch|triton|index out of bounds:|worker|kernel cach|cuda driver error|per_process|compile\b|compiler"
+    r"|ninja|ijit|detected cuda version|watchdog caught|current cuda context|processgroup"
+)
+
+
+def test_no_entry_speaks_of_torch_or_of_training_to_a_process_without_torch():
+    facts = dataclasses.replace(gather_facts(Settings(), {}, False, {}), has_torch=False, has_cupy=True)
+    for entry in ENTRIES:
+        if not all(TORCHS_OWN.search(phrase + entry.must_match) for phrase in entry.phrases.split("|")):
+            for on_wsl in (False, True):
+                explanation = explain_failure(Failure(entry, Evidence("")), dataclasses.replace(facts, on_wsl=on_wsl))
+                assert not ABOUT_TORCH.findall(str(explanation)) or "checkpoint" in entry.name, explanation
+                assert explanation.advice
+
+
+@needs("cupy")
+def test_real_errors_of_cupys_in_a_process_without_torch():
+    program = """
+        import cupy, sys
+        errors = [cupy.cuda.runtime.CUDARuntimeError(code) for code in (2, 3, 9, 35, 209, 700, 710, 716, 719, 900)]
+        for error in (*errors, cupy.cuda.memory.OutOfMemoryError(2**30, 0, 0)):
+            print(gpuguard.explain(error))
+        assert "torch" not in sys.modules
+    """
+    text = python(INSTALL, program).stdout
+    assert text.count("gpuguard: ") == 11
+    assert not ABOUT_TORCH.findall(text)
+
+
+def test_a_log_of_a_cupy_program():
+    error = "cupy_backends.cuda.api.runtime.CUDARuntimeError: cudaErrorAssert: device-side assert triggered"
+    kernel = "kern.cu:3: scale: block: [0,0,0], thread: [0,0,0] Assertion `i < n` failed."
+    assert not ABOUT_TORCH.findall(str(explain(f"{kernel}\n{uncaught(error, f'{PACKAGES}/cupy/cuda/stream.py')}")))
+
+
+@pytest.mark.parametrize(
+    ("wheels", "driver", "toolkits", "install"),
+    [
+        (["cupy-cuda12x"], 13, [12, 13], None),
+        (["cupy-cuda12x"], None, [], None),
+        (["cupy"], 12, [], None),  # conda's and a build from source do not say what they need
+        ([], 12, [12], None),
+        (["cupy-cuda11x"], 13, [12], "cupy-cuda12x"),
+        (["cupy-cuda117"], None, [12], "cupy-cuda12x"),
+        (["cupy-cuda13x"], 12, [12, 13], "cupy-cuda12x"),
+        (["cupy-cuda13x"], 12, [13], '"cupy-cuda12x[ctk]"'),
+        (["cupy-cuda11x"], 13, [], '"cupy-cuda13x[ctk]"'),
+        (["cupy-cuda11x", "cupy-cuda12x"], 13, [12, 13], "cupy-cuda12x"),
+        (["cupy", "cupy-cuda13x"], 12, [12], "cupy-cuda12x"),
+    ],
+)
+def test_the_wheel_to_install(wheels, driver, toolkits, install):
+    problem = cupy_wheels.problem(wheels, driver, toolkits)
+    if install is None:
+        assert problem is None
+    else:
+        assert problem.endswith(f"Run `pip uninstall {' '.join(wheels)}`, and then `pip install {install}`.")
+
+
+def test_a_toolkit_is_found_by_its_variable(tmp_path, monkeypatch):
+    (tmp_path / "lib64").mkdir()
+    (tmp_path / "lib64" / "libnvrtc.so.27.1").touch()
+    (tmp_path / "nvrtc64_280_0.dll").touch()
+    monkeypatch.setenv("CUDA_PATH", str(tmp_path))
+    assert cupy_wheels.toolkit_versions()[-2:] == [27, 28]
+
+
+@needs("cupy")
+def test_cupy_cannot_load_the_library_of_another_cuda(tmp_path):
+    (tmp_path / "libnvrtc.so.12").touch()
+    program = "from cupy_backends.cuda._softlink import SoftLink; SoftLink('libnvrtc.so.9.2', 'nvrtc', mandatory=True)"
+    log = python(INSTALL, "import cupy", program, status=1, env={"CUDA_HOME": tmp_path}).stderr
+    assert re.search(r"cupy-cuda1\dx", log.partition("gpuguard: library not found")[2])
+    assert "CuPy's wheel" in flat(explain(log))
