@@ -111,7 +111,7 @@ ENTRIES = (
             "not_supported_graph_pattern": "that it does not support this graph pattern of operations",
             "not_supported_shared_memory_insufficient": "that the GPU has too little shared memory for this call",
             "not_supported_bad_launch_param": "launch parameters that the GPU does not accept",
-            "bad_param_shape_mismatch": "a mismatch between the shapes of the tensors",
+            "bad_param_shape_mismatch": "a mismatch between the shapes of its arguments",
             "bad_param_out_of_bound": "a parameter that is out of bounds",
         },
         f"Check the shapes and arguments at that line, and split a very large input. {_WITHOUT_CUDNN}",
