@@ -53,6 +53,18 @@ def test_a_hook_from_later_does_not_hide_the_note():
     assert python(INSTALL, OWN_HOOK, RAISE, status=1).stderr.startswith(f"their hook\n{MARK}")
 
 
+def test_the_error_is_still_shown_if_a_signals_handler_raises_while_it_is_explained():
+    interrupt = """
+        import signal
+        from gpuguard._explain import exceptions
+        signal.signal(signal.SIGINT, lambda *_: 1 / 0)
+        exceptions.find_failure = lambda error: signal.raise_signal(signal.SIGINT)
+    """
+    stderr = python(OWN_HOOK, INSTALL, interrupt, RAISE, status=1).stderr
+    assert stderr.startswith("their hook\n")
+    assert "ZeroDivisionError" in stderr
+
+
 def test_uninstall_restores_the_hooks():
     def hooks():
         return [sys.excepthook, sys.__excepthook__, threading.excepthook, threading.__excepthook__]
@@ -176,6 +188,20 @@ def test_the_advice_is_one_call_that_keeps_what_was_chosen(chosen, error, call):
     assert calls_in(str(gpuguard.explain(RuntimeError(error)))) == [f"gpuguard.install({call})"]
 
 
+@pytest.mark.parametrize("chosen", [{}, {"kernel": "torch"}, {"mode": "record"}, {"checks": "losses"}, {"watch": ()}])
+def test_following_the_advice_turns_nothing_off(chosen):
+    def covered():
+        settings = session.settings
+        return {*settings.checked, *settings.watched, *["indexing"] * settings.watches_indexing_in_training}
+
+    for error in (ASSERT, THREAD, COMPILED, CUBLAS, ILLEGAL):
+        gpuguard.install(**chosen)
+        before = covered()
+        (call,) = calls_in(gpuguard.explain(RuntimeError(error)).advice)
+        eval(call)
+        assert covered() >= before, call
+
+
 def test_the_advice_on_compiled_code_works_on_this_version_of_torch():
     gpuguard.install()
     advice = gpuguard.explain(RuntimeError(COMPILED)).advice
@@ -211,6 +237,12 @@ def late_lookup():
     return look_up
 
 
+def lookup_in_inference_mode():
+    """A program that trains is watched by default, but not here."""
+    torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    return torch.inference_mode()(lambda table, index: table[index])
+
+
 def last_words(call, make_lookup):
     """What a fresh process says as it dies of a bad index, after this call."""
 
@@ -236,6 +268,7 @@ def last_words(call, make_lookup):
     [
         ("", lambda: operator.getitem, 'watch="all"'),
         ("", late_lookup, 'watch="all"'),
+        ("", lookup_in_inference_mode, 'watch="all"'),
         ('checks="losses", mode="deferred"', late_lookup, 'checks=["losses"], mode="deferred", watch="all"'),
         ('kernel="torch"', late_lookup, 'kernel="torch", checks="all"'),
         ("", compiled_lookup, 'watch="all", compiled=True'),

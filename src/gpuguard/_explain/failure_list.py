@@ -59,7 +59,8 @@ class _FailureList:
                     kept.severity = max(kept.severity, failure.severity)
 
         if in_same_traceback:
-            if failure.entry.kind is Kind.CAUSE and not in_same_traceback.known:  # It only wraps this one.
+            is_wrapped = failure.entry.kind is Kind.CAUSE and failure.severity is Severity.FINAL
+            if is_wrapped and not in_same_traceback.known:  # Then the outer error only passes this one on.
                 in_same_traceback.entry = in_same_traceback.entry._replace(kind=Kind.SECONDARY)
         elif not log_lines.is_chained(failure.evidence.traceback):
             self._chain.clear()

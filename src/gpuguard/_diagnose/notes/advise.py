@@ -28,7 +28,7 @@ def explain_error_or_log(error_or_text: object, gather_facts: Callable[[], Proce
     """Do the work of `gpuguard.explain`. A log may come from any process, so this one's facts are not used for it."""
     if isinstance(error_or_text, BaseException):
         failure = exceptions.find_failure(error_or_text)
-        return failure and explain_failure(failure, gather_facts())
+        return explain_failure(failure, gather_facts()) if failure else None
     if isinstance(error_or_text, str):
         failures = log_files.read_text(iter([error_or_text.removeprefix("\ufeff")]))
     elif isinstance(error_or_text, bytes):
@@ -36,4 +36,5 @@ def explain_error_or_log(error_or_text: object, gather_facts: Callable[[], Proce
     else:
         raise TypeError(f"explain takes an exception or a log's text, not {type(error_or_text).__name__}.")
     failure = first_explainable(failures)
-    return failure and explain_failure(failure, others=[other for other in failures if other is not failure])
+    others = [other for other in failures if other is not failure]
+    return explain_failure(failure, others=others) if failure else None

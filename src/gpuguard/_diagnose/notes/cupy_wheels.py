@@ -35,7 +35,8 @@ def toolkit_versions() -> list[int]:
         names.append(Path("/etc/ld.so.cache").read_text("latin-1"))
     versions = {int(linux or windows) for linux, windows in _NVRTC.findall(" ".join(names))}
     from_pip = (found for found in importlib.metadata.distributions() if re.search("cuda.nvrtc", found.name or ""))
-    return sorted(versions.union(int(found.version.partition(".")[0]) for found in from_pip))
+    versions.update(int(found.version.partition(".")[0]) for found in from_pip)
+    return sorted(versions - {0})  # PyPI has a placeholder of that name and version.
 
 
 def _cuda_of(wheel: str) -> int | None:
@@ -72,9 +73,10 @@ def advice_for_this_process() -> str | None:
         driver_cuda = None
     toolkits = toolkit_versions()
     fitting = [wheel for wheel in wheels if _cuda_of(wheel) in toolkits]
-    return problem(wheels, driver_cuda, toolkits) or (
+    mismatch = problem(wheels, driver_cuda, toolkits)
+    if mismatch or not fitting:
+        return mismatch
+    return (
         f"The wheel for this machine's CUDA is {fitting[0]}, which is installed. From CuPy 14 on, "
-        f'`pip install "{fitting[0]}[ctk]"` adds any of that CUDA\'s libraries that are missing.'
-        if fitting
-        else None
+        f'`pip install "{fitting[0]}[ctk]"` adds any libraries of that CUDA that are missing.'
     )

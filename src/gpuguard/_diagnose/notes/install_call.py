@@ -105,9 +105,9 @@ def _to_name_the_value(process: ProcessFacts | None, rerun: Rerun, evidence: Evi
         if not added:
             covered = "Every check that could apply was on, so it came from a call that gpuguard does not check."
             return f"{covered} {_to_find_the_line(process, rerun)}"
-    opening = "If it is an assert, to get" if rerun.uncertain else "To get"
+    opening = "To get" if rerun.groups or rerun.compiled else "If an operator asserted, to get"
     advice = f"{opening} the value, its position and your line, run again with {_call(process, added)}."
-    may_be_an_index = "indexing" in rerun.groups or not (rerun.groups or rerun.compiled or rerun.uncertain)
+    may_be_an_index = "indexing" in rerun.groups or not (rerun.groups or rerun.compiled)
     if "watch" in added and may_be_an_index and _has_default_watch(process):
         advice += " By default, x[index] is watched only once the program trains, and not under inference_mode."
     if len(rerun.groups) == 1:

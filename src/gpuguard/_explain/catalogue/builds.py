@@ -4,7 +4,7 @@ import re
 
 from ..._text import printable
 from ..error_evidence import Evidence
-from .entry import Entry, Kind
+from .entry import Entry, Kind, Text
 from .remedies import DRIVER_LIBRARY, FIND_THE_DRIVER, is_set
 
 _NOT_FOUND = "no such file or directory|not open source file|cannot open include file|not found"
@@ -44,24 +44,25 @@ def _let_triton_compile(evidence: Evidence) -> str:
     return "Read the compiler's own message, above the traceback. `gpuguard doctor` checks the headers."
 
 
-def _rebuild_cached_extension(evidence: Evidence) -> str | None:
-    """Return the advice if torch built the library that failed to load, so that pip knows nothing of it."""
-    text = f"{evidence.traceback}\n{evidence.line}"
-    entries = _ENTRY_OF_TORCH_EXTENSIONS.findall(text)
-    why = "torch compiled this extension earlier, for other libraries, and does not notice that."
-    if entries:
-        return f"{why} Remove its entry of the cache, `{printable(entries[-1], 1000)}`. The next run builds it again."
-    if not any(path.endswith("utils/cpp_extension.py") for path in evidence.frames[:3]):
-        return None
-    # A build_directory may hold the user's sources too.
-    return f"{why} Remove its .so and .o files from torch_extensions, TORCH_EXTENSIONS_DIR or its build_directory."
+def _unless_cached(usual_advice: Text) -> Text:
+    """Return the advice on a library that fails to load. If torch compiled it on this machine, pip is no help."""
+
+    def advice(evidence: Evidence) -> str:
+        entries = _ENTRY_OF_TORCH_EXTENSIONS.findall(f"{evidence.traceback}\n{evidence.line}")
+        was_compiled_here = entries or any(path.endswith("utils/cpp_extension.py") for path in evidence.frames[:3])
+        if not was_compiled_here or re.search(DRIVER_LIBRARY, evidence.text):
+            return usual_advice if isinstance(usual_advice, str) else usual_advice(evidence)
+        # A build_directory may hold the user's sources too.
+        built = "its .so and .o files from torch_extensions, TORCH_EXTENSIONS_DIR or its build_directory"
+        stale = f"its entry of the cache, `{printable(entries[-1], 1000)}`" if entries else built
+        return f"torch compiled this extension earlier, for other libraries. Remove {stale}, and it is built again."
+
+    return advice
 
 
 def _find_the_library(evidence: Evidence) -> str:
     if re.search(DRIVER_LIBRARY, evidence.text):
         return FIND_THE_DRIVER
-    if rebuild := _rebuild_cached_extension(evidence):
-        return rebuild
     package = evidence.package if evidence.package not in (None, "torch") else None
     # With these words, transformers passes on the error of another package.
     if package and "Failed to import" not in evidence.traceback:
@@ -90,8 +91,6 @@ def _why_mismatched(evidence: Evidence) -> str:
 
 
 def _match_the_versions(evidence: Evidence) -> str:
-    if rebuild := _rebuild_cached_extension(evidence):
-        return rebuild
     if _is_torchs_symbol(evidence):
         return f"Install a build of {_extension(evidence)} for this torch, or rebuild it with no cached wheel."
     return "Take other CUDA, cuDNN and NCCL versions out of {library_path}. Then reinstall torch with its dependencies."
@@ -109,7 +108,7 @@ _MISSING_LIBRARY = Entry(
     "cannot open shared object file|unable to load any of|could not load library|could not locate"
     "|is not found or cannot be loaded|nvrtc: error: failed to open",
     "A library that torch or another GPU package needs could not be found. The line names it.",
-    _find_the_library,
+    _unless_cached(_find_the_library),
     must_match=_GPU_LIBRARY,
     must_not_match="undefined symbol|link time reference|libnccl-",  # NCCL's plugins are optional
 )
@@ -184,12 +183,9 @@ ENTRIES = (
     _MISSING_LIBRARY._replace(
         phrases="[winerror 126]|[winerror 127]|dll load failed",
         cause="A DLL that torch or another GPU package needs is missing, or has another version than it was built for.",
-        advice=lambda evidence: (
-            _rebuild_cached_extension(evidence)
-            or (
-                "Install the Visual C++ runtime, and a build of that package for your torch and CUDA. Take other CUDA "
-                "versions out of PATH."
-            )
+        advice=_unless_cached(
+            "Install the Visual C++ runtime, and a build of that package for your torch and CUDA. Take other CUDA "
+            "versions out of PATH."
         ),
         must_match=f"/torch|cupy|flash_attn|xformers|triton|{_GPU_LIBRARY}",
         or_raised_in=True,
@@ -198,7 +194,7 @@ ENTRIES = (
         "library mismatch",
         "undefined symbol|with link time reference|cudnn version incompatibility",
         _why_mismatched,
-        _match_the_versions,
+        _unless_cached(_match_the_versions),
         must_match=rf"symbol: (_z\w*?(3c10|2at|5torch|6caffe2)|_*({_NVIDIA}))|({_NVIDIA})[\w-]*\.so|cudnn version",
     ),
     Entry(
@@ -211,12 +207,9 @@ ENTRIES = (
         "system library too old",
         "version `glibc",
         "A compiled GPU package needs a newer libstdc++ or glibc than the one that was loaded.",
-        lambda evidence: (
-            _rebuild_cached_extension(evidence)
-            or (
-                "For GLIBCXX, update libstdc++, in the conda environment if there is one. For GLIBC, use an older "
-                "build of the package, or build it on this machine."
-            )
+        _unless_cached(
+            "For GLIBCXX, update libstdc++, in the conda environment if there is one. For GLIBC, use an older "
+            "build of the package, or build it on this machine."
         ),
         must_match=r"\(required by .*(torch|triton|cuda|cupy|flash|xformers|vllm|bitsandbytes)[^/]*(/[^/]*){0,4}\.so",
     ),

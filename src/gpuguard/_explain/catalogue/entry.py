@@ -45,8 +45,6 @@ class Rerun(NamedTuple):
     groups: tuple[str, ...] = ()
     #: Whether the error is known to come from compiled code.
     compiled: bool = False
-    #: Whether the error may have another cause than a bad value.
-    uncertain: bool = False
     #: Whether the code ran on the CPU, where `launch_blocking` changes nothing.
     on_the_cpu: bool = False
 

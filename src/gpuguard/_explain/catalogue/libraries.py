@@ -8,11 +8,8 @@ def _may_hide_an_assert(name: str, phrases: str, cause: str, advice: str) -> Ent
     """Return the entry for a status that a library also returns when the context was lost before the call."""
     cause += " It often hides an earlier device-side assert, such as a bad index or label."
     advice = f"Look for an earlier Assertion line, or call torch.cuda.synchronize() to see the real error. {advice}"
-    return Entry(name, phrases, cause, advice, asynchronous=True, kind=Kind.SYMPTOM, rerun=_if_an_assert)
-
-
-def _if_an_assert(evidence: Evidence) -> Rerun:
-    return Rerun(names_the_value=True, uncertain=True)
+    rerun = Rerun(names_the_value=True)
+    return Entry(name, phrases, cause, advice, asynchronous=True, kind=Kind.SYMPTOM, rerun=lambda evidence: rerun)
 
 
 def _between_ranks(name: str, phrases: str, cause: str, advice: Text) -> Entry:
