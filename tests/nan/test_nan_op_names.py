@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from helpers import needs_version
 
-from gpuguard._diagnose.nan import op_kinds
+from gpuguard._nan import op_kinds
 from gpuguard._nan.graph_nodes import op_name
 
 

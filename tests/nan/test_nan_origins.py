@@ -1,6 +1,6 @@
 """Each fault's finding names the operation, the module, the line and the sample. Healthy jobs print nothing."""
 
-import more_nan_faults
+import application_faults
 import nan_faults
 import pytest
 import torch
@@ -15,7 +15,7 @@ from torch import nn
 import gpuguard
 from gpuguard._nan.finiteness import extremes
 
-FAULTS = nan_faults.FAULTS | more_nan_faults.FAULTS
+FAULTS = nan_faults.FAULTS | application_faults.FAULTS
 if not is_at_least("torch", "2.5"):
     del FAULTS["in_selective"]
 

@@ -11,7 +11,7 @@ from .sample import Sample
 Value = TypeVar("Value")
 
 
-class Suspect(NamedTuple):
+class SuspectOp(NamedTuple):
     """An operation in which the value may have begun."""
 
     op: str
@@ -37,7 +37,7 @@ class NonFiniteFinding(NamedTuple):
     problem: str
     #: A sentence that says where it began, unless there was no search.
     began: str | None = None
-    suspects: tuple[Suspect, ...] = ()
+    suspects: tuple[SuspectOp, ...] = ()
     #: Operators that are less likely than the suspects, but could not be cleared.
     unlikely: tuple[str, ...] = ()
     #: The module that holds a bad parameter.

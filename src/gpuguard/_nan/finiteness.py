@@ -20,15 +20,15 @@ class Level(enum.IntEnum):
     NAN = 2
 
 
-class Outline(NamedTuple):
+class RowSums(NamedTuple):
     """A tensor summed over all but its first axes, which is enough to tell which of its samples are bad."""
 
     shape: tuple[int, ...]
-    sums: Tensor
+    values: Tensor
 
     def bad_entries(self) -> Tensor:
         """Return a mask on the CPU of the worst sums. Beside a NaN, an infinity is probably a mask's."""
-        sums = self.sums.cpu()
+        sums = self.values.cpu()
         return sums.isnan() if sums.isnan().any() else sums.isinf()
 
     def bad_rows(self) -> list[int]:
@@ -37,7 +37,7 @@ class Outline(NamedTuple):
         return mask.reshape(len(mask), -1).any(1).nonzero().flatten().tolist() if mask.numel() else []
 
     def is_bad_in_every_row(self) -> bool:
-        return self.sums.dim() == 0 or len(self.bad_rows()) == len(self.sums)
+        return self.values.dim() == 0 or len(self.bad_rows()) == len(self.values)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -86,8 +86,8 @@ def level_of(tensor: Tensor) -> Level | None:
     return None if pair is None else max(map(level_of_number, pair))
 
 
-def outline_of(tensor: Tensor, most_sums: int = 1 << 18) -> Outline | None:
-    """Return the tensor's outline without a GPU sync, or None if it cannot be read."""
+def row_sums_of(tensor: Tensor, most_sums: int = 1 << 18) -> RowSums | None:
+    """Return the tensor's sums without a GPU sync, or None if it cannot be read."""
     values = readable(tensor)
     if values is None or local_shard(tensor) is not tensor:
         return None
@@ -98,4 +98,4 @@ def outline_of(tensor: Tensor, most_sums: int = 1 << 18) -> Outline | None:
     # The added axis keeps the list of axes from being empty, which would mean all of them.
     axes = list(range(kept, values.dim() + 1))
     sums = values.unsqueeze(-1).sum(axes, dtype=torch.promote_types(values.dtype, torch.float32))
-    return Outline(tuple(tensor.shape), sums)
+    return RowSums(tuple(tensor.shape), sums)

@@ -8,7 +8,6 @@ from .._cuda.devices import syncs_allowed
 from .._diagnose.nan.bad_gradients import GradientTrace, risky_nodes, with_bad_gradient
 from .._diagnose.nan.batch_rows import data_tensors
 from .._diagnose.nan.investigation import Result, graph_of, result_of
-from .._diagnose.nan.op_kinds import BAD_DERIVATIVE_IF_DROPPED
 from .._diagnose.nan.origin import LastStep
 from .._diagnose.nan.origin_finding import describe_level
 from .._diagnose.samples.step_batches import StepBatches
@@ -17,6 +16,7 @@ from .._torch.unobserved import unobserved
 from .graph_nodes import is_parameter, op_name, operations_of, sorted_latest_first
 from .loss_reading import read_number
 from .loss_scale import HOPELESS_SCALE, STEPS_BETWEEN_SCALE_READINGS, may_use_float16, scale_of
+from .op_kinds import BAD_DERIVATIVE_IF_DROPPED
 
 #: They are held through a backward that is probably healthy.
 _MOST_DATA_VALUES = 1 << 18

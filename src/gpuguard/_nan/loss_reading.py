@@ -10,10 +10,10 @@ from torch.compiler import is_compiling
 from torch.overrides import has_torch_function
 
 from .._cuda.devices import syncs_allowed
-from .._diagnose.nan.op_kinds import is_mean_of_no_targets
 from .._torch.private.state import count_dispatch_modes, functorch, is_jit_tracing, local_shard
 from .finiteness import FLOATS, is_plain, level_of
 from .graph_nodes import latest_first, own_parameter
+from .op_kinds import is_mean_of_no_targets
 from .saved_tensors import read_saved
 
 #: A loss function is followed by little more than a division, a sum of losses and a scale.

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from .._diagnose.nan.op_kinds import RESHAPES
 from .._guard import Guard
 from .._torch.frames import SourceLine, is_users, line_at
 from .._torch.private.autograd import MODULE_CALL
@@ -16,6 +15,7 @@ from .._torch.private.state import in_backward
 from .._torch.torch_frames import find_callers
 from . import node_hook
 from .graph_nodes import WEIGHT_VIEWS, Node, inputs_of, is_leaf, is_parameter, op_name
+from .op_kinds import RESHAPES
 
 _SITE = "gpuguard.site"
 _FINGERPRINT = "gpuguard.fingerprint"

@@ -10,17 +10,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._nan.finiteness import FLOATS, Level, Outline, is_plain, level_of, outline_of
+from ..._nan.finiteness import FLOATS, Level, RowSums, is_plain, level_of, row_sums_of
 from ..._nan.graph_nodes import Node, has_constant_operand, inputs_of, is_leaf, op_name
+from ..._nan.op_kinds import BAD_DERIVATIVE_IF_DROPPED, DROPS_VALUES, SINGULAR_DERIVATIVE, is_whole_power
 from ..._torch.private.autograd import norms_of
 from ..._torch.private.dynamo import hidden_from_dynamo
 from ..._torch.unobserved import unobserved
-from .op_kinds import BAD_DERIVATIVE_IF_DROPPED, DROPS_VALUES, SINGULAR_DERIVATIVE, is_whole_power
-from .origin import Kind, Origin
+from .origin import Origin, OriginKind
 
 #: How many operations may lie between a bad value and the `where` that drops it.
 _DROP_DISTANCE = 3
-#: A trace keeps an outline of every gradient until backward has ended, so each must be small.
+#: A trace keeps the sums of every gradient until backward has ended, so each must be small.
 _MOST_SUMS = 4096
 
 
@@ -105,8 +105,8 @@ def with_bad_gradient(leaves: Sequence[Tensor]) -> list[Tensor] | None:
 class _Flow(NamedTuple):
     """The gradients that one node was given, and those that it gave to each of its edges."""
 
-    given: list[Outline | None]
-    passed_on: list[Outline | None]
+    given: list[RowSums | None]
+    passed_on: list[RowSums | None]
 
 
 class GradientTrace:
@@ -121,7 +121,7 @@ class GradientTrace:
     @hidden_from_dynamo
     def _note(self, number: int, passed_on: Sequence[Tensor | None], given: Sequence[Tensor | None]) -> None:
         with self._contain_errors(), unobserved():
-            self._flows[number] = _Flow(_outlines(given, most_sums=1), _outlines(passed_on, _MOST_SUMS))
+            self._flows[number] = _Flow(_row_sums(given, most_sums=1), _row_sums(passed_on, _MOST_SUMS))
 
     def remove(self) -> None:
         for hook in self._hooks:
@@ -137,18 +137,18 @@ class GradientTrace:
             if any(map(_level, flow.passed_on)) and not any(map(_level, flow.given)) and _reaches(node, leaf_ids, flows)
         ]
         level = max(level_of(leaf.grad) or Level.FINITE for leaf in bad_leaves if leaf.grad is not None)
-        origin = Origin(Kind.GRADIENT, level, suspects, parameters=list(bad_leaves))
+        origin = Origin(OriginKind.GRADIENT, level, suspects, parameters=list(bad_leaves))
         if suspects:
-            origin.outlines = [outline for outline in flows[suspects[0]].passed_on if outline and _level(outline)][:1]
+            origin.row_sums = [sums for sums in flows[suspects[0]].passed_on if sums and _level(sums)][:1]
         return origin
 
 
-def _outlines(gradients: Sequence[Tensor | None], most_sums: int) -> list[Outline | None]:
-    return [None if gradient is None else outline_of(gradient, most_sums) for gradient in gradients]
+def _row_sums(gradients: Sequence[Tensor | None], most_sums: int) -> list[RowSums | None]:
+    return [None if gradient is None else row_sums_of(gradient, most_sums) for gradient in gradients]
 
 
-def _level(outline: Outline | None) -> Level:
-    return (outline and level_of(outline.sums)) or Level.FINITE
+def _level(sums: RowSums | None) -> Level:
+    return (sums and level_of(sums.values)) or Level.FINITE
 
 
 def _reaches(start: Node, leaf_ids: set[int], flows: dict[Node, _Flow]) -> bool:

@@ -8,13 +8,13 @@ import torch
 from ..._findings.non_finite import NonFiniteFinding
 from ..._nan.finiteness import Level, level_of
 from ..._nan.graph_nodes import leaves_of
+from ..._nan.op_kinds import has_unsaved_constant, is_singular
 from ..._nan.saved_tensors import Saved
 from ..._torch.ranks import rank
 from .bad_gradients import guess_from_parameters, has_dropped_values
 from .module_tree import ModuleTree
 from .nan_hints import GRADIENT_HINT, OTHER_RANK_HINT, cause_of
-from .op_kinds import forgets_an_operand, is_singular
-from .origin import MOST_SUSPECTS, Graph, Kind, LastStep, Origin, name_ops
+from .origin import MOST_SUSPECTS, Graph, LastStep, Origin, OriginKind, name_ops
 
 _SECONDS_FOR_FROZEN_PARAMETERS = 1.0
 
@@ -27,9 +27,9 @@ _ADAM_HINT = (
 
 def look_at_other_parameters(origin: Origin, graph: Graph, modules: ModuleTree) -> None:
     """Blame a parameter that the graph did not show: a shard of FSDP's, or a frozen one."""
-    if origin.kind is Kind.OPERATION:
+    if origin.kind is OriginKind.OPERATION:
         candidates = [modules.shard_of(parameter) for parameter in origin.unread_parameters]
-    elif origin.kind is Kind.DATA and all(outline.is_bad_in_every_row() for outline in origin.outlines):
+    elif origin.kind is OriginKind.DATA and all(sums.is_bad_in_every_row() for sums in origin.row_sums):
         candidates = modules.frozen_beside(leaves_of(graph.nodes))
     else:
         return
@@ -37,7 +37,7 @@ def look_at_other_parameters(origin: Origin, graph: Graph, modules: ModuleTree) 
     in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, candidates)
     bad = [parameter for parameter in in_time if (level_of(parameter) or Level.FINITE) >= origin.level]
     if bad:
-        origin.kind = Kind.PARAMETER
+        origin.kind = OriginKind.PARAMETER
         origin.parameters = bad
 
 
@@ -81,7 +81,7 @@ def is_in_another_shard(origin: Origin) -> bool:
     """Return True if there is a NaN after a parameter that FSDP has freed, and the suspects could only overflow."""
     if not origin.unread_parameters or origin.level is not Level.NAN:
         return False
-    return not any(forgets_an_operand(node) or is_singular(node, Saved(origin.operands)) for node in origin.suspects)
+    return not any(has_unsaved_constant(node) or is_singular(node, Saved(origin.operands)) for node in origin.suspects)
 
 
 def other_shard_finding(problem: str, origin: Origin, modules: ModuleTree) -> NonFiniteFinding:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..._nan.finiteness import Outline, is_plain
+from ..._nan.finiteness import RowSums, is_plain
 from ..._nan.graph_nodes import (
     Node,
     has_constant_operand,
@@ -47,7 +47,7 @@ def data_tensors(nodes: Sequence[Node], most_values: int) -> list[Tensor]:
     return chosen
 
 
-def bad_rows(outlines: Sequence[Outline], batch_size: int, nodes: Sequence[Node]) -> Rows | None:
+def bad_rows(all_sums: Sequence[RowSums], batch_size: int, nodes: Sequence[Node]) -> Rows | None:
     """Return the rows in which the bad values began, or None if that is unclear.
 
     A tensor may allow two readings, as when a sequence is as long as the batch. Later tensors settle that, because a
@@ -55,16 +55,16 @@ def bad_rows(outlines: Sequence[Outline], batch_size: int, nodes: Sequence[Node]
     """
     leading_axes = {shape[:2] for node in nodes if (shape := shape_of((node, 0)))}
     readings: set[Rows] = set()
-    for outline in outlines:
-        own = _readings(outline, batch_size, leading_axes)
+    for sums in all_sums:
+        own = _readings(sums, batch_size, leading_axes)
         readings = (readings & own or readings) if readings else own
         if len(readings) == 1:
             return readings.pop()
     return None
 
 
-def _readings(outline: Outline, batch_size: int, leading_axes: set[tuple[int, ...]]) -> set[Rows]:
-    mask = outline.bad_entries()
+def _readings(sums: RowSums, batch_size: int, leading_axes: set[tuple[int, ...]]) -> set[Rows]:
+    mask = sums.bad_entries()
     if mask.dim() == 0:
         return set()
     first_axis = mask.reshape(len(mask), -1).any(1)

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ..._nan.finiteness import Level, Outline, level_of, outline_of
+from ..._nan.finiteness import Level, RowSums, level_of, row_sums_of
 from ..._nan.graph_nodes import Edge, Node, dtype_of, inputs_of, is_leaf, latest_first, op_name, shape_of
+from ..._nan.op_kinds import HARMLESS, has_unsaved_constant
 from ..._nan.saved_tensors import Checkpoint, Saved, read_saved, saved_option
-from .op_kinds import HARMLESS, forgets_an_operand
 from .replay import replay
 
 #: How long a search may work in all.
@@ -39,11 +39,11 @@ class ForwardValues:
         #: The operations whose tensors a checkpoint has yet to recompute.
         self.checkpoints: dict[Node, Checkpoint] = {}
         #: Values that came out finite with 0 in place of a constant that was not saved.
-        self.finite_if_constants_are: set[Edge] = set()
+        self.finite_with_stand_ins: set[Edge] = set()
         #: How bad each operation's result was when it was run again.
         self.replayed_levels: dict[Node, Level] = {}
         self._levels: dict[Edge, Level | None] = {}
-        self._outlines: dict[Edge, Outline | None] = {}
+        self._row_sums: dict[Edge, RowSums | None] = {}
         self._bad_constants: dict[Node, dict[str, Level]] = {}
         self._holders: dict[Edge, tuple[Node, str]] = {}
         self._complete: set[Node] = set()
@@ -139,18 +139,18 @@ class ForwardValues:
             self._levels[edge] = level
         return self._levels[edge]
 
-    def outline(self, edge: Edge) -> Outline | None:
-        if edge not in self._outlines:
-            self._keep_outline(edge, self.value(edge))
-        return self._outlines[edge]
+    def row_sums(self, edge: Edge) -> RowSums | None:
+        if edge not in self._row_sums:
+            self._keep_row_sums(edge, self.value(edge))
+        return self._row_sums[edge]
 
-    def _keep_outline(self, edge: Edge, value: Tensor | None) -> None:
+    def _keep_row_sums(self, edge: Edge, value: Tensor | None) -> None:
         node = edge[0]
         if saved_option(node, "reduction") and op_name(node).startswith("nll_loss"):  # Its mean shows no sample.
             terms = replay(node, self.saved(node), [None], unreduced=True)
             value = terms.outputs[0] if terms else None
-        outline = None if value is None else outline_of(value)
-        self._outlines[edge] = outline and outline._replace(sums=outline.sums.cpu())
+        sums = None if value is None else row_sums_of(value)
+        self._row_sums[edge] = sums and sums._replace(values=sums.values.cpu())
 
     def bad_constants(self, node: Node) -> dict[str, Level]:
         """Return the node's saved operands that need no gradient and are not finite, by name."""
@@ -221,15 +221,15 @@ class ForwardValues:
             if self.level(edge) is not None:
                 continue
             if level is Level.FINITE and node in self._inexact:
-                self.finite_if_constants_are.add(edge)
+                self.finite_with_stand_ins.add(edge)
                 continue
             self._levels[edge] = level
             if level:
-                self._keep_outline(edge, output)
+                self._keep_row_sums(edge, output)
 
     def _infer(self, node: Node) -> None:
         """A harmless operation on finite operands has a finite result, even if we cannot compute it."""
-        if op_name(node) not in HARMLESS or forgets_an_operand(node) or self.level((node, 0)) is not None:
+        if op_name(node) not in HARMLESS or has_unsaved_constant(node) or self.level((node, 0)) is not None:
             return
         if all(self.level(edge) is Level.FINITE for edge in inputs_of(node)):
             self._levels[node, 0] = Level.FINITE

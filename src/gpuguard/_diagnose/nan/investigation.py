@@ -21,7 +21,7 @@ from ..._torch.unobserved import unobserved
 from ..samples.step_batches import StepBatches
 from .batch_rows import data_tensors
 from .nan_hints import cause_of
-from .origin import MOST_SUSPECTS, Graph, Kind, LastStep, Origin
+from .origin import MOST_SUSPECTS, Graph, LastStep, Origin, OriginKind
 from .origin_finding import make_finding
 from .origin_search import OriginSearch
 
@@ -165,6 +165,6 @@ def _is_reentrant_checkpoint(node: Node) -> bool:
 
 def _is_a_scalers_overflow(loss: Tensor, origin: Origin) -> bool:
     """Return True if the loss may have been finite until it was scaled."""
-    if origin.kind is not Kind.OPERATION or origin.level is Level.NAN or scale_of(loss) is None:
+    if origin.kind is not OriginKind.OPERATION or origin.level is Level.NAN or scale_of(loss) is None:
         return False
-    return origin.witness is loss.grad_fn and (loss.grad_fn in origin.suspects or cause_of(origin) is None)
+    return origin.first_bad is loss.grad_fn and (loss.grad_fn in origin.suspects or cause_of(origin) is None)

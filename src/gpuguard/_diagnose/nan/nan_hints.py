@@ -7,9 +7,9 @@ import torch
 
 from ..._nan.finiteness import Level, extremes, is_plain
 from ..._nan.graph_nodes import dtype_of, op_name, own_parameter
+from ..._nan.op_kinds import has_unsaved_constant, is_whole_power
 from ..._nan.saved_tensors import saved_option
-from .op_kinds import forgets_an_operand, is_whole_power
-from .origin import Kind, Origin
+from .origin import Origin, OriginKind
 
 _LOGS = ("log", "log2", "log10")
 _SUMS_AND_PRODUCTS = ("mm", "addmm", "bmm", "convolution", "mul", "sum", "mean", "prod", "mse_loss")
@@ -53,15 +53,15 @@ class Facts:
 
     def feeds_softmax(self) -> bool:
         """Return True if a mask was the last thing that we could not see before a softmax gave NaN."""
-        last = self.origin.witness if self.is_nan else self.origin.turned_nan_in
+        last = self.origin.first_bad if self.is_nan else self.origin.turned_nan_in
         return last is not None and "softmax" in op_name(last)
 
     def has_masked_row(self) -> bool:
         mask = self.origin.operands.get("attn_mask", self.origin.operands.get("attn_bias"))
         return self.is_nan and mask is not None and is_plain(mask) and bool(mask.amax(-1).isneginf().any())
 
-    def is_forgetful(self) -> bool:
-        return bool(self.origin.suspects) and all(map(forgets_an_operand, self.origin.suspects))
+    def have_unsaved_constants(self) -> bool:
+        return bool(self.origin.suspects) and all(map(has_unsaved_constant, self.origin.suspects))
 
     def is_whole_power(self) -> bool:
         return self.op == "pow" and is_whole_power(self.node)
@@ -176,7 +176,7 @@ _OPERATIONS = (
     ),
     Cause(
         "masked row",
-        lambda facts: facts.is_forgetful() and facts.feeds_softmax(),
+        lambda facts: facts.have_unsaved_constants() and facts.feeds_softmax(),
         "which seems to have masked a whole row before softmax",
         "softmax gives NaN for a row that is all -inf, as when a sequence is all padding. Filter out empty samples, "
         "or leave one position in each row unmasked. If no row is like that, the mask itself holds a NaN.",
@@ -197,7 +197,7 @@ _OPERATIONS = (
     ),
     Cause(
         "float16",
-        lambda facts: facts.is_float16() and not facts.is_forgetful() and not facts.op.endswith(".apply"),
+        lambda facts: facts.is_float16() and not facts.have_unsaved_constants() and not facts.op.endswith(".apply"),
         "which overflowed float16",
         "float16 holds nothing above 65,504, and GradScaler does not protect the forward pass. Use bfloat16, or run "
         "this part in float32.",
@@ -251,8 +251,8 @@ _DERIVATIVES = (
 
 def cause_of(origin: Origin) -> Cause | None:
     """Return the row that explains what the suspects did, if one does."""
-    if not origin.suspects or not origin.is_complete or origin.kind is Kind.DATA:
+    if not origin.suspects or not origin.is_complete or origin.kind is OriginKind.DATA:
         return None
     facts = Facts(origin)
-    rows = _OPERATIONS if origin.kind is Kind.OPERATION else _DERIVATIVES
+    rows = _OPERATIONS if origin.kind is OriginKind.OPERATION else _DERIVATIVES
     return next((row for row in rows if row.fits(facts)), None)

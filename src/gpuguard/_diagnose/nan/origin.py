@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..._findings.sample import Sample
-from ..._nan.finiteness import Level, Outline
+from ..._nan.finiteness import Level, RowSums
 from ..._nan.graph_nodes import Node, op_name
 from ..._text import printable
 from .batch_rows import Rows
@@ -17,7 +17,7 @@ from .batch_rows import Rows
 MOST_SUSPECTS = 4
 
 
-class Kind(enum.Enum):
+class OriginKind(enum.Enum):
     OPERATION = "an operation made it from finite operands"
     DATA = "it came in with an operand that needs no gradient, or with a leaf that is no parameter"
     PARAMETER = "a parameter or a buffer held it already"
@@ -26,7 +26,7 @@ class Kind(enum.Enum):
 
 @dataclass
 class Origin:
-    kind: Kind
+    kind: OriginKind
     level: Level
     #: The operations that may have made the value or let it in. Several means that they are equally likely.
     suspects: list[Node] = field(default_factory=list)
@@ -37,7 +37,7 @@ class Origin:
     #: The name of the first suspect's argument that was bad already.
     bad_operand: str | None = None
     #: The operation that made the first bad value which the search saw.
-    witness: Node = None
+    first_bad: Node = None
     #: The operation that later made a NaN of this infinity.
     turned_nan_in: Node = None
     #: The bad parameters, in the order of the forward pass.
@@ -45,7 +45,7 @@ class Origin:
     #: Parameters that feed the suspects and cannot be read, as after FSDP has freed them.
     unread_parameters: list[Tensor] = field(default_factory=list)
     #: The first bad values, earliest first.
-    outlines: list[Outline] = field(default_factory=list)
+    row_sums: list[RowSums] = field(default_factory=list)
     #: Whether the program drops some of the first suspect's values before the loss.
     drops_values: bool = False
     #: Set if the search could not look at everything before the suspects.

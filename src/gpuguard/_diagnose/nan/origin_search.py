@@ -10,17 +10,17 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..._nan.finiteness import Level, Outline, outline_of
+from ..._nan.finiteness import Level, RowSums, row_sums_of
 from ..._nan.graph_nodes import Edge, Node, dtype_of, inputs_of, is_leaf, is_parameter, op_name, shape_of
+from ..._nan.op_kinds import FILTERS, HARMLESS, has_unsaved_constant, is_mean_of_no_targets, is_singular
 from ..._nan.saved_tensors import Checkpoint, saved_option
 from ..._torch.private.autograd import creation_number, custom_function_of
 from ..._torch.private.state import base_of
 from .forward_values import ForwardValues, OutOfTime
-from .op_kinds import FILTERS, HARMLESS, forgets_an_operand, is_mean_of_no_targets, is_singular
-from .origin import Kind, Origin
+from .origin import Origin, OriginKind
 
 #: How many of the first bad values are kept, to tell the batch's axis from a sequence's.
-_OUTLINES = 8
+_MOST_ROW_SUMS = 8
 
 
 @dataclass
@@ -49,7 +49,7 @@ class OriginSearch:
             self.origin = self._climb(may_wait)
             if self.origin is None:
                 self.values.read_now(self.values.nodes)
-                self._outlines()
+                self._row_sums()
         except OutOfTime:
             self.origin = self._out_of_time()
 
@@ -58,7 +58,7 @@ class OriginSearch:
         try:
             self.values.add_recomputed(checkpoint)
             self.origin = self._climb(may_wait=True)
-            self._outlines()
+            self._row_sums()
         except OutOfTime:
             self.origin = self._out_of_time()
 
@@ -69,8 +69,8 @@ class OriginSearch:
             level = self._level(edge)
             # It is NaN whatever it gets, and its input may hold a mask's harmless -inf.
             if is_mean_of_no_targets(edge[0], values.saved(edge[0])):
-                origin = self._origin(Kind.OPERATION, [edge[0]])
-                origin.outlines.clear()
+                origin = self._origin(OriginKind.OPERATION, [edge[0]])
+                origin.row_sums.clear()
                 return origin
             region = self._region(edge, past_assumptions=False)
             earlier = self._worst(region.border, level)
@@ -107,7 +107,7 @@ class OriginSearch:
                 source = operand[0]
                 if is_leaf(source) or values.level(operand) is not None:
                     border[operand] = None
-                elif source not in nodes and (past_assumptions or operand not in values.finite_if_constants_are):
+                elif source not in nodes and (past_assumptions or operand not in values.finite_with_stand_ins):
                     nodes[source] = None
                     waiting.append(source)
         return _Region(sorted(nodes, key=creation_number), list(border))
@@ -130,38 +130,38 @@ class OriginSearch:
 
     # The ways in which a search ends.
 
-    def _origin(self, kind: Kind, suspects: list[Node]) -> Origin:
+    def _origin(self, kind: OriginKind, suspects: list[Node]) -> Origin:
         return Origin(
             kind,
             self._level(self._path[-1]),
             suspects,
             operands=self.values.saved(suspects[0]).tensors if suspects else {},
-            witness=self._path[-1][0],
+            first_bad=self._path[-1][0],
             turned_nan_in=self._turned_nan_in,
-            outlines=self._outlines(),
+            row_sums=self._row_sums(),
         )
 
-    def _outlines(self) -> list[Outline]:
-        outlines = (self.values.outline(edge) for edge in reversed(self._path[-_OUTLINES:]))
-        return [outline for outline in outlines if outline is not None]
+    def _row_sums(self) -> list[RowSums]:
+        all_sums = (self.values.row_sums(edge) for edge in reversed(self._path[-_MOST_ROW_SUMS:]))
+        return [sums for sums in all_sums if sums is not None]
 
     def _out_of_time(self) -> Origin:
-        witness = self._path[-1][0]
-        return Origin(Kind.OPERATION, Level.NAN, [] if is_leaf(witness) else [witness], ran_out_of_time=True)
+        first_bad = self._path[-1][0]
+        return Origin(OriginKind.OPERATION, Level.NAN, [] if is_leaf(first_bad) else [first_bad], ran_out_of_time=True)
 
     def _blame_leaf(self, leaf: Tensor) -> Origin:
         if not is_parameter(leaf):
-            origin = self._origin(Kind.DATA, [])
+            origin = self._origin(OriginKind.DATA, [])
             origin.suspects = [node for node in self.values.nodes if self._path[-1] in node.next_functions][-1:]
             return origin
-        origin = self._origin(Kind.PARAMETER, [])
+        origin = self._origin(OriginKind.PARAMETER, [])
         edges = {edge: None for node in reversed(self.values.nodes) for edge in inputs_of(node) if is_leaf(edge[0])}
         others = [edge[0].variable for edge in edges if edge != self._path[-1] and self.values.level(edge)]
         origin.parameters = [leaf, *filter(is_parameter, others)]
         return origin
 
     def _blame_constant(self, node: Node, name: str, level: Level) -> Origin:
-        origin = self._origin(Kind.DATA, [node])
+        origin = self._origin(OriginKind.DATA, [node])
         origin.level = level
         origin.bad_operand = name
         constant = origin.operands.get(name)
@@ -170,25 +170,25 @@ class OriginSearch:
         base = base_of(constant)
         owner = constant if base is None else base
         if is_parameter(owner) or name.startswith("running_"):
-            origin.kind = Kind.PARAMETER
+            origin.kind = OriginKind.PARAMETER
             origin.parameters = [owner]
-        elif name != "mat2" and name != "weight" and (outline := outline_of(constant)):
-            origin.outlines.insert(0, outline)
+        elif name != "mat2" and name != "weight" and (sums := row_sums_of(constant)):
+            origin.row_sums.insert(0, sums)
         return origin
 
     def _blame(self, nodes: list[Node]) -> Origin:
         """Choose among operations whose known operands are all finite."""
         values = self.values
-        witness = self._path[-1][0]
-        if values.replayed_levels.get(witness) and not forgets_an_operand(witness):
-            nodes = [witness]
-        ranks = {node: rank for node in nodes if (rank := self._rank(node)) is not None} or {witness: 0}
+        first_bad = self._path[-1][0]
+        if values.replayed_levels.get(first_bad) and not has_unsaved_constant(first_bad):
+            nodes = [first_bad]
+        ranks = {node: rank for node in nodes if (rank := self._rank(node)) is not None} or {first_bad: 0}
         best = min(ranks.values())
-        origin = self._origin(Kind.OPERATION, [node for node, rank in ranks.items() if rank == best])
+        origin = self._origin(OriginKind.OPERATION, [node for node, rank in ranks.items() if rank == best])
         origin.unlikely = sorted((node for node, rank in ranks.items() if rank > best), key=ranks.__getitem__)
-        if origin.level is Level.INFINITE and forgets_an_operand(origin.suspects[0]):
+        if origin.level is Level.INFINITE and has_unsaved_constant(origin.suspects[0]):
             # Every sample may have its share of a mask's -inf. The bad one is that whose -inf went on to the loss.
-            origin.outlines = [outline for outline in origin.outlines if not outline.is_bad_in_every_row()]
+            origin.row_sums = [sums for sums in origin.row_sums if not sums.is_bad_in_every_row()]
         origin.has_hidden_tensors = len(ranks) > 1 and any(map(values.is_hidden, nodes))
         origin.unread_parameters = [
             edge[0].variable
@@ -206,7 +206,7 @@ class OriginSearch:
         # sqrt(x - 1) comes out finite with 0 in place of the 1, and that does not clear it.
         if is_singular(node, self.values.saved(node)) and not (is_cleared and self.values.has_exact_operands(node)):
             return 1
-        if forgets_an_operand(node):
+        if has_unsaved_constant(node):
             return 2
         # Nor does that clear a product in float16, which a constant of ordinary size can make overflow.
         if dtype_of(node) == torch.float16 and self._level(self._path[-1]) is Level.INFINITE:
@@ -222,12 +222,12 @@ def _can_overflow(node: Node) -> bool:
     return dtype is None or source_dtype is None or dtype.itemsize < source_dtype.itemsize
 
 
-def _masks_a_whole_row(node: Node, witness: Node, values: ForwardValues) -> bool:
+def _masks_a_whole_row(node: Node, first_bad: Node, values: ForwardValues) -> bool:
     mask = values.saved(node).tensors.get("mask")
-    if mask is None or op_name(node) != "masked_fill" or "softmax" not in op_name(witness):
+    if mask is None or op_name(node) != "masked_fill" or "softmax" not in op_name(first_bad):
         return False
-    rank = len(shape_of((witness, 0)) or mask.shape)
-    axis = saved_option(witness, "dim")
+    rank = len(shape_of((first_bad, 0)) or mask.shape)
+    axis = saved_option(first_bad, "dim")
     axis_from_end = axis if axis < 0 else axis - rank
     return bool((mask if -axis_from_end > mask.dim() else mask.all(axis_from_end)).any())
 

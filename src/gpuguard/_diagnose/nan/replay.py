@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..._nan.finiteness import is_plain
 from ..._nan.graph_nodes import Node, dtype_of, op_name, shape_of
+from ..._nan.op_kinds import REPLAYABLE, RESHAPES, has_unsaved_constant
 from ..._nan.saved_tensors import Saved, has_saved_option, saved_option
 from ..._torch.private.autograd import schema_of
-from .op_kinds import REPLAYABLE, RESHAPES, forgets_an_operand
 
 #: Tensor arguments for which a node has no edge, since they can have no gradient.
 _WITHOUT_EDGE = frozenset({"condition", "mask", "index", "indices"})
@@ -47,7 +47,7 @@ def replay(node: Node, saved: Saved, operands: Sequence[Tensor | None], *, unred
         return None
     if result is None:
         return None
-    return Replayed(result, is_exact=not forgets_an_operand(node) and op_name(node) != "rsub")
+    return Replayed(result, is_exact=not has_unsaved_constant(node) and op_name(node) != "rsub")
 
 
 def _run(node: Node, saved: Saved, operands: Sequence[Tensor | None], unreduced: bool) -> Sequence[Tensor] | None:
@@ -127,7 +127,7 @@ def _bind(schema: Any, node: Node, saved: Saved, operands: Sequence[Tensor | Non
                 (source, _), operand = edges.pop(0)
                 if value is None and source is not None:
                     value = _required(operand)
-                elif value is None and forgets_an_operand(node):
+                elif value is None and has_unsaved_constant(node):
                     value = _required(next((known for known in operands if known is not None), None)).new_zeros(())
             arguments[name] = _required(value) if kind == "Tensor" else value
         elif has_saved_option(node, name):

@@ -3,10 +3,10 @@
 An operator that is in none of these sets is assumed to fail only by overflow.
 """
 
-from ..._nan.finiteness import is_plain
-from ..._nan.graph_nodes import Node, has_constant_operand, op_name
-from ..._nan.saved_tensors import Saved, saved_option
-from ..._torch.private.autograd import custom_function_of
+from .._torch.private.autograd import custom_function_of
+from .finiteness import is_plain
+from .graph_nodes import Node, has_constant_operand, op_name
+from .saved_tensors import Saved, saved_option
 
 #: torch's number for reduction="mean".
 _MEAN = 1
@@ -35,8 +35,8 @@ FILTERS = _names(
 )
 
 #: They do not save an operand that needs no gradient, so the graph cannot show whether it was finite.
-_FORGETFUL = _names("add sub cat stack where baddbmm index_put copy copy_slices masked_scatter")
-_ALWAYS_FORGETFUL = _names("masked_fill")
+_SAVE_NO_CONSTANT = _names("add sub cat stack where baddbmm index_put copy copy_slices masked_scatter")
+_NEVER_SAVE_THEIR_VALUE = _names("masked_fill")
 
 #: They are undefined or infinite for some operands of ordinary size.
 _SINGULAR = _names(
@@ -65,10 +65,10 @@ REPLAYABLE = (HARMLESS - RESHAPES - {"as_strided"}) | _names(
 )
 
 
-def forgets_an_operand(node: Node) -> bool:
+def has_unsaved_constant(node: Node) -> bool:
     """Return True if the operation took a constant that it did not save, such as an added mask or a target."""
     op = op_name(node)
-    return op in _ALWAYS_FORGETFUL or (op in _FORGETFUL and has_constant_operand(node))
+    return op in _NEVER_SAVE_THEIR_VALUE or (op in _SAVE_NO_CONSTANT and has_constant_operand(node))
 
 
 def is_singular(node: Node, saved: Saved) -> bool:
