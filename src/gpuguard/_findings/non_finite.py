@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
 
 from .._errors import NonFiniteError
+from .._explain.markers import LATER_PASS
 from .._torch.frames import SourceLine, describe_location
+from .finding import Finding, Outcome
 from .format import format_message
 from .sample import Sample
 
@@ -15,8 +17,10 @@ class SuspectOp(NamedTuple):
     """An operation in which the value may have begun."""
 
     op: str
-    #: The module's name in its model. Where only a neighbour is known, it reads "after encoder.norm".
+    #: The name in its model of the module that ran it, if that is a fact.
     module: str | None = None
+    #: The message's `module` row. Where only a neighbour is known, it reads "after encoder.norm".
+    place: str | None = None
     #: The innermost line outside torch.
     line: SourceLine | None = None
     #: The innermost line of the user's own code.
@@ -27,7 +31,7 @@ class SuspectOp(NamedTuple):
         return describe_location(self.line, self.caller)
 
     def describe(self) -> str:
-        return " ".join(filter(None, [self.op, self.module and f"({self.module})", self.where and f"at {self.where}"]))
+        return " ".join(filter(None, [self.op, self.place and f"({self.place})", self.where and f"at {self.where}"]))
 
 
 class NonFiniteFinding(NamedTuple):
@@ -35,65 +39,87 @@ class NonFiniteFinding(NamedTuple):
 
     #: What is wrong, such as "the loss is NaN at step 12".
     problem: str
+    step: int
     #: A sentence that says where it began, unless there was no search.
     began: str | None = None
     suspects: tuple[SuspectOp, ...] = ()
+    #: False if the suspects are a guess, or only as far as the search got. They are then shown, and fill no field.
+    names_origin: bool = False
     #: Operators that are less likely than the suspects, but could not be cleared.
     unlikely: tuple[str, ...] = ()
-    #: The module that holds a bad parameter.
+    #: The module that holds a bad parameter, as a field and as a row.
     parameters_module: str | None = None
+    parameters_place: str | None = None
+    #: The last losses, if they grew.
+    losses: tuple[float, ...] = ()
     #: Where the first bad tensor is bad.
     position: str | None = None
     sample: Sample | None = None
     rank: str | None = None
     hint: str | None = None
-    #: False if the suspects are only as far as the search got.
-    names_origin: bool = True
-
-    @property
-    def module(self) -> str | None:
-        return _agreed(suspect.module for suspect in self.suspects) or self.parameters_module
 
     def text(self, closing: str | None = None) -> str:
         rows = {
+            "losses": self._describe_losses(),
             **self._site_rows(),
             "or else": ", ".join(self.unlikely),
             "found": self.position,
-            "sample": self.sample and self.sample.text,
+            "sample": self.sample and self.sample.describe(),
             "rank": self.rank,
             "hint": self.hint,
         }
         return format_message(f"{self.problem}. {self.began}" if self.began else f"{self.problem}.", rows, closing)
 
-    def follow_up(self) -> str:
-        """Return the message that adds the lines, once a later forward pass has shown them."""
+    def follow_up(self, *, is_first: bool) -> str:
+        """Return the message that adds the suspects' lines. They are those of a later step, and it says so."""
         ops = " and ".join(dict.fromkeys(suspect.op for suspect in self.suspects))
-        return format_message(f"a later forward pass has shown the line of the {ops} above.", self._site_rows())
+        if is_first:
+            headline = f"a {LATER_PASS} ran the {ops} above here, so step {self.step:,} probably did too."
+        else:
+            headline = f"another {LATER_PASS} ran the {ops} above here, so step {self.step:,} may have done either."
+        return format_message(headline, self._site_rows())
 
     def summary(self) -> str:
         """Return the finding as a few sentences, for the `origin` row of another one."""
-        sites = "; ".join(suspect.describe() for suspect in self.suspects if suspect.module or suspect.where)
-        return " ".join(filter(None, [self.began, sites and f"See {sites}.", self.hint]))
+        sites = "; ".join(suspect.describe() for suspect in self.suspects if suspect.place or suspect.where)
+        losses = self.losses and f"The loss was {self._describe_losses()}."
+        return " ".join(filter(None, [self.began, losses or None, sites and f"See {sites}.", self.hint]))
 
-    def error(self, closing: str) -> NonFiniteError:
-        line = _agreed(suspect.line for suspect in self.suspects)
-        caller = _agreed(suspect.caller for suspect in self.suspects)
-        return NonFiniteError(
-            self.text(closing),
-            op=_agreed(suspect.op for suspect in self.suspects) if self.names_origin else None,
-            module=self.module,
-            sample=self.sample.index if self.sample else None,
-            source=self.sample.source if self.sample else None,
-            caller=(caller.filename, caller.lineno) if caller else None,
+    def as_finding(self, outcome: Outcome, closing: str | None = None) -> Finding:
+        line = _agreed(suspect.line for suspect in self._facts)
+        return Finding(
+            kind="non_finite",
+            outcome=outcome,
+            message=self.text(closing),
+            hint=self.hint,
+            op=_agreed(suspect.op for suspect in self._facts),
+            module=_agreed(suspect.module for suspect in self._facts) or self.parameters_module,
             filename=line.filename if line else None,
             lineno=line.lineno if line else None,
-            hint=self.hint,
+            step=self.step,
+            **(self.sample.facts() if self.sample else {}),
         )
+
+    def error(self, closing: str) -> NonFiniteError:
+        finding = self.as_finding("raised", closing)
+        caller = _agreed(suspect.caller for suspect in self._facts)
+        shared = ("op", "module", "sample", "source", "filename", "lineno", "hint")
+        fields = {name: getattr(finding, name) for name in shared}
+        return NonFiniteError(finding.message, caller=(caller.filename, caller.lineno) if caller else None, **fields)
+
+    @property
+    def _facts(self) -> tuple[SuspectOp, ...]:
+        return self.suspects if self.names_origin else ()
+
+    def _describe_losses(self) -> str | None:
+        return ", ".join(f"{loss:.3g}" for loss in self.losses) + " in the steps before" if self.losses else None
 
     def _site_rows(self) -> dict[str, str | None]:
         if len(self.suspects) > 1:
             return {"suspects": "; ".join(suspect.describe() for suspect in self.suspects)}
-        return {"module": self.module, "where": _agreed(suspect.where for suspect in self.suspects)}
+        if not self.suspects:
+            return {"module": self.parameters_place}
+        return {"module": self.suspects[0].place, "where": self.suspects[0].where}
 
 
 def _agreed(values: Iterable[Value]) -> Value | None:

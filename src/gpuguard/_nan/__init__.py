@@ -1,5 +1,6 @@
-"""Says where a NaN or an infinity in the loss began.
+"""Notices a NaN or an infinity in a loss or a gradient. `_diagnose.nan` says where it began.
 
-`nan_guard` looks at each loss as `backward()` begins. Only after a bad one does anything else here run:
-`origin_search` follows the bad values up the autograd graph, and `origin_finding` turns what it reached into a finding.
+At every step `nan_guard` reads the loss, with the help of `loss_reading`, `loss_history` and `loss_scale`. Deferred and
+record mode add `async_losses`, and nan="raise" adds `gradient_check` and `node_sites`. The other modules read an
+autograd graph, for those two and for the diagnosis.
 """

@@ -2,17 +2,18 @@
 
 import ctypes
 import struct
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._cuda.devices import syncs_allowed
 from .._kernel.result_buffer import read_if_mapped
-
-Label = TypeVar("Label")
+from .._torch.private.state import local_shard
+from .._torch.unobserved import runs_unobserved
 
 #: The launch queue is too short for the host to get this many steps ahead of the GPU.
 _SLOTS = 256
@@ -27,15 +28,26 @@ _FORMATS = {
 }
 
 
-class _Copy(NamedTuple, Generic[Label]):
+class Label(NamedTuple):
+    step: int
+    #: See `model_of`.
+    model: int | None = None
+    #: Whether a GradScaler may have scaled the loss, which can make it infinite in a correct program.
+    may_be_scaled: bool = False
+    #: Whether the number is a GradScaler's scale, and not a loss.
+    is_scale: bool = False
+
+
+class _Copy(NamedTuple):
     slot: int
     dtype: torch.dtype
     label: Label
 
 
-class AsyncNumbers(Generic[Label]):
-    """A ring of slots in pinned memory. Call its methods inside `unobserved()`."""
+class AsyncLosses:
+    """A ring of slots in pinned memory."""
 
+    @runs_unobserved
     def __init__(self, device: torch.device) -> None:
         with syncs_allowed(device):
             self._memory = torch.empty(_SLOTS, dtype=torch.int64, device="cpu", pin_memory=True)
@@ -43,11 +55,13 @@ class AsyncNumbers(Generic[Label]):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._memory))
         self._words = (ctypes.c_int64 * _SLOTS).from_address(self._memory.data_ptr())
         self._views: dict[torch.dtype, Sequence[Tensor]] = {}
-        self._pending: deque[_Copy[Label]] = deque(maxlen=_SLOTS)
+        self._pending: deque[_Copy] = deque(maxlen=_SLOTS)
         self._next_slot = 0
 
+    @runs_unobserved
     def send(self, number: Tensor, label: Label) -> None:
         """Queue a copy of a tensor with one element."""
+        number = local_shard(number)
         if number.dtype not in self._views:  # A copy that converts would launch a kernel.
             self._views[number.dtype] = self._memory.view(number.dtype).reshape(_SLOTS, -1)[:, 0].unbind()
         slot = self._next_slot
@@ -57,18 +71,29 @@ class AsyncNumbers(Generic[Label]):
         self._views[number.dtype][slot].copy_(source, non_blocking=True)
         self._pending.append(_Copy(slot, number.dtype, label))
 
-    @property
-    def has_pending(self) -> bool:
-        return bool(self._pending)
+    def forget(self) -> None:
+        self._pending.clear()
 
-    def arrived(self) -> Iterator[tuple[float, Label]]:
-        """Yield the numbers that have arrived, in the order in which they were sent. It makes no CUDA call."""
-        while self._pending and self._words[self._pending[0].slot] != _EMPTY:
-            slot, dtype, label = self._pending.popleft()
-            code, padding = _FORMATS[dtype]
-            yield struct.unpack_from(code, padding + struct.pack("q", self._words[slot]))[0], label
+    def arrived(self, patience: float | None = None) -> Iterator[tuple[float, Label]]:
+        """Yield the numbers that have arrived, in order. It makes no CUDA call: the GPU may wait for a dead rank.
 
-    def is_mapped(self) -> bool:
+        Args:
+            patience: Outside a step, how many seconds to wait for the rest.
+        """
+        if patience is not None and not (self._pending and self._is_mapped()):
+            return
+        deadline = time.monotonic() + (patience or 0)
+        while self._pending:
+            if self._words[self._pending[0].slot] != _EMPTY:
+                slot, dtype, label = self._pending.popleft()
+                code, padding = _FORMATS[dtype]
+                yield struct.unpack_from(code, padding + struct.pack("q", self._words[slot]))[0], label
+            elif time.monotonic() < deadline:
+                time.sleep(0.005)
+            else:
+                return
+
+    def _is_mapped(self) -> bool:
         """Return False if the program has closed its CUDA context, after which a read would crash."""
         try:
             read_if_mapped(self._words)

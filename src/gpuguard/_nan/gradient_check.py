@@ -1,98 +1,157 @@
-"""Looks at the gradients of a backward whose loss is finite, and decides when that is worth its cost."""
+"""Looks at the gradients of a backward pass whose loss is finite, and notes which derivative made a bad one."""
 
+import functools
 import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._cuda.devices import syncs_allowed
-from .._diagnose.nan.bad_gradients import GradientTrace, risky_nodes, with_bad_gradient
-from .._diagnose.nan.batch_rows import data_tensors
-from .._diagnose.nan.investigation import Result, graph_of, result_of
-from .._diagnose.nan.origin import LastStep
-from .._diagnose.nan.origin_finding import describe_level
-from .._diagnose.samples.step_batches import StepBatches
 from .._guard import Guard
-from .._torch.unobserved import unobserved
-from .graph_nodes import is_parameter, op_name, operations_of, sorted_latest_first
-from .loss_reading import read_number
-from .loss_scale import HOPELESS_SCALE, STEPS_BETWEEN_SCALE_READINGS, may_use_float16, scale_of
-from .op_kinds import BAD_DERIVATIVE_IF_DROPPED
+from .._torch.private.autograd import norms_of
+from .._torch.private.dynamo import hidden_from_dynamo
+from .._torch.unobserved import runs_unobserved
+from .finiteness import FLOATS, Level, RowSums, is_plain, level_of, row_sums_of
+from .graph_nodes import Node, dtype_of, is_leaf, is_parameter, latest_first, op_name, walk
+from .loss_scale import HOPELESS_SCALE
+from .op_kinds import BAD_DERIVATIVE_IF_DROPPED, risky_nodes
+from .saved_tensors import data_tensors
 
-#: They are held through a backward that is probably healthy.
+#: They are copied before a backward pass that is probably healthy.
 _MOST_DATA_VALUES = 1 << 18
+#: The sums of every traced gradient are kept until backward has ended, so each must be small.
+_MOST_SUMS = 4096
+
+
+class BadGradients(NamedTuple):
+    step: int
+    level: Level
+    #: The graph's operations, latest first.
+    nodes: list[Node]
+    #: The operations that were given finite gradients, and whose bad ones reached a parameter.
+    suspects: list[Node]
+    #: The first suspect's bad gradient.
+    row_sums: list[RowSums]
+    #: Copies on the CPU of what the graph took from outside.
+    data: list[Tensor]
+    #: GradScaler's scale, if it has fallen so far that its overflows are no longer ordinary.
+    scale: float | None
+
+
+class _Flow(NamedTuple):
+    """The gradients that one node was given, and those that it gave to each of its edges."""
+
+    given: list[RowSums | None]
+    passed_on: list[RowSums | None]
 
 
 class GradientCheck:
-    """The check of one backward. Make it before the engine runs, and call `end` or `cancel` afterwards."""
+    """The check of one backward pass. Make it before the engine runs, and call `remove_hooks` afterwards."""
 
-    def __init__(self, loss: Tensor, guard: Guard, *, trace_all: bool, scale: float | None = None) -> None:
-        """Hook the graph's nodes.
-
-        Args:
-            trace_all: Whether to hook every operation, which about triples a host-bound step, or only the risky ones.
-            scale: GradScaler's scale, if it has fallen so far that its overflows are no longer ordinary.
-        """
-        self.scale = scale
+    @runs_unobserved
+    def __init__(self, loss: Tensor, step: int, guard: Guard, scale: float | None, *, trace_all: bool) -> None:
+        """Hook the risky operations. `trace_all` hooks every one, which about triples a host-bound step."""
+        self.step = step
         self.found_all_finite = False
-        self._device = loss.device
-        self._nodes, leaves = operations_of(loss.grad_fn)
-        # An input may need a gradient that nobody uses, as it does for the sake of a reentrant checkpoint.
-        self._leaves = list(filter(is_parameter, leaves)) or leaves
-        traced = self._nodes if trace_all else risky_nodes(self._nodes)
-        # Backward frees the labels by which the batch is recognised.
-        self._data = data_tensors(sorted_latest_first(self._nodes), _MOST_DATA_VALUES) if traced else []
-        self._trace = GradientTrace(traced, guard.contain_internal_errors)
-
-    def cancel(self) -> None:
-        self._trace.remove()
-
-    def end(self, batches: StepBatches) -> Result | None:
-        """Return a finding if a gradient is not finite, and no scaler is there to expect that."""
-        self._trace.remove()
-        with unobserved(), syncs_allowed(self._device):
-            bad_leaves = with_bad_gradient(self._leaves)
-            if not bad_leaves:
-                self.found_all_finite = bad_leaves is not None
-                return None
-            if self.scale is None and may_use_float16(self._nodes):
-                return None
-            origin = self._trace.origin(bad_leaves)
-            problem = f"the gradient is {describe_level(origin.level)} at step {batches.step:,}"
-            if self.scale is not None:
-                may_be_overflow = not any(op_name(node) in BAD_DERIVATIVE_IF_DROPPED for node in origin.suspects)
-                if may_be_overflow and self.scale > HOPELESS_SCALE:
-                    return None
-                problem += f", although GradScaler has cut its scale to {self.scale:.3g}"
-            graph = graph_of(sorted_latest_first(self._nodes), self._data, batches, LastStep.LOSS_WAS_FINITE)
-            return result_of(problem, origin, graph)
-
-
-class GradientSchedule:
-    """Chooses the steps whose gradients are checked: all with nan="raise", and those of a collapsing loss scale."""
-
-    def __init__(self, guard: Guard) -> None:
         self._guard = guard
-        self._last_scale = math.inf
-        self._has_reported_scale = False
-        self._traces_all = False
+        self._scale = scale
+        self._device = loss.device
+        self._graph = walk(loss.grad_fn)
+        self._traced = self._graph.nodes if trace_all else risky_nodes(self._graph.nodes)
+        # Backward frees the labels by which the batch is recognised. We must not hold the tensors themselves, because
+        # CUDA graph trees require each to die when it did in their recording.
+        data = data_tensors(latest_first(self._graph.nodes), _MOST_DATA_VALUES) if self._traced else []
+        self._data = [tensor.clone() for tensor in data]
+        self._flows: dict[int, _Flow] = {}
+        self._hooks = [node.register_hook(functools.partial(self._note, i)) for i, node in enumerate(self._traced)]
 
-    def check_for(self, loss: Tensor, step: int, *, every_step: bool) -> GradientCheck | None:
-        reads_scale = step % STEPS_BETWEEN_SCALE_READINGS == 0 and (every_step or not self._has_reported_scale)
-        if not every_step and not reads_scale:
-            return None
-        scale = scale_of(loss)
-        if scale is None and every_step:
-            check = GradientCheck(loss, self._guard, trace_all=self._traces_all)
-            self._traces_all = False
-            return check
-        value = read_number(scale) if scale is not None and reads_scale else None
-        if value is None:
-            return None
-        # A NaN gradient only makes GradScaler skip the step and halve its scale, for ever and in silence.
-        is_collapsing = value < min(1.0, self._last_scale)
-        self._last_scale = value
-        return GradientCheck(loss, self._guard, trace_all=True, scale=value) if is_collapsing else None
+    @hidden_from_dynamo
+    def _note(self, number: int, passed_on: Sequence[Tensor | None], given: Sequence[Tensor | None]) -> None:
+        with self._guard.contain_internal_errors():
+            self._flows[number] = _flow(given, passed_on)
 
-    def note_finding(self, check: GradientCheck, result: Result) -> None:
-        self._has_reported_scale |= check.scale is not None
-        self._traces_all = not result.finding.suspects
+    def remove_hooks(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    @runs_unobserved
+    def result(self) -> BadGradients | None:
+        """Return the bad gradients, unless there are none or a scaler is there to expect them."""
+        with syncs_allowed(self._device):
+            # An input may need a gradient that nobody uses, as it does for the sake of a reentrant checkpoint.
+            bad_leaves = _with_bad_gradient(list(filter(is_parameter, self._graph.leaves)) or self._graph.leaves)
+            if not bad_leaves:
+                self.found_all_finite = bad_leaves is not None and self._graph.is_whole
+                return None
+            if self._scale is None and self._may_use_float16():
+                return None
+            flows = {self._traced[number]: flow for number, flow in self._flows.items()}
+            makers = [
+                n for n, flow in flows.items() if any(map(_level, flow.passed_on)) and not any(map(_level, flow.given))
+            ]
+            suspects = [node for node in makers if self._reaches(node, set(map(id, bad_leaves)), flows)]
+            may_be_overflow = not any(op_name(node) in BAD_DERIVATIVE_IF_DROPPED for node in suspects)
+            if self._scale is not None and self._scale > HOPELESS_SCALE and may_be_overflow:
+                return None
+            level = max(level_of(leaf.grad) or Level.FINITE for leaf in bad_leaves if leaf.grad is not None)
+            row_sums = [sums for node in suspects[:1] for sums in flows[node].passed_on if sums and _level(sums)]
+            data = [tensor.cpu() for tensor in self._data]
+        return BadGradients(
+            self.step, level, latest_first(self._graph.nodes), suspects, row_sums[:1], data, self._scale
+        )
+
+    def _may_use_float16(self) -> bool:
+        """Return True if some gradient may be float16. Then a scaler that is not torch's may expect overflows."""
+        casts = (node for node in self._graph.nodes if op_name(node) == "to_copy")
+        if any(dtype_of(cast) in (torch.float16, None) for cast in casts):
+            return True
+        return any(leaf.dtype == torch.float16 for leaf in self._graph.leaves)
+
+    def _reaches(self, start: Node, leaf_ids: set[int], flows: dict[Node, _Flow]) -> bool:
+        """Return True unless each way from the node to these leaves is known to have dropped the bad gradient."""
+        unseen = set(self._graph.nodes) - {start}
+        waiting = [start]
+        while waiting:
+            node = waiting.pop()
+            for position, (source, _) in enumerate(node.next_functions):
+                if node in flows and not _level(flows[node].passed_on[position]):
+                    continue
+                if is_leaf(source) and id(source.variable) in leaf_ids:
+                    return True
+                if source in unseen:
+                    unseen.remove(source)
+                    waiting.append(source)
+        return False
+
+
+def _with_bad_gradient(leaves: Sequence[Tensor]) -> list[Tensor] | None:
+    """Return the leaves whose gradient is not finite, or None if no gradient can be read, as under FSDP.
+
+    If all are finite, this takes one sync for each GPU and dtype.
+    """
+    groups = defaultdict(list)
+    for leaf in leaves:
+        gradient = leaf.grad
+        if type(gradient) is Tensor and gradient.dtype in FLOATS and gradient.layout == torch.strided:
+            groups[gradient.device, gradient.dtype].append(gradient)
+    if not groups:
+        return None
+    if all(math.isfinite(torch.stack(norms_of(gradients)).sum().item()) for gradients in groups.values()):
+        return []
+    # A norm may overflow where no single value does.
+    return [leaf for leaf in leaves if leaf.grad is not None and is_plain(leaf.grad) and level_of(leaf.grad)]
+
+
+@runs_unobserved
+def _flow(given: Sequence[Tensor | None], passed_on: Sequence[Tensor | None]) -> _Flow:
+    return _Flow(
+        [None if gradient is None else row_sums_of(gradient, most_sums=1) for gradient in given],
+        [None if gradient is None else row_sums_of(gradient, _MOST_SUMS) for gradient in passed_on],
+    )
+
+
+def _level(sums: RowSums | None) -> Level:
+    return (sums and level_of(sums.values)) or Level.FINITE

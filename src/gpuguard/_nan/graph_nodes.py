@@ -1,14 +1,13 @@
 """Walks an autograd graph, and names its nodes."""
 
-import heapq
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from .._torch.private.autograd import AccumulateGrad, creation_number, custom_function_of, output_metadata
+from .._torch.private.autograd import AccumulateGrad, creation_number, custom_function_of, edges_of, output_metadata
 
 #: torch makes a class for each kind of node, and their attributes differ.
 Node: TypeAlias = Any
@@ -19,6 +18,12 @@ _WORD_BOUNDARY = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z\d])(?=[A-Z][a-z])|(?<
 _BACKWARD_SUFFIX = re.compile(r"Backwards?\d*$")
 #: A parameter passes through these on its way into a layer's operator.
 WEIGHT_VIEWS = frozenset({"t", "to_copy", "transpose", "permute", "view", "expand", "split", "split_with_sizes"})
+_MOST_WEIGHT_VIEWS = 8
+
+#: A walk ends after so many operations. A large model has a fifth of that, and a long unrolled loop any number.
+MOST_NODES = 50_000
+#: A graph of this size is too shallow to need `edges_of`, which is slower than reading a node's edges.
+_FEW_NODES = 1_000
 
 _ops_by_class: dict[type, str] = {}
 
@@ -66,37 +71,41 @@ def dtype_of(node: Node) -> torch.dtype | None:
     return outputs[0].dtype if outputs else None
 
 
-def latest_first(root: Node) -> Iterator[Node]:
-    """Yield the operations that `root` depends on and `root` itself, in the reverse of the forward pass's order."""
-    seen = {root}
-    waiting = [(0, 0, root)]
-    while waiting:
-        node = heapq.heappop(waiting)[2]
-        yield node
-        for source, _ in node.next_functions:
-            if source is not None and source not in seen and not is_leaf(source):
-                seen.add(source)
-                heapq.heappush(waiting, (-creation_number(source), len(seen), source))
+class Graph(NamedTuple):
+    #: The operations, the nearest to the root first.
+    nodes: list[Node]
+    #: The leaf tensors that they take.
+    leaves: list[Tensor]
+    #: False if the walk has left out the farthest operations. Nothing may touch those.
+    is_whole: bool
 
 
-def operations_of(root: Node) -> tuple[list[Node], list[Tensor]]:
-    """Return the graph's operations in no particular order, which is quicker than `latest_first`, and its leaves."""
+def walk(root: Node, most_nodes: int | None = None) -> Graph:
+    """Return the operations that `root` depends on, and `root` itself."""
+    most_nodes = most_nodes or MOST_NODES
     seen = {root, None}
-    operations = [root]
+    nodes = [root]
     leaves = []
-    for node in operations:
+    is_whole = True
+    for node in nodes:
         for source, _ in node.next_functions:
             if source in seen:
                 continue
             seen.add(source)
             if type(source) is AccumulateGrad:
                 leaves.append(source.variable)
+            elif len(nodes) < most_nodes:
+                nodes.append(source)
             else:
-                operations.append(source)
-    return operations, leaves
+                is_whole = False
+    if len(nodes) > _FEW_NODES:
+        for node in nodes:
+            edges_of(node)
+    return Graph(nodes, leaves, is_whole)
 
 
-def sorted_latest_first(nodes: Iterable[Node]) -> list[Node]:
+def latest_first(nodes: Iterable[Node]) -> list[Node]:
+    """Return the operations in the reverse of the forward pass's order."""
     return sorted(nodes, key=creation_number, reverse=True)
 
 
@@ -109,11 +118,18 @@ def leaves_of(nodes: Iterable[Node]) -> list[Tensor]:
 def own_parameter(node: Node) -> Tensor | None:
     """Return a parameter that the operation takes, as `linear` takes its weight."""
     for source, _ in inputs_of(node):
-        while not is_leaf(source) and op_name(source) in WEIGHT_VIEWS and inputs_of(source):
+        for _ in range(_MOST_WEIGHT_VIEWS):
+            if is_leaf(source) or op_name(source) not in WEIGHT_VIEWS or not inputs_of(source):
+                break
             source = inputs_of(source)[0][0]
         if is_leaf(source) and is_parameter(source.variable):
             return source.variable  # type: ignore[no-any-return]
     return None
+
+
+def is_compiled(node: Node) -> bool:
+    """Return True for the one node that stands for all of a function that torch.compile made."""
+    return op_name(node) == "CompiledFunction.apply"
 
 
 def is_parameter(tensor: Tensor) -> bool:

@@ -1,63 +1,60 @@
 """Remembers how the last steps went, so that a run of bad losses is one finding."""
 
+import enum
+from collections import deque
 from typing import NamedTuple
 
 from torch import Tensor
 
-from .._cuda.devices import syncs_allowed
-from .._diagnose.nan.origin import LastStep
-from .._torch.unobserved import unobserved
-from .loss_reading import adds_to_bad_gradients, has_no_targets, last_parameter
+_LOSSES_REMEMBERED = 64
+
+
+class LastStep(enum.Enum):
+    """What is known of the step before, which says how a parameter can have gone bad."""
+
+    UNKNOWN = enum.auto()
+    LOSS_WAS_FINITE = enum.auto()
+    GRADIENTS_WERE_FINITE = enum.auto()
+    LOSS_WAS_BAD = enum.auto()
 
 
 class BadLoss(NamedTuple):
-    #: Stands for the model. It is an id, because `module.to()` may refuse a parameter that has a weak reference.
+    """A loss that is not finite, and what came before it."""
+
+    value: float
+    step: int
+    #: See `model_of`.
     model: int | None
-    #: Whether every target was ignored, which does the weights no harm.
-    is_harmless: bool
-    #: False if it is part of a run that has been reported.
-    is_news: bool
     last_step: LastStep
+    #: The number of the step that `last_step` describes.
+    last_step_number: int
+    #: The finite losses since the last finding, oldest first.
+    earlier_losses: tuple[float, ...]
+    #: None if its graph cannot be searched.
+    tensor: Tensor | None = None
 
 
 class LossHistory:
     def __init__(self) -> None:
-        self.last_step = LastStep.NONE
-        #: The models whose losses are in the current run of bad ones. None stands for any.
-        self._models_in_run: set[int | None] = set()
-        self._has_seen_harmless = False
+        self.finite_losses: deque[float] = deque(maxlen=_LOSSES_REMEMBERED)
+        #: The latest step whose loss is not known to be bad, and the latest whose gradients were found finite.
+        self.last_good_step = 0
+        self.last_step_with_finite_gradients = 0
+        #: For each model that has not had a finite loss since its last finding, the step of that finding.
+        self.runs: dict[int | None, int] = {}
 
-    def note_finite_loss(self, loss: Tensor) -> None:
-        if self._models_in_run:
-            with unobserved(), syncs_allowed(loss.device):
-                if adds_to_bad_gradients(loss):
-                    return
-            self._models_in_run.clear()
-        self.last_step = LastStep.LOSS_WAS_FINITE
+    def describe(self, value: float, step: int, model: int | None) -> BadLoss:
+        if model in self.runs:
+            last_step = LastStep.LOSS_WAS_BAD
+        elif self.runs or not self.last_good_step:  # The steps before may all have been another model's.
+            last_step = LastStep.UNKNOWN
+        elif self.last_step_with_finite_gradients == self.last_good_step:
+            last_step = LastStep.GRADIENTS_WERE_FINITE
+        else:
+            last_step = LastStep.LOSS_WAS_FINITE
+        number = self.runs.get(model, self.last_good_step)
+        return BadLoss(value, step, model, last_step, number, tuple(self.finite_losses))
 
-    def note_unread_loss(self) -> None:
-        if self.last_step in (LastStep.NONE, LastStep.GRADIENTS_WERE_FINITE):
-            self.last_step = LastStep.LOSS_WAS_FINITE  # If it was not, we shall hear of it before the next search.
-
-    def note_finite_gradients(self) -> None:
-        self.last_step = LastStep.GRADIENTS_WERE_FINITE
-
-    def judge(self, loss: Tensor) -> BadLoss:
-        """Say what a bad loss is, before any search."""
-        with unobserved(), syncs_allowed(loss.device):
-            parameter = last_parameter(loss)
-            is_harmless = has_no_targets(loss)
-        model = None if parameter is None else id(parameter)
-        is_in_run = bool(self._models_in_run & {model, None})
-        # Batches without targets must not use up the few findings that a job prints.
-        is_news = not is_in_run and not (is_harmless and self._has_seen_harmless)
-        is_other_model = bool(self._models_in_run) and not is_in_run
-        return BadLoss(model, is_harmless, is_news, LastStep.NONE if is_other_model else self.last_step)
-
-    def note_finding(self, bad: BadLoss | None) -> None:
-        """Begin a run. `bad` is None for a loss that was read too late for its graph to be seen."""
-        if bad is not None and bad.is_harmless:
-            self._has_seen_harmless = True
-            return
-        self._models_in_run.add(None if bad is None else bad.model)
-        self.last_step = LastStep.AN_EARLIER_LOSS_WAS_BAD
+    def begin_run(self, bad: BadLoss) -> None:
+        self.runs.setdefault(bad.model, bad.step)
+        self.finite_losses.clear()

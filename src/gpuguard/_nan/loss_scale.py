@@ -1,13 +1,19 @@
-"""Recognises a loss that GradScaler has scaled, whose overflows are part of a correct program."""
+"""Recognises a loss that a GradScaler has scaled, whose overflows are part of a correct program."""
 
-from collections.abc import Sequence
+import functools
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .finiteness import is_plain
-from .graph_nodes import Node, dtype_of, inputs_of, leaves_of, op_name
-from .saved_tensors import read_saved
+from .._patch import Patches
+from .._torch.private.autograd import RAW_SAVED_PREFIX, SAVED_PREFIX, SCALER_METHODS, scale_tensor_of
+from .._torch.private.dynamo import is_dynamo_tracing
+from .loss_reading import read_number
+from .saved_hooks import may_be_packed
 
 #: A model with huge gradients may need a scale somewhat below 1. At this one, float16 loses all ordinary gradients.
 HOPELESS_SCALE = 2.0**-14
@@ -15,23 +21,62 @@ HOPELESS_SCALE = 2.0**-14
 STEPS_BETWEEN_SCALE_READINGS = 16
 
 
-def scale_of(loss: Tensor) -> Tensor | None:
-    """Return the scale if the loss's last operation, or the one before a division, multiplied it by one."""
-    node: Node = loss.grad_fn
-    if op_name(node) == "div" and len(inputs_of(node)) == 1:  # by the number of steps to accumulate
-        node = inputs_of(node)[0][0]
-    if op_name(node) != "mul" or node.next_functions[1][0] is not None:
-        return None
-    factor = read_saved(node).tensors.get("other")
-    # A Python number is saved as float64 or int64 on the CPU.
-    if factor is None or factor.dtype != torch.float32 or factor.device != loss.device:
-        return None
-    return factor if factor.numel() == 1 and is_plain(factor) else None
+class Scalers:
+    """The program's GradScalers. A graph cannot tell their scale from any other factor, such as 1 / tokens."""
 
+    def __init__(self) -> None:
+        self._scalers: list[weakref.ref[Any]] = []
+        self._last_scale = math.inf
 
-def may_use_float16(nodes: Sequence[Node]) -> bool:
-    """Return True if some gradient may be float16. Then a scaler, which need not be torch's, may expect overflows."""
-    casts = (node for node in nodes if op_name(node) == "to_copy")
-    if any(dtype_of(cast) in (torch.float16, None) for cast in casts):
-        return True
-    return any(leaf.dtype == torch.float16 for leaf in leaves_of(nodes))
+    def watch(self, patches: Patches) -> None:
+        for name in SCALER_METHODS:
+            if hasattr(torch.amp.GradScaler, name):
+                patches.replace(torch.amp.GradScaler, name, self._noting)
+
+    def _noting(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        # Dynamo can trace a plain function without a graph break, and cannot trace wrapt's wrapper.
+        @functools.wraps(method)
+        def note_and_call(scaler: object, *args: Any, **kwargs: Any) -> Any:
+            if not is_dynamo_tracing() and not any(known() is scaler for known in self._scalers):
+                self._scalers = [*(known for known in self._scalers if known() is not None), weakref.ref(scaler)]
+            return method(scaler, *args, **kwargs)
+
+        return note_and_call
+
+    def _scaling_node(self, loss: Tensor) -> Any:
+        """Return the loss's last operation, or the one before a division, if that may be a scaler's multiplication."""
+        if not any(known() is not None for known in self._scalers):
+            return None
+        node: Any = loss.grad_fn
+        if node.name().startswith("DivBackward"):  # by the number of steps to accumulate
+            node = node.next_functions[0][0]
+        is_product = node is not None and node.name() == "MulBackward0"
+        return node if is_product and node.next_functions[1][0] is None else None
+
+    def may_have_scaled(self, loss: Tensor) -> bool:
+        """This is enough to excuse an overflow. A scaler that is given a list multiplies by a copy of its scale."""
+        return self._scaling_node(loss) is not None
+
+    def scale_of(self, loss: Tensor) -> Tensor | None:
+        """Return a scaler's own scale, if the loss was multiplied by that very tensor."""
+        node = self._scaling_node(loss)
+        if node is None or may_be_packed(getattr(node, RAW_SAVED_PREFIX + "other")):
+            return None
+        try:
+            factor: Tensor = getattr(node, SAVED_PREFIX + "other")
+        except RuntimeError:  # It has been freed or changed, and backward is about to say so.
+            return None
+        return factor if any(scale_tensor_of(known()) is factor for known in self._scalers) else None
+
+    def collapsing_scale(self, loss: Tensor) -> float | None:
+        """Read the scale, and return it if it is below 1 and still falling.
+
+        A NaN gradient only makes a scaler skip the step and halve its scale, for ever and in silence.
+        """
+        scale = self.scale_of(loss)
+        value = None if scale is None else read_number(scale)
+        if value is None:
+            return None
+        is_collapsing = value < min(1.0, self._last_scale)
+        self._last_scale = value
+        return value if is_collapsing else None

@@ -1,244 +1,306 @@
-"""The nan guard. It decides at each backward whether to sync, to search, to print and to raise."""
+"""The nan guard. It reads the loss at each backward pass, and hands a bad one to the diagnosis."""
 
-import atexit
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
 
-from .._diagnose.nan.investigation import Investigation, Result
-from .._diagnose.nan.origin_finding import describe_level
-from .._diagnose.samples.step_batches import StepBatches
-from .._explain.exceptions import is_sticky_error
-from .._findings.non_finite import NonFiniteFinding
+from .._cuda.devices import syncs_allowed
+from .._errors import NonFiniteError
+from .._explain.sticky import is_sticky_error
+from .._findings.journal import journal
 from .._guard import Guard, GuardStatus
+from .._patch import Patches
 from .._settings import Settings
+from .._torch import clock
 from .._torch.engine import AfterBackward, Backward, SharedEngine
 from .._torch.private.dynamo import compiled_autograd_enabled
 from .._torch.private.state import DisableTorchFunction, without_dispatch_modes
-from .._torch.ranks import is_one_of_several
-from .._torch.torch_frames import is_inferring_pipeline_shapes
-from .._torch.unobserved import unobserved
-from .async_watch import AsyncWatch
-from .finding_printer import FindingPrinter
-from .finiteness import is_plain, level_of_number
-from .gradient_check import GradientCheck, GradientSchedule
-from .loss_history import LossHistory
-from .loss_reading import is_being_watched, losses_among, read_number
-from .loss_scale import STEPS_BETWEEN_SCALE_READINGS
-from .node_sites import SiteRecorder
+from .._torch.unobserved import runs_unobserved
+from . import saved_hooks
+from .finiteness import level_of
+from .loss_history import BadLoss, LossHistory
+from .loss_reading import is_being_watched, is_loss, last_parameter, model_of, read_number
+from .loss_scale import HOPELESS_SCALE, STEPS_BETWEEN_SCALE_READINGS, Scalers
 
 if TYPE_CHECKING:
-    from .._record.recorder import Recorder
+    from .async_losses import AsyncLosses, Label
+    from .gradient_check import BadGradients, GradientCheck
+    from .node_sites import SiteRecorder
 
 #: How long a job that is ending waits for its last losses to arrive from the GPU.
 _PATIENCE_SECONDS = 0.25
 
-_NOT_RUN = "gpuguard stopped backward() before it ran, so the gradients are as they were."
-_HAS_RUN = "gpuguard let backward() finish, so the gradients are spoiled. Zero them before the optimizer steps."
-_OTHER_RANKS = " Other ranks have probably received them."
+#: What becomes of a backward pass: it is refused, or something is called after it, or it just runs.
+Verdict = NonFiniteError | AfterBackward | None
 
 
-@dataclass
-class _Pending:
-    """What is left to do once one call of backward has finished."""
+class Diagnosis(Protocol):
+    """Finds the origin of what the guard has noticed, and delivers the finding."""
 
-    investigation: Investigation | None = None
-    gradient_check: GradientCheck | None = None
-    #: What to raise, with nan="raise".
-    finding: NonFiniteFinding | None = None
+    #: How many findings it has printed.
+    printed: int
+
+    @property
+    def wants_sites(self) -> bool:
+        """Whether the lines of new autograd nodes should be noted."""
+
+    def wants(self, model: int | None) -> bool:
+        """Return False if it would print no more about this model."""
+
+    def report_loss(self, bad: BadLoss, *, was_read_late: bool = False) -> Verdict: ...
+
+    def report_gradients(self, bad: "BadGradients") -> NonFiniteError | None: ...
+
+    def report_scale(self, scale: float, step: int) -> None: ...
+
+    def note_backward(self, backward: Backward) -> None:
+        """Take in a later pass, or one that a reentrant checkpoint has started."""
+
+    def finish(self) -> None:
+        """Print what it has been holding back."""
 
 
 class NanGuard(Guard):
     name = "nan"
 
-    def __init__(
-        self, engine: SharedEngine, recorder: Callable[[], "Recorder | None"], take_loss_sync: Callable[[], bool]
-    ) -> None:
-        """`take_loss_sync` says whether a check of a loss function has synced with a GPU since it was last asked."""
+    def __init__(self, engine: SharedEngine, make_diagnosis: Callable[["NanGuard"], Diagnosis]) -> None:
         self._engine = engine
-        self._recorder = recorder
-        self._take_loss_sync = take_loss_sync
-        self._raises = False
-        self._is_strict = False
-        self._sites = SiteRecorder(self)
-        self._open_investigations: list[Investigation] = []
-        self.start_over()
-        atexit.register(self._print_the_rest, _PATIENCE_SECONDS)
+        self._make_diagnosis = make_diagnosis
+        self._patches = Patches()
+        self._may_sync = False
+        self._sites: SiteRecorder | None = None
+        self._async_losses: AsyncLosses | None = None
+        self.raises = False
+        self.scalers = Scalers()
+        self._forget()
 
-    def start_over(self) -> None:
-        """Forget the steps and the findings so far. `stop` does not, since a scope may end after every step."""
-        self._batches = StepBatches(self._recorder)
-        self._history = LossHistory()
-        self._gradients = GradientSchedule(self)
-        self._async = AsyncWatch(self._batches)
-        self._printer = FindingPrinter(self._sites)
-        self._sites.awaited = None
+    def _forget(self) -> None:
+        self.history = LossHistory()
+        self._diagnosis: Diagnosis | None = None
+        self._traces_all_gradients = False
+        self._has_reported_scale = False
+        #: Set while a kernel of ours could wait for ever, because the GPU may be waiting for another rank.
+        self._gpu_is_busy = False
+
+    @property
+    def diagnosis(self) -> Diagnosis:
+        self._diagnosis = self._diagnosis or self._make_diagnosis(self)
+        return self._diagnosis
+
+    @property
+    def sites(self) -> "SiteRecorder":
+        from .node_sites import SiteRecorder
+
+        self._sites = self._sites or SiteRecorder(self)
+        return self._sites
 
     def start(self, settings: Settings) -> None:
-        self._raises = settings.nan == "raise"
-        self._is_strict = settings.mode == "strict"
+        self.raises = settings.nan == "raise"
+        # Reading a loss waits for this thread's current stream only. NCCL orders all that the thread sends later after
+        # that stream anyway, so no peer can need anything that the wait holds back.
+        self._may_sync = self.raises or settings.mode == "strict"
         self._engine.add(self)
-        self._switch_sites()
+        self.scalers.watch(self._patches)
+        saved_hooks.watch(self._patches)
+        self.switch_sites()
 
     def stop(self) -> None:
+        """It forgets nothing, since a scope may end after every step."""
         self._engine.remove(self)
-        self._raises = False
-        self._print_the_rest(patience=0)
-        self._switch_sites()
+        self._patches.restore()
+        self.raises = False
+        self._finish(patience=0)
+        journal.cancel_at_exit(self._finish)
+
+    def start_over(self) -> None:
+        self._finish(patience=0)
+        if self._async_losses:
+            self._async_losses.forget()
+        self._forget()
 
     def after_fork(self) -> None:
-        self.start_over()
+        self._async_losses = None
+        if self._sites:
+            self._sites.listener = None
+        self._forget()
 
     def status(self) -> GuardStatus:
-        if self._raises:
+        if self.raises:
             return GuardStatus("active", "raises NonFiniteError at a loss or a gradient that is not finite")
-        printed = f"; {self._printer.printed} printed" if self._printer.printed else ""
+        printed = f"; {self._diagnosis.printed} printed" if self._diagnosis and self._diagnosis.printed else ""
         return GuardStatus("active", f"prints where a loss that is not finite began{printed}")
 
     def report_bug(self, error: Exception) -> None:
         if not is_sticky_error(error):  # The program had lost its CUDA context, and torch is about to say so.
             super().report_bug(error)
 
-    def find_origin(self, tensor: Tensor) -> NonFiniteFinding | None:
-        """Return where the bad values in a tensor of the running forward pass began, if it has a graph."""
-        results: list[Result] = []
+    def switch_sites(self) -> None:
+        """Start or stop noting the lines of this thread's autograd nodes."""
+        is_wanted = self.raises or bool(self._diagnosis and self._diagnosis.wants_sites)
+        if is_wanted or self._sites:
+            self.sites.switch(on=is_wanted)
+
+    def finish_at_exit(self) -> None:
+        journal.at_exit(self._finish, os_exit_too=True)
+
+    def _finish(self, patience: float = _PATIENCE_SECONDS) -> None:
         with self.contain_internal_errors():
-            self._printer.print_lines(last_chance=True)
-            with unobserved():
-                if tensor.grad_fn is None or not is_plain(tensor):
-                    return None
-            last_step = self._history.judge(tensor).last_step
-            investigation = Investigation("", self, results.append)
-            investigation.begin(tensor, self._batches.at_next_step(), last_step, backward_follows=False)
-        return results[0].finding if results else None
+            self._take_arrivals(patience)
+            if self._diagnosis:
+                self._diagnosis.finish()
+            self.switch_sites()
 
-    def _switch_sites(self) -> None:
-        self._sites.switch(on=self._raises or self._printer.awaits_lines or bool(self._open_investigations))
-
-    def _print_the_rest(self, patience: float) -> None:
-        with self.contain_internal_errors(), unobserved():
-            self._printer.print_lines(last_chance=True)
-            for finding in self._async.last_findings(patience):
-                self._printer.print(Result(finding, None))
+    # The engine calls these two.
 
     def is_interested(self) -> bool:
-        return self._raises or self._sites.is_on or not self._printer.is_done
+        return True
 
     def before_backward(self, backward: Backward) -> AfterBackward | None:
-        roots = backward.roots
         try:  # This runs at every step, and a `with` block would add a tenth to its cost.
-            if backward.is_nested:
-                for investigation in self._open_investigations.copy():
-                    investigation.enter_inner_backward(roots)
+            if self._diagnosis:
+                self._diagnosis.note_backward(backward)
+            if not backward.is_step or backward.is_direct:
                 return None
+            roots = backward.roots
             if is_being_watched(roots):
                 with DisableTorchFunction(), without_dispatch_modes():
-                    pending = self._begin_step(losses_among(roots), backward)
+                    verdict = self._judge(roots, backward)
             else:
-                pending = self._begin_step(losses_among(roots), backward)
-            if pending is not None or self._sites.is_on or self._sites.awaited is not None:
-                self._switch_sites()
+                verdict = self._judge(roots, backward)
+            if self._sites or self._diagnosis:
+                self.switch_sites()
         except Exception as error:
             self.report_bug(error)
             return None
-        if pending is None:
-            return None
-        # On several ranks backward must run, or the others would wait for ever in its collectives.
-        if pending.finding is not None and not is_one_of_several():
-            raise pending.finding.error(_NOT_RUN)
-        return functools.partial(self._after_backward, pending)
+        if isinstance(verdict, NonFiniteError):
+            raise verdict
+        return verdict
 
-    def _begin_step(self, losses: list[Tensor], backward: Backward) -> _Pending | None:
-        if not losses or (backward.is_grad and is_inferring_pipeline_shapes()):
+    def _judge(self, roots: Sequence[object], backward: Backward) -> Verdict:
+        losses = list(filter(is_loss, roots))
+        if not losses:
             return None
-        step = self._batches.count_step()
-        if self._sites.awaited is not None:
-            self._printer.print_lines()
-        if len(losses) > 1 or not losses[0].is_cpu:
-            losses = self._send_or_keep(losses)
-            if not losses:
-                return None
+        step = clock.backward_passes
+        if not self._may_sync and not all(loss.is_cpu for loss in losses):
+            return self._read_later([loss for loss in losses if loss.is_cuda], step)
         for loss in losses:
             value = read_number(loss)
+            if value is not None and not math.isfinite(value):
+                return self._on_bad_loss(loss, step)
             if value is None:
                 return None
-            if not math.isfinite(value):
-                return self._begin_search(loss, value)
-        self._history.note_finite_loss(losses[0])
-        if not self._raises and step % STEPS_BETWEEN_SCALE_READINGS:
+            self.history.finite_losses.append(value)
+        self.history.last_good_step = step
+        if self.history.runs:
+            self._end_run(losses[0])
+        if self.raises or step % STEPS_BETWEEN_SCALE_READINGS == 0:
+            return self._check_gradients(losses[0], step, backward)
+        return None
+
+    # A loss that has been read
+
+    def _on_bad_loss(self, loss: Tensor, step: int) -> Verdict:
+        model = model_of(loss)
+        if not self.raises and (model in self.history.runs or (self._diagnosis and not self._diagnosis.wants(model))):
             return None
+        is_searchable = self.can_search(loss)
+        value = read_number(loss)  # The first reading may have come before another stream had written it.
+        if value is None or math.isfinite(value):
+            return None
+        bad = self.history.describe(value, step, model)
+        return self.diagnosis.report_loss(bad._replace(tensor=loss if is_searchable else None))
+
+    def can_search(self, tensor: Tensor) -> bool:
+        """Wait for the tensor's GPU, and return whether new kernels may be launched on it."""
+        from .idle_gpu import becomes_idle
+
+        self._gpu_is_busy = not becomes_idle(tensor.device)
+        return not self._gpu_is_busy
+
+    @runs_unobserved
+    def _end_run(self, finite_loss: Tensor) -> None:
+        """A run goes on while its NaN is still in the gradients, as it is for the rest of an accumulation."""
+        model = model_of(finite_loss)
+        if model not in self.history.runs:
+            return
+        gradient = None if self._gpu_is_busy else getattr(last_parameter(finite_loss), "grad", None)
+        with syncs_allowed(finite_loss.device):
+            if gradient is None or not level_of(gradient):
+                del self.history.runs[model]
+
+    # The gradients of a finite loss
+
+    def _check_gradients(self, loss: Tensor, step: int, backward: Backward) -> AfterBackward | None:
+        """Check them at every step with nan="raise". Under a scaler, do so only once its scale is collapsing."""
         if backward.is_grad or compiled_autograd_enabled():  # Compiled autograd would trace our hooks.
             return None
-        with unobserved():
-            check = self._gradients.check_for(losses[0], step, every_step=self._raises)
-        return None if check is None else _Pending(gradient_check=check)
-
-    def _send_or_keep(self, losses: list[Tensor]) -> list[Tensor]:
-        """Return the losses that may be read now, and queue a copy of the others."""
-        for finding in self._async.findings() if losses[0].is_cuda else ():
-            self._history.note_finding(None)
-            self._printer.print(Result(finding, None))
-        # The GPU's queue is nearly empty just after a strict check. On several ranks a new sync could hang a pipeline.
-        is_sync_cheap = self._take_loss_sync() and self._is_strict and not is_one_of_several()
-        if self._raises or is_sync_cheap:
-            return losses
-        self._history.note_unread_loss()
-        for loss in losses:
-            if loss.is_cuda:
-                self._async.send(loss)
-        return [loss for loss in losses if loss.is_cpu]
-
-    def _begin_search(self, loss: Tensor, value: float) -> _Pending | None:
-        self._async.count_as_bad(self._batches.step)
-        bad = self._history.judge(loss)
-        if not self._raises and (self._printer.is_done or not bad.is_news):
+        scale = None
+        if self.scalers.may_have_scaled(loss):
+            is_due = step % STEPS_BETWEEN_SCALE_READINGS == 0 and (self.raises or not self._has_reported_scale)
+            scale = self.scalers.collapsing_scale(loss) if is_due else None
+            if scale is None or not self.can_search(loss):
+                return None
+        elif not self.raises:
             return None
-        pending = _Pending()
+        from .gradient_check import GradientCheck
 
-        def on_result(result: Result) -> None:
-            self._history.note_finding(bad)
-            self._deliver(result, pending)
+        check = GradientCheck(loss, step, self, scale, trace_all=self._traces_all_gradients or scale is not None)
+        return functools.partial(self._end_gradient_check, check)
 
-        problem = f"the loss is {describe_level(level_of_number(value))} at step {self._batches.step:,}"
-        investigation = Investigation(problem, self, on_result)
-        investigation.begin(loss, self._batches, bad.last_step, backward_follows=not compiled_autograd_enabled())
-        if investigation.is_open:
-            pending.investigation = investigation
-            self._open_investigations.append(investigation)
-        return pending if pending.investigation or pending.finding else None
-
-    def _deliver(self, result: Result, pending: _Pending) -> None:
-        if self._raises:
-            pending.finding = result.finding
-        else:
-            self._printer.print(result)
-
-    def _after_backward(self, pending: _Pending, error: BaseException | None) -> None:
+    def _end_gradient_check(self, check: "GradientCheck", backward_error: BaseException | None) -> None:
+        error = None
         with self.contain_internal_errors():
-            if pending.investigation is not None:
-                self._open_investigations.remove(pending.investigation)
-                pending.investigation.end()
-                pending.investigation = None
-            if pending.gradient_check is not None and error is not None:
-                pending.gradient_check.cancel()
-            elif pending.gradient_check is not None:
-                self._end_gradient_check(pending.gradient_check, pending)
-            self._switch_sites()
-        if pending.finding is None:
-            return
-        if error is not None:  # The program must get its own error.
-            self._printer.print(Result(pending.finding, None))
-            return
-        raise pending.finding.error(_HAS_RUN + _OTHER_RANKS if is_one_of_several() else _HAS_RUN)
+            check.remove_hooks()
+            bad = None if backward_error else check.result()
+            self._traces_all_gradients = bad is not None and not bad.suspects
+            if check.found_all_finite:
+                self.history.last_step_with_finite_gradients = check.step
+            if bad is not None:
+                self._has_reported_scale |= bad.scale is not None
+                error = self.diagnosis.report_gradients(bad)
+                self.switch_sites()
+        if error is not None:
+            raise error
 
-    def _end_gradient_check(self, check: GradientCheck, pending: _Pending) -> None:
-        result = check.end(self._batches)
-        if result is not None:
-            self._gradients.note_finding(check, result)
-            self._deliver(result, pending)
-        elif check.found_all_finite:
-            self._history.note_finite_gradients()
+    # Deferred and record mode, which learn that a loss was bad, but not why
+
+    def _read_later(self, losses: list[Tensor], step: int) -> AfterBackward | None:
+        """Queue the copies after backward, which has ordered the current stream behind any that made the loss."""
+        from .async_losses import AsyncLosses, Label
+
+        if not losses:
+            return None
+        if self._async_losses is None:
+            self._async_losses = AsyncLosses(losses[0].device)
+            journal.collect_with(self._collect)
+        self.finish_at_exit()
+        self._take_arrivals()
+        self.history.last_good_step = step  # If it is bad, we shall hear of that before any search.
+        copies = [(loss, Label(step, model_of(loss), self.scalers.may_have_scaled(loss))) for loss in losses]
+        if step % STEPS_BETWEEN_SCALE_READINGS == 0 and (scale := self.scalers.scale_of(losses[0])) is not None:
+            copies.append((scale, Label(step, is_scale=True)))
+        return functools.partial(self._send, self._async_losses, copies)
+
+    def _send(self, ring: "AsyncLosses", copies: "list[tuple[Tensor, Label]]", error: BaseException | None) -> None:
+        with self.contain_internal_errors():
+            for number, label in copies if error is None else ():
+                ring.send(number, label)
+
+    def _collect(self) -> None:
+        with self.contain_internal_errors():
+            self._take_arrivals(patience=0)
+
+    def _take_arrivals(self, patience: float | None = None) -> None:
+        for number, label in self._async_losses.arrived(patience) if self._async_losses else ():
+            if label.is_scale:
+                if number < HOPELESS_SCALE and not self._has_reported_scale:
+                    self._has_reported_scale = True
+                    self.diagnosis.report_scale(number, label.step)
+            elif math.isfinite(number):
+                self.history.finite_losses.append(number)
+                self.history.runs.pop(label.model, None)
+            elif label.model not in self.history.runs and (math.isnan(number) or not label.may_be_scaled):
+                self.diagnosis.report_loss(self.history.describe(number, label.step, label.model), was_read_late=True)

@@ -5,12 +5,12 @@ is on top. Ours comes and goes between steps, perhaps inside such a block. So wh
 and the program's hooks are pushed and popped beneath it.
 """
 
-import atexit
 import threading
 from collections.abc import Callable
 
 import torch
 
+from .._findings.journal import journal
 from .._patch import Patches
 from .._torch.private.autograd import POP_NODE_HOOK, PUSH_NODE_HOOK, node_hooks_module
 from .._torch.private.dynamo import hidden_from_dynamo
@@ -52,7 +52,6 @@ class NodeHook:
         self._threads = threading.local()
         self._threads_with_hook: set[int] = set()
         self._patches = Patches()
-        atexit.register(self.remove)
 
     def _is_on_this_thread(self) -> bool:
         return hasattr(self._threads, "pushed")
@@ -62,6 +61,7 @@ class NodeHook:
             return
         self._patches.replace(node_hooks_module, PUSH_NODE_HOOK, self._beneath_ours)
         self._patches.replace(node_hooks_module, POP_NODE_HOOK, self._beneath_ours)
+        journal.at_exit(self.remove)
         self._push(self._hook)
         self._threads.pushed = _Pushed(self._pop, self._threads_with_hook)
 
@@ -71,6 +71,7 @@ class NodeHook:
         vars(self._threads).pop("pushed").pop()
         if not self._threads_with_hook:
             self._patches.restore()
+            journal.cancel_at_exit(self.remove)
 
     def _beneath_ours(self, change: Callable[..., None]) -> Callable[..., None]:
         @hidden_from_dynamo

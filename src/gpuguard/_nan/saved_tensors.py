@@ -7,12 +7,8 @@ may work only once.
 import contextlib
 import ctypes
 import functools
-import gc
-import inspect
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 from torch import Tensor
@@ -26,10 +22,16 @@ from .._torch.private.autograd import (
     custom_function_of,
 )
 from .._torch.private.dynamo import hidden_from_dynamo
-from .graph_nodes import Node
+from .finiteness import is_plain
+from .graph_nodes import Node, has_constant_operand, is_parameter, op_name
+from .saved_hooks import may_be_packed
 
 #: torch's record of one call of a non-reentrant checkpoint.
 Checkpoint = Any
+
+#: They take data in an argument for which their node has no edge.
+TAKE_IDS = ("embedding", "nll_loss", "ctc_loss", "gather", "multi_margin_loss", "binary_cross_entropy")
+_NODES_AT_EACH_END = 8
 
 
 @dataclass
@@ -100,57 +102,32 @@ def read_saved(node: Node, *, recomputed: bool = False) -> Saved:
 
 
 def _read(node: Node, name: str, attribute: str, recomputed: bool) -> Any:
-    try:
-        return _read_unless_packed(node, name, attribute)
-    except _Packed as packed:
-        if recomputed and packed.checkpoint is not None:
-            return getattr(node, attribute)
-        raise
-
-
-def _read_unless_packed(node: Node, name: str, attribute: str) -> Any:
     raw = getattr(node, RAW_SAVED_PREFIX + name)
     for slot in raw if type(raw) is tuple else [raw]:
-        if slot is None:
-            continue
-        if not hasattr(type(slot), "data"):
-            return _read_and_stop_any_hook(node, attribute)
-        hook = slot.unpack_hook
-        if hook is not None:
-            raise _Packed(checkpoint_frame(slot.data, functools.partial(_variables_of, hook)))
+        if slot is not None and may_be_packed(slot):
+            checkpoint = checkpoint_frame(slot)
+            if checkpoint is None or not recomputed:
+                raise _Packed(checkpoint)
     return getattr(node, attribute)
 
 
-def _variables_of(hook: Callable[..., Any]) -> dict[str, Any]:
-    return dict(inspect.getclosurevars(hook).nonlocals)
+def data_tensors(nodes: Sequence[Node], most_values: int) -> list[Tensor]:
+    """Return tensors that the graph took from outside, such as labels, by which to recognise its batch.
 
-
-def _read_and_stop_any_hook(node: Node, attribute: str) -> Any:
-    """Read a saved tensor on a torch that does not show whether it has a hook.
-
-    Python calls a profile function before the first line of any function, and an error from it cancels that call.
+    Args:
+        nodes: The graph's operations, latest first.
     """
-    if sys.getprofile() is not None:
-        raise _Packed
-    collects = gc.isenabled()
-    gc.disable()  # A finalizer would be mistaken for the hook.
-    try:
-        sys.setprofile(_stop_hook)
-        return getattr(node, attribute)
-    finally:
-        sys.setprofile(None)
-        if collects:
-            gc.enable()
-
-
-def _stop_hook(frame: FrameType, event: str, _: object) -> None:
-    if event != "call" or frame.f_back is None or frame.f_back.f_code is not _read_and_stop_any_hook.__code__:
-        return
-    variables = dict(frame.f_locals)
-    if any(value is frame.f_back for value in variables.values()):  # Only a signal handler is given our frame.
-        return
-    first_argument = next(iter(variables.values()), None)
-    raise _Packed(checkpoint_frame(first_argument, lambda: variables))
+    takers = [node for node in nodes if has_constant_operand(node) or op_name(node).startswith(TAKE_IDS)]
+    # Targets come at the end of the forward pass, and inputs at its start.
+    ends = dict.fromkeys([*takers[:_NODES_AT_EACH_END], *takers[-_NODES_AT_EACH_END:]])
+    saved = (tensor for node in ends for tensor in read_saved(node).tensors.values() if is_plain(tensor))
+    data = [tensor for tensor in saved if tensor.dim() and not tensor.requires_grad and not is_parameter(tensor)]
+    chosen = []
+    for tensor in sorted(data, key=Tensor.numel):
+        most_values -= tensor.numel()
+        if most_values >= 0 and tensor.numel():
+            chosen.append(tensor)
+    return chosen
 
 
 def call_when_recomputed(checkpoint: Checkpoint, callback: Callable[[], None]) -> None:

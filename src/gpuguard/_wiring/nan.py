@@ -1,31 +1,53 @@
 """The guard that reads the loss."""
 
-from typing import TYPE_CHECKING, Any
+import functools
+from typing import TYPE_CHECKING, Any, cast
 
 from .record import recorder
 from .row import Host, engine, row
 
 if TYPE_CHECKING:
+    from .._diagnose.nan.reporter import NanReporter
     from .._findings.non_finite import NonFiniteFinding
     from .._nan.nan_guard import NanGuard
+    from .._record.delivery import Delivery
 
 
 @row("nan", lambda s: s.nan != "off", "nan='off'", "torch")
 def nan(host: Host) -> "NanGuard":
     from .._nan.nan_guard import NanGuard
-    from .checks import shared_state
 
-    return NanGuard(host.shared(engine), lambda: host.active(recorder), host.shared(shared_state).loss_sync.take)
+    return NanGuard(host.shared(engine), functools.partial(_make_reporter, host))
+
+
+def _make_reporter(host: Host, guard: "NanGuard") -> "NanReporter":
+    from .._diagnose.nan.reporter import NanReporter
+
+    def deliveries() -> "list[Delivery]":
+        record = host.active(recorder)
+        return record.deliveries() if record else []
+
+    return NanReporter(guard, deliveries)
 
 
 def find_origin(host: Host, tensor: Any) -> "NonFiniteFinding | None":
     """Return where the NaN or the infinity in a tensor of the running forward pass began."""
     guard = host.active(nan)
-    return guard.find_origin(tensor) if guard else None
+    if guard:
+        with guard.contain_internal_errors():
+            return cast("NanReporter", guard.diagnosis).find_origin(tensor)
+    return None
 
 
 def note_for(host: Host, error: BaseException) -> str | None:
-    """Return a note that says where the NaN began which an error of torch's complains of."""
+    """Return a note that says where the NaN began which one of torch's distributions has refused."""
+    guard = host.active(nan)
+    if guard and type(error) is ValueError:
+        from .._diagnose.nan.distributions import refused_by_distribution
+
+        with guard.contain_internal_errors():
+            refused = refused_by_distribution(error)
+            return cast("NanReporter", guard.diagnosis).note_on(*refused) if refused else None
     return None
 
 

@@ -1,22 +1,21 @@
 """Findings for a value that was already in a parameter when the forward pass began."""
 
-import itertools
-import time
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from ..._findings.non_finite import NonFiniteFinding
-from ..._nan.finiteness import Level, level_of
-from ..._nan.graph_nodes import leaves_of
-from ..._nan.op_kinds import has_unsaved_constant, is_singular
+from ..._findings.sample import Sample
+from ..._nan.finiteness import Level
+from ..._nan.graph_nodes import Node, has_constant_operand, inputs_of, is_leaf, is_parameter, leaves_of, op_name
+from ..._nan.loss_history import LastStep
+from ..._nan.op_kinds import has_dropped_values, has_unsaved_constant, is_singular, risky_nodes
 from ..._nan.saved_tensors import Saved
-from ..._torch.ranks import rank
-from .bad_gradients import guess_from_parameters, has_dropped_values
-from .module_tree import ModuleTree
-from .nan_hints import GRADIENT_HINT, OTHER_RANK_HINT, cause_of
-from .origin import MOST_SUSPECTS, Graph, LastStep, Origin, OriginKind, name_ops
-
-_SECONDS_FOR_FROZEN_PARAMETERS = 1.0
+from ..samples.lookup import batch_of_step
+from .module_tree import ModuleTree, bad_among
+from .nan_hints import GRADIENT_HINT, cause_of
+from .origin import Origin, OriginKind, Step, name_ops
 
 _LOADED_HINT = "Look for a damaged checkpoint, weights that were never initialized, or a cast to float16."
 _ADAM_HINT = (
@@ -25,67 +24,105 @@ _ADAM_HINT = (
 )
 
 
-def look_at_other_parameters(origin: Origin, graph: Graph, modules: ModuleTree) -> None:
+def look_at_other_parameters(origin: Origin, step: Step, modules: ModuleTree) -> None:
     """Blame a parameter that the graph did not show: a shard of FSDP's, or a frozen one."""
     if origin.kind is OriginKind.OPERATION:
         candidates = [modules.shard_of(parameter) for parameter in origin.unread_parameters]
     elif origin.kind is OriginKind.DATA and all(sums.is_bad_in_every_row() for sums in origin.row_sums):
-        candidates = modules.frozen_beside(leaves_of(graph.nodes))
+        candidates = modules.frozen_beside(leaves_of(step.nodes))
     else:
         return
-    deadline = time.monotonic() + _SECONDS_FOR_FROZEN_PARAMETERS
-    in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, candidates)
-    bad = [parameter for parameter in in_time if (level_of(parameter) or Level.FINITE) >= origin.level]
-    if bad:
+    if bad := bad_among(candidates, origin.level):
         origin.kind = OriginKind.PARAMETER
         origin.parameters = bad
 
 
-def parameter_finding(problem: str, origin: Origin, graph: Graph, modules: ModuleTree) -> NonFiniteFinding:
+def is_in_another_shard(origin: Origin) -> bool:
+    """Return True if there is a NaN after a parameter that FSDP has freed, and the suspects could only overflow."""
+    if origin.kind is not OriginKind.OPERATION or not origin.unread_parameters or origin.level is not Level.NAN:
+        return False
+    return not any(has_unsaved_constant(node) or is_singular(node, Saved(origin.operands)) for node in origin.suspects)
+
+
+def was_spoiled_by_a_peer(origin: Origin, step: Step) -> bool:
+    """One rank's bad loss spoils every rank's weights, so all the others find them bad one step later."""
+    if origin.kind is not OriginKind.PARAMETER or step.last_step is not LastStep.LOSS_WAS_FINITE:
+        return False
+    return origin.parameters[0].requires_grad and origin.parameters[0].dtype != torch.float16
+
+
+def parameter_finding(origin: Origin, step: Step, modules: ModuleTree, *, guesses_cause: bool) -> NonFiniteFinding:
     """Name the parameter, and say what can have spoiled it. That sets `origin.suspects`."""
     first = origin.parameters[0]
-    name = modules.tensor_name(first)
     others = f", and in {len(origin.parameters) - 1:,} more" if len(origin.parameters) > 1 else ""
-    noun = "parameter" if isinstance(first, torch.nn.Parameter) else "buffer"
-    subject = f"the {noun} {name}" if name else f"a {noun} of shape {list(first.shape)}"
-    began = f"It was already in {subject}{others}."
-    is_trained = first.requires_grad and graph.last_step is not LastStep.NONE
-    may_be_gradient = is_trained and graph.last_step is LastStep.LOSS_WAS_FINITE
-    origin.suspects = guess_from_parameters(graph.nodes, origin.parameters) if may_be_gradient else []
-    if noun == "buffer":
+    began = f"It was already in {modules.describe_tensor(first)}{others}."
+    finding = NonFiniteFinding(step.problem, step.number, began)
+    if owner := modules.owner_of(first):
+        finding = finding._replace(parameters_module=owner.path, parameters_place=owner.text)
+    origin.suspects = []
+    if not guesses_cause:
+        return finding
+    if not is_parameter(first):
         hint = "Batch norm keeps a NaN from any batch that it sees in training mode, even if that step is skipped."
-    elif not is_trained:
-        hint = f"No training step is known to have changed it. {_LOADED_HINT}"
-    elif origin.suspects:
+        return finding._replace(hint=hint)
+    if not first.requires_grad or step.last_step is LastStep.UNKNOWN:
+        return finding._replace(hint=f"No training step is known to have changed it. {_LOADED_HINT}")
+    may_be_gradient = step.last_step is LastStep.LOSS_WAS_FINITE
+    origin.suspects = _guess_gradients(step.nodes, origin.parameters) if may_be_gradient else []
+    if origin.suspects:
         began += f" The last loss was finite, so the likeliest cause is the gradient of {name_ops(origin.suspects)}."
-        origin.drops_values = has_dropped_values(origin.suspects[0], graph.nodes)
+        origin.drops_values = has_dropped_values(origin.suspects[0], step.nodes)
         cause = cause_of(origin)
         hint = cause.hint if cause else GRADIENT_HINT
-    elif graph.last_step is LastStep.AN_EARLIER_LOSS_WAS_BAD:
-        hint = "An earlier loss was not finite either, and the optimizer has probably stepped on its gradients."
+    elif step.last_step is LastStep.LOSS_WAS_BAD:
+        hint = f"The loss of step {step.last_step_number:,} was bad too, and the optimizer has probably stepped on it."
     elif first.dtype == torch.float16:
-        hint = _ADAM_HINT
+        return finding._replace(hint=_ADAM_HINT)
     elif may_be_gradient:
         began += " The last loss was finite, so its gradient or the optimizer did that, unless weights were loaded."
         hint = GRADIENT_HINT
     else:
         began += " The last gradients were finite, so the optimizer did that, unless weights were loaded."
         hint = "Check its learning rate and its eps, and any state that it has loaded."
-    if is_trained and rank():
-        hint += f" {OTHER_RANK_HINT}"
-    module = None if origin.suspects else modules.owner_name(first)
-    return NonFiniteFinding(problem, began, parameters_module=module, hint=hint)
+    return finding._replace(began=began, sample=_batch_that_spoiled_it(step), hint=hint)
 
 
-def is_in_another_shard(origin: Origin) -> bool:
-    """Return True if there is a NaN after a parameter that FSDP has freed, and the suspects could only overflow."""
-    if not origin.unread_parameters or origin.level is not Level.NAN:
-        return False
-    return not any(has_unsaved_constant(node) or is_singular(node, Saved(origin.operands)) for node in origin.suspects)
+def _batch_that_spoiled_it(step: Step) -> Sample | None:
+    batch = batch_of_step(step.deliveries, step.last_step_number) if step.deliveries else None
+    if batch is None or not batch.text:
+        return batch
+    return batch._replace(text=f"{batch.text}, on which step {step.last_step_number:,} trained")
 
 
-def other_shard_finding(problem: str, origin: Origin, modules: ModuleTree) -> NonFiniteFinding:
-    origin.suspects = []
-    names = " or ".join(filter(None, map(modules.tensor_name, origin.unread_parameters[:MOST_SUSPECTS])))
-    began = f"It was probably already in another rank's shard of {names or 'a parameter'}."
-    return NonFiniteFinding(problem, began, hint="FSDP has freed the whole parameter. Read the other ranks' output.")
+def _guess_gradients(nodes: Sequence[Node], bad_parameters: Sequence[Tensor]) -> list[Node]:
+    """Return the operations whose gradient could have spoiled these parameters in an earlier step of the same graph.
+
+    Args:
+        nodes: The graph's operations, latest first.
+    """
+    bits: dict[int, int] = {}
+    reach: dict[Node, int] = {}
+    for node in reversed(nodes):
+        reach[node] = 0
+        for source, _ in inputs_of(node):
+            if is_leaf(source):
+                reach[node] |= bits.setdefault(id(source.variable), 1 << len(bits))
+            else:
+                reach[node] |= reach.get(source, 0)
+    spoiled = sum(bits.get(id(parameter), 0) for parameter in bad_parameters)
+    # relu and the like stop some NaNs, so not every parameter before the culprit need be bad.
+    suspects = [
+        node
+        for node in risky_nodes(nodes)
+        if node in reach
+        and not _has_epsilon(node)
+        and (reach[node] & spoiled).bit_count() >= reach[node].bit_count() / 2
+    ]
+    # Clipping by norm spreads a NaN to all parameters, and then no suspect is before all the bad ones.
+    return [node for node in suspects if spoiled & ~reach[node] == 0] or suspects
+
+
+def _has_epsilon(node: Node) -> bool:
+    """Return True if a constant was added to the operand that matters, as in `sqrt(x + 1e-8)`."""
+    source = node.next_functions[-1 if op_name(node) == "div" else 0][0]
+    return source is not None and op_name(source) == "add" and has_constant_operand(source)

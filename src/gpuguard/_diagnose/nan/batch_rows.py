@@ -1,11 +1,9 @@
 """Tells which rows of the batch a bad tensor's values belong to. The graph does not say which axis is the batch."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from ..._nan.finiteness import RowSums, is_plain
 from ..._nan.graph_nodes import (
@@ -14,37 +12,18 @@ from ..._nan.graph_nodes import (
     inputs_of,
     is_leaf,
     is_parameter,
-    latest_first,
     op_name,
     own_parameter,
     shape_of,
+    walk,
 )
-from ..._nan.saved_tensors import read_saved, saved_option
+from ..._nan.saved_tensors import TAKE_IDS, read_saved, saved_option
 
 Rows = frozenset[int]
 
-#: They take data in an argument for which their node has no edge.
-_TAKE_IDS = ("embedding", "nll_loss", "ctc_loss", "gather", "multi_margin_loss", "binary_cross_entropy")
 #: They put rows that were picked out back into their places.
 _PLACE_ROWS = ("index_add", "index_copy", "index_put", "scatter", "scatter_add", "masked_scatter")
 _REDUCTIONS = "sum nansum mean std var prod logsumexp max min amax amin linalg_vector_norm".split()
-_NODES_AT_EACH_END = 8
-_MOST_NODES_TO_FOLLOW = 50_000
-
-
-def data_tensors(nodes: Sequence[Node], most_values: int) -> list[Tensor]:
-    """Return tensors that the graph took from outside, such as labels, by which to recognise its batch."""
-    takers = [node for node in nodes if has_constant_operand(node) or op_name(node).startswith(_TAKE_IDS)]
-    # Targets come at the end of the forward pass, and inputs at its start.
-    ends = dict.fromkeys([*takers[:_NODES_AT_EACH_END], *takers[-_NODES_AT_EACH_END:]])
-    saved = (tensor for node in ends for tensor in read_saved(node).tensors.values() if is_plain(tensor))
-    data = [tensor for tensor in saved if tensor.dim() and not tensor.requires_grad and not is_parameter(tensor)]
-    chosen = []
-    for tensor in sorted(data, key=Tensor.numel):
-        most_values -= tensor.numel()
-        if most_values >= 0 and tensor.numel():
-            chosen.append(tensor)
-    return chosen
 
 
 def bad_rows(all_sums: Sequence[RowSums], batch_size: int, nodes: Sequence[Node]) -> Rows | None:
@@ -87,10 +66,11 @@ def _readings(sums: RowSums, batch_size: int, leading_axes: set[tuple[int, ...]]
 
 def keeps_row_order(node: Node, batch_size: int) -> bool:
     """Return True if the operation's rows come from the batch's, in the same order as far as the graph shows."""
-    if _has_rows_of_its_own(node, batch_size):
+    earlier_nodes = walk(node).nodes
+    if _has_rows_of_its_own(node, batch_size, set(earlier_nodes)):
         return False
     takes_data = False
-    for earlier in itertools.islice(latest_first(node), _MOST_NODES_TO_FOLLOW):
+    for earlier in earlier_nodes:
         if _reorders(earlier, batch_size):
             return False
         leaves = (source.variable for source, _ in earlier.next_functions if is_leaf(source))
@@ -98,22 +78,21 @@ def keeps_row_order(node: Node, batch_size: int) -> bool:
     return takes_data
 
 
-def _has_rows_of_its_own(node: Node, batch_size: int) -> bool:
+def _has_rows_of_its_own(node: Node, batch_size: int, unseen: set[Node]) -> bool:
     """Return True if the operation's rows are classes or selected tokens, whose number fits the batch by chance."""
     rows = (shape_of((node, 0)) or ())[:1]
     if rows and rows[0] % batch_size:  # Nobody takes these for samples.
         return False
     # Follow that axis back, through the operations that pass it on, to those that made it.
     waiting = [node]
-    seen = {node}
     for earlier in waiting:
         if _picks_rows(earlier) or _reduces_the_batch(earlier, batch_size):
             return True
         if op_name(earlier) in _PLACE_ROWS:
             continue
         for edge in inputs_of(earlier):
-            if edge[0] not in seen and not is_leaf(edge[0]) and (shape_of(edge) or ())[:1] == rows:
-                seen.add(edge[0])
+            if edge[0] in unseen and (shape_of(edge) or ())[:1] == rows:
+                unseen.remove(edge[0])
                 waiting.append(edge[0])
     return False
 
@@ -148,7 +127,7 @@ def _reduces_the_batch(node: Node, batch_size: int) -> bool:
 
 def _takes_data(node: Node) -> bool:
     """Return False for an operation on parameters and numbers alone, such as a penalty on the weights."""
-    if op_name(node).startswith(_TAKE_IDS):
+    if op_name(node).startswith(TAKE_IDS):
         return True
     if not has_constant_operand(node):
         return False

@@ -1,5 +1,6 @@
 """The values of a forward pass, as far as its autograd graph holds them or they can be computed again."""
 
+import contextlib
 import math
 import time
 from collections import Counter
@@ -9,24 +10,22 @@ import torch
 from torch import Tensor
 
 from ..._nan.finiteness import Level, RowSums, level_of, row_sums_of
-from ..._nan.graph_nodes import Edge, Node, dtype_of, inputs_of, is_leaf, latest_first, op_name, shape_of
+from ..._nan.graph_nodes import Edge, Node, dtype_of, inputs_of, is_leaf, latest_first, op_name, shape_of, walk
 from ..._nan.op_kinds import HARMLESS, has_unsaved_constant
 from ..._nan.saved_tensors import Checkpoint, Saved, read_saved, saved_option
-from .replay import replay
+from .replay import argument_names, replay
 
 #: How long a search may work in all.
 TIME_LIMIT_SECONDS = 5.0
 #: How much memory recomputed values may hold at once. On a GPU it is also at most a quarter of what is free.
 MEMORY_LIMIT_BYTES = 512 << 20
 
-#: Saved tensors that are no operands. CTC's table and attention's logsumexp hold -inf in healthy runs.
-_BY_PRODUCTS = ("result", "out", "total_weight", "logsumexp", "log_sumexp", "reserve")
 #: Operands in which an infinity means "masked" or "no limit".
 _MAY_BE_INFINITE = frozenset({"attn_mask", "attn_bias", "min", "max"})
 
 
-class OutOfTime(Exception):
-    pass
+class LimitReached(Exception):
+    """The search is out of time, or has come to an operation that is too far from the loss."""
 
 
 class ForwardValues:
@@ -46,6 +45,7 @@ class ForwardValues:
         self._row_sums: dict[Edge, RowSums | None] = {}
         self._bad_constants: dict[Node, dict[str, Level]] = {}
         self._holders: dict[Edge, tuple[Node, str]] = {}
+        self._in_reach: set[Node] = set()
         self._complete: set[Node] = set()
         self._tried: set[Node] = set()
         self._inexact: set[Node] = set()
@@ -58,8 +58,9 @@ class ForwardValues:
 
     def _index(self) -> None:
         halfway = self._deadline - TIME_LIMIT_SECONDS / 2
-        for node in latest_first(self.root[0]):
+        for node in latest_first(walk(self.root[0]).nodes):
             self.nodes.append(node)
+            self._in_reach.add(node)
             self._note(node, read_saved(node))
             if time.monotonic() > halfway:
                 return
@@ -78,7 +79,12 @@ class ForwardValues:
 
     def check_time(self) -> None:
         if time.monotonic() > self._deadline:
-            raise OutOfTime
+            raise LimitReached
+
+    def check_reach(self, node: Node) -> None:
+        self.check_time()
+        if node not in self._in_reach:
+            raise LimitReached
 
     def pause(self) -> None:
         """Stop the clock, and let go of every tensor so that backward can free them as it goes."""
@@ -237,14 +243,18 @@ class ForwardValues:
     def _memory_limit(self) -> int:
         if self._device.type != "cuda":
             return MEMORY_LIMIT_BYTES
-        cached = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
+        cached = 0
+        with contextlib.suppress(RuntimeError):  # A pluggable allocator, such as RMM's, keeps no statistics.
+            cached = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
         return min(MEMORY_LIMIT_BYTES, (torch.cuda.mem_get_info(self._device)[0] + cached) // 4)
 
 
 def _is_operand(node: Node, name: str) -> bool:
     if name.startswith("running_"):  # Batch norm reads its running statistics only in evaluation mode.
         return saved_option(node, "training") is False
-    return not name.startswith(_BY_PRODUCTS)
+    # A node also saves by-products, such as CTC's table and attention's logsumexp, which hold -inf in healthy runs.
+    arguments = argument_names(op_name(node))
+    return name.removeprefix("original_").partition("[")[0] in arguments if arguments else not name.startswith("result")
 
 
 def _bytes_of(node: Node) -> int:

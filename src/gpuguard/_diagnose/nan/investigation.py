@@ -1,8 +1,7 @@
 """Takes one bad loss from its search to its finding, which may need part of backward to have run."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,18 +9,16 @@ from torch import Tensor
 
 from ..._cuda.devices import syncs_allowed
 from ..._findings.non_finite import NonFiniteFinding
-from ..._guard import Guard
 from ..._nan.finiteness import Level, level_of
 from ..._nan.graph_nodes import Node, op_name
-from ..._nan.loss_scale import scale_of
-from ..._nan.node_sites import AwaitedSites
-from ..._nan.saved_tensors import Checkpoint, call_when_recomputed, stop_calling
-from ..._torch.private.autograd import custom_function_of, running_node
-from ..._torch.unobserved import unobserved
-from ..samples.step_batches import StepBatches
-from .batch_rows import data_tensors
+from ..._nan.nan_guard import NanGuard
+from ..._nan.saved_tensors import Checkpoint, call_when_recomputed, data_tensors, stop_calling
+from ..._torch.private.autograd import creation_number, custom_function_of, running_node
+from ..._torch.ranks import rank
+from ..._torch.unobserved import runs_unobserved
+from .later_lines import LaterLines
 from .nan_hints import cause_of
-from .origin import MOST_SUSPECTS, Graph, LastStep, Origin, OriginKind
+from .origin import MOST_SUSPECTS, Origin, OriginKind, Step
 from .origin_finding import make_finding
 from .origin_search import OriginSearch
 
@@ -31,20 +28,15 @@ _MOST_DATA_VALUES = 1 << 25
 
 class Result(NamedTuple):
     finding: NonFiniteFinding
-    #: Set if the suspects' lines are unknown, so that a later forward pass has to show them.
-    awaited: AwaitedSites | None
+    #: Set if the suspects' lines are unknown, so that only a later forward pass can show them.
+    later_lines: LaterLines | None = None
 
 
-def result_of(problem: str, origin: Origin, graph: Graph) -> Result:
-    finding = make_finding(problem, origin, graph)
+def result_of(origin: Origin, step: Step) -> Result:
+    finding = make_finding(origin, step)
     suspects = origin.suspects[:MOST_SUSPECTS]
-    lacks_lines = any(suspect.line is None for suspect in finding.suspects) and set(suspects) <= set(graph.nodes)
-    return Result(finding, AwaitedSites(suspects, graph.nodes) if lacks_lines else None)
-
-
-def graph_of(nodes: Sequence[Node], data: Sequence[Tensor], batches: StepBatches, last_step: LastStep) -> Graph:
-    copies = [tensor.cpu() for tensor in data]
-    return Graph(nodes, last_step, functools.partial(batches.find_sample, copies))
+    lacks_lines = any(suspect.line is None for suspect in finding.suspects) and set(suspects) <= set(step.nodes)
+    return Result(finding, LaterLines(finding, suspects, step.nodes) if lacks_lines else None)
 
 
 class Investigation:
@@ -54,12 +46,11 @@ class Investigation:
     with its collectives and batch norms. So the search waits until backward recomputes it anyway.
     """
 
-    def __init__(self, problem: str, guard: Guard, on_result: Callable[[Result], None]) -> None:
-        self._problem = problem
+    def __init__(self, step: Step, guard: NanGuard, on_result: Callable[[Result], None]) -> None:
+        self._step = step
         self._guard = guard
         self._on_result = on_result
         self._search: OriginSearch | None = None
-        self._graph: Graph | None = None
         self._watched: set[Checkpoint] = set()
         #: The reentrant checkpoint that holds the origin. It will call backward on a graph of its own.
         self._reentrant: Node = None
@@ -69,93 +60,99 @@ class Investigation:
     def is_open(self) -> bool:
         return self._search is not None
 
-    def begin(self, output: Tensor, batches: StepBatches, last_step: LastStep, *, backward_follows: bool) -> None:
-        with self._working(output):
-            search = self._search = OriginSearch(output)
-            nodes = search.values.nodes
-            self._graph = graph_of(nodes, data_tensors(nodes, _MOST_DATA_VALUES), batches, last_step)
-            search.run(may_wait=backward_follows)
-            if search.origin is not None and _is_a_scalers_overflow(output, search.origin):
-                self._close()
-            else:
-                self._conclude_or_wait(may_wait=backward_follows)
+    def give(self, make_finding: Callable[[Step], NonFiniteFinding]) -> None:
+        """Deliver a finding for which there can be no search. It makes no CUDA call."""
+        self._work(lambda: Result(make_finding(self._step)))
+
+    def begin(self, output: Tensor, *, backward_follows: bool) -> None:
+        self._device = output.device
+        self._work(functools.partial(self._begin, output, backward_follows))
 
     def enter_inner_backward(self, outputs: Sequence[object]) -> None:
         """Search the graph that a reentrant checkpoint has just rebuilt, if it is the one that we wait for."""
-        if self._reentrant is None or running_node() is not self._reentrant or self._graph is None:
-            return
-        with unobserved():
-            tensors = [output for output in outputs if isinstance(output, Tensor) and output.grad_fn is not None]
-        if not tensors:
-            return
-        with self._working(tensors[0]):
-            worst = max(tensors, key=lambda tensor: level_of(tensor) or Level.FINITE)
-            if level_of(worst):
-                self._reentrant = None
-                self._search = OriginSearch(worst)
-                self._graph = self._graph._replace(nodes=self._search.values.nodes)
-                self._search.run(may_wait=True)
-                self._conclude_or_wait(may_wait=True)
+        if self._reentrant is not None and running_node() is self._reentrant:
+            self._work(functools.partial(self._search_inner_graph, outputs))
 
     def end(self) -> None:
         """Give what we have, if backward has not shown the rest."""
-        search = self._search
-        if search is None:
-            return
-        with self._working():
-            if search.origin is None:
-                search.values.resume()
-                search.run(may_wait=False)
-            self._conclude_or_wait(may_wait=False)
+        if self._search is not None:
+            self._work(functools.partial(self._end, self._search))
 
     def _after_recompute(self, checkpoint: Checkpoint) -> None:
-        search = self._search
-        if search is None or search.origin is not None:
-            return
-        with self._working():
-            search.values.resume()
-            search.run_after(checkpoint)
-            self._conclude_or_wait(may_wait=True)
+        if self._search is not None and self._search.origin is None:
+            self._work(functools.partial(self._go_on, self._search, checkpoint))
 
-    def _conclude_or_wait(self, *, may_wait: bool) -> None:
-        assert self._search is not None and self._graph is not None
-        origin = self._search.origin
+    @runs_unobserved
+    def _work(self, task: Callable[[], Result | None]) -> None:
+        """Run one part of the search, and deliver its result. If we fail, the user must still hear of the bad loss."""
+        try:
+            with syncs_allowed(self._device):
+                result = task()
+        except BaseException as error:
+            self._close()
+            if not isinstance(error, Exception):
+                raise
+            if not isinstance(error, torch.cuda.OutOfMemoryError):
+                self._guard.report_bug(error)
+            failed = "The search for its origin failed."
+            result = Result(NonFiniteFinding(self._step.problem, self._step.number, failed, rank=rank()))
+        if result is not None:
+            self._close()
+            self._on_result(result)
+
+    def _begin(self, output: Tensor, backward_follows: bool) -> Result | None:
+        search = self._search = OriginSearch(output)
+        nodes = search.values.nodes
+        data = [tensor.to("cpu", copy=True) for tensor in data_tensors(nodes, _MOST_DATA_VALUES)]
+        self._step = self._step._replace(nodes=nodes, data=data, sequence_number=creation_number(output.grad_fn))
+        search.run(may_wait=backward_follows)
+        if search.origin and self._guard.scalers.may_have_scaled(output) and _began_in_scaling(output, search.origin):
+            self._close()
+            return None
+        return self._conclude_or_wait(search, may_wait=backward_follows)
+
+    def _search_inner_graph(self, outputs: Sequence[object]) -> Result | None:
+        tensors = [output for output in outputs if isinstance(output, Tensor) and output.grad_fn is not None]
+        worst = max(tensors, key=lambda tensor: level_of(tensor) or Level.FINITE, default=None)
+        if worst is None or not level_of(worst):
+            return None
+        self._reentrant = None
+        search = self._search = OriginSearch(worst)
+        self._step = self._step._replace(nodes=search.values.nodes)
+        search.run(may_wait=True)
+        return self._conclude_or_wait(search, may_wait=True)
+
+    def _go_on(self, search: OriginSearch, checkpoint: Checkpoint) -> Result | None:
+        search.values.resume()
+        search.run_after(checkpoint)
+        return self._conclude_or_wait(search, may_wait=True)
+
+    def _end(self, search: OriginSearch) -> Result | None:
+        if search.origin is None:
+            search.values.resume()
+            search.run(may_wait=False)
+        return self._conclude_or_wait(search, may_wait=False)
+
+    def _conclude_or_wait(self, search: OriginSearch, *, may_wait: bool) -> Result | None:
+        origin = search.origin
         if origin is None:
-            for checkpoint in set(self._search.values.checkpoints.values()) - self._watched:
+            for checkpoint in set(search.values.checkpoints.values()) - self._watched:
                 self._watched.add(checkpoint)
                 call_when_recomputed(checkpoint, functools.partial(self._after_recompute, checkpoint))
         elif may_wait and (reentrant := next(filter(_is_reentrant_checkpoint, origin.suspects), None)):
             self._reentrant = reentrant
             origin.operands = {}
         else:
-            result = result_of(self._problem, origin, self._graph)
-            self._close()
-            self._on_result(result)
-            return
-        self._search.values.pause()
-
-    @contextlib.contextmanager
-    def _working(self, tensor: Tensor | None = None) -> Iterator[None]:
-        """If we fail, the user must still hear of the bad loss."""
-        if tensor is not None:
-            self._device = tensor.device
-        try:
-            with unobserved(), syncs_allowed(self._device):
-                yield
-        except Exception as error:
-            self._close()
-            if not isinstance(error, torch.cuda.OutOfMemoryError):
-                self._guard.report_bug(error)
-            self._on_result(Result(NonFiniteFinding(self._problem, "The search for its origin failed."), None))
-        except BaseException:
-            self._close()
-            raise
+            return result_of(origin, self._step)
+        search.values.pause()
+        return None
 
     def _close(self) -> None:
         for checkpoint in self._watched:
             stop_calling(checkpoint)
         self._watched.clear()
-        self._search = self._graph = self._reentrant = None
+        self._search = self._reentrant = None
+        self._step = self._step._replace(nodes=(), data=(), deliveries=())
 
 
 def _is_reentrant_checkpoint(node: Node) -> bool:
@@ -163,8 +160,8 @@ def _is_reentrant_checkpoint(node: Node) -> bool:
     return custom_function_of(node) is not None and "Checkpoint" in op_name(node)
 
 
-def _is_a_scalers_overflow(loss: Tensor, origin: Origin) -> bool:
-    """Return True if the loss may have been finite until it was scaled."""
-    if origin.kind is not OriginKind.OPERATION or origin.level is Level.NAN or scale_of(loss) is None:
+def _began_in_scaling(loss: Tensor, origin: Origin) -> bool:
+    """Return True if a scaled loss may have been finite until it was scaled."""
+    if origin.kind is not OriginKind.OPERATION or origin.level is Level.NAN:
         return False
     return origin.first_bad is loss.grad_fn and (loss.grad_fn in origin.suspects or cause_of(origin) is None)

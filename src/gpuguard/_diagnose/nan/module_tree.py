@@ -3,15 +3,24 @@
 import gc
 import itertools
 import operator
+import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..._nan.graph_nodes import Node, op_name, own_parameter
+from ..._findings.non_finite import SuspectOp
+from ..._nan.finiteness import Level, level_of
+from ..._nan.graph_nodes import Node, is_compiled, is_parameter, op_name, own_parameter
+from ..._nan.node_sites import NodeSite
 from ..._text import printable
-from ..._torch.private.autograd import fsdp_parameter_classes, fsdp_parameter_forms, members_of
+from ..._torch.frames import SourceLine
+from ..._torch.modules import ModuleName, name_in_model
+from ..._torch.private.autograd import fsdp_parameter_classes, fsdp_parameter_forms, is_from_dynamo, members_of
+from .origin import COMPILED_CODE, name_op
+
+_SECONDS_FOR_PARAMETERS = 1.0
 
 
 class _Slot(NamedTuple):
@@ -36,6 +45,13 @@ def _instances_of(classes: Sequence[type]) -> list[Any]:
     in_use = family.keys() & set(map(id, map(type, heap)))
     referrers = gc.get_referrers(*(family[class_id] for class_id in in_use))
     return [referrer for referrer in referrers if id(type(referrer)) in in_use]
+
+
+def bad_among(parameters: Iterable[Tensor], level: Level) -> list[Tensor]:
+    """Return the parameters that are at least so bad, of as many as there is time to read."""
+    deadline = time.monotonic() + _SECONDS_FOR_PARAMETERS
+    in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, parameters)
+    return [parameter for parameter in in_time if (level_of(parameter) or Level.FINITE) >= level]
 
 
 class ModuleTree:
@@ -65,9 +81,8 @@ class ModuleTree:
         for attribute, tensor in members_of(module)[1].items():
             self._slots[id(tensor)].append(_Slot(module, attribute))
 
-    def name_of(self, module: nn.Module) -> str:
-        """Return the module's name in its model, or its class if it is the model."""
-        return printable(self._paths.get(id(module)) or type(module).__name__)
+    def _name_of(self, module: nn.Module) -> ModuleName:
+        return name_in_model(module, self._paths.get(id(module), ""), self._roots.get(id(module), module))
 
     def shard_of(self, parameter: Tensor) -> Tensor:
         """Return this rank's part of a parameter that FSDP2 has gathered, or any other parameter as it is."""
@@ -76,45 +91,66 @@ class ModuleTree:
     def _slots_of(self, tensor: Tensor) -> list[_Slot]:
         return self._slots.get(id(tensor)) or self._slots.get(id(self.shard_of(tensor)), [])
 
-    def tensor_name(self, tensor: Tensor) -> str | None:
+    def describe_tensor(self, tensor: Tensor) -> str:
+        """Return words such as "the parameter head.weight", with the name that a state_dict has."""
+        noun = "parameter" if is_parameter(tensor) else "buffer"
         for module, attribute in self._slots_of(tensor):
-            return printable(f"{self._paths[id(module)]}.{attribute}".removeprefix("."))
-        return None
+            return printable(f"the {noun} " + f"{self._paths[id(module)]}.{attribute}".removeprefix("."))
+        return f"a {noun} of shape {list(tensor.shape)}"
 
-    def owner_name(self, tensor: Tensor) -> str | None:
-        return next((self.name_of(slot.module) for slot in self._slots_of(tensor)), None)
+    def owner_of(self, tensor: Tensor) -> ModuleName | None:
+        return next((self._name_of(slot.module) for slot in self._slots_of(tensor)), None)
+
+    def _parameters(self, root_ids: set[int]) -> list[Tensor]:
+        modules = (module for (root_id, _), module in self._by_path.items() if root_id in root_ids)
+        return [tensor for module in modules for tensor in members_of(module)[1].values() if is_parameter(tensor)]
 
     def frozen_beside(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         """Return the parameters that need no gradient, of the models that these belong to."""
-        owners = (slot.module for parameter in parameters for slot in self._slots_of(parameter))
-        root_ids = {id(self._roots[id(module)]) for module in owners}
-        modules = (module for (root_id, _), module in self._by_path.items() if root_id in root_ids)
-        tensors = (tensor for module in modules for tensor in members_of(module)[1].values())
-        return [tensor for tensor in tensors if isinstance(tensor, nn.Parameter) and not tensor.requires_grad]
+        root_ids = {id(self._roots[id(slot.module)]) for parameter in parameters for slot in self._slots_of(parameter)}
+        return [parameter for parameter in self._parameters(root_ids) if not parameter.requires_grad]
 
-    def guess_module(self, node: Node, nodes: Sequence[Node]) -> str | None:
-        """Say which module made a node whose site is unknown, from the parameters that were used around it.
+    def nan_parameters(self) -> list[Tensor]:
+        """Return the parameters of any model that hold a NaN."""
+        parameters = self._parameters(set(map(id, self._roots.values())))
+        return bad_among((tensor for tensor in parameters if not nn.parameter.is_lazy(tensor)), Level.NAN)
+
+    def suspect(self, node: Node, nodes: Sequence[Node]) -> SuspectOp:
+        """Describe a node whose site is unknown, by its own parameter or else by those that were used around it.
 
         Args:
             nodes: The graph's operations, latest first.
         """
+        if is_compiled(node):  # It takes the parameters of all its modules.
+            return SuspectOp(COMPILED_CODE)
         own = self._user_of_parameter(node)
-        if own is not None:
-            return self.name_of(own)
-        if node not in nodes:
-            return None
+        if own is None:
+            return SuspectOp(name_op(node), place=self._guess_place(node, nodes) if node in nodes else None)
+        name = self._name_of(own)
+        is_shared = len(self._slots_of(own_parameter(node))) > 1  # type: ignore[arg-type]
+        return SuspectOp(name_op(node), None if is_shared else name.path, name.text)
+
+    def with_site(self, suspect: SuspectOp, site: NodeSite | None) -> SuspectOp:
+        if site is None:
+            return suspect
+        module = site.module() if site.module else None
+        if module is not None:
+            suspect = suspect._replace(module=self._name_of(module).path, place=self._name_of(module).text)
+        line, caller = site.line, site.caller
+        if suspect.op == COMPILED_CODE and site.code is not None and is_from_dynamo(site.code):
+            # Dynamo's code has the lines of no statement in particular, so only the function can be named.
+            line = SourceLine(site.code.co_filename, site.code.co_firstlineno, site.code.co_name)
+            caller = line if site.users_code is site.code else caller
+        return suspect._replace(line=line, caller=caller)
+
+    def _guess_place(self, node: Node, nodes: Sequence[Node]) -> str | None:
         position = nodes.index(node)
         before = self._first_with_parameter(nodes[position + 1 :])
         after = self._first_with_parameter(nodes[:position][::-1])
         if before is None:
-            return None if after is None else f"before {self._neighbour(after)}"
+            return None if after is None else f"before {self._name_of(after).text}"
         around = None if after is None else self._around(before, after)
-        return f"after {self._neighbour(before)}" if around is None else self.name_of(around)
-
-    def _neighbour(self, module: nn.Module) -> str:
-        """Add the class to a name that is only a position in a Sequential, since "after 2" would read as a count."""
-        name = self.name_of(module)
-        return f"{name} ({printable(type(module).__name__)})" if name.isdigit() else name
+        return f"after {self._name_of(before).text}" if around is None else self._name_of(around).text
 
     def _first_with_parameter(self, nodes: Sequence[Node]) -> nn.Module | None:
         modules = map(self._user_of_parameter, nodes)

@@ -21,7 +21,6 @@ GRADIENT_HINT = (
     "Look for a root or an arc cosine at the end of its range, a NaN that where() or a mask hides from the loss but "
     "not from the gradient, or a learning rate that is too high."
 )
-OTHER_RANK_HINT = "Another rank's gradient may have brought it, so read the other ranks' output."
 
 
 class Facts:
@@ -213,8 +212,7 @@ _OPERATIONS = (
         "overflow",
         lambda facts: not facts.is_nan and (facts.op in _SUMS_AND_PRODUCTS or facts.is_whole_power()),
         "which overflowed",
-        "Its operands are finite, but too large. If the loss had been growing, lower the learning rate or clip the "
-        "gradients. Otherwise, look for huge values in the data.",
+        "Its operands are finite, but too large. Look for huge values in its input, or lower the learning rate.",
     ),
 )
 

@@ -1,20 +1,22 @@
 """Where a search ended. It holds nodes and tensors, so it lives only until it has become a finding."""
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
 
-from ..._findings.sample import Sample
 from ..._nan.finiteness import Level, RowSums
-from ..._nan.graph_nodes import Node, op_name
+from ..._nan.graph_nodes import Node, is_compiled, op_name
+from ..._nan.loss_history import LastStep
+from ..._record.delivery import Delivery
 from ..._text import printable
-from .batch_rows import Rows
 
 #: More suspects than these are counted, and not listed.
 MOST_SUSPECTS = 4
+#: It stands in for an operator's name.
+COMPILED_CODE = "compiled code"
 
 
 class OriginKind(enum.Enum):
@@ -49,36 +51,46 @@ class Origin:
     #: Whether the program drops some of the first suspect's values before the loss.
     drops_values: bool = False
     #: Set if the search could not look at everything before the suspects.
-    ran_out_of_time: bool = False
+    reached_a_limit: bool = False
     has_hidden_tensors: bool = False
 
     @property
     def is_complete(self) -> bool:
-        return not (self.ran_out_of_time or self.has_hidden_tensors)
+        return not (self.reached_a_limit or self.has_hidden_tensors)
+
+    @property
+    def is_in_class_weights(self) -> bool:
+        is_classification = any(op_name(node).startswith("nll_loss") for node in self.suspects)
+        return self.bad_operand == "pos_weight" or (self.bad_operand == "weight" and is_classification)
 
 
-class LastStep(enum.Enum):
-    """What is known of the step before, which says how a parameter can have gone bad."""
-
-    NONE = enum.auto()
-    LOSS_WAS_FINITE = enum.auto()
-    GRADIENTS_WERE_FINITE = enum.auto()
-    AN_EARLIER_LOSS_WAS_BAD = enum.auto()
-
-
-class Graph(NamedTuple):
+class Step(NamedTuple):
     """What a finding needs besides the origin."""
 
-    #: The operations, latest first.
-    nodes: Sequence[Node]
-    last_step: LastStep
-    #: Names the samples, given a function from the batch's size to the bad rows, and whether data brought a NaN.
-    find_sample: Callable[[Callable[[int], Rows | None], bool], Sample | None]
+    #: What is wrong, such as "the loss is NaN at step 12".
+    problem: str
+    number: int
+    #: The recorded batches, newest first.
+    deliveries: Sequence[Delivery]
+    #: These three are as in `BadLoss`.
+    last_step: LastStep = LastStep.UNKNOWN
+    last_step_number: int = 0
+    earlier_losses: Sequence[float] = ()
+    #: The graph's operations, latest first.
+    nodes: Sequence[Node] = ()
+    #: Copies on the CPU of tensors that the graph took from outside.
+    data: Sequence[Tensor] = ()
+    #: Autograd's number for the loss's node.
+    sequence_number: int | None = None
+
+
+def name_op(node: Node) -> str:
+    return COMPILED_CODE if is_compiled(node) else printable(op_name(node))
 
 
 def name_ops(nodes: Sequence[Node]) -> str:
     """Return "log", "log or div", or "one of 3 calls of log"."""
-    ops = list(dict.fromkeys(printable(op_name(node)) for node in nodes))
+    ops = list(dict.fromkeys(map(name_op, nodes)))
     if len(ops) == 1 and len(nodes) > 1:
         return f"one of {len(nodes):,} calls of {ops[0]}"
     rest = f" or {len(ops) - MOST_SUSPECTS:,} others" if len(ops) > MOST_SUSPECTS else ""

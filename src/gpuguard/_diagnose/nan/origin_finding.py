@@ -1,156 +1,203 @@
 """Turns the end of a search into a finding: the sentence, the module, the line, the sample and the hint."""
 
-from ..._findings.non_finite import NonFiniteFinding, SuspectOp
-from ..._nan.finiteness import Level, row_sums_of
-from ..._nan.graph_nodes import op_name
-from ..._nan.node_sites import NodeSite, site_of
-from ..._nan.op_kinds import has_unsaved_constant
-from ..._text import printable
-from ..._torch.frames import is_users
+from ..._findings.non_finite import NonFiniteFinding
+from ..._findings.sample import Basis, Sample
+from ..._nan.finiteness import Level
+from ..._nan.graph_nodes import is_compiled
+from ..._nan.node_sites import site_of
+from ..._nan.op_kinds import has_dropped_values, has_unsaved_constant, is_collective
 from ..._torch.private.autograd import custom_function_of
 from ..._torch.ranks import rank
 from ..._torch.torch_frames import in_pipeline_stage
-from . import batch_rows, compiled_nodes
-from .bad_gradients import has_dropped_values
-from .bad_parameters import is_in_another_shard, look_at_other_parameters, other_shard_finding, parameter_finding
-from .batch_rows import Rows
+from ..samples.lookup import NanEvidence, batch_sizes, sample_of_nan
+from . import batch_rows, divergence
+from .bad_parameters import is_in_another_shard, look_at_other_parameters, parameter_finding, was_spoiled_by_a_peer
 from .module_tree import ModuleTree
-from .nan_hints import GRADIENT_HINT, OTHER_RANK_HINT, cause_of
-from .origin import MOST_SUSPECTS, Graph, Origin, OriginKind, name_ops
+from .nan_hints import GRADIENT_HINT, cause_of
+from .origin import MOST_SUSPECTS, Origin, OriginKind, Step, name_op, name_ops
+
+_DATA_HINT = "Look for a missing value, a log of 0 or a division by 0 in the dataset and its transforms."
+_NO_GRAPH_HINT = (
+    "That may be an input, the output of a frozen layer, or something that your loop has computed without a gradient. "
+    "Look for a missing value, a log of 0, a division by 0 or an overflow there."
+)
+_AUDIT_HINT = " gpuguard.audit(dataset).non_finite lists the samples that hold a NaN or an infinity."
 
 
-def _leaf_hint() -> str:
-    hint = "That tensor requires a gradient, but is no nn.Parameter. "
-    if in_pipeline_stage():
-        return hint + "In a pipeline, it is probably the output of the stage before, so look there and in the data."
-    return hint + "If you train it, an earlier step spoiled it."
-
-
-def _data_hint(level: Level) -> str:
-    hint = "That is data, or was computed without a gradient, as a frozen layer's output is. Look for "
-    if level is not Level.NAN:  # An audit passes over infinities, since masks hold them.
-        return hint + "a log of 0, a division by 0 or an overflow in the dataset, its transforms and your loop."
-    return hint + (
-        "a missing value or a division by 0 in the dataset and its transforms. "
-        "gpuguard.audit(dataset).non_finite lists such samples."
-    )
-
-
-def describe_level(level: Level) -> str:
-    return "NaN" if level is Level.NAN else "infinite"
-
-
-def with_site(suspect: SuspectOp, site: NodeSite | None, modules: ModuleTree) -> SuspectOp:
-    if site is None:
-        return suspect
-    module = site.module() if site.module else None
-    name = suspect.module if module is None else modules.name_of(module)
-    return suspect._replace(module=name, line=site.line, caller=site.caller)
-
-
-def make_finding(problem: str, origin: Origin, graph: Graph) -> NonFiniteFinding:
+def make_finding(origin: Origin, step: Step) -> NonFiniteFinding:
     """Return the finding. `origin.suspects` is left as the nodes of the finding's suspects."""
     modules = ModuleTree()
-    look_at_other_parameters(origin, graph, modules)
+    look_at_other_parameters(origin, step, modules)
+    has_diverged = origin.kind is not OriginKind.DATA and bool(divergence.growing_losses(step.earlier_losses))
+    if not has_diverged and (way := _way_from_another_rank(origin, step, modules)):
+        return _received(step, way)
     if origin.kind is OriginKind.PARAMETER:
-        finding = parameter_finding(problem, origin, graph, modules)
-    elif is_in_another_shard(origin):
-        finding = other_shard_finding(problem, origin, modules)
+        finding = parameter_finding(origin, step, modules, guesses_cause=not has_diverged)
     else:
-        finding = _value_finding(problem, origin, graph)
-    suspects = []
-    for node in origin.suspects[:MOST_SUSPECTS]:
-        guess = SuspectOp(printable(op_name(node)), modules.guess_module(node, graph.nodes))
-        suspects.append(with_site(guess, site_of(node), modules))
+        finding = _value_finding(origin, step)
+    suspects = [
+        modules.with_site(modules.suspect(node, step.nodes), site_of(node)) for node in origin.suspects[:MOST_SUSPECTS]
+    ]
     names_origin = finding.names_origin and len(origin.suspects) <= MOST_SUSPECTS
-    return finding._replace(suspects=finding.suspects or tuple(suspects), rank=rank(), names_origin=names_origin)
+    finding = finding._replace(suspects=tuple(suspects), names_origin=names_origin, rank=rank())
+    return _with_divergence(finding, step) if has_diverged else finding
 
 
-def _value_finding(problem: str, origin: Origin, graph: Graph) -> NonFiniteFinding:
-    finding = NonFiniteFinding(problem, names_origin=origin.is_complete)
+def finding_without_search(step: Step, why: str) -> NonFiniteFinding:
+    """Return what the record of batches and the earlier losses say of a loss whose graph cannot be read."""
+    sample = sample_of_nan(step.deliveries, NanEvidence(step.number)) if step.deliveries else None
+    finding = NonFiniteFinding(step.problem, step.number, sample=sample, rank=rank(), hint=why)
+    if _is_holder(sample):
+        return finding._replace(began="It probably came in with the data.", hint=_DATA_HINT + _AUDIT_HINT)
+    if rank() and not divergence.growing_losses(step.earlier_losses):
+        # One rank's NaN reaches all the others a step later, and they must not list their own clean files.
+        return NonFiniteFinding(step.problem, step.number, f"Rank {rank()}, may only have received it. {why}")
+    return _with_divergence(finding, step)
+
+
+def finding_without_graph(step: Step) -> NonFiniteFinding:
+    """Return what can be said of a tensor that was computed without a gradient."""
+    parameters = ModuleTree().nan_parameters()
+    if parameters:
+        finding = make_finding(Origin(OriginKind.PARAMETER, Level.NAN, parameters=parameters), step)
+        return finding._replace(problem=f"{step.problem}, and has no graph")
+    began = "It has no graph to search, and no parameter was found to hold it."
+    hint = (
+        "Look at the model's input, such as an observation, and at what is computed from its output, such as a mask "
+        "that hides every action. If this part runs with gradients enabled, gpuguard names the operation."
+    )
+    return NonFiniteFinding(step.problem, step.number, began, rank=rank(), hint=hint)
+
+
+def _with_divergence(finding: NonFiniteFinding, step: Step) -> NonFiniteFinding:
+    losses = divergence.growing_losses(step.earlier_losses)
+    if not losses or _is_holder(finding.sample):
+        return finding
+    # Whichever batch came next would have overflowed, so this one is not to blame.
+    began = " ".join(filter(None, ["The run diverged.", finding.began]))
+    return finding._replace(began=began, losses=losses, position=None, sample=None, hint=divergence.HINT)
+
+
+# A rank that only received the value
+
+
+def _way_from_another_rank(origin: Origin, step: Step, modules: ModuleTree) -> str | None:
+    """Return how the value reached this rank, if it seems to have begun on another."""
+    if not rank():
+        return None
+    if was_spoiled_by_a_peer(origin, step):
+        advice = 'If no rank reports its origin, nan="raise" checks the gradients'
+        return f"it was already in {modules.describe_tensor(origin.parameters[0])}. {advice}"
+    if is_in_another_shard(origin):
+        return f"it is in another rank's shard of {modules.describe_tensor(origin.unread_parameters[0])}"
+    if origin.kind is OriginKind.GRADIENT and not origin.suspects:
+        return "its own loss was finite"
+    if origin.kind is OriginKind.DATA and origin.bad_operand is None and in_pipeline_stage():
+        return "it was already in the output of the stage before"
+    collectives = list(filter(is_collective, origin.suspects))
+    return f"it came out of {name_ops(collectives)}" if collectives else None
+
+
+def _received(step: Step, way: str) -> NonFiniteFinding:
+    """Return a finding of one line. Every rank but one may print it, and none of their samples is at fault."""
+    return NonFiniteFinding(step.problem, step.number, f"Rank {rank()}, probably only received it: {way}.")
+
+
+# A value that an operation made or let in
+
+
+def _value_finding(origin: Origin, step: Step) -> NonFiniteFinding:
     if origin.kind is OriginKind.GRADIENT and origin.suspects:
-        origin.drops_values = has_dropped_values(origin.suspects[0], graph.nodes)
-    if len(origin.suspects) == 1 and compiled_nodes.is_compiled(origin.suspects[0]):
-        finding = _inside_compiled_code(finding, origin)
+        origin.drops_values = has_dropped_values(origin.suspects[0], step.nodes)
+    if origin.has_hidden_tensors:
+        origin.suspects = [origin.first_bad]
+    sample = _find_sample(origin, step)
+    unlikely = tuple(dict.fromkeys(map(name_op, origin.unlikely)))[:MOST_SUSPECTS]
+    if origin.unread_parameters:
+        unlikely += ("another rank's shard of a parameter",)
+    if not origin.is_complete:
+        unlikely = ()
+    if _is_holder(sample):
+        began, hint = f"It came in with the data{_describe_entry(origin)}.", _DATA_HINT + _AUDIT_HINT
     else:
-        finding = _with_cause(finding, origin)
+        began, hint = _explain(origin, "probably " if unlikely else "")
+        if hint is _NO_GRAPH_HINT and sample is not None:
+            hint += _AUDIT_HINT
+    # Beside less likely operations a suspect is a guess, unless the value was first seen in its result.
+    is_certain = origin.is_complete and (not unlikely or origin.suspects == [origin.first_bad])
+    names_origin = is_certain and not any(map(is_compiled, origin.suspects))
+    finding = NonFiniteFinding(step.problem, step.number, began, names_origin=names_origin, unlikely=unlikely)
+    return finding._replace(position=_position(origin), sample=sample, hint=hint)
+
+
+def _is_holder(sample: Sample | None) -> bool:
+    """Return whether the record shows that the sample was loaded with a NaN or an infinity."""
+    return sample is not None and sample.basis is Basis.ONLY_HOLDER
+
+
+def _began_in_graph(origin: Origin) -> bool:
+    """Return False if an operand with no graph held the value, or may have."""
+    if origin.kind is OriginKind.DATA or not origin.is_complete or not origin.suspects:
+        return False
+    if origin.kind is OriginKind.GRADIENT or cause_of(origin) is not None:
+        return True
+    return not any(has_unsaved_constant(node) or custom_function_of(node) for node in origin.suspects)
+
+
+def _find_sample(origin: Origin, step: Step) -> Sample | None:
+    if not step.deliveries or origin.is_in_class_weights:
+        return None
     subject = origin.first_bad or next(iter(origin.suspects), None)
-
-    def rows_of(batch_size: int) -> Rows | None:
-        if batch_size == 0:  # The record could not tell.
-            return None
-        is_input = origin.kind is OriginKind.DATA and origin.bad_operand is None
-        if not is_input and (subject is None or not batch_rows.keeps_row_order(subject, batch_size)):
-            return None
-        return batch_rows.bad_rows(origin.row_sums, batch_size, graph.nodes)
-
-    nan_came_with_data = origin.kind is OriginKind.DATA and origin.level is Level.NAN
-    return finding._replace(position=_position(origin), sample=graph.find_sample(rows_of, nan_came_with_data))
+    is_input = origin.kind is OriginKind.DATA and origin.bad_operand is None
+    bad_rows = {}
+    for size in batch_sizes(step.deliveries, step.number):
+        keeps_order = is_input or (subject is not None and batch_rows.keeps_row_order(subject, size))
+        if keeps_order and (rows := batch_rows.bad_rows(origin.row_sums, size, step.nodes)):
+            bad_rows[size] = rows
+    evidence = NanEvidence(step.number, step.sequence_number, step.data, bad_rows, _began_in_graph(origin))
+    return sample_of_nan(step.deliveries, evidence)
 
 
-def _with_cause(finding: NonFiniteFinding, origin: Origin) -> NonFiniteFinding:
+def _operand(origin: Origin) -> str:
+    argument = "input" if origin.bad_operand in (None, "self", "mat1", "other") else origin.bad_operand
+    return f"the {argument} of {name_ops(origin.suspects)}"
+
+
+def _describe_entry(origin: Origin) -> str:
+    if origin.kind is OriginKind.DATA:
+        return f": {_operand(origin)} held it already"
+    return f", through an operand of {name_ops(origin.suspects)}" if origin.is_complete and origin.suspects else ""
+
+
+def _explain(origin: Origin, probably: str) -> tuple[str, str | None]:
+    """Return the sentence that says where the value began, and the hint."""
     ops = name_ops(origin.suspects)
     cause = cause_of(origin)
     hint = cause.hint if cause else None
-    unlikely = tuple(dict.fromkeys(map(printable, map(op_name, origin.unlikely))))[:MOST_SUSPECTS]
-    if origin.unread_parameters:
-        unlikely += ("another rank's shard of a parameter",)
-    probably = "probably " if unlikely else ""
-    if origin.ran_out_of_time:
-        began = f"The search ran out of time at {ops or 'a parameter'}, so it began there or earlier."
-    elif origin.has_hidden_tensors:
-        began = f"It began in {printable(op_name(origin.first_bad))} or earlier."
+    if origin.reached_a_limit:
+        return f"The search reached its limit at {ops or 'a parameter'}, so it began there or earlier.", None
+    if origin.has_hidden_tensors:
         hint = "A checkpoint or a saved-tensor hook, as for offloading, holds the tensors that would say more."
-        origin.suspects = [origin.first_bad]
-        unlikely = ()
-    elif origin.kind is OriginKind.GRADIENT and not origin.suspects:
-        began = "It began during backward, or was left in the gradient from an earlier one."
-        hint = f"{GRADIENT_HINT} {OTHER_RANK_HINT}" if rank() else GRADIENT_HINT
-    elif origin.kind is OriginKind.GRADIENT:
-        began = f"It began in the gradient of {ops}."
-    elif origin.kind is OriginKind.DATA and origin.bad_operand is None:
-        began = f"It came in with the data: the input of {ops} held it already."
-        hint = _leaf_hint()
-    elif origin.bad_operand == "pos_weight" or (origin.bad_operand == "weight" and ops.startswith("nll_loss")):
-        began = f"It came in with the class weights: the {origin.bad_operand} of {ops} held it already."
+        return f"It began in {ops} or earlier.", hint
+    if origin.kind is OriginKind.GRADIENT and not origin.suspects:
+        return "It began during backward, or was left in the gradient from an earlier one.", GRADIENT_HINT
+    if origin.kind is OriginKind.GRADIENT:
+        return f"It began in the gradient of {ops}.", hint
+    if origin.is_in_class_weights:
         hint = "A weight such as 1 / count is infinite for a class with no sample. Clamp the counts to at least 1."
-    elif origin.kind is OriginKind.DATA:
-        argument = "input" if origin.bad_operand in ("self", "mat1", "other") else origin.bad_operand
-        began = f"It came in with the data: the {argument} of {ops} held it already."
-        hint = _data_hint(origin.level)
-    elif cause is None and all(map(has_unsaved_constant, origin.suspects)):
-        began = f"It {probably}came in with the data, through an operand of {ops} that needs no gradient."
-        hint = _data_hint(origin.level)
-    elif any(custom_function_of(node) for node in origin.suspects):
-        began = f"It {probably}began in {ops}, or came in with an operand of it that needs no gradient."
-    else:
-        began = f"It {probably}began in {ops}, {cause.clause}." if cause else f"It {probably}began in {ops}."
-    return finding._replace(began=began, hint=hint, unlikely=unlikely)
-
-
-def _inside_compiled_code(finding: NonFiniteFinding, origin: Origin) -> NonFiniteFinding:
-    first_bad = compiled_nodes.first_bad_saved(origin.suspects[0], list(origin.operands.values()), origin.level)
-    finding = finding._replace(
-        began="It began in code that torch.compile made, or came in with its data.",
-        hint="Run the step without torch.compile, as with TORCHDYNAMO_DISABLE=1, to learn the operation.",
-        names_origin=False,
-    )
-    if first_bad is None:
-        return finding
-    sums = row_sums_of(first_bad.tensor)
-    if sums is not None:
-        origin.row_sums.insert(0, sums)
-    if first_bad.is_input:
-        return finding._replace(
-            began="It came in with the data of code that torch.compile made.", hint=_data_hint(origin.level)
-        )
-    if first_bad.line is None:
-        return finding
-    caller = first_bad.line if is_users(first_bad.line.filename) else None
-    return finding._replace(
-        began="It began in code that torch.compile made, at the line below or shortly before it.",
-        suspects=(SuspectOp("compiled code", None, first_bad.line, caller),),
-    )
+        return f"It came in with the class weights: {_operand(origin)} held it already.", hint
+    if origin.kind is OriginKind.DATA and origin.bad_operand is None:
+        hint = "That tensor requires a gradient, but is no nn.Parameter. If you train it, an earlier step spoiled it."
+        return f"It was already in {_operand(origin)}, which has no graph.", hint
+    if origin.kind is OriginKind.DATA:
+        return f"It was already in {_operand(origin)}, which has no graph.", _NO_GRAPH_HINT
+    if any(map(is_compiled, origin.suspects)):
+        hint = "Run the step without torch.compile, as with TORCHDYNAMO_DISABLE=1, to learn the operation."
+    if any(map(custom_function_of, origin.suspects)):
+        return f"It {probably}began in {ops}, or was already in an operand of it that has no graph.", hint
+    if cause is None and all(map(has_unsaved_constant, origin.suspects)):
+        return f"It was {probably}already in an operand of {ops} that has no graph.", _NO_GRAPH_HINT
+    return f"It {probably}began in {ops}, {cause.clause}." if cause else f"It {probably}began in {ops}.", hint
 
 
 def _position(origin: Origin) -> str | None:

@@ -16,7 +16,7 @@ from ..._nan.op_kinds import FILTERS, HARMLESS, has_unsaved_constant, is_mean_of
 from ..._nan.saved_tensors import Checkpoint, saved_option
 from ..._torch.private.autograd import creation_number, custom_function_of
 from ..._torch.private.state import base_of
-from .forward_values import ForwardValues, OutOfTime
+from .forward_values import ForwardValues, LimitReached
 from .origin import Origin, OriginKind
 
 #: How many of the first bad values are kept, to tell the batch's axis from a sequence's.
@@ -50,8 +50,8 @@ class OriginSearch:
             if self.origin is None:
                 self.values.read_now(self.values.nodes)
                 self._row_sums()
-        except OutOfTime:
-            self.origin = self._out_of_time()
+        except LimitReached:
+            self.origin = self._at_limit()
 
     def run_after(self, checkpoint: Checkpoint) -> None:
         """Go on, with the tensors that backward has just recomputed."""
@@ -59,13 +59,14 @@ class OriginSearch:
             self.values.add_recomputed(checkpoint)
             self.origin = self._climb(may_wait=True)
             self._row_sums()
-        except OutOfTime:
-            self.origin = self._out_of_time()
+        except LimitReached:
+            self.origin = self._at_limit()
 
     def _climb(self, may_wait: bool) -> Origin | None:
         values = self.values
         while not is_leaf(self._path[-1][0]):
             edge = self._path[-1]
+            values.check_reach(edge[0])
             level = self._level(edge)
             # It is NaN whatever it gets, and its input may hold a mask's harmless -inf.
             if is_mean_of_no_targets(edge[0], values.saved(edge[0])):
@@ -102,7 +103,7 @@ class OriginSearch:
         border: dict[Edge, None] = {}
         waiting = [edge[0]]
         while waiting:
-            values.check_time()
+            values.check_reach(waiting[-1])
             for operand in inputs_of(waiting.pop()):
                 source = operand[0]
                 if is_leaf(source) or values.level(operand) is not None:
@@ -145,9 +146,9 @@ class OriginSearch:
         all_sums = (self.values.row_sums(edge) for edge in reversed(self._path[-_MOST_ROW_SUMS:]))
         return [sums for sums in all_sums if sums is not None]
 
-    def _out_of_time(self) -> Origin:
+    def _at_limit(self) -> Origin:
         first_bad = self._path[-1][0]
-        return Origin(OriginKind.OPERATION, Level.NAN, [] if is_leaf(first_bad) else [first_bad], ran_out_of_time=True)
+        return Origin(OriginKind.OPERATION, Level.NAN, [] if is_leaf(first_bad) else [first_bad], reached_a_limit=True)
 
     def _blame_leaf(self, leaf: Tensor) -> Origin:
         if not is_parameter(leaf):

@@ -63,7 +63,11 @@ def _run(node: Node, saved: Saved, operands: Sequence[Tensor | None], unreduced:
         return [value.expand(shape) if op == "expand" else value.reshape(shape).to(dtype)]
     if op.endswith("batch_norm"):
         return _batch_norm(node, saved, operands)
-    if op not in REPLAYABLE:
+    if op == "slice" and operands[0] is not None and shape is not None:
+        # On Windows the saved end has 32 bits, so "to the end" reads as -1. The result's shape settles it.
+        dim, start, step = (saved_option(node, name) for name in ("dim", "start", "step"))
+        return [torch.ops.aten.slice(operands[0], dim, start, None, step).narrow(dim, 0, shape[dim])]
+    if op not in REPLAYABLE or (op == "slice" and saved_option(node, "end") == -1):
         return None
     if op in ("std", "var") and saved.tensors["self"].numel() <= math.prod(shape or ()):
         return None  # torch would print its warning about the variance of one value a second time.
@@ -91,7 +95,7 @@ def _batch_norm(node: Node, saved: Saved, operands: Sequence[Tensor | None]) -> 
         return None
     mean = None if training else saved.tensors.get("running_mean")
     variance = None if training else saved.tensors.get("running_var")
-    eps = saved_option(node, "eps") or _STAND_INS["eps"]
+    eps = saved_option(node, "eps") or saved_option(node, "epsilon") or _STAND_INS["eps"]  # cuDNN has its own name.
     weight = saved.tensors.get("weight")
     return torch.native_batch_norm(saved.tensors["input"], weight, operands[2], mean, variance, training, 0.0, eps)[:1]
 
@@ -103,6 +107,13 @@ def _overloads(op: str) -> list[Any]:
     overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
     usable = [overload for overload in overloads if _is_functional(schema_of(overload))]
     return sorted(usable, key=lambda overload: -len(schema_of(overload).arguments))
+
+
+@functools.cache
+def argument_names(op: str) -> frozenset[str]:
+    """Return the names of an operator's arguments, or none if it is unknown. A node's name has no first underscore."""
+    schemas = [schema_of(overload) for name in (op, f"_{op}") for overload in _overloads(name)]
+    return frozenset(argument.name for schema in schemas for argument in schema.arguments)
 
 
 def _is_functional(schema: Any) -> bool:

@@ -2,8 +2,6 @@
 
 import inspect
 import sys
-from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -28,6 +26,12 @@ PUSH_NODE_HOOK = "_push_node_creation_hook"
 POP_NODE_HOOK = "_pop_node_creation_hook"
 #: A non-reentrant checkpoint calls this method of its frame as soon as it has recomputed its tensors.
 AFTER_RECOMPUTE = "check_recomputed_tensors_match"
+#: Its frames check a distribution's arguments. They call the tensor `value`, and the argument's name `param`.
+DISTRIBUTION_MODULE = "torch.distributions.distribution"
+#: Whether the raw form of a saved tensor shows its hook, which it does not in older versions of torch.
+SHOWS_UNPACK_HOOKS = hasattr(_C._autograd.SavedTensor, "unpack_hook")
+#: Every GradScaler, FSDP's too, calls the first of these at its first `scale` and the second at each `update`.
+SCALER_METHODS = ("_lazy_init_scale_growth_tracker", "_check_scale_growth_tracker")
 
 
 def pending_backward(caller: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
@@ -46,6 +50,26 @@ def is_being_traced() -> bool:
     if _C._len_torch_dispatch_stack() and _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None:
         return True
     return torch.compiler.is_compiling() or _C._is_tracing() or _C._are_functorch_transforms_active()  # type: ignore[no-any-return]
+
+
+def edges_of(node: Any) -> Any:
+    """Return `node.next_functions`, and see to it that torch can still free a deep graph.
+
+    torch frees a graph in a loop, but recurses into each node that Python has ever seen, and some 50,000 of those in a
+    row overflow the stack. Once a node's metadata refers to the nodes before it, Python's containers free them, and
+    those limit their own depth. The node keeps them alive anyway.
+    """
+    edges = node.metadata["gpuguard.edges"] = node.next_functions
+    return edges
+
+
+def is_from_dynamo(code: Any) -> bool:
+    """Return whether Dynamo has written this code, to call a compiled graph in place of a function's own."""
+    return any(name.startswith("__compiled_fn") for name in code.co_names)
+
+
+def scale_tensor_of(scaler: object) -> Any:
+    return getattr(scaler, "_scale", None)
 
 
 def creation_number(node: Any) -> int:
@@ -67,10 +91,12 @@ def schema_of(overload: Any) -> Any:
     return overload._schema
 
 
-def checkpoint_frame(packed: object, hook_variables: Callable[[], dict[str, Any]]) -> Any:
-    """Return the non-reentrant checkpoint that left `packed` in a tensor's place, or None if something else did."""
+def checkpoint_frame(raw_saved_tensor: Any) -> Any:
+    """Return the non-reentrant checkpoint that has packed a saved tensor, or None if it is not known to be one."""
     holder = getattr(sys.modules.get("torch.utils.checkpoint"), "_Holder", None)
-    return hook_variables().get("frame") if type(packed) is holder else None
+    if not SHOWS_UNPACK_HOOKS or type(raw_saved_tensor.data) is not holder:
+        return None
+    return inspect.getclosurevars(raw_saved_tensor.unpack_hook).nonlocals.get("frame")
 
 
 def checkpoint_handles(frame: Any) -> list[dict[Any, Any]]:
@@ -96,38 +122,3 @@ def fsdp_parameter_classes() -> list[type]:
 def fsdp_parameter_forms(record: Any) -> tuple[Any, Any]:
     """Return the whole parameter that forward uses, and the shard that the module holds between steps."""
     return getattr(record, "_unsharded_param", None), getattr(record, "sharded_param", None)
-
-
-def inductor_graph(function: Any) -> tuple[str, slice] | None:
-    """Return the text of a compiled function's forward graph, and which of its results are saved for backward."""
-    text = getattr(inspect.unwrap(function.compiled_fw), "inductor_post_grad_graph_str", None)
-    return (text, function.metadata.tensors_saved_for_backwards_slice) if text else None
-
-
-def backward_graph_inputs(function: Any) -> list[Any]:
-    """Return the FX nodes that stand for a compiled function's saved tensors. A cached function has none."""
-    module = getattr(getattr(function, "_lazy_backward_info", None), "bw_module", None)
-    inputs = [node for node in module.graph.nodes if node.op == "placeholder"] if module is not None else []
-    return inputs[function.num_symints_saved_for_bw :]
-
-
-def dynamo_graphs() -> list[list[Any]]:
-    """Return the FX nodes of each graph that Dynamo has traced in this process and handed to AOTAutograd.
-
-    Dynamo keeps a compiled function among its caller's globals, and AOTAutograd lends it the graph module's methods.
-    """
-    graph_module = sys.modules["torch.fx"].GraphModule
-
-    def nodes_of(module: Any) -> list[Any]:
-        # The bodies of checkpoint() and cond() are children.
-        children = [child for child in members_of(module)[0].values() if isinstance(child, graph_module)]
-        return [*module.graph.nodes, *(node for child in children for node in nodes_of(child))]
-
-    owners = [
-        getattr(getattr(function, "zero_grad", None), "__self__", None)
-        for module in sys.modules.copy().values()
-        if type(module) is ModuleType  # A subclass may import something as soon as it is touched.
-        for name, function in vars(module).copy().items()
-        if type(name) is str and name.startswith("__compiled_fn_")
-    ]
-    return [nodes_of(owner) for owner in owners if isinstance(owner, graph_module)]

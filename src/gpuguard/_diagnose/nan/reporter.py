@@ -1,0 +1,223 @@
+"""Takes what the nan guard has noticed, has its origin found, and delivers the finding."""
+
+import functools
+from collections.abc import Callable
+
+from torch import Tensor
+
+from ..._cuda.devices import syncs_allowed
+from ..._errors import NonFiniteError
+from ..._explain.markers import PREFIX
+from ..._findings.journal import journal
+from ..._findings.non_finite import NonFiniteFinding
+from ..._nan.finiteness import Level, level_of, level_of_number
+from ..._nan.gradient_check import BadGradients
+from ..._nan.graph_nodes import walk
+from ..._nan.loss_history import BadLoss
+from ..._nan.loss_reading import model_of
+from ..._nan.nan_guard import NanGuard, Verdict
+from ..._nan.op_kinds import is_mean_of_no_targets
+from ..._nan.saved_tensors import read_saved
+from ..._record.delivery import Delivery
+from ..._stderr import write_to_stderr
+from ..._torch import clock
+from ..._torch.engine import Backward
+from ..._torch.private.autograd import creation_number
+from ..._torch.private.dynamo import compiled_autograd_enabled
+from ..._torch.ranks import is_one_of_several, rank
+from ..._torch.unobserved import runs_unobserved
+from .investigation import Investigation, Result, result_of
+from .later_lines import LaterLines
+from .origin import Origin, OriginKind, Step
+from .origin_finding import finding_without_graph, finding_without_search
+
+MOST_FINDINGS_FOR_A_MODEL = 3
+#: A program may build a new model at every step.
+_MOST_FINDINGS = 30
+#: A loss function is followed by little more than a division, a sum of losses and a scale.
+_NODES_AFTER_LOSS_FUNCTION = 8
+_NO_TARGETS = "a loss whose targets are all ignored"
+
+_LINE_FOLLOWS = "gpuguard will look for the line in the next forward pass."
+_LAST = "gpuguard prints no more such findings for this model, until install() is called again."
+_NOT_RUN = "gpuguard stopped backward() before it ran, so the gradients are as they were."
+_HAS_RUN = "gpuguard let backward() finish, so the gradients are spoiled. Zero them before the optimizer steps."
+_OTHER_RANKS = " Other ranks have probably received them."
+_NO_SYNC = (
+    "The default strict mode would say where it began. That needs a GPU sync before each backward(), which this mode "
+    'does not add. nan="raise" adds it in any mode.'
+)
+_BUSY = "gpuguard did not look for its origin, because this GPU is busy and may be waiting for another rank."
+
+
+def _describe(level: Level) -> str:
+    return "NaN" if level is Level.NAN else "infinite"
+
+
+class NanReporter:
+    """The nan guard's `Diagnosis`."""
+
+    def __init__(self, guard: NanGuard, deliveries: Callable[[], list[Delivery]]) -> None:
+        self._guard = guard
+        self._deliveries = deliveries
+        self._waiting_searches: list[Investigation] = []
+        self._later_lines: LaterLines | None = None
+        self.printed = 0
+
+    @property
+    def wants_sites(self) -> bool:
+        return self._later_lines is not None or bool(self._waiting_searches)
+
+    def wants(self, model: int | None) -> bool:
+        return self.printed < _MOST_FINDINGS and journal.count_in((NanReporter, model)) < MOST_FINDINGS_FOR_A_MODEL
+
+    def _step(self, bad: BadLoss, subject: str = "the loss") -> Step:
+        problem = f"{subject} is {_describe(level_of_number(bad.value))} at step {bad.step:,}"
+        return Step(problem, bad.step, self._deliveries(), bad.last_step, bad.last_step_number, bad.earlier_losses)
+
+    # What the guard reports
+
+    def report_loss(self, bad: BadLoss, *, was_read_late: bool = False) -> Verdict:
+        # A batch without targets does the weights no harm, so it begins no run, and must not use up the findings.
+        is_harmless = bad.tensor is not None and _has_no_targets(bad.tensor)
+        raises = self._guard.raises and not was_read_late
+        if not raises and (not self.wants(bad.model) or (is_harmless and journal.has(_NO_TARGETS))):
+            return None
+        errors: list[NonFiniteFinding] = []
+        loss, bad = bad.tensor, bad._replace(tensor=None)
+
+        def deliver(result: Result) -> None:
+            if not is_harmless:
+                self._guard.history.begin_run(bad)
+            if raises:
+                errors.append(result.finding)
+            else:
+                self._print(result, bad.model, key=_NO_TARGETS if is_harmless else None)
+
+        search = Investigation(self._step(bad), self._guard, deliver)
+        if loss is None:
+            search.give(functools.partial(finding_without_search, why=_NO_SYNC if was_read_late else _BUSY))
+        else:
+            search.begin(loss, backward_follows=not compiled_autograd_enabled())
+        # On several ranks backward must run, or the others would wait for ever in its collectives.
+        if errors and not is_one_of_several():
+            return _error(errors[0], _NOT_RUN)
+        if search.is_open:
+            self._waiting_searches.append(search)
+        return functools.partial(self._after_backward, search, errors) if search.is_open or errors else None
+
+    def _after_backward(self, search: Investigation, errors: list[NonFiniteFinding], error: object) -> None:
+        with self._guard.contain_internal_errors():
+            self._waiting_searches = [other for other in self._waiting_searches if other is not search]
+            search.end()
+            self._guard.switch_sites()
+            if errors and error is not None:  # The program must get its own error.
+                self._print(Result(errors.pop()), None)
+        if errors:
+            raise _error(errors[0], _HAS_RUN)
+
+    @runs_unobserved
+    def report_gradients(self, bad: BadGradients) -> NonFiniteError | None:
+        problem = f"the gradient is {_describe(bad.level)} at step {bad.step:,}"
+        if bad.scale is not None:
+            problem += f", although GradScaler has cut its scale to {bad.scale:.3g}"
+        step = Step(problem, bad.step, self._deliveries(), nodes=bad.nodes, data=bad.data)
+        step = step._replace(sequence_number=creation_number(bad.nodes[0]))
+        result = result_of(Origin(OriginKind.GRADIENT, bad.level, bad.suspects, row_sums=bad.row_sums), step)
+        if self._guard.raises:
+            return _error(result.finding, _HAS_RUN)
+        self._print(result, None)
+        return None
+
+    def report_scale(self, scale: float, step: int) -> None:
+        problem = f"the gradients are NaN or infinite at every step. By step {step:,}, GradScaler has cut its scale to"
+        self._print(Result(NonFiniteFinding(f"{problem} {scale:.3g}", step, rank=rank(), hint=_NO_SYNC)), None)
+
+    def note_backward(self, backward: Backward) -> None:
+        if backward.is_nested:
+            for search in self._waiting_searches:
+                search.enter_inner_backward(backward.roots)
+        elif backward.is_step:
+            self._print_lines(is_last_pass=False)
+
+    def finish(self) -> None:
+        self._print_lines(is_last_pass=True)
+
+    # A value that an operator or a distribution has refused, in the middle of a forward pass
+
+    @runs_unobserved
+    def find_origin(self, tensor: Tensor, subject: str = "it") -> NonFiniteFinding | None:
+        """Return where the tensor's bad values began, if it has a graph."""
+        self.finish()
+        step = self._running_step(tensor, subject) if tensor.grad_fn is not None else None
+        results: list[Result] = []
+        if step is not None:
+            Investigation(step, self._guard, results.append).begin(tensor, backward_follows=False)
+        return results[0].finding if results else None
+
+    @runs_unobserved
+    def note_on(self, subject: str, tensor: Tensor) -> str | None:
+        """Return a note on the tensor's bad values. An RL job's rollouts have no graph, so it does not need one."""
+        finding = self.find_origin(tensor, subject)
+        if tensor.grad_fn is None and (step := self._running_step(tensor, subject)):
+            with syncs_allowed(tensor.device):
+                finding = finding_without_graph(step)
+        return PREFIX + finding.text() if finding else None
+
+    def _running_step(self, tensor: Tensor, subject: str) -> Step | None:
+        if not self._guard.can_search(tensor):
+            return None
+        with syncs_allowed(tensor.device):
+            level = level_of(tensor)
+        if not level:
+            return None
+        history = self._guard.history
+        model = None if tensor.grad_fn is None else model_of(tensor)
+        # This is no loss, so its last parameter need not be that of its model's loss.
+        model = model if model in history.runs else next(iter(history.runs), model)
+        value = float("nan" if level is Level.NAN else "inf")
+        return self._step(history.describe(value, clock.backward_passes + 1, model), subject)
+
+    # Printing
+
+    def _print(self, result: Result, model: int | None, key: str | None = None) -> None:
+        self.finish()
+        closing = []
+        if result.later_lines is not None and self._guard.sites.is_available:
+            self._await_lines(result.later_lines)
+            closing.append(_LINE_FOLLOWS)
+        self.printed += 1
+        series = (NanReporter, model)
+        if self.printed == _MOST_FINDINGS or journal.count_in(series) + 1 == MOST_FINDINGS_FOR_A_MODEL:
+            closing.append(_LAST)
+        journal.add(result.finding.as_finding("reported", "\n".join(closing)), key=key, series=series)
+
+    def _await_lines(self, later_lines: LaterLines | None) -> None:
+        self._later_lines = later_lines
+        self._guard.sites.listener = later_lines.note if later_lines else None
+        if later_lines:
+            self._guard.finish_at_exit()
+
+    def _print_lines(self, *, is_last_pass: bool) -> None:
+        later_lines = self._later_lines
+        if later_lines is None:
+            return
+        if is_last_pass or later_lines.passes_left <= 1:
+            self._await_lines(None)
+        if message := later_lines.end_pass():
+            write_to_stderr(PREFIX + message)
+
+
+def _error(finding: NonFiniteFinding, closing: str) -> NonFiniteError:
+    if closing is _HAS_RUN and is_one_of_several():
+        closing += _OTHER_RANKS
+    journal.add(finding.as_finding("raised", closing))
+    return finding.error(closing)
+
+
+@runs_unobserved
+def _has_no_targets(loss: Tensor) -> bool:
+    """Return True if the loss is NaN because every target was ignored, which leaves the gradients at 0."""
+    with syncs_allowed(loss.device):
+        last_nodes = walk(loss.grad_fn, _NODES_AFTER_LOSS_FUNCTION).nodes
+        return any(is_mean_of_no_targets(node, read_saved(node)) for node in last_nodes)
