@@ -7,7 +7,7 @@ import shlex
 import sys
 
 import pytest
-from helpers import QUICK, ROOT, free_port, needs, needs_version, run, sanitizes, script
+from helpers import ROOT, free_port, needs, needs_version, run, script
 
 import gpuguard
 from gpuguard._caches.repair import CachesGuard
@@ -15,8 +15,8 @@ from gpuguard._settings import FIELDS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXT = {page.name: page.read_text(encoding="utf-8") for page in PAGES}
-OWN_TESTS = ("README.md", "recipes.md")
-RECIPES = {section.partition("\n")[0]: section for section in TEXT["recipes.md"].split("\n## ")[1:]}
+OWN_TESTS = ("README.md", "getting-started.md")
+RECIPES = {section.partition("\n")[0]: section for section in TEXT["getting-started.md"].split("\n## ")[1:]}
 
 
 def blocks(page, language):
@@ -41,7 +41,7 @@ def test_the_readmes_nan_report_is_what_the_manuals_program_prints(tmp_path):
 
 def test_the_settings_page_is_written_from_the_declarations():
     run(sys.executable, ROOT / "tools" / "settings_page.py", "--check")
-    assert [name for name in FIELDS if f"| `{name}` |" not in TEXT["settings.md"]] == []
+    assert [name for name in FIELDS if f"| `{name}` |" not in TEXT["reference.md"]] == []
 
 
 @needs("torch")
@@ -59,35 +59,27 @@ def test_the_other_code_runs(page, tmp_path):
 @pytest.mark.parametrize("title", [title for title, text in RECIPES.items() if "```python" in text])
 def test_a_recipe_prints_what_the_page_says(title, tmp_path, capsys):
     code, printed = re.findall(r"^```\w+\n(.*?)^```", RECIPES[title], re.MULTILINE | re.DOTALL)
-    # With a simulated GPU, Inductor would need a real driver.
-    os.environ["SIMULATOR_DEVICES"] = "0" if "torch.compile" in code else "1"
-    exec(QUICK)
+    os.environ["SIMULATOR_DEVICES"] = "1"
     os.chdir(tmp_path)
     runpy.run_path(str(script(tmp_path, code)), run_name="__main__")
     assert capsys.readouterr().out.endswith(printed)
 
 
-@sanitizes
+@needs("torch")
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="torchrun's store needs libuv")
 def test_the_recipe_for_torchrun_and_slurm(tmp_path):
-    launch, ask = (shlex.split(command) for command in blocks("recipes.md", "sh"))
+    launch, report, ask = map(shlex.split, "".join(blocks("getting-started.md", "sh")).splitlines())
     program = """
         import os, torch
-        for label in [7, 1] if os.environ["RANK"] == "0" else [1]:
-            torch.nn.functional.cross_entropy(torch.zeros(2, 3, requires_grad=True), torch.tensor([0, label]))
-        if os.environ["RANK"] == "0":
-            torch.nn.functional.embedding(torch.tensor([99]), torch.zeros(2, 3))
+        torch.nn.functional.embedding(torch.tensor([99 if os.environ["RANK"] == "1" else 0]), torch.zeros(2, 3))
     """
     script(tmp_path, program)
     env = {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": free_port(), "PET_RDZV_BACKEND": "static"}
     launch[launch.index("torchrun") : launch.index("torchrun") + 1] = [sys.executable, "-m", "torch.distributed.run"]
-    log = run(*launch, cwd=tmp_path, env=env, status=1).stderr
-    assert "tolerated bad targets (1 of 10)" in log
-    (tmp_path / ask[-1]).write_text(log, encoding="utf-8")
-    answer = run(*ask, cwd=tmp_path).stdout
-    assert "embedding got id 99" in answer
-    assert "tolerated" not in answer.partition("embedding got")[0]
+    (tmp_path / ask[-1]).write_text(run(*launch, cwd=tmp_path, env=env, status=1).stderr, encoding="utf-8")
+    assert "embedding got id 99" in run(*ask, cwd=tmp_path).stdout
+    assert "raised on rank 1:\n  embedding got id 99" in run(*report, cwd=tmp_path).stdout
 
 
 def test_ci_runs_the_readmes_test_command():
@@ -102,8 +94,8 @@ def test_links_lead_somewhere():
 
 
 def test_every_name_and_cache_is_documented():
-    assert [name for name in gpuguard.__all__ if name not in TEXT["interface.md"]] == []
-    status = TEXT["interface.md"].partition("## `status()`")[2]
+    assert [name for name in gpuguard.__all__ if name not in TEXT["reference.md"]] == []
+    status = TEXT["reference.md"].partition("### `status()`")[2]
     assert [name for name in gpuguard.status().guards if f"`{name}`" not in status] == []
     caches = CachesGuard().caches
     assert [c for c in caches if c.variable and f"`{c.name}` | `{c.variable}`" not in TEXT["caches.md"]] == []

@@ -1,4 +1,4 @@
-"""Rewrite the tables of docs/settings.md from the settings' declarations. With --check, only compare them."""
+"""Rewrite the tables in docs/reference.md from the settings' declarations. With --check, only compare them."""
 
 import argparse
 import sys
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpuguard import _settings
 
-PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 START = "<!-- tools/settings_page.py writes the rest of this page. -->\n"
 
 
@@ -18,7 +18,7 @@ def default_of(name: str) -> str:
 def tables() -> str:
     lines = []
     for title, settings in _settings.sections().items():
-        lines += ["", f"## {title}", "", "| Setting | Default | Meaning |", "|---|---|---|"]
+        lines += ["", f"### {title}", "", "| Setting | Default | Meaning |", "|---|---|---|"]
         for setting in settings:
             lines.append(f"| `{setting.name}` | `{default_of(setting.name)}` | {setting.metadata['help']} |")
     return "\n".join(lines) + "\n"
