@@ -19,7 +19,7 @@ from torch import nn
 import gpuguard
 from gpuguard import OutOfRangeError
 from gpuguard._diagnose import hints
-from gpuguard._diagnose.hints import hint_for, surroundings
+from gpuguard._diagnose.hints import hint_for, running_model
 from gpuguard._diagnose.labels import label_hints
 from gpuguard._findings import kinds
 from gpuguard._findings.out_of_range import CallInfo, OutOfRangeFinding
@@ -544,7 +544,7 @@ def test_parameters_that_cannot_be_read_are_not_called_finite():
 
 def test_a_correct_program_gathers_no_evidence_and_a_fault_there_costs_only_detail(monkeypatch, request):
     request.node.add_marker("faults")
-    monkeypatch.setattr(surroundings, "_models", None)
+    monkeypatch.setattr(running_model, "_models", None)
     with caught_warnings() as texts, gpuguard.guard():
         sample()()
     assert texts == []

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._cuda import driver
 from .._cuda.devices import is_capturing
-from .._diagnose.hints import surroundings
+from .._diagnose.hints import running_model as surroundings
 from .._errors import OutOfRangeError
 from .._findings import outcomes
 from .._findings.out_of_range import CallInfo, OutOfRangeFinding
