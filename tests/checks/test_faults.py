@@ -129,7 +129,7 @@ def test_an_error_from_the_programs_signal_handler_arrives(kind):
 
 @pytest.mark.parametrize("settings", [{}, {"kernel": "torch"}, {"mode": "record"}, {"mode": "deferred"}], ids=str)
 def test_an_earlier_assert_that_surfaces_in_a_check_does_not_end_in_our_frames(settings):
-    gpuguard.install(**settings)
+    gpuguard.install(**settings, watch=())
     step(1)
     logits, target = torch.zeros(1, 2, device="cuda", requires_grad=True), torch.tensor([1], device="cuda")
     with pytest.raises(RuntimeError, match="device-side assert") as caught:

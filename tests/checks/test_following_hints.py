@@ -51,7 +51,7 @@ def test_the_skip_bad_call_of_a_hint_leaves_out_the_one_bad_sample(label):
     gpuguard.install(checks="all")
     dataset = with_one(label)
     error = error_of(lambda: train(dataset, 3))
-    assert "gpuguard.skip_bad(dataset, 3, key=1)" in error.hint
+    assert "gpuguard.skip_bad(dataset, 3, key=1, training=True)" in error.hint
     trained = train(paste("skip_bad", error, dataset), 3)
     assert trained[:417] + trained[418:] == [index % 3 for index in range(500) if index != 417]
 
@@ -69,12 +69,20 @@ def test_the_calls_have_the_losss_ignore_index_and_the_samples_key():
     assert error.hint == (
         "Few values are bad and 34 earlier batches were clean, so look at this sample first. If 38 is a real class, "
         "the head is too small. gpuguard.audit(dataset, 19, key='seg', ignore_index=255) tells which. To leave such "
-        "samples out, use gpuguard.skip_bad(dataset, 19, key='seg', ignore_index=255) as the dataset."
+        "samples out, use gpuguard.skip_bad(dataset, 19, key='seg', ignore_index=255, training=True) as the dataset. "
+        "For validation data, pass training=False."
     )
     assert [bad.sample for bad in paste("audit", error, dataset).bad] == [137]
     skipping = paste("skip_bad", error, dataset)
     segment(skipping)
     assert [index for index in range(200) if skipping[index]["id"] != index] == [137]
+
+
+def test_the_call_for_a_validation_loop_counts_no_sample_twice():
+    gpuguard.install()
+    dataset, validate = with_one(7), torch.no_grad()(train)
+    error = error_of(lambda: validate(dataset, 3))
+    assert validate(paste("skip_bad", error, dataset), 3) == [index % 3 for index in range(500) if index != 417]
 
 
 @pytest.mark.parametrize("model", ["embedding", "smoothing", "columns", "missing target"])
@@ -238,26 +246,3 @@ def test_without_a_loader_no_count_is_given():
     gpuguard.install(checks="all")
     error = error_of(lambda: [F.cross_entropy(torch.zeros(2, 3), torch.tensor([0, label])) for label in [1] * 9 + [7]])
     assert "earlier calls were clean" in error.hint and "skip_bad" not in error.hint
-
-
-# Detection, where labels are indices
-
-
-@pytest.mark.gpu
-def test_a_box_whose_centre_lies_outside_the_image():
-    gpuguard.install(watch="all")
-    centres = torch.tensor([[0.5, 0.1], [0.35, 1.09], [0.7, 0.5]]).cuda()
-
-    class Targets(nn.Module):
-        def forward(self):
-            grid = torch.zeros(13, 13, device="cuda")
-            rows, columns = (centres * 13).long().T
-            grid[rows, columns] = 1
-            return grid
-
-    hint = error_of(Targets()).hint
-    assert "outside the image, at 1.07 of its size or more: correct that annotation" in hint
-    assert "clamp it" not in hint and "skip_bad" not in hint
-    (box,) = (centres >= 1.07).any(1).nonzero()
-    centres[box, 1] = 0.9
-    assert Targets()()[4, 11] == 1

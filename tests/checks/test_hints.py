@@ -23,7 +23,7 @@ from gpuguard._diagnose.hints import hint_for, running_model
 from gpuguard._diagnose.labels import label_hints
 from gpuguard._findings import kinds
 from gpuguard._findings.out_of_range import CallInfo, OutOfRangeFinding
-from gpuguard._findings.sample import Sample
+from gpuguard._findings.sample import Basis, Sample
 from gpuguard._torch.frames import SourceLine
 
 
@@ -51,15 +51,6 @@ def ids(rows, values):
     return f"F.embedding(T({values}), Z({rows},1))"
 
 
-class Tables(nn.ModuleDict):
-    def forward(self, name, values):
-        return self[name](torch.tensor(values))
-
-
-def table(name, rows, values):
-    return lambda: Tables({name: nn.Embedding(rows, 1)})(name, values)
-
-
 def margin(values):
     return f"F.multi_margin_loss(Z({len(values)},5), T({values}))"
 
@@ -70,11 +61,6 @@ def ctc(classes, values):
 
 def bce(input, target):
     return f"F.binary_cross_entropy(T([{input}]), T([{target}]))"
-
-
-def neighbours(edges):
-    edge_index = torch.tensor(edges)
-    return lambda: torch.zeros(3, 2)[edge_index[0]]
 
 
 def unpool(options=""):
@@ -221,58 +207,38 @@ CASES = {
     "labels as input": Case("Clone the ids before you mask them", ids(9, [3, -100]), ids(9, [3, -99])),
     "negative padding": Case("give it a row of its own", ids(9, [3, -1]), ids(9, [3, -2]), ids(10, [3, 9])),
     "negative id": Case("an offset that was subtracted", ids(9, [3, -2]), ids(9, [3, 20])),
-    "token types": Case(
-        "Leave out token_type_ids", table("segments", 2, [0, 2]), table("shop", 2, [0, 2]), table("segments", 2, [0, 0])
-    ),
-    "one row": Case("its size is probably wrong", table("shop", 1, [0, 7]), table("shop", 2, [0, 7]), ids(8, [0, 7])),
+    "one row": Case("its size is probably wrong", ids(1, [0, 7]), ids(2, [0, 7]), ids(8, [0, 7])),
     "corrupt id": Case("id 900 may be corrupt", unseen_id(900), unseen_id(41)),
     "offset positions": Case(
         "fits 4 tokens. Truncate", ids(6, [2, 3, 4, 5, 6]), ids(6, [2, 4, 3, 5, 6]), ids(6, [2, 3, 4, 5])
     ),
-    "positions": Case(
-        "position table of 4 rows allows. Truncate the input",
-        table("wpe", 4, [[4]]),
-        table("wte", 4, [[4]]),
-        table("wpe", 4, [[3]]),
-    ),
-    "counting ids": Case(
-        "truncate it to 4", ids(4, [0, 1, 2, 3, 4]), table("wte", 4, [0, 1, 2, 3, 4]), ids(4, [0, 1, 2, 3])
-    ),
+    "counting ids": Case("truncate it to 4", ids(4, [0, 1, 2, 3, 4]), ids(4, [0, 2, 1, 3, 4]), ids(4, [0, 1, 2, 3])),
     "added tokens": Case(
         "model.resize_token_embeddings(len(tokenizer))",
-        table("wte", 999, [7, 1001]),
-        table("shop", 999, [7, 1001]),
-        table("wte", 1002, [7, 1001]),
+        ids(999, [[7, 1001]]),
+        ids(999, [7, 1001]),
+        ids(1002, [[7, 1001]]),
     ),
     "larger vocabulary": Case(
         "check that the tokenizer belongs to this model",
-        table("embed_tokens", 40, [3, 57]),
-        table("embed_tokens", 40, [3, 40]),
+        from_dataset(kinds.ID, 57, 40, key="input_ids"),
+        from_dataset(kinds.ID, 57, 40, key="shop"),
     ),
-    "tokens or codes": Case(
-        "the table was not resized", table("embedding", 40, [[3, 57]]), table("shop", 40, [[3, 57]]), ids(58, [[3, 57]])
-    ),
-    "one id at a time": Case("generate fewer tokens", ids(4, [[4]]), table("shop", 4, [[4]]), ids(4, [[3]])),
+    "tokens or codes": Case("the table was not resized", ids(40, [[3, 57]]), ids(40, [3, 57]), ids(58, [[3, 57]])),
+    "one id at a time": Case("generate fewer tokens", ids(4, [[4]]), ids(4, [[9]]), ids(4, [[3]])),
     "codes from 1": Case(
-        "A table of 452 rows holds both",
-        table("shop", 451, [17, 1, 451]),
-        table("shop", 451, [0, 451]),
-        table("shop", 452, [17, 1, 451]),
+        "A table of 452 rows holds both", ids(451, [17, 1, 451]), ids(451, [0, 451]), ids(452, [17, 1, 451])
     ),
     "unseen category": Case(
-        "size the table by the largest id plus 1",
-        table("shop", 451, [0, 451]),
-        table("shop", 451, [0, 900]),
-        table("shop", 452, [0, 451]),
+        "size the table by the largest id plus 1", ids(451, [0, 451]), ids(451, [0, 900]), ids(452, [0, 451])
     ),
     "raw codes": Case("id 57 needs 58 rows", ids(40, [3, 57]), ids(40, [3, 41]), ids(58, [3, 57])),
     # Indices
     "pooling": Case("pass that size as output_size", unpool(), "Z(4)[T([18])]", unpool(", output_size=(5,5)")),
     "edge list": Case(
         "names node 3, but the graph has 3 nodes",
-        neighbours([[1, 3], [2, 1]]),
-        "Z(3,2)[T([1,3])]",
-        neighbours([[0, 2], [1, 0]]),
+        late(kinds.INDEX, 3, 3, filename="torch_geometric/a.py"),
+        late(kinds.INDEX, 3, 3),
     ),
     "full cache": Case(
         "buffer of 4 may have been outgrown", "Z(4).index_copy(0, T([4]), Z(1))", "Z(4).index_copy(0, T([9]), Z(1))"
@@ -292,11 +258,10 @@ CASES = {
         from_dataset(kinds.INDEX, 7, 4, key="class_labels"),
         from_dataset(kinds.INDEX, 7, 4, key="lengths"),
     ),
-    "label or grid cell": Case(
-        "outside the image, at 1.07 of its size or more",
-        "Z(13)[T([1,14,6])]",
-        "Z(13)[T([1,13,6])]",
-        "Z(13)[T([1,12,6])]",
+    "label position": Case(
+        "These indices may be class labels. Either the labels start at 1",
+        late(kinds.INDEX, 4, 4)._replace(in_label_position=True),
+        late(kinds.INDEX, 4, 4),
     ),
     "two-class table": Case(
         "it needs 5 entries", "Z(2).gather(0, T([0,4]))", "Z(3).gather(0, T([0,4]))", "Z(5).gather(0, T([0,4]))"
@@ -421,21 +386,27 @@ def test_a_size_of_1_is_called_wrong(program, first, second):
     assert re.search("is (probably )?wrong", hint) and "0..0" not in hint and "clamp" not in hint
 
 
-class TinyForCausalLM(nn.Module):
-    def forward(self, vocabulary, label):
-        return F.cross_entropy(torch.zeros(3, vocabulary), torch.tensor([1, label, 2]))
-
-
 @pytest.mark.parametrize(("vocabulary", "label"), [(20, 60000), (100, 150), (32000, 50256)])
 def test_a_language_model_is_not_told_to_grow_to_fit_a_label(vocabulary, label):
-    hint = hint_of(lambda: TinyForCausalLM()(vocabulary, label))
+    hint = hint_of(from_dataset(kinds.TARGET, label, vocabulary, key="input_ids"))
     assert "corrupt or comes from another tokenizer" in hint and "head" not in hint and "outputs" not in hint
 
 
-def test_a_classifier_that_is_built_on_a_language_model_gets_the_class_count():
-    for module in ("GPT2ForSequenceClassification", "LayoutLMForQuestionAnswering", "LanguageIdentifier"):
-        finding = late(kinds.TARGET, 4, 2)._replace(call=CallInfo("cross_entropy", module=module))
-        assert "label 4 needs 5 outputs" in hint_of(finding)
+def test_a_sample_that_is_only_a_guess_is_neither_blamed_nor_skipped():
+    def hint(**facts):
+        return hint_of(from_dataset(kinds.TARGET, 77, 10, key=1, **facts)._replace(clean_calls=400))
+
+    assert "skip_bad" in hint() and "skip_bad" not in hint(basis=Basis.ROW)
+    assert "Correct the sample" in hint(shift=-1) and "Correct the sample" not in hint(shift=-1, basis=Basis.ROW)
+
+
+def test_only_a_job_with_a_dataset_is_advised_to_audit_it():
+    def train():
+        for batch in torch.utils.data.DataLoader([0, 6, 9], 3):
+            F.cross_entropy(torch.zeros(3, 4), batch)
+
+    assert "dataset" not in hint_of(labels(4, [0, 6, 9]))
+    assert "gpuguard.audit(dataset, 4" in hint_of(train)
 
 
 def test_the_names_of_classes_are_shown_in_one_short_printable_line():
@@ -474,7 +445,7 @@ def test_no_advice_on_labels_does_harm(classes, values):
         assert run(labels(classes, values, f", ignore_index={advised[1]}")).isfinite()
         assert classes > 2 or set(values) != {0, 255}  # that would drop the foreground
     if re.search("outputs|too small|one short", hint):  # a larger head would silence a corrupt label too
-        assert "gpuguard.audit(" in hint and re.search(r"\b(If|Either|Or)\b", hint)
+        assert re.search(r"\b(If|Either|Or)\b", hint)
 
 
 @given(
@@ -514,17 +485,6 @@ def test_a_broken_parameter_is_named(device):
     assert "  module   Sampler\n" in str(error)
 
 
-def test_a_model_that_has_returned_is_found_among_the_callers_variables():
-    critic, actor = Sampler(), Sampler(math.inf)
-
-    def step(x):
-        return critic(x), torch.multinomial(actor(x), 1)
-
-    assert "In actor, which runs in float32, inner.weight is" in error_of(lambda: step(torch.ones(2))).hint
-    actor = Sampler().half()  # now either could have made the NaN
-    assert error_of(lambda: step(torch.full([2], math.nan))).hint.startswith("The NaN comes from upstream")
-
-
 def test_autocast_counts_as_float16():
     with torch.autocast("cpu", torch.float16):
         assert "runs in float16, which overflows" in error_of(sample(300)).hint
@@ -544,7 +504,7 @@ def test_parameters_that_cannot_be_read_are_not_called_finite():
 
 def test_a_correct_program_gathers_no_evidence_and_a_fault_there_costs_only_detail(monkeypatch, request):
     request.node.add_marker("faults")
-    monkeypatch.setattr(running_model, "_models", None)
+    monkeypatch.setattr(running_model, "state", None)
     with caught_warnings() as texts, gpuguard.guard():
         sample()()
     assert texts == []
@@ -563,16 +523,15 @@ def test_a_tolerated_finding_keeps_none_of_the_training_loops_tensors_alive():
             del logits
             return watch.expired()
 
-    with caught_warnings() as texts, gpuguard.guard(tolerate=1):
+    with gpuguard.guard(tolerate=1):
         assert Loop().fit()
-    assert len(texts) == 1
+    assert len(gpuguard.findings()) == 1
 
 
 @pytest.mark.parametrize(
     ("program", "words"),
     [
-        (table("pos_emb", 17, [[17, 9, 1, 4]]), "If they are coordinates or tags"),
-        (table("wpe", 3, [[0, 0, 0, 1, 2, 3]]), "Truncate the input"),
+        (ids(999, [[7, 1001]]), "for categories"),
         (late(kinds.TARGET, 255, 2, ignored=-100), "If the mask holds only 0 and 255"),
         (late(kinds.TARGET, -1, 3, ignored=-100), "leave out any split that has no labels"),
         (late(kinds.INDEX, 7, 4, filename="torch_geometric/a.py"), "If this is the edge list"),

@@ -1,40 +1,42 @@
-"""Collects the findings of checks that did not sync, prints them, and offers them as notes for torch's error.
+"""Collects the findings of checks that did not sync, reports them, and offers them as notes for torch's error.
 
 The kernel writes them to a ring in host memory. Reading that makes no CUDA call, so it works after the context dies.
 """
 
-import atexit
 import collections
 import contextlib
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .._explain.markers import PREFIX
 from .._findings import kinds, outcomes
-from .._findings.format import print_to_stderr
-from .._findings.out_of_range import CallInfo, OutOfRangeFinding
+from .._findings.journal import journal
+from .._findings.out_of_range import OutOfRangeFinding
 from .._guard import WATCHER_THREAD
-from .._kernel.launcher import Launcher
 from .._kernel.layout import KernelResult
 from .call_sites import CallSite, CallSiteRegistry
-from .reporter import Reporter, finding_from_result
+from .reporter import Evidence, Reporter, finding_from_result
+
+if TYPE_CHECKING:
+    from .._kernel.launcher import Launcher
 
 _POLL_SECONDS = 0.02
-# A job may survive a bad value at every step, so only so many different values are printed for each line.
-_MAX_PRINTED = 10
+# A job may survive a bad value at every step, so only so many different values are reported for each line.
+_MAX_REPORTED = 10
 _MAX_KEPT = 64
 
 
 class DeferredChecks(Protocol):
     """Deferred mode's pending checks, whose findings must also be seen if no backward gets to raise them."""
 
-    def print_overdue(self) -> None:
-        """Print the findings that have waited too long."""
+    def report_overdue(self, evidence: Evidence | None) -> None:
+        """Report the findings that have waited too long."""
 
-    def abandon(self) -> Iterable[OutOfRangeFinding]:
-        """Forget all checks, because the context is lost, and return what they had found."""
+    def abandon(self) -> Iterable[tuple[OutOfRangeFinding, Hashable]]:
+        """Forget all checks, because the context is lost, and return their findings with the journal's keys."""
 
 
 class _Recorded(NamedTuple):
@@ -54,6 +56,19 @@ def _cuda_may_accept(finding: OutOfRangeFinding) -> bool:
     return as_int32 != finding.value and finding.low <= as_int32 <= finding.high
 
 
+def _has_time_for_torch() -> bool:
+    """Return whether the polling thread may look for a sample before it reports a finding.
+
+    NCCL's watchdog aborts the process soon after an assert, and a thread that is inside torch aborts Python's exit.
+    """
+    distributed: Any = sys.modules.get("torch.distributed")
+    try:
+        uses_nccl = distributed.is_initialized() and "nccl" in distributed.get_backend_config()
+    except (AttributeError, RuntimeError, ValueError):  # torch lacks the package, or the group has just been destroyed.
+        uses_nccl = False
+    return not uses_nccl and threading.main_thread().is_alive()
+
+
 class AsyncFindings:
     def __init__(self, sites: CallSiteRegistry, reporter: Reporter) -> None:
         self._sites = sites
@@ -66,7 +81,8 @@ class AsyncFindings:
 
     def after_fork(self) -> None:
         """Start afresh. A child inherits neither the polling thread nor the memory that it reads."""
-        self._lock = threading.RLock()
+        #: The polling thread calls torch only while it holds this.
+        self.lock = threading.RLock()
         #: The launchers whose rings are polled, each with the sequence number of the last result that was read.
         self.polled: dict[Launcher, int] = {}
         self._latest_launch_by_device: dict[int, int] = {}
@@ -74,15 +90,14 @@ class AsyncFindings:
         self._abandoned: collections.deque[OutOfRangeFinding] = collections.deque(maxlen=_MAX_KEPT)
         #: Pairs of a site's number and a launch's.
         self._discarded: collections.deque[tuple[int, int]] = collections.deque(maxlen=_MAX_KEPT)
-        self._printed: dict[CallInfo, set[str]] = collections.defaultdict(set)
 
-    def start_polling(self, launcher: Launcher) -> None:
-        """Print a device's findings as they arrive, since the process may be killed, as by NCCL's watchdog."""
+    def start_polling(self, launcher: "Launcher") -> None:
+        """Report a device's findings as they arrive, since the process may be killed, as by NCCL's watchdog."""
         if launcher in self.polled:
             return
-        with self._lock:
+        with self.lock:
             if not self.polled:
-                atexit.register(self.poll)
+                journal.collect_with(self.poll)
                 # If no thread can be started, the findings still come out with an error, or at exit.
                 with contextlib.suppress(RuntimeError):
                     threading.Thread(target=self._poll_forever, name=WATCHER_THREAD, daemon=True).start()
@@ -91,63 +106,67 @@ class AsyncFindings:
     def _poll_forever(self) -> None:
         while True:
             time.sleep(_POLL_SECONDS)
-            self.poll()
+            self.poll(is_urgent=not _has_time_for_torch())
 
     def discard_finding(self, site: CallSite) -> None:
         """Ignore any finding of the site's latest call. torch has refused that call, as for a wrong shape."""
-        with self._lock:
-            self._discarded.append((site.number, site.latest_launch))
+        with self.lock:
+            self._discarded.append((site.number, site.latest_launch[0]))
 
-    def poll(self) -> None:
-        """Read and print the results that have arrived."""
-        with self._lock, self._reporter.guard.contain_internal_errors():
+    def poll(self, is_urgent: bool = False) -> None:
+        """Read and report the results that have arrived. If that is urgent, they get a hint but no sample."""
+        evidence = None if is_urgent else Evidence()
+        with self.lock, self._reporter.guard.contain_internal_errors():
             for launcher, last_read in self.polled.items():
                 self._latest_launch_by_device[launcher.device], results = launcher.ring.peek()
                 for result in results:
                     if result.sequence > last_read:
                         self.polled[launcher] = result.sequence
-                        self._receive(result, launcher.device)
+                        self._receive(result, launcher.device, evidence)
             if self.deferred:
-                self.deferred.print_overdue()
+                self.deferred.report_overdue(evidence)
 
-    def _receive(self, result: KernelResult, device: int) -> None:
+    def _receive(self, result: KernelResult, device: int, evidence: Evidence | None) -> None:
         if (result.site, result.launch) in self._discarded:
             return
         site = self._sites.by_number[result.site]
         finding = site.count_finding(finding_from_result(result, site.call, device))
+        latest_launch, step = site.latest_launch
+        if latest_launch == result.launch:
+            finding = finding._replace(step=step)
+        key = (site.call, finding.kind, str(finding.value))  # As text, so that one NaN equals another.
+        if not journal.has(key) and journal.count_in(site.call) < _MAX_REPORTED:
+            finding = self._reporter.diagnose(finding, evidence)
+            self._reporter.report(finding, self.complete_outcome(finding, outcomes.RECORDED), key, site.call)
         self._recorded.append(_Recorded(finding, device, result.launch, site.asserts))
-        printed = self._printed[site.call]
-        value = f"{finding.kind.number} {finding.value}"  # As text, so that one NaN equals another.
-        if value not in printed and len(printed) < _MAX_PRINTED:
-            printed.add(value)
-            print_to_stderr(self._message(finding, outcomes.RECORDED))
-
-    def _message(self, finding: OutOfRangeFinding, outcome: str) -> str:
-        return self._reporter.message(finding, self.complete_outcome(finding, outcome))
 
     def adopt_deferred(self) -> None:
-        """Print and keep the findings of the pending deferred checks. The context is lost, so they cannot be raised."""
-        with self._lock:
-            for finding in self.deferred.abandon() if self.deferred else ():
+        """Report and keep the findings of the pending deferred checks. The context is lost, so none can be raised."""
+        with self.lock:
+            for finding, key in self.deferred.abandon() if self.deferred else ():
+                finding = self._reporter.diagnose(finding, Evidence())
                 self._abandoned.append(finding)
-                print_to_stderr(self._message(finding, outcomes.REPLACED_BUT_FATAL))
+                self._reporter.report(finding, self.complete_outcome(finding, outcomes.REPLACED_BUT_FATAL), key)
 
     def notes_for_error(self, context_lost: bool, brief: bool = False) -> list[tuple[str, bool]]:
         """Return the findings that may lie behind an asynchronous error, each with whether it surely is the cause.
 
-        Each has been printed by now. With `brief`, the note refers to that report instead of repeating it.
+        Each has been reported by now. With `brief`, the note refers to that report instead of repeating it.
         """
-        with self._lock:
+        with self.lock:
             self.poll()
             if context_lost:
                 self.adopt_deferred()
             notes = [(finding, outcomes.REPLACED_BUT_FATAL, True) for finding in self._abandoned]
             notes += self._suspects(context_lost)
-        write = OutOfRangeFinding.follow_up if brief else self._message
-        return [
-            (PREFIX + write(self._reporter.with_sample(finding), outcome), is_the_cause)
-            for finding, outcome, is_the_cause in notes
-        ]
+        return [(self._note(finding, outcome, brief), is_the_cause) for finding, outcome, is_the_cause in notes]
+
+    def _note(self, finding: OutOfRangeFinding, outcome: str, brief: bool) -> str:
+        if not finding.job_has_dataset:  # No sample has been looked for yet.
+            finding = self._reporter.diagnose(finding, Evidence())
+        if brief:
+            return PREFIX + finding.follow_up(outcome)
+        return PREFIX + self._reporter.message(finding, self.complete_outcome(finding, outcome))
 
     def _suspects(self, context_lost: bool) -> list[tuple[OutOfRangeFinding, str, bool]]:
         candidates = [entry for entry in self._recorded if entry.finding.kind is not kinds.FIRST_OFFSET]

@@ -1,12 +1,18 @@
 """What the guards that run range checks have in common."""
 
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
 from .._cuda.driver import DriverError
 from .._explain import sticky
 from .._guard import Guard
 from .._settings import Settings
-from .._torch.hooks import Hooks
-from .checker import Checker
+from .._torch.hooks import Check, HookKey, Hooks
 from .shared_state import SharedState
+
+if TYPE_CHECKING:
+    from .checker import Checker
 
 
 def is_sticky_error(error: Exception) -> bool:
@@ -19,8 +25,21 @@ class RangeGuard(Guard):
         self.shared = shared
         self.hooks = hooks
 
-    def make_checker(self, settings: Settings) -> Checker:
-        return Checker(self.shared, use_kernel=settings.kernel == "fused")
+    def checker_for(self, settings: Settings) -> Callable[[], "Checker"]:
+        """Return a function that gives the checker. A healthy job on the CPU never needs one, or the kernel's code."""
+
+        @functools.cache
+        def checker() -> "Checker":
+            from .checker import Checker
+
+            return Checker(self.shared, use_kernel=settings.kernel == "fused")
+
+        return checker
+
+    def set_checks(self, checks: Mapping[HookKey, Sequence[Check]]) -> None:
+        # Removing a hook is safe only while no other thread can enter it, and the polling thread may be diagnosing.
+        with self.shared.async_findings.lock:
+            self.hooks.set_checks(self, checks)
 
     def has_kernel(self, settings: Settings) -> bool:
         return settings.kernel == "fused" and not self.shared.kernel.failure

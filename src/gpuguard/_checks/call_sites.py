@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from .._findings.out_of_range import CallInfo, OutOfRangeFinding
+from .._torch import clock
 
 # A program that generates code without end must not grow the registry without end.
 _MAX_SITES = 10_000
@@ -23,8 +24,12 @@ class CallSite:
     code: object = None
     calls: int = 0
     findings: int = 0
-    #: The number of its latest launch that did not sync.
-    latest_launch: int = 0
+    #: The number of its latest launch that did not sync, and that of the next backward pass if it is known.
+    latest_launch: tuple[int, int | None] = (0, None)
+
+    def note_launch(self, launch: int, stream: int) -> None:
+        """On any stream but the default one, a launch may be captured in a graph, and replayed in a later step."""
+        self.latest_launch = (launch, clock.backward_passes + 1 if clock.is_running and not stream else None)
 
     def count_finding(self, finding: OutOfRangeFinding, earlier_calls: int | None = None) -> OutOfRangeFinding:
         """Count a finding, and return it with the site's history. By default it is of the latest call."""

@@ -1,7 +1,6 @@
 """Runs a call's checks as its policy says: with the fused kernel where it can, and with plain torch where it must."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,26 +9,21 @@ from torch import Tensor
 
 from .._cuda import driver
 from .._cuda.devices import is_capturing
-from .._diagnose.hints import running_model as surroundings
 from .._errors import OutOfRangeError
-from .._findings import outcomes
 from .._findings.out_of_range import CallInfo, OutOfRangeFinding
 from .._guard import warn_once
 from .._kernel.launcher import Capturing, Launcher
 from .._kernel.layout import KernelResult
+from .._torch import clock
 from .._torch.private.cuda import raw_stream_getter
-from .._torch.private.state import DisableTorchFunction
+from .._torch.private.state import DisableTorchFunction, gradients_are_off
 from . import reference
-from .call_sites import CallSite
-from .locator import Locator
+from .call import NOT_CUDA, Call
 from .operands import operands_of
 from .policy import Policy
-from .range_check import Arguments, RangeCheck, Ranges
-from .reporter import finding_from_result
+from .range_check import RangeCheck
+from .reporter import Evidence, finding_from_result
 from .shared_state import SharedState
-
-#: The `device` of a call that does not run on CUDA.
-NOT_CUDA = -1
 
 _SKIPPED_IN_CAPTURE = (
     "gpuguard skipped a check while a CUDA graph was captured, so that graph's replays are unchecked. Only the fused "
@@ -37,19 +31,9 @@ _SKIPPED_IN_CAPTURE = (
 )
 
 
-class Call(NamedTuple):
-    """One call that is to be checked."""
-
-    locator: Locator
-    site: CallSite
-    ranges: Ranges
-    #: The operator's arguments, for the message.
-    args: Arguments
-    device: int
-
-    @property
-    def outcome_if_raised(self) -> str:
-        return outcomes.NOT_RUN if self.device == NOT_CUDA else outcomes.NOT_RUN_ON_GPU
+class Detection(NamedTuple):
+    finding: OutOfRangeFinding
+    evidence: Evidence
 
 
 class Checker:
@@ -91,10 +75,14 @@ class Checker:
 
     def check(self, call: Call, policy: Policy) -> OutOfRangeError | None:
         """Check a call, and return the error to raise in place of running it, if that is known by now."""
-        if not policy.syncs(call.site.calls, call.locator.asserts):
-            was_recorded = call.locator.asserts and self._record(call)
-            if was_recorded or policy.is_watched:
-                return None
+        if policy.syncs(call.site.calls, call.locator.asserts):
+            return self.check_now(call, policy)
+        # In `logits[torch.arange(n), labels]`, one index is on the CPU. Checking that at once needs no sync.
+        on_host = [check for check in call.ranges if check.array.is_cpu]
+        on_device = [check for check in call.ranges if not check.array.is_cpu]
+        was_recorded = call.locator.asserts and self._record(call._replace(ranges=on_device))
+        if was_recorded or policy.is_watched:
+            return self.check_now(call._replace(ranges=on_host), policy) if on_host else None
         return self.check_now(call, policy)
 
     def check_now(self, call: Call, policy: Policy) -> OutOfRangeError | None:
@@ -108,10 +96,15 @@ class Checker:
         return self.shared.error(finding, call.outcome_if_raised) if finding else None
 
     def find(self, call: Call) -> OutOfRangeFinding | None:
+        """Detect, and return any finding with its diagnosis."""
+        detection = self.detect(call)
+        if detection is None:
+            return None
+        with DisableTorchFunction():
+            return self.shared.reporter.diagnose(*detection)
+
+    def detect(self, call: Call) -> Detection | None:
         """Sync, and return the call's first bad value, if it has one. Raise Capturing if nothing may sync."""
-        is_on_gpu = call.device != NOT_CUDA
-        if is_on_gpu and call.locator.group == "losses":
-            self.shared.loss_sync.note()
         result = None
         launcher = self.launcher(call.device)
         if launcher:
@@ -125,9 +118,10 @@ class Checker:
                 raise
             except Exception as error:
                 self.disable_kernel(error)
-        if is_on_gpu and is_capturing(call.device):
+        if call.device != NOT_CUDA and is_capturing(call.device):
             raise Capturing
-        return self.diagnose(call, result)
+        with DisableTorchFunction():
+            return self._detect_with_torch(call, result)
 
     def _record(self, call: Call) -> bool:
         """Launch the check without a sync. Return False if the fused kernel cannot do it."""
@@ -139,38 +133,35 @@ class Checker:
         try:
             operands = operands_of(call.ranges, call.device, shapes)
             if operands:
-                call.site.latest_launch = launcher.record(self._current_stream(call.device), operands, call.site.number)
+                stream = self._current_stream(call.device)
+                call.site.note_launch(launcher.record(stream, operands, call.site.number), stream)
         except Exception as error:
             self.disable_kernel(error)
             return False
         return operands is not None
 
-    def diagnose(self, call: Call, result: KernelResult | None = None) -> OutOfRangeFinding | None:
-        """Look for a bad value with plain torch, and gather all that the message says of it.
+    def _detect_with_torch(self, call: Call, result: KernelResult | None) -> Detection | None:
+        """Look for a bad value with plain torch, and gather the facts about it.
 
         If the kernel has given a result, this confirms it. A bug in here then costs only detail.
         """
-        reporter = self.shared.reporter
-        with DisableTorchFunction():
-            try:
-                dense = (check for check in call.ranges if check.array.layout is torch.strided)
-                failed = next((check for check in dense if not reference.is_clean(check)), None)
-                finding, values = self._examine(call, failed) if failed else (None, None)
-            except Exception as error:
-                if result is None:
-                    raise
-                reporter.guard.report_bug(error)
-                return finding_from_result(result, call.site.call, call.device)
-            if failed is None or finding is None:
-                if result and self._kernel:
-                    self._kernel.disable("it reported a bad value where torch finds none")
-                return None
-            finding = call.site.count_finding(finding)
-            with reporter.guard.contain_internal_errors():
-                finding = surroundings.add_to(finding)
-            if not math.isfinite(finding.value) and failed.array.grad_fn is not None:
-                finding = reporter.with_origin(finding, failed.array)
-        return reporter.with_sample(finding, values)
+        try:
+            dense = (check for check in call.ranges if check.array.layout is torch.strided)
+            failed = next((check for check in dense if not reference.is_clean(check)), None)
+            finding, values = self._examine(call, failed) if failed else (None, None)
+        except Exception as error:
+            if result is None:
+                raise
+            self.shared.reporter.guard.report_bug(error)
+            return Detection(finding_from_result(result, call.site.call, call.device), Evidence())
+        if failed is None or finding is None:
+            if result and self._kernel:
+                self._kernel.disable("it reported a bad value where torch finds none")
+            return None
+        # A DataLoader's worker runs ahead of the training loop, and its clock stands still.
+        step = clock.backward_passes + 1 if clock.is_running and not torch.utils.data.get_worker_info() else None
+        finding = finding._replace(step=step, gradients_are_off=gradients_are_off())
+        return Detection(call.site.count_finding(finding), Evidence(values, failed.array))
 
     def _examine(self, call: Call, check: RangeCheck) -> tuple[OutOfRangeFinding | None, Tensor]:
         """Return the finding for a check that has failed, and its values on the host."""

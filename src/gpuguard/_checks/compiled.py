@@ -32,7 +32,7 @@ from .._torch.private.dynamo import hidden_from_dynamo
 from .._torch.private.state import in_backward
 from . import graph_checks, ruled_operators, rules
 from .base_guard import RangeGuard
-from .checker import NOT_CUDA, Call
+from .call import NOT_CUDA, Call
 from .policy import Policy, policies
 from .shared_state import SharedState
 
@@ -80,10 +80,10 @@ class CompiledGuard(RangeGuard):
         torch.library.register_fake("gpuguard::check", _make_token, lib=self._library)
 
     def start(self, settings: Settings) -> None:
-        self._checker = self.make_checker(settings)
+        self._checker = self.checker_for(settings)()
         self._policies = {group: policy.for_compiled_code() for group, policy in policies(settings).items()}
-        self._patches.replace(proxy_tensor_module, DECOMPOSE_FUNCTION, self._wrap_decompose)
-        self._patches.replace(compile_fx_module, COMPILE_FUNCTION, self._wrap_compile)
+        self._patches.wrap(proxy_tensor_module, DECOMPOSE_FUNCTION, self._check_and_decompose)
+        self._patches.wrap(compile_fx_module, COMPILE_FUNCTION, self._compile_with_checks)
 
     def stop(self) -> None:
         """The patches stay, and pass calls on. Another thread may be compiling a graph whose tag promises checks."""
@@ -108,53 +108,47 @@ class CompiledGuard(RangeGuard):
         # Even a watched group is checked on the CPU, where Inductor's own check can abort the process.
         return self._checker.check_now(Call(locator, site, ranges, (), NOT_CUDA), policy)
 
-    def _wrap_decompose(self, decompose: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(decompose)
-        def check_and_decompose(*decompose_args: Any, **decompose_kwargs: Any) -> Any:
-            compiling = self._compiling
-            rules_by_name = compiling.rules_by_name
-            if not rules_by_name or compiling.inside_operator:
-                return decompose(*decompose_args, **decompose_kwargs)
-            tracing_mode, op, args, kwargs = decompose_args
-            checked_args = None
-            compiling.inside_operator = True
-            try:
-                with tracing_mode:
-                    with self.contain_internal_errors():
-                        checked_args = graph_checks.insert_check(op, args, kwargs, rules_by_name)
-                    if checked_args is not None:
-                        return op(*checked_args, **kwargs)
-                # An operator without a rule may decompose into some that have one.
-                compiling.inside_operator = op.name() in rules_by_name
-                return decompose(*decompose_args, **decompose_kwargs)
-            finally:
-                compiling.inside_operator = False
-
-        return check_and_decompose
-
-    def _wrap_compile(self, compile_fx: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(compile_fx)
-        def compile_with_checks(*args: Any, **kwargs: Any) -> Any:
-            groups = tuple(sorted(self._policies))
-            model = args[0] if args else kwargs.get("model_")
-            is_outermost = self._compiling.rules_by_name is None  # compile_fx calls itself.
-            tag = None
-            # A model that is compiled ahead of time must run without gpuguard.
-            if groups and is_outermost and isinstance(model, GraphModule) and not is_compiling_ahead_of_time():
+    def _check_and_decompose(
+        self, decompose: Callable[..., Any], _: object, decompose_args: Any, decompose_kwargs: Any
+    ) -> Any:
+        compiling = self._compiling
+        rules_by_name = compiling.rules_by_name
+        if not rules_by_name or compiling.inside_operator:
+            return decompose(*decompose_args, **decompose_kwargs)
+        tracing_mode, op, args, kwargs = decompose_args
+        checked_args = None
+        compiling.inside_operator = True
+        try:
+            with tracing_mode:
                 with self.contain_internal_errors():
-                    tag = _cache_tag(model, groups)
-            if tag is None:
-                return compile_fx(*args, **kwargs)
-            config: Any = torch.compiler.config
-            operators = ruled_operators.in_groups(groups)
-            self._compiling.rules_by_name = {op.qualified_name: its_rules for op, its_rules in operators.items()}
-            try:
-                with config.patch(cache_key_tag=config.cache_key_tag + tag):
-                    return compile_fx(*args, **kwargs)
-            finally:
-                self._compiling.rules_by_name = None
+                    checked_args = graph_checks.insert_check(op, args, kwargs, rules_by_name)
+                if checked_args is not None:
+                    return op(*checked_args, **kwargs)
+            # An operator without a rule may decompose into some that have one.
+            compiling.inside_operator = op.name() in rules_by_name
+            return decompose(*decompose_args, **decompose_kwargs)
+        finally:
+            compiling.inside_operator = False
 
-        return compile_with_checks
+    def _compile_with_checks(self, compile_fx: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+        groups = tuple(sorted(self._policies))
+        model = args[0] if args else kwargs.get("model_")
+        is_outermost = self._compiling.rules_by_name is None  # compile_fx calls itself.
+        tag = None
+        # A model that is compiled ahead of time must run without gpuguard.
+        if groups and is_outermost and isinstance(model, GraphModule) and not is_compiling_ahead_of_time():
+            with self.contain_internal_errors():
+                tag = _cache_tag(model, groups)
+        if tag is None:
+            return compile_fx(*args, **kwargs)
+        config: Any = torch.compiler.config
+        operators = ruled_operators.in_groups(groups)
+        self._compiling.rules_by_name = {op.qualified_name: its_rules for op, its_rules in operators.items()}
+        try:
+            with config.patch(cache_key_tag=config.cache_key_tag + tag):
+                return compile_fx(*args, **kwargs)
+        finally:
+            self._compiling.rules_by_name = None
 
 
 @hidden_from_dynamo

@@ -2,43 +2,50 @@
 
 That key lies below autograd, autocast, vmap, modes and subclasses, so none of them sees the check. Wrapping torch's
 functions instead would miss early imports and break TorchScript and pickling. Overriding the CUDA key would hold the
-GIL through torch's own kernel.
+GIL through torch's own kernel. The same hook also serves `training_watch`, at the AutogradCUDA key.
 """
 
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import is_grad_enabled
 from torch.overrides import has_torch_function
 
 from .._errors import OutOfRangeError
-from .._guard import Guard, hide_own_frames
-from .._kernel.launcher import Launcher
+from .._guard import hide_own_frames
 from .._signals import comes_from_signal_handler
 from .._torch.hooks import AlreadyRegistered, Hook, Threads, ThreadState
 from .._torch.operators import Operator
-from .._torch.private.dispatcher import has_kernel, keys_after, keyset_identity, name_of_next_key, redispatcher
-from .._torch.private.state import DisableTorchFunction, backward_id, gradients_are_off
-from .base_guard import is_sticky_error
+from .._torch.private.dispatcher import (
+    DispatchKey,
+    has_kernel,
+    keys_after,
+    keyset_identity,
+    name_of_next_key,
+    redispatcher,
+)
+from .._torch.private.state import DisableTorchFunction, backward_id
+from .base_guard import RangeGuard, is_sticky_error
+from .call import NOT_CUDA, Call
 from .call_sites import CallSite
-from .checker import NOT_CUDA, Call, Checker
 from .interrupts import pass_on_signal
-from .launch_cache import CachedLaunch, LaunchCache
 from .locator import StackLocator
-from .operands import operands_of
 from .policy import Policy
-from .range_check import Arguments, Shapes
+from .range_check import Arguments
 from .rules import Rule
+
+if TYPE_CHECKING:
+    from .checker import Checker
+    from .launch_cache import CachedLaunch, LaunchCache
 
 #: The errors with which torch refuses a call's arguments.
 TORCH_ERRORS = (IndexError, RuntimeError, ValueError)
 
 _CPU, _CUDA, _SPARSE_CUDA, _OTHER_ACCELERATOR, _UNCHECKED = range(5)
 # The backends, by the dispatch key that comes next. Any other is unchecked: meta, lazy and XLA tensors have no values
-# to read yet, and nested tensors come back as dense calls.
+# to read yet, nested tensors come back as dense calls, and a mode or a subclass must not see our own calls.
 _BACKENDS = {
     "CPU": _CPU,
     "SparseCPU": _CPU,
@@ -48,37 +55,24 @@ _BACKENDS = {
 }
 
 
-def _make_launch(
-    rule: Rule, policy: Policy, checker: Checker, launcher: Launcher, call: Call, shapes: Shapes | None
-) -> CachedLaunch | None:
-    syncs = policy.syncs(call.site.calls + 1, rule.asserts)
-    if policy.is_watched and (syncs or not rule.asserts):
-        return None  # The line is going to stop syncing, or has nothing to record.
-    operands = operands_of(call.ranges, launcher.device, shapes)
-    if not operands or len(operands) != len(call.ranges):
-        return None
-    if not syncs:
-        checker.shared.async_findings.start_polling(launcher)
-    return CachedLaunch(rule, launcher, call.site, operands, syncs)
-
-
 class OperatorCheck:
     """One rule on one operator, under one policy."""
 
-    def __init__(self, op: Operator, rule: Rule, policy: Policy, checker: Checker, guard: Guard) -> None:
+    def __init__(
+        self, op: Operator, rule: Rule, policy: Policy, checker: Callable[[], "Checker"], guard: RangeGuard
+    ) -> None:
         self.rule = rule
         self.policy = policy
         self.checker = checker
         self.locator = StackLocator(op.name, rule.group, rule.asserts, rule.reshaped, op.overload)
         self.guard = guard
-        self._sites = checker.shared.sites
-        self._loss_sync = checker.shared.loss_sync if rule.group == "losses" else None
-        self._launches = LaunchCache(
-            rule, self.locator, checker, functools.partial(_make_launch, rule, policy, checker)
-        )
+        self._sites = guard.shared.sites
+        #: It is made at the first call on a GPU.
+        self._launches: LaunchCache[CachedLaunch] | None = None
 
     def release(self) -> None:
-        self._launches.clear()
+        if self._launches:
+            self._launches.clear()
 
     def before_call(
         self, backend: int, thread: ThreadState, args: Arguments, kwargs: Mapping[str, Any]
@@ -91,24 +85,31 @@ class OperatorCheck:
             frame = None
         try:
             if backend is _CPU:
-                return self._before_cpu_call(frame, args, kwargs)
+                # torch's CPU kernels raise on bad values by themselves, so check only for those that they let through.
+                site = self.locator.find_site(self._sites, frame)
+                site.calls += 1
+                return self._check_on_cpu(site, args, kwargs) if self.rule.unchecked_on_cpu else site
             if has_torch_function(args):
                 # The call came from TorchScript or C++, past a subclass or a mode that must not see our own calls.
                 with DisableTorchFunction():
                     return self._before_gpu_call(backend, thread, frame, args, kwargs)
             if backend is _CUDA and not thread.already_checked:
-                launch = self._launches.get(frame, args)
+                launch = (self._launches or self._make_launch_cache()).get(frame, args)
                 if launch and launch.launch_and_check(args):
                     if launch.followed_by:
                         thread.already_checked = launch.followed_by(args, frame)
-                    if launch.syncs and self._loss_sync is not None:
-                        # This is `note()`, without its two Python calls in the usual case.
-                        self._loss_sync.happened = is_grad_enabled() or not gradients_are_off()
                     return launch.site
             return self._before_gpu_call(backend, thread, frame, args, kwargs)
         except Exception as error:  # This is `contain_internal_errors`, without the two calls that `with` would cost.
             self.guard.report_bug(error)
             return None
+
+    def _make_launch_cache(self) -> "LaunchCache[CachedLaunch]":
+        from .launch_cache import CachedLaunch, LaunchCache
+
+        make_launch = functools.partial(CachedLaunch.for_policy, self.rule, self.policy, self.checker())
+        self._launches = LaunchCache(self.rule, self.locator, self.checker(), make_launch)
+        return self._launches
 
     def _before_gpu_call(
         self, backend: int, thread: ThreadState, frame: FrameType | None, args: Arguments, kwargs: Mapping[str, Any]
@@ -123,41 +124,36 @@ class OperatorCheck:
             return None
         site = self.locator.count_call(self._sites, frame, ranges)
         device = NOT_CUDA if backend is _OTHER_ACCELERATOR else args[0].get_device()
-        error = self.checker.check(Call(self.locator, site, ranges, args, device), self.policy)
+        error = self.checker().check(Call(self.locator, site, ranges, args, device), self.policy)
         if error is None and self.rule.followed_by:
             thread.already_checked = self.rule.followed_by(args, frame)
         return error or site
 
-    def _before_cpu_call(
-        self, frame: FrameType | None, args: Arguments, kwargs: Mapping[str, Any]
-    ) -> CallSite | OutOfRangeError:
-        """torch's CPU kernels raise on bad values by themselves, so check only for those that they let through."""
-        site = self.locator.count_call(self._sites, frame)
-        if self.rule.unchecked_on_cpu is None:
-            return site
+    def _check_on_cpu(self, site: CallSite, args: Arguments, kwargs: Mapping[str, Any]) -> CallSite | OutOfRangeError:
         with DisableTorchFunction():
             ranges = self.rule.ranges(args, kwargs, only_unchecked_on_cpu=True)
-            return self.checker.check_now(Call(self.locator, site, ranges, args, NOT_CUDA), self.policy) or site
+            return self.checker().check_now(Call(self.locator, site, ranges, args, NOT_CUDA), self.policy) or site
 
     def after_torch_error(
         self, backend: int, site: CallSite, torch_error: Exception, args: Arguments, kwargs: Mapping[str, Any]
     ) -> OutOfRangeError | None:
         """Return the error to raise in place of torch's own, which on the CPU seldom names the value."""
+        shared = self.guard.shared
         with self.guard.contain_internal_errors():
+            if comes_from_signal_handler(torch_error):
+                return None
             if backend is not _CPU:
                 if not is_sticky_error(torch_error):
-                    self.checker.shared.async_findings.discard_finding(site)
+                    shared.async_findings.discard_finding(site)
                 return None
-            # Ours could not be caught in place of any other class.
-            if type(torch_error) not in (IndexError, RuntimeError) or comes_from_signal_handler(torch_error):
+            if type(torch_error) not in (IndexError, RuntimeError):  # Ours could not be caught in its place.
                 return None
             with DisableTorchFunction():
-                ranges = self.rule.ranges(args, kwargs)
-                finding = self.checker.diagnose(Call(self.locator, site, ranges, args, NOT_CUDA))
+                finding = self.checker().find(Call(self.locator, site, self.rule.ranges(args, kwargs), args, NOT_CUDA))
             if finding:
                 finding = finding._replace(torch_says=str(torch_error))
                 # Ours is an IndexError only if torch's was, because an IndexError silently ends `for x in dataset`.
-                return self.checker.shared.error(finding, None, index_error=isinstance(torch_error, IndexError))
+                return shared.error(finding, None, index_error=isinstance(torch_error, IndexError))
         return None
 
 
@@ -197,7 +193,11 @@ class EagerHook(Hook):
         # for being passed on is in the closure, which is also quicker to read.
         checks_by_backend = self._checks_by_backend
         redispatch = redispatcher(op.overload)
-        lower_keys = keys_after(dispatch_key)
+        # At AutogradCUDA the hook takes autograd's place, but torch has the same kernel at AutogradOther. Going on from
+        # there releases the GIL, which calling the replaced kernel would not.
+        resume_at = DispatchKey.AutogradOther if dispatch_key == DispatchKey.AutogradCUDA else None
+        lower_keys = keys_after(dispatch_key if resume_at is None else resume_at)
+        backend_keys = lower_keys.remove(DispatchKey.ADInplaceOrView).remove(DispatchKey.BackendSelect)
         identity = keyset_identity()
         next_key_name = name_of_next_key
         backends = _BACKENDS
@@ -208,8 +208,8 @@ class EagerHook(Hook):
         routes: dict[object, tuple[Any, int]] = {}
 
         def learn_route(keys: Any) -> tuple[Any, int]:
-            keys_below = keys & lower_keys
-            route = routes[identity(keys)] = (keys_below, backends.get(next_key_name(keys_below), unchecked))
+            keys_below = keys & lower_keys if resume_at is None else (keys & lower_keys).add(resume_at)
+            route = routes[identity(keys)] = (keys_below, backends.get(next_key_name(keys & backend_keys), unchecked))
             return route
 
         def guarded_operator(keys: Any, *args: Any, **kwargs: Any) -> Any:

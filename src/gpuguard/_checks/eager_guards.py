@@ -24,19 +24,21 @@ _USED_BY_INDEX_SELECT = "aten::gather.out"
 
 
 class _EagerGuard(RangeGuard):
+    dispatch_key = DispatchKey.BackendSelect
+
     def hook(self, operators: Mapping[Operator, Sequence[Rule]], settings: Settings) -> None:
-        checker = self.make_checker(settings)
+        checker = self.checker_for(settings)
         policy_of = policies(settings)
         checks = {}
         for op, rules in operators.items():
             own_checks = [OperatorCheck(op, rule, policy_of[rule.group], checker, self) for rule in rules]
-            checks[HookKey(EagerHook, op, DispatchKey.BackendSelect)] = own_checks
+            checks[HookKey(EagerHook, op, self.dispatch_key)] = own_checks
             if op.qualified_name in DECOMPOSED_BY_VMAP:
                 checks[HookKey(VmapHook, op, DispatchKey.FuncTorchVmapMode)] = own_checks
-        self.hooks.set_checks(self, checks)
+        self.set_checks(checks)
 
     def stop(self) -> None:
-        self.hooks.set_checks(self, {})
+        self.set_checks({})
 
 
 class ChecksGuard(_EagerGuard):
@@ -48,7 +50,7 @@ class ChecksGuard(_EagerGuard):
         self.shared.reporter.guard = self
         self.hook(ruled_operators.in_groups(settings.checked), settings)
         if "losses" in settings.checked:
-            self._fused_losses.start(self.make_checker(settings))
+            self._fused_losses.start(self.checker_for(settings))
         else:
             self._fused_losses.stop()
 
@@ -85,13 +87,16 @@ class WatchGuard(_EagerGuard):
         if not settings.checked:
             self.shared.reporter.guard = self
         if self._cuda_has_started:
-            operators = ruled_operators.in_groups(settings.watched)
-            if "indexing" not in settings.watched:
-                operators = {op: rules for op, rules in operators.items() if op.qualified_name != _USED_BY_INDEX_SELECT}
-            self.hook(operators, settings)
+            self.watch(settings)
         elif not self._is_waiting_for_cuda and torch.backends.cuda.is_built():
             self._is_waiting_for_cuda = True
             when_cuda_starts(self._on_cuda_start)
+
+    def watch(self, settings: Settings) -> None:
+        operators = ruled_operators.in_groups(settings.watched)
+        if "indexing" not in settings.watched:
+            operators = {op: rules for op, rules in operators.items() if op.qualified_name != _USED_BY_INDEX_SELECT}
+        self.hook(operators, settings)
 
     def _on_cuda_start(self) -> None:
         self._cuda_has_started = True
@@ -106,10 +111,13 @@ class WatchGuard(_EagerGuard):
             self.stop()
 
     def status(self) -> GuardStatus:
+        return self.status_of(", ".join((self.settings or Settings()).watched))
+
+    def status_of(self, what: str) -> GuardStatus:
         if not self._cuda_has_started:
             return GuardStatus("waiting", "CUDA has not started")
         settings = self.settings or Settings()
         how = "recorded" if self.has_kernel(settings) else "unchecked, since recording needs the fused kernel"
         if policies(settings)[settings.watched[0]].syncs(call_number=1, asserts=True):
             how = f"strict at a line's first {SYNC_CALLS_PER_SITE} calls, then {how}"
-        return GuardStatus("active", f"{', '.join(settings.watched)}; {how}")
+        return GuardStatus("active", f"{what}; {how}")

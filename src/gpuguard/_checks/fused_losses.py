@@ -3,7 +3,6 @@
 No assert follows a bad target there, so the check syncs in every mode. Each of these losses syncs anyway.
 """
 
-import contextlib
 import functools
 import inspect
 import itertools
@@ -11,23 +10,27 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from types import FrameType, ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._cuda.devices import is_capturing
 from .._errors import OutOfRangeError
 from .._findings import kinds, outcomes
 from .._guard import Guard, warn_once
 from .._imports import when_imported
-from .._kernel.launcher import Capturing
-from .._patch import Patches
+from .._patch import Patches, Wrapper
 from .._torch.frames import outward
 from .._torch.private.dynamo import hidden_from_dynamo, skipped_by_dynamo
 from .._torch.private.state import DisableTorchFunction, in_backward, without_dispatch_modes
-from .checker import NOT_CUDA, Call, Checker
+from .call import NOT_CUDA, Call
+from .interrupts import pass_on_signal
 from .locator import StackLocator
 from .range_check import RangeCheck
+
+if TYPE_CHECKING:
+    from .checker import Checker
 
 # Reading a value on any other device, such as XLA's, would make it run the graph that it is still building.
 _READABLE_DEVICES = ("cpu", "cuda", "mps", "xpu")
@@ -107,7 +110,7 @@ LOSSES = (
 )
 
 
-def _check(loss: Loss, checker: Checker, arguments: Mapping[Any, Any]) -> OutOfRangeError | None:
+def _check(loss: Loss, checker: "Checker", arguments: Mapping[Any, Any]) -> OutOfRangeError | None:
     original = loss.find_original(sys._getframe(1)) if loss.find_original else None
     targets, columns_cut = original or (arguments[loss.targets], 0)
     weight = arguments[loss.weight]
@@ -128,7 +131,7 @@ def _check(loss: Loss, checker: Checker, arguments: Mapping[Any, Any]) -> OutOfR
     locator = StackLocator(loss.name, "losses", asserts=False)
     site = locator.count_call(checker.shared.sites, sys._getframe())
     call = Call(locator, site, ranges, [targets], targets.get_device() if targets.is_cuda else NOT_CUDA)
-    finding = checker.find(call)
+    finding = None if targets.is_cuda and is_capturing(call.device) else checker.find(call)
     if finding is None:
         return None
     *row, column = finding.position
@@ -142,7 +145,7 @@ class FusedLosses:
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
         #: It is None while losses are not checked.
-        self._checker: Checker | None = None
+        self._checker: Callable[[], Checker] | None = None
         self._has_import_hooks = False
         self._imported: list[tuple[Loss, ModuleType]] = []
         self._patches = Patches()
@@ -150,7 +153,7 @@ class FusedLosses:
         #: The names of the losses whose installed version is not laid out as `LOSSES` says.
         self.unrecognised: set[str] = set()
 
-    def start(self, checker: Checker) -> None:
+    def start(self, checker: Callable[[], "Checker"]) -> None:
         with self._lock:
             self._checker = checker
             for loss, module in self._imported:
@@ -186,14 +189,12 @@ class FusedLosses:
         except (AttributeError, TypeError, ValueError):
             is_recognised = False
         if is_recognised:
-            self._patches.replace(owner, name, functools.partial(self._with_check, loss))
+            self._patches.wrap(owner, name, self._with_check(loss, inspect.signature(function)))
         else:
             self.unrecognised.add(loss.name)
             warn_once(f"gpuguard cannot check this version of {loss.name}. Call check_targets() before it.")
 
-    def _with_check(self, loss: Loss, function: Callable[..., Any]) -> Callable[..., Any]:
-        signature = inspect.signature(function)
-
+    def _with_check(self, loss: Loss, signature: inspect.Signature) -> Wrapper:
         @hidden_from_dynamo
         def find_error(args: Any, kwargs: Any) -> OutOfRangeError | None:
             checker = self._checker
@@ -201,22 +202,17 @@ class FusedLosses:
                 return None
             try:
                 bound = signature.bind(*args, **kwargs)
-            except TypeError:  # The function is about to raise this itself.
+            except TypeError as error:  # The function is about to raise this itself.
+                pass_on_signal(error)
                 return None
             bound.apply_defaults()
-            with (
-                self._guard.contain_internal_errors(),
-                DisableTorchFunction(),
-                without_dispatch_modes(),
-                contextlib.suppress(Capturing),
-            ):
-                return _check(loss, checker, bound.arguments)
+            with self._guard.contain_internal_errors(), DisableTorchFunction(), without_dispatch_modes():
+                return _check(loss, checker(), bound.arguments)
             return None
 
         # torch.compile breaks its graph at these losses, and then runs this frame as it is.
-        @functools.wraps(function)
         @skipped_by_dynamo
-        def checked_loss(*args: Any, **kwargs: Any) -> Any:
+        def checked_loss(function: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
             __tracebackhide__ = True
             error = None if torch.compiler.is_compiling() else find_error(args, kwargs)
             if error:

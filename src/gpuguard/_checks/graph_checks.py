@@ -16,6 +16,7 @@ from .._findings.out_of_range import CallInfo
 from .._text import printable
 from .._torch import frames
 from .._torch.frames import SourceLine
+from .._torch.modules import ModuleName
 from .._torch.private.compiler import (
     INLINED_HIGHER_ORDER_OPERATORS,
     HigherOrderOperator,
@@ -46,7 +47,7 @@ class GraphLocator:
         self.asserts: bool = fields["asserts"]
         self._ranges: list[list[Any]] = fields["ranges"]
         line, caller = (SourceLine(*fields[key]) if fields[key] else None for key in ("line", "caller"))
-        self._call = CallInfo(self.name, line, caller, fields["module"])
+        self._call = CallInfo(self.name, line, caller, ModuleName(*fields["module"]) if fields["module"] else None)
 
     def ranges(self, tensors: Sequence[Tensor], integers: Sequence[int]) -> Ranges:
         """Return the ranges for the arguments that the check has been given at run time."""
@@ -73,7 +74,8 @@ def call_of_node(op: str, node: Node) -> CallInfo:
     innermost_first = [SourceLine(filename, int(lineno), function) for filename, lineno, function in reversed(entries)]
     line = next((line for line in innermost_first if not line.filename.startswith(TORCH)), None)
     caller = next((line for line in innermost_first if frames.is_users(line.filename)), None)
-    return CallInfo(op, line, caller, printable(module_path_of(node)) or None)
+    path = printable(module_path_of(node))
+    return CallInfo(op, line, caller, ModuleName(path, path) if path else None)
 
 
 def _node_being_traced() -> tuple[Node | None, FrameType | None]:

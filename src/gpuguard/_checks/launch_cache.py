@@ -19,9 +19,11 @@ from .._kernel.launcher import Capturing, ForeignContext, Launcher, LaunchState
 from .._kernel.layout import Operand
 from .._torch.private.cuda import raw_stream_getter
 from .._torch.torch_frames import INTERNAL_FILES, find_callers
-from .call_sites import CallSite
-from .checker import Call, Checker
+from .call import Call
+from .checker import Checker
 from .locator import StackLocator
+from .operands import operands_of
+from .policy import Policy
 from .range_check import Arguments, Shapes
 from .rules import Rule
 
@@ -29,15 +31,14 @@ _MAX_LAUNCHES = 256  # This is for each operator.
 
 
 class CachedLaunch:
-    def __init__(
-        self, rule: Rule, launcher: Launcher, site: CallSite, operands: Sequence[Operand], syncs: bool
-    ) -> None:
+    def __init__(self, rule: Rule, launcher: Launcher, call: Call, operands: Sequence[Operand], syncs: bool) -> None:
         self.launcher = launcher
-        self.site = site
+        self.site = call.site
         self.operands = operands
         self.syncs = syncs
-        #: For each array, its index among the operator's arguments, and the kernel's word that takes its address.
-        self.address_words = [(arg_index, layout.address_word(n)) for n, arg_index in enumerate(rule.array_args)]
+        self._list_arg = rule.list_arg
+        #: For each array, its position among the arguments or in their list, and the kernel's word for its address.
+        self.address_words = [(place, layout.address_word(n)) for n, place in enumerate(rule.array_places(call.args))]
         #: States that are packed for this launch and are not in use. Threads need one each.
         self.states: list[LaunchState] = []
         #: Where a state goes after its use.
@@ -45,6 +46,21 @@ class CachedLaunch:
         self.current_stream = functools.partial(raw_stream_getter(), launcher.device)
         #: The rule's function of this name, or None if it named no operator at this line's first call.
         self.followed_by = rule.followed_by
+
+    @staticmethod
+    def for_policy(
+        rule: Rule, policy: Policy, checker: Checker, launcher: Launcher, call: Call, shapes: Shapes | None
+    ) -> "CachedLaunch | None":
+        """Return the launch that syncs or records calls like this one, or None if they need the ordinary path."""
+        syncs = policy.syncs(call.site.calls + 1, rule.asserts)
+        if policy.is_watched and (syncs or not rule.asserts):
+            return None  # The line is going to stop syncing, or has nothing to record.
+        operands = operands_of(call.ranges, launcher.device, shapes)
+        if not operands or len(operands) != len(call.ranges):
+            return None
+        if not syncs:
+            checker.shared.async_findings.start_polling(launcher)
+        return CachedLaunch(rule, launcher, call, operands, syncs)
 
     def release(self) -> None:
         """Give the states to other launches, those in use too. `__del__` would lose a Ctrl-C that arrived in it."""
@@ -61,14 +77,17 @@ class CachedLaunch:
             state = self.states.pop()
         except IndexError:
             state = launcher.pack(self.operands, None if self.syncs else launcher.ring, site.number)
-        for arg_index, word in self.address_words:
-            state.argument_words[word] = args[arg_index].data_ptr()
+        arrays = args if self._list_arg is None else args[self._list_arg]
+        for place, word in self.address_words:
+            state.argument_words[word] = arrays[place].data_ptr()
+        stream = self.current_stream()
         try:
-            has_passed = launcher.run(state, self.current_stream(), self.syncs)
+            has_passed = launcher.run(state, stream, self.syncs)
         except (Capturing, ForeignContext, DriverError):
             has_passed = False
         site.calls += has_passed  # Otherwise the ordinary path counts the call.
-        site.latest_launch = state.launch
+        if not self.syncs:
+            site.note_launch(state.launch, stream)
         self.used_states.append(state)
         return has_passed
 
@@ -91,13 +110,11 @@ class LaunchCache(Generic[Launch]):
         self._checker = checker
         self._make_launch = make_launch
         self._launches: dict[object, Launch] = {}
-        self._first_array = next(iter(rule.array_args), None)
-        self._other_arrays = rule.array_args[1:]
 
     def get(self, frame: FrameType | None, args: Arguments) -> Launch | None:
         """Return the launch for the call that this frame makes, or None if it must take the ordinary path."""
         rule = self._rule
-        if frame is None or self._first_array is None:
+        if frame is None or (not rule.array_args and rule.list_arg is None):
             return None
         if rule.depends_on_determinism and torch.are_deterministic_algorithms_enabled():
             return None
@@ -110,25 +127,23 @@ class LaunchCache(Generic[Launch]):
             caller = outer
             code = outer.f_code
 
-        array = args[self._first_array]
-        key: tuple[object, ...] = (
-            id(code), caller.f_lasti, function_name,
-            args[0].shape, args[rule.scalar_args],
-            array.dtype, array.shape, array.is_contiguous() or array.stride(), array.get_device(),
-        )  # fmt: skip
-        for arg_index in self._other_arrays:
-            array = args[arg_index]
-            key += (array.dtype, array.shape, array.is_contiguous() or array.stride(), array.get_device())
+        key = [id(code), caller.f_lasti, function_name, args[0].shape, args[rule.scalar_args]]
+        for array in map(args.__getitem__, rule.array_args) if rule.list_arg is None else args[rule.list_arg]:
+            if array is None:  # It stands for a slice, as in `x[:, index]`.
+                key.append(None)
+            else:
+                key += (array.dtype, array.shape, array.is_contiguous() or array.stride(), array.get_device())
 
-        launch = self._launches.get(key)
+        launch = self._launches.get(tuple(key))
         if launch and self._checker.launchers:  # There are none once the kernel has been disabled.
             return launch
-        return self._add(key, frame, caller, args)
+        return self._add(tuple(key), frame, caller, args)
 
     def _add(self, key: object, frame: FrameType, caller: FrameType, args: Arguments) -> Launch | None:
-        ranges = self._rule.ranges(args, {})
+        array_count = len(self._rule.array_places(args))
+        ranges = self._rule.ranges(args, {}) if array_count else ()
         device = args[0].get_device()
-        launcher = self._checker.launcher(device) if len(ranges) == len(self._rule.array_args) else None
+        launcher = self._checker.launcher(device) if ranges and len(ranges) == array_count else None
         if launcher is None:
             return None
         site = self._locator.find_site(self._checker.shared.sites, frame, ranges)

@@ -7,7 +7,7 @@ import linecache
 import sys
 from collections.abc import Iterable, Sequence
 from types import CodeType, FrameType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from torch import Tensor
 from .._findings import kinds
 from .._findings.out_of_range import CallInfo
 from .._torch import frames
-from .._torch.modules import module_name, running_modules
+from .._torch.modules import name_innermost, running_modules
 from .._torch.private.dispatcher import argument_names
 from .._torch.private.state import base_of
 from .._torch.ranks import rank
@@ -24,22 +24,6 @@ from .call_sites import CallSite, CallSiteRegistry
 from .range_check import Arguments, RangeCheck, Ranges, Shapes
 
 _MAX_TENSORS_SHOWN = 3
-
-
-class Locator(Protocol):
-    """Knows where a check came from. In eager mode that is on the stack; a compiled graph has it written down."""
-
-    #: The operator's name in the dispatcher.
-    name: str
-    group: str
-    #: Whether torch's CUDA kernel asserts on a bad value.
-    asserts: bool
-
-    def shapes(self, ranges: Ranges) -> Shapes | None:
-        """Return the shapes as the user passed them, or None if torch never reshapes this operator's arrays."""
-
-    def describe(self, check: RangeCheck, args: Arguments) -> tuple[CallInfo, RangeCheck, str]:
-        """Return the call, the check with its array as the user passed it, and a list of the call's tensors."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -176,7 +160,7 @@ class StackLocator:
         frame = sys._getframe(1)  # A variable that held this function's own frame would keep the stack alive.
         caller, functional = find_callers(frame)
         op = public_name(self.name, [check], caller, functional)
-        module = module_name(running_modules(frame))
+        module = name_innermost(running_modules(frame))
         call = CallInfo(op, frames.line_of(caller), frames.caller_of(caller), module, rank())
 
         if self._reshaped:

@@ -17,7 +17,7 @@ class Action(Enum):
 
     #: Sync, and raise at the call. The context survives.
     SYNC = auto()
-    #: Run on a sanitized copy, and raise from backward(). The context survives. `_deferred` does this above autograd,
+    #: Run on a sanitized copy, and raise from backward(). The context survives. `deferred` does this above autograd,
     #: so a call that reaches the hooks of this package could not be deferred, and syncs.
     DEFER = auto()
     #: Do not sync. torch's assert ends the context, and the finding becomes a note on that error.
@@ -56,7 +56,9 @@ class Policy:
     def syncs(self, call_number: int, asserts: bool) -> bool:
         """Return whether a line's call of this number syncs. `asserts` says whether torch's kernel would assert."""
         if self.action is Action.SYNC_THEN_RECORD:
-            # With several ranks, a sync that the program did not have could hang a pipeline schedule.
+            # A sync holds back only work that was queued behind it anyway, with one exception. NCCL blocks both hosts
+            # while it first connects two ranks, and a sync at that time can hang. A line's first calls fall just then,
+            # and in any stage of a pipeline, so with several ranks a watched line never syncs.
             return call_number <= SYNC_CALLS_PER_SITE and not is_one_of_several()
         if self.action is Action.RECORD:
             # With no assert to stop it, the operator would go out of bounds in silence.

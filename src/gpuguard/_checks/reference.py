@@ -1,4 +1,4 @@
-"""The check in plain torch operators. It is the fused kernel's reference and fallback, and it diagnoses a finding."""
+"""The check in plain torch operators. It is the fused kernel's reference and fallback, and it finds the details."""
 
 import contextlib
 import dataclasses
@@ -56,6 +56,11 @@ def on_host(check: RangeCheck) -> RangeCheck:
 
 def is_clean(check: RangeCheck) -> bool:
     """Return whether every value is valid. It syncs once."""
+    array = check.array
+    if array.is_cpu and array.dtype is torch.int64 and check.kind.test is Test.RANGE and array.numel():
+        smallest, largest = array.aminmax()  # This settles the usual case with one operator.
+        if check.low <= smallest.item() and largest.item() <= check.high:
+            return True
     with syncs_allowed(check.array.device), contextlib.suppress(torch.cuda.OutOfMemoryError):
         has_bad_value = (
             stats.good_and_bad(_widen(piece), plain)[1].any()

@@ -1,24 +1,31 @@
-"""Completes a finding with its sample and its hint, and makes a message or an error of it.
+"""Has a finding diagnosed, and delivers it through the journal. It imports no torch.
 
 A bug in any of these steps costs detail, and never the finding itself.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
-from .._diagnose import hints
 from .._errors import OutOfRangeError, error_class
 from .._findings import kinds
-from .._findings.non_finite import NonFiniteFinding
+from .._findings.finding import Outcome
+from .._findings.journal import journal
 from .._findings.out_of_range import CallInfo, OutOfRangeFinding
-from .._findings.sample import Sample
 from .._guard import Guard
 from .._kernel.layout import KernelResult
 
-#: Takes a finding and the checked array on the host, or None if that is gone.
-FindSample = Callable[[OutOfRangeFinding, Any], Sample | None]
-#: Takes a tensor that holds a NaN or an infinity and has a `grad_fn`, and says where that value began.
-FindOrigin = Callable[[Any], NonFiniteFinding | None]
+
+class Evidence(NamedTuple):
+    """What a diagnosis may read besides the finding. Whoever passes this allows it to run torch's CPU operators."""
+
+    #: The checked tensor's values on the host, unless they are gone.
+    values: Any = None
+    #: The checked tensor itself, only while the operator's call is still on the stack.
+    tensor: Any = None
+
+
+#: Returns the finding with its sample, its hint and so on. The guard is for containing the bugs of each part.
+Diagnose = Callable[[OutOfRangeFinding, Evidence | None, Guard], OutOfRangeFinding]
 
 
 def finding_from_result(result: KernelResult, call: CallInfo, device: int) -> OutOfRangeFinding:
@@ -33,49 +40,47 @@ def finding_from_result(result: KernelResult, call: CallInfo, device: int) -> Ou
 
 
 class Reporter:
-    def __init__(self, find_sample: FindSample, find_origin: FindOrigin) -> None:
+    def __init__(self, diagnose: Diagnose) -> None:
         #: The guard that `status()` shows as failed after a bug here. Until one starts, a placeholder serves
         #: `check_targets`.
         self.guard = Guard()
         self.guard.name = "checks"
-        self._find_sample = find_sample
-        self._find_origin = find_origin
+        self._diagnose = diagnose
 
-    def with_sample(self, finding: OutOfRangeFinding, values: Any = None) -> OutOfRangeFinding:
-        """Return the finding with its sample, if that can be found. `values` is the checked array, on the host."""
+    def diagnose(self, finding: OutOfRangeFinding, evidence: Evidence | None = None) -> OutOfRangeFinding:
+        """Return the finding with all that can be said of its cause. Without evidence, that is only a hint."""
         with self.guard.contain_internal_errors():
-            return finding._replace(sample=self._find_sample(finding, values) or finding.sample)
+            return self._diagnose(finding, evidence, self.guard)
         return finding
 
-    def with_origin(self, finding: OutOfRangeFinding, tensor: Any) -> OutOfRangeFinding:
-        """Return the finding with the place where its NaN or infinity began, if that can be found."""
+    def message(self, finding: OutOfRangeFinding, closing: str | None) -> str:
+        """Return the finding's text, closed by sentences from `outcomes`."""
         with self.guard.contain_internal_errors():
-            origin = self._find_origin(tensor)
-            return finding._replace(origin=origin.summary(), sample=origin.sample) if origin else finding
-        return finding
-
-    def _with_hint(self, finding: OutOfRangeFinding) -> OutOfRangeFinding:
-        with self.guard.contain_internal_errors():
-            return finding._replace(hint=hints.hint_for(finding))
-        return finding
-
-    def _format(self, finding: OutOfRangeFinding, outcome: str | None) -> str:
-        with self.guard.contain_internal_errors():
-            return finding.message(outcome)
+            return finding.message(closing)
         return f"{finding.call.op} got {finding.value} at {list(finding.position)}, which is out of range"
 
-    def message(self, finding: OutOfRangeFinding, outcome: str | None) -> str:
-        """Return the finding's text, closed by sentences from `outcomes`."""
-        return self._format(self._with_hint(finding), outcome)
+    def deliver(
+        self, finding: OutOfRangeFinding, outcome: Outcome, message: str, key: Hashable = None, series: Hashable = None
+    ) -> None:
+        """Add the finding to the journal, which prints it unless it is raised."""
+        with self.guard.contain_internal_errors():
+            journal.add(finding.for_programs(outcome, message), key=key, series=series)
 
-    def error(self, finding: OutOfRangeFinding, outcome: str | None, *, index_error: bool = False) -> OutOfRangeError:
-        """Return the error to raise. With `index_error` it is an IndexError too."""
-        finding = self._with_hint(finding)
+    def report(
+        self, finding: OutOfRangeFinding, closing: str | None, key: Hashable = None, series: Hashable = None
+    ) -> None:
+        """Deliver a finding that there is no call to raise from."""
+        self.deliver(finding, "reported", self.message(finding, closing), key, series)
+
+    def error(self, finding: OutOfRangeFinding, closing: str | None, *, index_error: bool = False) -> OutOfRangeError:
+        """Deliver a finding, and return the error to raise for it. With `index_error` that is an IndexError too."""
+        message = self.message(finding, closing)
+        self.deliver(finding, "raised", message)
         line = finding.call.line
         caller = finding.call.caller
-        sample = finding.sample
+        facts = finding.sample.facts() if finding.sample else {}
         return error_class(index_error)(
-            self._format(finding, outcome),
+            message,
             op=finding.call.op,
             value=finding.value,
             position=finding.position,
@@ -83,7 +88,7 @@ class Reporter:
             filename=line.filename if line else None,
             lineno=line.lineno if line else None,
             hint=finding.hint,
-            sample=sample.index if sample else None,
-            source=sample.source if sample else None,
+            sample=facts.get("sample"),
+            source=facts.get("source"),
             caller=(caller.filename, caller.lineno) if caller else None,
         )

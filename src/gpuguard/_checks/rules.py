@@ -52,9 +52,19 @@ class Rule:
     #: The index of the argument that each range checks. Giving these lets repeated calls use the launch cache, and
     #: promises that the ranges depend only on those arrays' layouts, the first argument's shape, and `scalar_args`.
     array_args: tuple[int, ...] = ()
+    #: In place of `array_args`, the index of an argument that is a list of the arrays, with None between them.
+    list_arg: int | None = None
     scalar_args: slice = field(default_factory=lambda: slice(0))
     #: True if that promise does not hold under torch.use_deterministic_algorithms.
     depends_on_determinism: bool = False
+
+    def array_places(self, args: Arguments) -> Sequence[int]:
+        """Return where each range's array is, among the arguments or in their list, or () if some are derived."""
+        if self.list_arg is None:
+            return self.array_args
+        indices = args[self.list_arg]
+        places = [place for place, index in enumerate(indices) if index is not None]
+        return () if any(indices[place].dtype in _MASK_TYPES for place in places) else places
 
     def ranges(self, args: Arguments, kwargs: Mapping[str, Any], only_unchecked_on_cpu: bool = False) -> Ranges:
         """Apply the rule to a call."""
@@ -310,7 +320,7 @@ def _scattered_along(
 # Other indexing
 
 
-@rule("indexing", "index", "index_put", "_index_put_impl")
+@rule("indexing", "index", "index_put", "_index_put_impl", list_arg=1)
 def _subscripts(self: Tensor, indices: Sequence[Tensor | None], *_: Any, **__: Any) -> Ranges:
     """In `x[:, mask, index]`, the indices are None, a mask that covers as many dimensions as it has, and an index."""
     ranges: list[RangeCheck] = []

@@ -1,13 +1,12 @@
-"""What all range checks share, whichever guard runs them. It outlives any one choice of settings."""
+"""What all range checks share, whichever guard runs them. It outlives any choice of settings, and needs no torch."""
 
-import threading
+import types
 from typing import Protocol
 
 from .._errors import OutOfRangeError
 from .._findings import outcomes
 from .._findings.out_of_range import OutOfRangeFinding
 from .._kernel.loader import KernelGuard
-from .._torch.private.state import gradients_are_off
 from .async_findings import AsyncFindings
 from .call_sites import CallSiteRegistry
 from .reporter import Reporter
@@ -26,41 +25,29 @@ class Tolerance(Protocol):
         """Return why a finding that is about to be raised was not tolerated."""
 
 
-class LossSync(threading.local):
-    """Notes, for each thread, that a loss's check has synced. The GPU is then idle, so one more sync costs little."""
-
-    happened = False
-
-    def note(self) -> None:
-        """Count a sync, unless it was for a validation loss, which no backward follows."""
-        self.happened = not gradients_are_off()
-
-    def take(self) -> bool:
-        """Return whether that has happened since the last call."""
-        happened = self.happened
-        self.happened = False
-        return happened
-
-
 class SharedState:
     def __init__(self, kernel: KernelGuard, reporter: Reporter) -> None:
         self.kernel = kernel
         self.reporter = reporter
         self.sites = CallSiteRegistry()
+        self.loss_sync = types.SimpleNamespace(take=lambda: False)  # It goes once the NaN guard has stopped asking.
         self.async_findings = AsyncFindings(self.sites, reporter)
-        self.loss_sync = LossSync()
         #: Set when `tolerate` or deferred mode is first used.
         self.tolerance: Tolerance | None = None
+
+    def closing(self, finding: OutOfRangeFinding, outcome: str | None, why_not: str | None = None) -> str | None:
+        """Return a finding's closing sentences. If `tolerate` is set, they end with why this was not tolerated."""
+        tolerance = self.tolerance
+        if not tolerance or not tolerance.limit:
+            return outcome
+        not_tolerated = outcomes.NOT_TOLERATED.format(why_not or tolerance.why_not_here(finding))
+        return f"{outcome}\n{not_tolerated}" if outcome else not_tolerated
 
     def error(
         self, finding: OutOfRangeFinding, outcome: str | None, *, why_not: str | None = None, index_error: bool = False
     ) -> OutOfRangeError:
-        """Return a finding's error. If `tolerate` is set, the message ends with why this was not tolerated."""
-        tolerance = self.tolerance
-        if tolerance and tolerance.limit:
-            not_tolerated = outcomes.NOT_TOLERATED.format(why_not or tolerance.why_not_here(finding))
-            outcome = f"{outcome}\n{not_tolerated}" if outcome else not_tolerated
-        return self.reporter.error(finding, outcome, index_error=index_error)
+        """Deliver a finding that has been diagnosed, and return the error to raise for it."""
+        return self.reporter.error(finding, self.closing(finding, outcome, why_not), index_error=index_error)
 
     def after_fork(self) -> None:
         self.sites.after_fork()

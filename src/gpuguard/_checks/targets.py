@@ -22,7 +22,7 @@ def _require_integers(is_integer: bool, dtype: object) -> None:
         )
 
 
-def _find_in_numpy(check: RangeCheck, device: str) -> OutOfRangeFinding | None:
+def _find_in_numpy(check: RangeCheck, device: str, shared: SharedState) -> OutOfRangeFinding | None:
     array = check.array
     if not array.size or (array.min() >= 0 and int(array.max()) <= check.high):
         return None
@@ -30,13 +30,14 @@ def _find_in_numpy(check: RangeCheck, device: str) -> OutOfRangeFinding | None:
     caller = next((frame for frame in stack if not frame.f_code.co_filename.startswith(PACKAGE)), None)
     call = CallInfo("check_targets", frames.line_of(caller), frames.caller_of(caller))
     finding = stats.examine(check, call, lambda piece: piece if piece.itemsize == 8 else piece.astype("int64"))
-    return finding and finding._replace(tensors=f"targets {array.dtype.name} {list(array.shape)}, {device}")
+    tensors = f"targets {array.dtype.name} {list(array.shape)}, {device}"
+    return finding and shared.reporter.diagnose(finding._replace(tensors=tensors))
 
 
 def find_bad_target(
     targets: Any, num_classes: int, ignore_index: int | None, shared: SharedState, use_kernel: bool
 ) -> OutOfRangeFinding | None:
-    """Return the first bad value of a torch, NumPy or CuPy array, if it has one."""
+    """Return the first bad value of a torch, NumPy or CuPy array with its diagnosis, if it has one."""
     high = integer("num_classes", num_classes) - 1
     if high < 0:
         raise ValueError(f"num_classes must be at least 1, not {num_classes}.")
@@ -57,7 +58,7 @@ def find_bad_target(
     if numpy and isinstance(targets, numpy.ndarray | numpy.generic):
         _require_integers(targets.dtype.kind in "iu", targets.dtype)
         check.array = numpy.asarray(numpy.ma.filled(targets, 0) if hasattr(targets, "mask") else targets)
-        return _find_in_numpy(check, "cpu")
+        return _find_in_numpy(check, "cpu", shared)
 
     interface = getattr(targets, "__cuda_array_interface__", None)
     if interface is not None:
@@ -68,7 +69,7 @@ def find_bad_target(
         if not array.size or (use_kernel and array.is_surely_clean(check, shared.kernel)):
             return None
         check.array = array.to_numpy()
-        return _find_in_numpy(check, f"cuda:{array.device}")
+        return _find_in_numpy(check, f"cuda:{array.device}", shared)
 
     raise TypeError(
         f"check_targets takes a torch, CuPy or NumPy array, not {printable(type(targets).__name__)}. "

@@ -4,8 +4,9 @@ import torch
 
 from .._cuda.devices import is_capturing
 from .._findings.out_of_range import CallInfo, OutOfRangeFinding
+from .call import NOT_CUDA, Call
 from .call_sites import CallSite
-from .checker import NOT_CUDA, Call, Checker
+from .checker import Checker
 from .locator import StackLocator
 from .range_check import RangeCheck
 from .shared_state import SharedState

@@ -24,7 +24,7 @@ from .._torch.private.state import (
     without_dispatch_modes,
     without_functorch,
 )
-from .checker import Call
+from .call import Call
 from .eager import OperatorCheck
 from .range_check import Arguments
 
@@ -52,8 +52,8 @@ def _check_targets(check: OperatorCheck, frame: FrameType | None, args: Argument
         targets = _unwrap(ranges[0].array) if ranges else None
         if targets is not None:
             ranges = [dataclasses.replace(ranges[0], array=targets)]
-            site = check.locator.count_call(check.checker.shared.sites, frame, ranges)
-            return check.checker.check(Call(check.locator, site, ranges, args, targets.get_device()), check.policy)
+            site = check.locator.count_call(check.guard.shared.sites, frame, ranges)
+            return check.checker().check(Call(check.locator, site, ranges, args, targets.get_device()), check.policy)
     return None
 
 

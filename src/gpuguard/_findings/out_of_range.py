@@ -1,17 +1,21 @@
 """A value that is out of range and what is known of it, as plain data that keeps no tensor alive."""
 
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from .._text import printable
 from .._torch.frames import SourceLine, describe_location
 from . import outcomes
+from .finding import Finding, Outcome
 from .format import format_message
 from .kinds import ValueKind
 from .sample import Sample
 
+if TYPE_CHECKING:
+    from .._torch.modules import ModuleName
+
 _DO_NOT_SKIP_ALONE = "Do not skip the batch on this rank alone: the other ranks would wait for it."
-_SKIP_BAD = "If the value is a bad label or id, gpuguard.skip_bad(dataset, ...) keeps its sample out of the batch."
+_SKIP_BAD = "If the value is a bad label or id, gpuguard.skip_bad(dataset, ..., training=True) leaves its sample out."
 
 
 class CallInfo(NamedTuple):
@@ -23,8 +27,8 @@ class CallInfo(NamedTuple):
     line: SourceLine | None = None
     #: The innermost line outside all installed packages.
     caller: SourceLine | None = None
-    #: The running module's name in its model, or its class if it is the model.
-    module: str | None = None
+    #: The running module.
+    module: "ModuleName | None" = None
     rank: str | None = None
     #: For an asynchronous finding in a library, whose own `caller` is lost: that of the line's first call.
     first_caller: SourceLine | None = None
@@ -79,14 +83,23 @@ class OutOfRangeFinding(NamedTuple):
     #: How many earlier calls of the same line had no bad value, and how many had one.
     clean_calls: int = 0
     earlier_findings: int = 0
-    sample: Sample | None = None
+    #: The number of the first backward pass after the call, and whether the call ran under no_grad or inference_mode.
+    step: int | None = None
+    gradients_are_off: bool = False
     #: What the user calls the array, as given to `check_targets`.
     name: str | None = None
+    #: For one of CuPy's indices, the axis that it indexes, and whether it stands where class labels usually do.
+    axis: int | None = None
+    in_label_position: bool = False
     #: The message of torch's own error, if ours takes its place. Programs and their tests look for those words.
     torch_says: str | None = None
+
+    # A detector leaves the rest to the diagnosis.
+    job_has_dataset: bool = False
+    sample: Sample | None = None
+    #: What was unusual about the latest batches, where no sample matches.
+    lead: str | None = None
     model: ModelState | None = None
-    #: Whether the code that made the call works on a graph's edge list.
-    in_graph_layer: bool = False
     #: Where a value that is not finite began.
     origin: str | None = None
     hint: str | None = None
@@ -106,6 +119,27 @@ class OutOfRangeFinding(NamedTuple):
         """The smallest and the largest valid value, if any is known."""
         return self.stats.good if self.stats else None
 
+    def sample_row(self) -> str | None:
+        """Return a message's `sample` row, or None if no sample matches the value."""
+        return self.sample.describe() if self.sample and self.sample.text else None
+
+    def for_programs(self, outcome: Outcome, message: str) -> Finding:
+        """Return the public form, which holds only the facts and the hint."""
+        line = self.call.line
+        return Finding(
+            kind="out_of_range",
+            outcome=outcome,
+            message=message,
+            hint=self.hint,
+            op=self.call.op,
+            value=self.value,
+            module=self.call.module.path if self.call.module else None,
+            filename=line.filename if line else None,
+            lineno=line.lineno if line else None,
+            step=None if self.gradients_are_off else self.step,
+            **(self.sample.facts() if self.sample else {}),
+        )
+
     def message(self, outcome: str | None) -> str:
         """Return the whole text, closed by sentences from `outcomes`."""
         call = self.call
@@ -116,9 +150,10 @@ class OutOfRangeFinding(NamedTuple):
             "allowed": self._allowed(),
             "found": self._found(),
             "origin": self.origin,
-            "sample": self.sample.text if self.sample else None,
+            "sample": self.sample_row(),
+            "lead": self.lead,
             "tensors": self.tensors,
-            "module": call.module,
+            "module": call.module.text if call.module else None,
             "where": call.location(),
             "rank": rank,
             "torch": self.torch_says and printable(self.torch_says.partition("\n")[0]),
@@ -129,8 +164,8 @@ class OutOfRangeFinding(NamedTuple):
     def follow_up(self, outcome: str) -> str:
         """Return a short note for an error, which refers to the whole message that has been printed before."""
         headline = f"see the report above on the value {self._value_as_text()} in {self.call.op}."
-        rows = {"sample": self.sample.text if self.sample else None, "where": self.call.location()}
-        if self.kind.may_come_from_data:
+        rows = {"sample": self.sample_row(), "where": self.call.location()}
+        if self.kind.may_come_from_data and self.job_has_dataset:
             rows["hint"] = _SKIP_BAD
         return format_message(headline, rows, outcome)
 
@@ -153,6 +188,8 @@ class OutOfRangeFinding(NamedTuple):
         element = printable(self.name or self.kind.argument)
         if self.position:
             element += str(list(self.position))
+        if self.axis is not None:
+            element += f", for axis {self.axis}"
         if self.stats is None:
             return f"a bad value at {element}; there may be more"
         total = math.prod(self.shape)

@@ -36,7 +36,7 @@ REPLACED_BUT_FATAL = (
 TOLERATED = "The operation ran with these targets ignored. Other code, such as a metric, still gets the originals."
 SKIP_BAD_INSTEAD = (
     "Other code is beyond what tolerate can protect. Correct the sample, or keep it out of the batch with\n"
-    "gpuguard.skip_bad(dataset, num_classes)."
+    "gpuguard.skip_bad(dataset, num_classes, training=True)."
 )
 
 # `tolerate` is set, and the error is raised all the same.

@@ -1,11 +1,11 @@
 """The guards that check torch's operators for values that are out of range."""
 
+import errno
 import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from .. import _settings
-from .._checks.deferred.charges import Charges
 from .._guard import Guard
 from .._kernel.loader import KernelGuard
 from .._torch.private.dynamo import COMPILE_MODULE
@@ -15,9 +15,11 @@ from .row import Host, engine, hooks, row
 
 if TYPE_CHECKING:
     from .._checks.deferred.sanitizing_guard import SanitizingGuard
+    from .._checks.reporter import Evidence
     from .._checks.shared_state import SharedState
+    from .._checks.training_watch import TrainingWatchGuard
     from .._findings.out_of_range import OutOfRangeFinding
-    from .._findings.sample import Sample
+    from .._record.delivery import Delivery
 
 
 def kernel_guard(host: Host) -> KernelGuard:
@@ -31,32 +33,25 @@ def shared_state(host: Host) -> "SharedState":
     from .._checks.reporter import Reporter
     from .._checks.shared_state import SharedState
 
-    reporter = Reporter(functools.partial(_find_sample, host), functools.partial(nan.find_origin, host))
-    return SharedState(host.shared(kernel_guard), reporter)
+    return SharedState(host.shared(kernel_guard), Reporter(functools.partial(_diagnose, host)))
 
 
-def _find_sample(host: Host, finding: "OutOfRangeFinding", values: Any) -> "Sample | None":
+def _deliveries(host: Host) -> list["Delivery"]:
     record = host.active(recorder)
-    if record is None or not finding.kind.may_come_from_data:
-        return None
-    from .._diagnose.samples.matching import BadValue
-
-    facts = (finding.value, finding.position, finding.shape, finding.low, finding.high, finding.ignored)
-    return record.find_sample(BadValue(*facts, values))
+    return record.deliveries() if record else []
 
 
-class _Job:
-    def __init__(self, host: Host) -> None:
-        self._host = host
-
-    @property
-    def charged(self) -> Charges:
-        charges: Charges = self._host.scope_state.setdefault(Charges, Charges())
-        return charges
-
-    def newest_batch(self) -> int:
-        record = self._host.active(recorder)
-        return record.newest_number if record else 0
+def _diagnose(
+    host: Host, finding: "OutOfRangeFinding", evidence: "Evidence | None", guard: Guard
+) -> "OutOfRangeFinding":
+    try:
+        from .._diagnose.bad_value import Job, diagnose
+    except OSError as error:
+        if error.errno not in (errno.EMFILE, errno.ENFILE):
+            raise
+        return finding  # A process that can open no more files still gets the facts.
+    job = Job(functools.partial(_deliveries, host), functools.partial(nan.find_origin, host))
+    return diagnose(job, finding, evidence, guard)
 
 
 @row("checks", lambda s: s.checked, "checks=()", "torch")
@@ -72,7 +67,10 @@ def checks(host: Host) -> Guard:
 def sanitizing(host: Host) -> "SanitizingGuard":
     from .._checks.deferred.sanitizing_guard import SanitizingGuard
 
-    return SanitizingGuard(host.shared(shared_state), host.shared(hooks), host.shared(engine), _Job(host))
+    def charges() -> set[object]:
+        return cast(set[object], host.scope_state.setdefault(SanitizingGuard, set()))
+
+    return SanitizingGuard(host.shared(shared_state), host.shared(hooks), host.shared(engine), charges)
 
 
 @row("watch", lambda s: s.watched, "nothing is watched that is not checked", "torch")
@@ -80,6 +78,13 @@ def watch(host: Host) -> Guard:
     from .._checks.eager_guards import WatchGuard
 
     return WatchGuard(host.shared(shared_state), host.shared(hooks))
+
+
+@row("indexing", lambda s: s.watches_indexing_in_training, "checks or watch was given", "torch")
+def training_watch(host: Host) -> "TrainingWatchGuard":
+    from .._checks.training_watch import TrainingWatchGuard
+
+    return TrainingWatchGuard(host.shared(shared_state), host.shared(hooks), host.shared(engine))
 
 
 @row("kernel", lambda s: (s.checks or s.watch) and s.kernel == "fused", "kernel='torch', or nothing is checked")
@@ -99,7 +104,7 @@ def compiled(host: Host) -> Guard:
     return CompiledGuard(host.shared(shared_state), host.shared(hooks))
 
 
-ROWS = (checks, sanitizing, watch, kernel, compiled)
+ROWS = (checks, sanitizing, watch, training_watch, kernel, compiled)
 
 
 def check_targets(host: Host, targets: Any, num_classes: int, ignore_index: int | None, name: object) -> None:
@@ -134,11 +139,12 @@ def late_reports(host: Host, context_lost: bool, brief: bool = False) -> list[tu
 def note_for(host: Host, error: BaseException) -> str | None:
     """Return a note for an error that a tolerated label may have caused."""
     guard = host.started(sanitizing)
-    if guard is None:
+    finding = guard.sanitizer.latest_tolerated() if guard else None
+    if finding is None:
         return None
     from .._diagnose.notes.after_tolerate import tolerated_label_note
 
-    return tolerated_label_note(error, guard.sanitizer.recently_tolerated)
+    return tolerated_label_note(error, finding, _deliveries(host))
 
 
 def guards_without_install(host: Host) -> list[Guard]:
@@ -153,4 +159,8 @@ def state_of_group(host: Host, group: str) -> str:
         return "checked"
     if host.settings and group in host.settings.watched and not host.could_not_start(watch):
         return "watched"
+    waits_for_training = group == "indexing" and host.settings and host.settings.watches_indexing_in_training
+    if waits_for_training and not host.could_not_start(training_watch):
+        guard = host.started(training_watch)
+        return "watched" if guard and guard.has_seen_training else "waiting"
     return "off"

@@ -1,14 +1,13 @@
-"""tolerate=N: the bad targets of N samples are ignored, with a warning for each."""
+"""tolerate=N: the bad targets of N samples are ignored, and each is reported."""
 
 import contextlib
 import multiprocessing
 import re
-import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import caught_warnings, flat, notes, python, sanitizes
+from helpers import flat, notes, python, sanitizes
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
@@ -17,9 +16,18 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gpuguard
 from gpuguard import OutOfRangeError
+from gpuguard._explain.markers import SUMMARY
 from gpuguard._session import session
 
 everywhere = pytest.mark.parametrize("mode", ["strict", "deferred"])
+
+
+@contextlib.contextmanager
+def tolerated():
+    """Yields a list that holds, after the block, the messages of the findings that it added."""
+    texts, earlier = [], len(gpuguard.findings())
+    yield texts
+    texts += [finding.message for finding in gpuguard.findings()[earlier:] if finding.outcome == "tolerated"]
 
 
 def step(device, targets, wrap=lambda loss, x: loss(x), **options):
@@ -52,7 +60,7 @@ def test_the_gradients_are_those_with_the_targets_ignored(device, mode):
         bad = ((targets < 0) | (targets > 2)) & (targets != ignored)
         options = {"ignore_index": ignored, "reduction": reduction, "label_smoothing": smoothing}
         options["weight"] = weight and torch.tensor(weight, device=device)
-        with caught_warnings() as texts:
+        with tolerated() as texts:
             assert step(device, targets, **options) == step(device, targets.masked_fill(bad, ignored), **options)
         assert len(texts) == bad.any()
 
@@ -61,13 +69,13 @@ def test_the_gradients_are_those_with_the_targets_ignored(device, mode):
 
 @everywhere
 @sanitizes
-def test_each_warning_is_numbered_and_whole_and_then_it_raises(device, mode):
+def test_each_finding_is_numbered_and_whole_and_then_it_raises(device, mode):
     gpuguard.install(mode=mode, tolerate=2)
-    with caught_warnings() as texts:
+    with tolerated() as texts:
         for targets in ([0, 7], [0, 1], [0, 7]):
             step(device, targets)
     for number, text in enumerate(texts, 1):
-        assert text.startswith(f"gpuguard tolerated bad targets ({number} of 2): cross_entropy got target 7")
+        assert text.startswith(f"tolerated bad targets ({number} of 2): cross_entropy got target 7")
         assert "1 of 2 values is bad: target[1]" in text
         assert "test_tolerate.py" in text
     assert len(texts) == 2
@@ -86,7 +94,7 @@ def test_a_recomputation_is_sanitized_and_not_counted(device, mode):
     expected = step(device, [0, -100])
     gpuguard.install(mode=mode, tolerate=3)
     for wrap in (checkpointed(True), checkpointed(False), checkpointed(True, checkpointed(True))):
-        with caught_warnings() as texts:
+        with tolerated() as texts:
             assert step(device, [0, 7], wrap) == expected
         assert sum("tolerated bad targets" in text for text in texts) == 1
 
@@ -104,7 +112,7 @@ def test_a_recomputation_matches_its_first_run_under_a_mode_that_starts_in_backw
 
     clean, ignored = gradient([0, 2]), gradient([0, -100])
     gpuguard.install(mode=mode, tolerate=1)
-    with caught_warnings():
+    with tolerated():
         assert gradient([0, 7]) == ignored
     assert gradient([0, 2], torch.uint8) == clean  # its deferred copy is wider
     assert gradient([0, 2], torch.uint8, lambda: FlopCounterMode(display=False)) == clean
@@ -124,7 +132,7 @@ def test_a_transform_that_has_saved_the_original_gets_no_copy(device, mode):
             with pytest.raises(OutOfRangeError) as caught:
                 transform(loss)(x)
             assert why in flat(caught.value).partition("It was not tolerated, because")[2]
-    with caught_warnings() as texts:
+    with tolerated() as texts:
         step(device, [0, 7])
     assert "(1 of 5)" in texts[0]
 
@@ -164,12 +172,12 @@ def test_where_it_still_raises_it_says_why(device, mode):
 def test_uint8_targets(device, mode):
     expected = step(device, [1, -100])
     gpuguard.install(mode=mode, tolerate=1)
-    with caught_warnings():
+    with tolerated():
         assert step(device, torch.tensor([1, 200], dtype=torch.uint8)) == expected
 
 
 @sanitizes
-def test_the_warning_is_printed_and_never_raised_even_when_warnings_are_errors():
+def test_it_is_printed_and_never_raised_even_when_warnings_are_errors():
     program = """
         import warnings; warnings.simplefilter("error", __import__("gpuguard").GuardWarning)
         import gpuguard.auto, torch
@@ -187,7 +195,7 @@ def test_a_scope_tolerates_nothing_unless_it_says_so(monkeypatch):
     gpuguard.install()
     with gpuguard.guard(), pytest.raises(OutOfRangeError):
         step("cpu", [0, 7])
-    with gpuguard.guard(tolerate=1), caught_warnings() as texts:
+    with gpuguard.guard(tolerate=1), tolerated() as texts:
         step("cpu", [0, 7])
     assert len(texts) == 1
 
@@ -205,14 +213,14 @@ def test_record_mode_refuses_it():
 
 
 def train(labels, device="cpu", epochs=1, batch_size=4, prepare=lambda labels: labels, **options):
-    """The warnings of a job with three classes."""
+    """The messages of a job with three classes."""
     dataset = TensorDataset(torch.randn(len(labels), 2), torch.as_tensor(labels))
     loader = DataLoader(dataset, batch_size, generator=torch.Generator().manual_seed(0), **options)
     return train_on([loader] * epochs, device, prepare)
 
 
 def train_on(loaders, device="cpu", prepare=lambda labels: labels):
-    with caught_warnings() as texts:
+    with tolerated() as texts:
         for loader in loaders:
             for _, batch in loader:
                 target = prepare(batch).to(device)
@@ -329,7 +337,7 @@ def test_a_new_bad_sample_behind_a_known_one_is_named_and_charged(value):
     first, second = train(masks, **options)
     assert named([first]) == [1]
     assert "(2 of 2)" in second
-    assert "Also bad: dataset[6]" in second
+    assert named([second]) == [6]
     gpuguard.install(tolerate=1)
     with pytest.raises(OutOfRangeError, match="is used up"):
         train(masks, **options)
@@ -343,10 +351,23 @@ def test_a_wrong_class_count_ends_even_a_job_of_one_batch():
 
 
 @sanitizes
-def test_the_first_calls_are_tolerated_however_many_bad_samples_they_hold():
+def test_a_batch_whose_samples_exceed_the_limit_raises_even_if_it_is_the_first():
     gpuguard.install(tolerate=2)
-    assert named(train(labels_with({0: 7, 1: 7, 2: 9, 13: 7, 14: 7}), batch_size=12)) == [0, 1, 2, 13, 14]
-    assert count() == "5 of 2"
+    with pytest.raises(OutOfRangeError, match="tolerate=2 is used up"):
+        train(labels_with({0: 7, 1: 7, 2: 9}), batch_size=12)
+    assert count() == "0 of 2"
+
+
+@everywhere
+@sanitizes
+def test_each_sample_is_a_finding_with_its_own_facts(device, mode):
+    gpuguard.install(mode=mode, tolerate=3)
+    train_on([DataLoader(with_files(labels_with({13: 7, 14: 9, 20: 8})), 8)] * 2, device)
+    assert [(each.outcome, each.sample, each.source, each.value, each.step) for each in gpuguard.findings()] == [
+        ("tolerated", 13, "images/13.png", 7, 2),
+        ("tolerated", 14, "images/14.png", None, 2),
+        ("tolerated", 20, "images/20.png", 8, 3),
+    ]
 
 
 @sanitizes
@@ -358,8 +379,7 @@ def test_without_the_record_of_samples_each_call_counts():
 
 @sanitizes
 def test_each_install_and_each_scope_has_its_own_count():
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("default")  # It would show the same text at the same line only once.
+    with tolerated() as texts:
         for _ in range(2):
             gpuguard.install(tolerate=2)
             step("cpu", [0, 7])
@@ -367,7 +387,7 @@ def test_each_install_and_each_scope_has_its_own_count():
             with gpuguard.guard(tolerate=tolerate):
                 step("cpu", [0, 7 if tolerate else 1])
         step("cpu", [0, 7])
-    numbers = [re.search(r"\d of \d", str(warning.message))[0] for warning in caught]
+    numbers = [re.search(r"\d of \d", text)[0] for text in texts]
     assert numbers == ["1 of 2", "1 of 2", "1 of 1", "1 of 1", "2 of 2"]
     with pytest.raises(OutOfRangeError, match="is used up"):
         step("cpu", [0, 7])
@@ -378,37 +398,34 @@ def test_each_install_and_each_scope_has_its_own_count():
 def test_a_child_that_multiprocessing_forks_prints_its_own_bounded_summary(device, mode, capfd):
     def child():
         torch.set_num_threads(1)  # A forked child hangs in OpenMP if its parent has used several threads.
-        warnings.simplefilter("ignore")
         train(labels_with({3: 7}), device, epochs=3)
-        with caught_warnings():
+        with tolerated():
             for value in range(10, 40):
                 step(device, [0, value])
             # In deferred mode, this is only found as the process ends.
             F.cross_entropy(torch.zeros(2, 3, device=device, requires_grad=True), torch.tensor([0, 10], device=device))
 
     gpuguard.install(mode=mode, tolerate=100)
-    with caught_warnings():
+    with tolerated():
         F.cross_entropy(torch.zeros(2, 3, requires_grad=True), torch.tensor([0, 99]))
         process = multiprocessing.get_context("fork").Process(target=child)
         process.start()
     process.join()
-    summary = capfd.readouterr().err.partition("gpuguard: this process tolerated bad labels in ")[2]
+    heading, *lines = capfd.readouterr().err.partition(SUMMARY)[2].splitlines()
     assert process.exitcode == 0
-    assert re.search(r"  dataset\[3\], at test_tolerate.py:\d+ in train_on \(3 calls\)", summary)
-    assert sum(map(int, re.findall(r"(?:^|labels in )(\d+) calls?, and", summary))) == 34
-    assert "and more" in summary
-    assert "target 39" not in summary
-    assert "target 99" not in summary
+    assert heading.endswith("32 tolerated")
+    assert "dataset[3]" in lines[0] and "more" in lines[-1]
+    assert "target 99" not in "".join(lines)
 
 
 @pytest.mark.gpu
 @everywhere
 @sanitizes
 def test_an_assert_on_the_original_label_points_to_skip_bad(mode):
-    gpuguard.install(mode=mode, tolerate=1)
+    gpuguard.install(mode=mode, tolerate=1, watch=())
     x = torch.zeros(2, 3, device="cuda", requires_grad=True)
     target = torch.tensor([0, 7], device="cuda")
-    with caught_warnings(), pytest.raises(RuntimeError, match="device-side assert") as caught:
+    with tolerated(), pytest.raises(RuntimeError, match="device-side assert") as caught:
         loss = F.cross_entropy(x, target)
         torch.zeros(3, device="cuda")[target]
         loss.backward()
@@ -427,7 +444,7 @@ def note_on(error):
 def test_only_an_error_of_the_same_step_that_a_label_can_cause_gets_the_note():
     gpuguard.install(tolerate=9)
     assert not note_on(IndexError("list index out of range"))
-    with caught_warnings():
+    with tolerated():
         step("cpu", [0, 7])
     for error in (IndexError("list index out of range"), KeyError(7), Exception("odd")):
         assert "tolerated just before this error" in note_on(error)

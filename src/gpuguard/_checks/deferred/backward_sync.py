@@ -1,47 +1,28 @@
 """Raises the findings of deferred checks: after backward, or else at an optimizer's step, a scope's end or the exit."""
 
-import atexit
-import functools
-import os
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Hashable, Iterator
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from ..._cuda import devices
-from ..._errors import OutOfRangeError
 from ..._explain.markers import ALSO_FOUND
 from ..._findings import outcomes
-from ..._findings.format import print_to_stderr
+from ..._findings.journal import journal
+from ..._findings.out_of_range import OutOfRangeFinding
 from ..._guard import Guard, hide_own_frames
-from ..._kernel.layout import KernelResult
-from ..._patch import Patches
 from ..._torch.engine import AfterBackward, Backward, SharedEngine
 from ..._torch.private.dynamo import hidden_from_dynamo
 from ..._torch.private.state import DisableTorchFunction, in_backward
 from ..interrupts import pass_on_signal
-from ..reporter import finding_from_result
-from .deferred_call import DeferredCall
+from ..reporter import Evidence, finding_from_result
 from .pending import FailedCall, StreamQueue
 from .sanitizer import Sanitizer
 
 #: How long a job that is ending anyway waits for the GPU. Its stream may be waiting for a rank that has died.
 ENDING_TIMEOUT_SECONDS = 2
 _MAX_NOTES = 3
-
-
-def _raise_first(errors: list[OutOfRangeError], outcome: str) -> None:
-    """Raise the first error, if there is one, with the others as its notes."""
-    __tracebackhide__ = True
-    others = [str(error).partition(f"\n{outcome}")[0] for error in errors[1:]]
-    for text in others[:_MAX_NOTES]:
-        errors[0].add_note(ALSO_FOUND + text)
-    if len(others) > _MAX_NOTES:
-        errors[0].add_note(f"gpuguard found bad values in {len(others) - _MAX_NOTES} more calls.")
-    if errors:
-        raise errors.pop(0)  # If the list kept it, it would form a cycle with its traceback.
 
 
 class BackwardSync:
@@ -52,13 +33,11 @@ class BackwardSync:
         self._guard = guard
         self._is_wanted = False
         self._optimizer_hook: RemovableHandle | None = None
-        self._patches = Patches()
-        atexit.register(self._report_at_exit)
 
     def install(self) -> None:
         self._is_wanted = True
         self._engine.add(self, outermost=True)
-        self._patches.replace(os, "_exit", self._wrap_exit)
+        journal.at_exit(self._report_at_exit, os_exit_too=True)
         self._optimizer_hook = self._optimizer_hook or register_optimizer_step_pre_hook(self._before_optimizer_step)
 
     def remove(self) -> None:
@@ -66,7 +45,7 @@ class BackwardSync:
         self._is_wanted = False
         if self._optimizer_hook and not self._pending.queues:
             self._engine.remove(self)
-            self._patches.restore()
+            journal.cancel_at_exit(self._report_at_exit)
             self._optimizer_hook.remove()
             self._optimizer_hook = None
 
@@ -83,7 +62,6 @@ class BackwardSync:
     # The engine calls these two.
 
     def is_interested(self) -> bool:
-        self._pending.step += 1
         if not self._is_wanted:
             self.remove()
         return self._can_flush()
@@ -94,10 +72,10 @@ class BackwardSync:
 
         def after_backward(error: BaseException | None) -> None:
             if error is None:
-                _raise_first(self._errors(self._wait(queues), outcomes.AFTER_BACKWARD), outcomes.AFTER_BACKWARD)
+                self._raise_first(self._wait(queues), outcomes.AFTER_BACKWARD)
             elif isinstance(error, FloatingPointError):
                 # The loss is NaN. If ignoring bad targets has made it so, those are the real finding.
-                _raise_first(self._errors(self._wait(queues), outcomes.WITHOUT_BACKWARD), outcomes.WITHOUT_BACKWARD)
+                self._raise_first(self._wait(queues), outcomes.WITHOUT_BACKWARD)
             else:
                 self._pending.put_back(queues)
 
@@ -106,13 +84,11 @@ class BackwardSync:
     # These serve the calls that no backward has followed.
 
     @hidden_from_dynamo
-    def flush_pending(self, *, everyone: bool, timeout: float | None = None, skip_printed: bool = False) -> None:
+    def flush_pending(self, *, everyone: bool, timeout: float | None = None) -> None:
         """Sync with the pending checks, and raise what they have found."""
         __tracebackhide__ = True
         if self._can_flush():
-            failed = self._wait(self._record_events(everyone=everyone), timeout)
-            failed = [(result, call) for result, call in failed if not (skip_printed and call.is_printed)]
-            _raise_first(self._errors(failed, outcomes.WITHOUT_BACKWARD), outcomes.WITHOUT_BACKWARD)
+            self._raise_first(self._wait(self._record_events(everyone=everyone), timeout), outcomes.WITHOUT_BACKWARD)
 
     def _before_optimizer_step(self, *_: object) -> None:
         __tracebackhide__ = True
@@ -125,27 +101,13 @@ class BackwardSync:
             raise
 
     def _report_at_exit(self) -> None:
-        try:
-            self.flush_pending(everyone=True, timeout=ENDING_TIMEOUT_SECONDS, skip_printed=True)
-        except OutOfRangeError as error:
-            print_to_stderr("\n".join([str(error), *getattr(error, "__notes__", ())]))
-        except RuntimeError:
-            pass  # The context is lost, and `_wait` has printed the findings.
-        self._pending.print_all()
-        self._sanitizer.tolerated.print_summary()  # It includes what this last flush has tolerated.
-
-    def _wrap_exit(self, real_exit: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
-        """Wrap os._exit, which runs no atexit handler. Every child that multiprocessing forks ends with it."""
-
-        @functools.wraps(real_exit)
-        def _exit(*args: Any, **kwargs: Any) -> NoReturn:
-            try:
-                if self._pending.queues:
-                    self._report_at_exit()
-            finally:
-                real_exit(*args, **kwargs)
-
-        return _exit
+        shared = self._sanitizer.shared
+        with self._guard.contain_internal_errors():  # If the context is lost, `_wait` reports the findings and raises.
+            failed = self._wait(self._record_events(everyone=True), ENDING_TIMEOUT_SECONDS) if self._can_flush() else []
+            unreported = [(result, call) for result, call in failed if not journal.has(call.journal_key(result))]
+            for finding, why_not, key in self._not_tolerated(unreported):
+                shared.reporter.report(finding, shared.closing(finding, outcomes.WITHOUT_BACKWARD, why_not), key)
+            self._pending.report_all()
 
     # These are the steps of every flush.
 
@@ -189,17 +151,29 @@ class BackwardSync:
                 queue.collect_all()
         return queues
 
-    def _errors(self, failed: list[FailedCall], outcome: str) -> list[OutOfRangeError]:
-        """Tolerate what the budget allows, and return the errors for the rest."""
-        errors = (self._tolerate_or_refuse(result, call, outcome) for result, call in failed)
-        return [error for error in errors if error]
+    def _raise_first(self, failed: list[FailedCall], outcome: str) -> None:
+        """Raise the first finding that is not tolerated, if there is one, with the others as its notes."""
+        __tracebackhide__ = True
+        shared = self._sanitizer.shared
+        errors = [shared.error(finding, outcome, why_not=why) for finding, why, _ in self._not_tolerated(failed)]
+        others = [str(error).partition(f"\n{outcome}")[0] for error in errors[1:]]
+        for text in others[:_MAX_NOTES]:
+            errors[0].add_note(ALSO_FOUND + text)
+        if len(others) > _MAX_NOTES:
+            errors[0].add_note(f"gpuguard found bad values in {len(others) - _MAX_NOTES} more calls.")
+        if errors:
+            raise errors.pop(0)  # If the list kept it, it would form a cycle with its traceback.
 
-    def _tolerate_or_refuse(self, result: KernelResult, call: DeferredCall, outcome: str) -> OutOfRangeError | None:
-        finding = finding_from_result(result, call.pattern.site.call, call.pattern.launcher.device)
-        values = None
-        any_target_left = False
-        with self._guard.contain_internal_errors(), DisableTorchFunction():
-            any_target_left = call.any_target_left()
-            finding, values = call.diagnose(result)
-        finding = self._sanitizer.shared.reporter.with_sample(call.with_history(finding), values)
-        return self._sanitizer.tolerate_or_refuse(finding, call.pattern.site, any_target_left, outcome)
+    def _not_tolerated(self, failed: list[FailedCall]) -> Iterator[tuple[OutOfRangeFinding, str, Hashable]]:
+        """Tolerate what the budget allows. Yield the other findings, each with the reason and the journal's key."""
+        for result, call in failed:
+            finding = finding_from_result(result, call.pattern.site.call, call.pattern.launcher.device)
+            values = None
+            any_target_left = False
+            with self._guard.contain_internal_errors(), DisableTorchFunction():
+                any_target_left = call.any_target_left()
+                finding, values = call.examine(result)
+            finding = self._sanitizer.shared.reporter.diagnose(call.with_history(finding), Evidence(values))
+            why_not = self._sanitizer.try_to_tolerate(finding, any_target_left)
+            if why_not:
+                yield finding, why_not, call.journal_key(result)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import weakref
+from collections.abc import Hashable
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
@@ -12,8 +13,8 @@ from ..._findings import kinds
 from ..._findings.out_of_range import CallInfo, OutOfRangeFinding
 from ..._kernel.launcher import Launcher, LaunchState
 from ..._kernel.layout import KernelResult
-from ..._torch import frames
-from ..._torch.modules import module_name
+from ..._torch import clock, frames
+from ..._torch.modules import name_innermost
 from ..._torch.private.autograd import MODULE_CALL
 from ..._torch.ranks import rank
 from ..._torch.torch_frames import INTERNAL_FILES
@@ -54,9 +55,8 @@ class DeferredCall:
 
     #: Set if torch refused the call, as for a wrong shape. Its finding is then irrelevant.
     is_discarded = False
-    #: When its finding was first seen on the host, and whether that has been printed.
+    #: When its finding was first seen on the host.
     seen_at: float | None = None
-    is_printed = False
 
     def __init__(
         self,
@@ -73,6 +73,7 @@ class DeferredCall:
         self._first_dtype = first_dtype
         self._earlier_calls = pattern.site.calls
         pattern.site.calls += 1
+        self._step = clock.backward_passes + 1
 
         # The stack will be gone when the finding arrives, so note the running modules and the user's line. Every
         # deferred call pays for this, so outside any module it stops at the first function that is not a forward.
@@ -93,7 +94,10 @@ class DeferredCall:
     def _call_info(self) -> CallInfo:
         modules = [module for module in (weak() for weak in self._modules) if module is not None]
         caller = frames.line_at(*self._caller) if self._caller else None
-        return self.pattern.site.call._replace(caller=caller, module=module_name(modules), rank=rank())
+        return self.pattern.site.call._replace(caller=caller, module=name_innermost(modules), rank=rank())
+
+    def journal_key(self, result: KernelResult) -> Hashable:
+        return ("deferred", self.pattern.launcher.device, result.launch)
 
     def with_history(self, finding: OutOfRangeFinding) -> OutOfRangeFinding:
         """Count the finding at its site, and return it with the number of earlier calls."""
@@ -107,9 +111,9 @@ class DeferredCall:
             tensors = [describe_tensor("input", self._first_dtype, self.pattern.first_shape), checked]
         else:
             tensors = [checked, describe_tensor("weight", self._first_dtype, self.pattern.first_shape)]
-        return finding._replace(tensors=", ".join([*tensors, device]))
+        return finding._replace(tensors=", ".join([*tensors, device]), step=self._step)
 
-    def diagnose(self, result: KernelResult) -> tuple[OutOfRangeFinding, Tensor | None]:
+    def examine(self, result: KernelResult) -> tuple[OutOfRangeFinding, Tensor | None]:
         """Return the whole finding, and the checked values on the host.
 
         If the program has written to its tensor since the call, return only what the kernel's result says, and None.
@@ -122,7 +126,7 @@ class DeferredCall:
         if is_unchanged and original.kind is not kinds.OFFSET:  # Bad offsets are replaced as a whole.
             is_unchanged = torch.equal(reference.sanitized(original), copy.array.long().reshape(result.shape))
         whole = reference.examine(original, finding.call) if is_unchanged else None
-        return (whole._replace(tensors=finding.tensors), original.array) if whole else (finding, None)
+        return (whole._replace(tensors=finding.tensors, step=self._step), original.array) if whole else (finding, None)
 
     def any_target_left(self) -> bool:
         """Return whether the sanitized copy holds any target that is not ignored."""

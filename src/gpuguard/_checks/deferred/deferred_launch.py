@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..._kernel.launcher import Capturing, ForeignContext, Launcher
 from ..._kernel.layout import Operand
-from ..checker import Call
+from ..._torch import clock
+from ..call import Call
 from ..launch_cache import CachedLaunch
 from ..operands import operands_of
 from ..range_check import Arguments, RangeCheck, Shapes
@@ -49,7 +50,7 @@ class DeferredLaunch(CachedLaunch):
         copy_dtypes: Sequence[torch.dtype],
         pending: PendingChecks,
     ) -> None:
-        super().__init__(rule, launcher, call.site, operands, syncs=False)
+        super().__init__(rule, launcher, call, operands, syncs=False)
         self._pending = pending
         self._counts = pending.step_counts[call.site.number]
         ranges = [dataclasses.replace(check, array=None) for check in call.ranges]
@@ -87,8 +88,8 @@ class DeferredLaunch(CachedLaunch):
         """
         pending = self._pending
         counts = self._counts
-        if counts.step != pending.step:
-            counts.step = pending.step
+        if counts.step != clock.backward_passes:
+            counts.step = clock.backward_passes
             counts.calls_in_last_step = counts.calls
             counts.calls = 0
         counts.calls += 1
@@ -97,7 +98,7 @@ class DeferredLaunch(CachedLaunch):
         # A line that has replaced a value, and is called again with no backward in between, may never see one.
         has_replaced = counts.calls > 1 and any(call.pattern.site is self.site for _, call in pending.peek_failed())
         if has_replaced or pending.is_full:
-            pending.print_all()
+            pending.report_all()
             return False
         return training.looks_like_training(args[0], frame)
 

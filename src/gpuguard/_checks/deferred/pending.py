@@ -8,19 +8,19 @@ from ctypes import c_void_p
 
 from ..._cuda import driver
 from ..._findings import outcomes
-from ..._findings.format import print_to_stderr
+from ..._findings.journal import journal
 from ..._findings.out_of_range import OutOfRangeFinding
 from ..._fork import never_free
 from ..._kernel.launcher import Launcher
 from ..._kernel.layout import FIRST_RESULT, LATEST_LAUNCH, KernelResult
-from ..reporter import Reporter
+from ..reporter import Evidence, Reporter
 from .deferred_call import DeferredCall, StepCounts
 
 # Beyond any of these, no more is deferred until a backward has come. The first two are for each queue.
 _MAX_RUNNING = 1024
 _MAX_FAILED = 16
 _MAX_QUEUES = 64
-#: How long a finding at a line that is being trained may wait for its backward, before it is printed.
+#: How long a finding at a line that is being trained may wait for its backward, before it is reported.
 _GRACE_SECONDS = 1
 
 _DISABLE_TIMING = 2  # CU_EVENT_DISABLE_TIMING
@@ -89,8 +89,6 @@ class StreamQueue:
 class PendingChecks:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
-        #: How many backward passes have begun.
-        self.step = 0
         #: By the number of the call site.
         self.step_counts: dict[int, StepCounts] = collections.defaultdict(StepCounts)
         self._reset()
@@ -146,7 +144,7 @@ class PendingChecks:
             closed = [queue for queue in taken if not queue.launcher.ring.is_mapped()]
             for queue in closed:
                 for result, call in queue.peek_failed():
-                    self._print(result, call)
+                    self._report(result, call, Evidence())
         return [queue for queue in taken if queue not in closed]
 
     def put_back(self, queues: list[StreamQueue]) -> None:
@@ -158,19 +156,19 @@ class PendingChecks:
         with self._lock:
             return [failed for queue in self.queues.values() for failed in queue.peek_failed()]
 
-    def _print(self, result: KernelResult, call: DeferredCall) -> None:
-        if not call.is_printed:
-            call.is_printed = True
-            print_to_stderr(self._reporter.message(call.finding(result), outcomes.STILL_PENDING))
+    def _report(self, result: KernelResult, call: DeferredCall, evidence: Evidence | None) -> None:
+        key = call.journal_key(result)
+        if not journal.has(key):
+            self._reporter.report(self._reporter.diagnose(call.finding(result), evidence), outcomes.STILL_PENDING, key)
 
-    def print_all(self) -> None:
-        """Print the findings that have reached the host. They stay pending, so a backward that does come raises."""
+    def report_all(self) -> None:
+        """Report the findings that have reached the host. They stay pending, so a backward that does come raises."""
         with self._lock:
             for result, call in self.peek_failed():
-                self._print(result, call)
+                self._report(result, call, Evidence())
 
-    def print_overdue(self) -> None:
-        """Print findings in case the process is killed before a backward raises them.
+    def report_overdue(self, evidence: Evidence | None) -> None:
+        """Report findings in case the process is killed before a backward raises them.
 
         A line that a backward has followed before is given some time, so that a job in training sees each only once.
         """
@@ -179,11 +177,11 @@ class PendingChecks:
                 call.seen_at = call.seen_at or time.monotonic()
                 is_in_training = call.pattern.step_counts.calls_in_last_step > 0
                 if not is_in_training or time.monotonic() - call.seen_at >= _GRACE_SECONDS:
-                    self._print(result, call)
+                    self._report(result, call, evidence)
 
-    def abandon(self) -> list[OutOfRangeFinding]:
-        """Forget all checks, because the context is lost, and return what they had found."""
+    def abandon(self) -> list[tuple[OutOfRangeFinding, Hashable]]:
+        """Forget all checks, because the context is lost, and return their findings with the journal's keys."""
         with self._lock:
             failed = self.peek_failed()
             self.queues = {}
-        return [call.with_history(call.finding(result)) for result, call in failed]
+        return [(call.with_history(call.finding(result)), call.journal_key(result)) for result, call in failed]

@@ -1,6 +1,6 @@
 """The guard for deferred mode and `tolerate`. Its name in `status()` is "mending"."""
 
-from typing import Protocol
+from collections.abc import Callable
 
 import torch
 
@@ -16,7 +16,7 @@ from ..ruled_operators import rules_by_operator
 from ..rules import RULES, Rule
 from ..shared_state import SharedState
 from .backward_sync import ENDING_TIMEOUT_SECONDS, BackwardSync
-from .charges import Charges
+from .budget import Charges
 from .sanitizer import Sanitizer
 from .sanitizing_hook import SanitizingCheck, SanitizingHook
 
@@ -31,40 +31,28 @@ def _operators_to_sanitize() -> dict[Operator, Rule]:
     return operators
 
 
-class Job(Protocol):
-    """What `tolerate` needs to know of gpuguard's session."""
-
-    @property
-    def charged(self) -> Charges:
-        """What the innermost scope, or else the latest `install()`, has been charged for."""
-
-    def newest_batch(self) -> int:
-        """Return the number of the latest batch that any loader has delivered, or 0."""
-
-
 class SanitizingGuard(RangeGuard):
-    def __init__(self, shared: SharedState, hooks: Hooks, engine: SharedEngine, job: Job) -> None:
+    def __init__(self, shared: SharedState, hooks: Hooks, engine: SharedEngine, charges: Callable[[], Charges]) -> None:
+        """`charges` returns those of the innermost scope, or else of the latest `install()`."""
         super().__init__(shared, hooks)
-        self._job = job
-        self.sanitizer = Sanitizer(shared, job.newest_batch)
+        self._charges = charges
+        self.sanitizer = Sanitizer(shared)
         self._backward_sync = BackwardSync(self.sanitizer, engine, self)
         self._checks: dict[HookKey, list[SanitizingCheck]] = {}
 
     def start(self, settings: Settings) -> None:
         self.sanitizer.budget.limit = settings.tolerate
-        self.sanitizer.budget.charged = self._job.charged
+        self.sanitizer.budget.charged = self._charges()
         if not CAN_HOLD_KERNELS:
             self.mark_failed(
                 f"it needs torch 2.9 or later, and this is {torch.__version__}",
                 "Targets and ids are checked as in strict mode, and none is tolerated.",
             )
             return
-        if settings.mode == "deferred":
-            self._backward_sync.install()
-        else:
-            self._backward_sync.remove()
+        # In strict mode it never has anything to wait for, but it keeps the clock running for `tolerate`.
+        self._backward_sync.install()
 
-        checker = self.make_checker(settings)
+        checker = self.checker_for(settings)()
         policy_of = policies(settings)
         self._checks = {}
         for op, rule in _operators_to_sanitize().items():
@@ -77,17 +65,17 @@ class SanitizingGuard(RangeGuard):
                 if defers or policy.tolerates:
                     check = SanitizingCheck(op, rule, defers, checker, self.sanitizer, self)
                     self._checks[HookKey(SanitizingHook, op, dispatch_key)] = [check]
-        self.hooks.set_checks(self, self._checks)
+        self.set_checks(self._checks)
 
     def stop(self) -> None:
         self.sanitizer.budget.limit = 0
-        self.sanitizer.budget.charged = Charges()
+        self.sanitizer.budget.charged = set()
         self._backward_sync.remove()
         for (check,) in self._checks.values():
             check.is_retired = True
         # The hooks stay if a later backward may recompute a call that had a copy with other values.
         if not self.sanitizer.has_changed_arguments and not self.sanitizer.pending.queues:
-            self.hooks.set_checks(self, {})
+            self.set_checks({})
 
     def flush_pending(self, *, is_failing: bool) -> None:
         """Raise what the pending checks of all threads have found. A job that is failing waits only briefly."""
@@ -95,8 +83,7 @@ class SanitizingGuard(RangeGuard):
         self._backward_sync.flush_pending(everyone=True, timeout=ENDING_TIMEOUT_SECONDS if is_failing else None)
 
     def after_fork(self) -> None:
-        self.sanitizer.pending.after_fork()
-        self.sanitizer.tolerated.after_fork()
+        self.sanitizer.after_fork()
 
     def status(self) -> GuardStatus:
         groups = sorted({check.rule.group for (check,) in self._checks.values()})

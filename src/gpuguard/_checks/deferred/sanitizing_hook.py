@@ -18,13 +18,15 @@ from ..._errors import OutOfRangeError
 from ..._findings import kinds, outcomes
 from ..._guard import Guard, hide_own_frames
 from ..._kernel.launcher import Capturing, Launcher
+from ..._signals import comes_from_signal_handler
 from ..._torch.hooks import Hook, Threads
 from ..._torch.operators import Operator
 from ..._torch.private.dispatcher import DispatchKey, existing_kernel, keys_after, keyset_identity, name_of_next_key
 from ..._torch.private.state import backward_id, without_dispatch_modes
 from .. import reference
 from ..base_guard import is_sticky_error
-from ..checker import NOT_CUDA, Call, Checker
+from ..call import NOT_CUDA, Call
+from ..checker import Checker
 from ..eager import TORCH_ERRORS
 from ..interrupts import pass_on_signal
 from ..launch_cache import LaunchCache
@@ -136,15 +138,14 @@ class SanitizingCheck:
             return None
         if finding is None:
             return args
+        why_not = self._sanitizer.try_to_tolerate(finding, finding.good is not None)
+        if why_not is None:
+            return _with_sanitized_targets(args, ranges)
+        if device != NOT_CUDA:
+            return self._sanitizer.shared.error(finding, outcomes.NOT_RUN_ON_GPU, why_not=why_not)
         # On the CPU, this error takes the place of torch's own IndexError.
-        is_on_cpu = device == NOT_CUDA
-        if is_on_cpu:
-            finding = finding._replace(torch_says=f"Target {finding.value} is out of bounds.")
-        outcome = None if is_on_cpu else outcomes.NOT_RUN_ON_GPU
-        error = self._sanitizer.tolerate_or_refuse(
-            finding, site, finding.good is not None, outcome, index_error=is_on_cpu
-        )
-        return error or _with_sanitized_targets(args, ranges)
+        finding = finding._replace(torch_says=f"Target {finding.value} is out of bounds.")
+        return self._sanitizer.shared.error(finding, None, why_not=why_not, index_error=True)
 
     def _sanitize_again(self, args: Arguments) -> Decision:
         """Give a checkpoint's recomputation the copy that its first run had. That run has been reported."""
@@ -159,7 +160,7 @@ class SanitizingCheck:
     def after_torch_error(self, torch_error: Exception, sanitized_args: Arguments) -> None:
         """Drop the call's pending check, unless torch's error only says that the context is lost."""
         with self._guard.contain_internal_errors():
-            if not is_sticky_error(torch_error):
+            if not is_sticky_error(torch_error) and not comes_from_signal_handler(torch_error):
                 self._sanitizer.pending.discard_finding(sanitized_args[1])
 
 

@@ -64,6 +64,9 @@ def _hint_for_any_kind(finding: OutOfRangeFinding) -> str | None:
 
 def hint_for(finding: OutOfRangeFinding) -> str | None:
     """Return the text of the finding's hint, or None if the evidence is too weak for one."""
+    if finding.sample and not finding.sample.is_fact:
+        # What is known of the dataset still holds, but no hint may blame or skip a sample that is only a guess.
+        finding = finding._replace(sample=finding.sample._replace(index=None, key=None, shift=0))
     for table in (class_labels, ids, indices, floats):
         if finding.kind in table.KINDS:
             return _hint_for_any_kind(finding) or table.hint_for(finding)

@@ -1,17 +1,16 @@
 """Hints for class labels. The causes that an audit can see too are in `label_hints`, and the others are here."""
 
 import math
-import re
 
 from ..._findings import kinds
 from ..._findings.out_of_range import OutOfRangeFinding
 from ..labels.class_list import advise_on_stray_folders, describe_classes
 from ..labels.hint import Hint, first_that_fits
 from ..labels.label_hints import LabelFacts, hint_by_classes, hint_by_range, hint_by_value
-from .common import are_just_past_the_end, fields_of, is_one_past_the_end, words_of
+from .common import are_just_past_the_end, fields_of, holds_token_ids, is_one_past_the_end
 from .earlier_batches import (
     advise_skipping,
-    dataset_call,
+    audit_call,
     describe_clean_run,
     has_run_clean,
     looks_like_one_bad_sample,
@@ -20,17 +19,8 @@ from .earlier_batches import (
 
 KINDS = (kinds.TARGET, kinds.LABEL, kinds.CTC_LABEL, kinds.CLASS)
 
-# Matches the words of a name such as LlamaForCausalLM or GPT2, and not those of GPT2ForSequenceClassification.
-_LANGUAGE_MODEL = re.compile(r"\b(lm|gpt( \d+)?)$|\b(lm head|language model|conditional generation)\b")
 # Even a vocabulary of single characters has about this many.
 _FEWEST_TOKENS = 28
-
-
-def _is_language_model(finding: OutOfRangeFinding) -> bool:
-    """Return True if the module that computes the loss, or the field that the labels came from, says so."""
-    module = (finding.call.module or "").rpartition(".")[2]
-    is_input = finding.sample is not None and finding.sample.key == "input_ids"
-    return is_input or _LANGUAGE_MODEL.search(words_of(module)) is not None
 
 
 def label_facts(finding: OutOfRangeFinding) -> LabelFacts:
@@ -47,11 +37,11 @@ def label_facts(finding: OutOfRangeFinding) -> LabelFacts:
         has_ignored=stats is not None and stats.has_ignored,
         may_be_mask=len(finding.shape) >= 2,
         may_be_sequence=finding.size >= _FEWEST_TOKENS,  # A language model's loss gets its labels flattened.
-        is_language_model=_is_language_model(finding),
+        is_language_model=holds_token_ids(finding),
         classes=(finding.sample and finding.sample.classes) or (),
         op_without_ignore_index=None if takes_ignore_index else finding.call.op,
         has_head=finding.kind not in (kinds.CLASS, kinds.LABEL),
-        audit_call=dataset_call("audit", finding),
+        audit_call=audit_call(finding),
     )
 
 

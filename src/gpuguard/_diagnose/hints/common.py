@@ -1,7 +1,5 @@
 """The questions that several tables of hints ask about a finding, and the fields that their texts share."""
 
-import re
-
 from ..._findings.out_of_range import OutOfRangeFinding
 from .earlier_batches import advise_skipping
 
@@ -34,9 +32,9 @@ def counts_up_from(finding: OutOfRangeFinding) -> int | None:
     return None
 
 
-def words_of(name: str) -> str:
-    """Split a module's name into words in lower case: "GPT2LMHeadModel" gives "gpt 2 lm head model"."""
-    return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)).lower()
+def holds_token_ids(finding: OutOfRangeFinding) -> bool:
+    """Return True if the values came from the field in which tokenizers return their ids."""
+    return finding.sample is not None and finding.sample.key == "input_ids"
 
 
 def fields_of(finding: OutOfRangeFinding) -> dict[str, object]:

@@ -11,7 +11,6 @@ _MANY_BATCHES = 5
 _EXPECTED_SIGHTINGS = 5
 # A vector this long is no batch of labels, but masks or sequences that were flattened.
 _FLATTENED = 1024
-_SKIP = "To leave such samples out, use {} as the dataset."
 
 
 def _clean_batches_per_finding(finding: OutOfRangeFinding) -> float:
@@ -88,14 +87,26 @@ def looks_like_one_bad_sample(finding: OutOfRangeFinding) -> bool:
     return has_run_clean(finding) and _could_be_from_one_sample(finding) and not _may_be_sorted_by_class(finding)
 
 
-def dataset_call(function: str, finding: OutOfRangeFinding) -> str:
-    """Return the call of `audit` or `skip_bad` that checks a dataset as the operator checked this batch."""
+def _arguments(finding: OutOfRangeFinding) -> list[str]:
+    """Return the arguments with which `audit` or `skip_bad` checks a dataset as the operator checked this batch."""
     arguments = ["dataset", str(finding.size)]
     if finding.sample and finding.sample.key is not None:
         arguments.append(f"key={printable(repr(finding.sample.key))}")
     if finding.ignored not in (None, -100):
         arguments.append(f"ignore_index={finding.ignored}")
-    return f"gpuguard.{function}({', '.join(arguments)})"
+    return arguments
+
+
+def audit_call(finding: OutOfRangeFinding) -> str | None:
+    """Return the call to paste, or None if the job has no dataset to audit."""
+    return f"gpuguard.audit({', '.join(_arguments(finding))})" if finding.job_has_dataset else None
+
+
+def _skip_with(arguments: list[str], finding: OutOfRangeFinding) -> str:
+    call = f"gpuguard.skip_bad({', '.join(arguments)}, training={not finding.gradients_are_off})"
+    advice = f"To leave such samples out, use {call} as the dataset."
+    # Some jobs validate with gradients on, and training=True would count samples twice there.
+    return advice if finding.gradients_are_off else f"{advice} For validation data, pass training=False."
 
 
 def advise_skipping_nan(finding: OutOfRangeFinding) -> str:
@@ -103,7 +114,7 @@ def advise_skipping_nan(finding: OutOfRangeFinding) -> str:
     sample = finding.sample
     is_from_sample = sample is not None and (sample.index is not None or sample.key is not None)
     if is_from_sample and _clean_batches_per_finding(finding) >= _MANY_BATCHES:
-        return _SKIP.format("gpuguard.skip_bad(dataset)")
+        return _skip_with(["dataset"], finding)
     return ""
 
 
@@ -119,7 +130,7 @@ def advise_skipping(finding: OutOfRangeFinding) -> str:
     is_let_through = finding.value == -100 and finding.ignored is None  # skip_bad allows -100 by default.
     if is_let_through or not looks_like_one_bad_sample(finding):
         return ""
-    advice = _SKIP.format(dataset_call("skip_bad", finding))
+    advice = _skip_with(_arguments(finding), finding)
     if sample.key is not None:
         return advice
     # The field is unknown if a collate function made it, or if the labels are one column of it.

@@ -1,44 +1,26 @@
 """Hints for the ids of an embedding table. Tokens, positions and categories need different cures."""
 
-import re
-
 from ..._findings import kinds
 from ..._findings.out_of_range import OutOfRangeFinding
 from ..labels.hint import Hint, first_that_fits
-from .common import are_just_past_the_end, counts_up_from, fields_of, is_one_past_the_end, words_of
+from .common import are_just_past_the_end, counts_up_from, fields_of, holds_token_ids, is_one_past_the_end
 from .earlier_batches import describe_clean_run, has_run_clean
 
 KINDS = (kinds.ID,)
 
-# What a table holds, by the words of its name. The first match counts, since token_type_embeddings holds no tokens.
-_CONTENTS = {
-    "types": re.compile(r"\b(token type|segment)s?\b"),
-    "positions": re.compile(r"\b(wpe|pos|position(s|al)?)\b"),
-    "tokens": re.compile(r"\b(wte|toks?|tokens?|words?|vocab|text)\b"),
-}
-# A name such as encoder_embedding would suit any table.
-_GENERIC_NAME = re.compile(r"(\b(emb\w*|(en|de)coder|src|tgt|in|input|shared|table|layer|model|net|\d+)\b| )*")
-
-
-def _contents(finding: OutOfRangeFinding) -> str | None:
-    """Return what the module's name says that the table holds: a key of `_CONTENTS`, "other", or None for no clue."""
-    name = (finding.call.module or "").rpartition(".")[2]
-    words = words_of(name)
-    for contents, pattern in _CONTENTS.items():
-        if pattern.search(words):
-            return contents
-    is_class_of_model = name[:1].isupper()
-    return None if is_class_of_model or _GENERIC_NAME.fullmatch(words) else "other"
+# A smaller table is no vocabulary, not even one of single characters.
+_FEWEST_TOKENS = 28
 
 
 def _may_be_text(finding: OutOfRangeFinding) -> bool:
-    """Return True if a table with no telling name got a batch of sequences."""
-    return _contents(finding) is None and len(finding.shape) >= 2 and finding.shape[-1] > 1
+    """Return True if a table that is large enough for a vocabulary got a batch of sequences."""
+    is_batch_of_sequences = len(finding.shape) >= 2 and finding.shape[-1] > 1
+    return holds_token_ids(finding) or (is_batch_of_sequences and finding.size >= _FEWEST_TOKENS)
 
 
 def _may_be_generating(finding: OutOfRangeFinding) -> bool:
-    """Return True if a table with no telling name got one id for each sequence, which is the first that it lacks."""
-    return _contents(finding) is None and finding.shape[-1:] == (1,) and is_one_past_the_end(finding)
+    """Return True if the table got one id for each sequence, which is the first that it lacks."""
+    return finding.shape[-1:] == (1,) and is_one_past_the_end(finding)
 
 
 def _has_zero(finding: OutOfRangeFinding) -> bool:
@@ -65,12 +47,6 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
         "{skip_bad}",
     ),
     Hint(
-        "token types",
-        lambda finding: _contents(finding) == "types",
-        "If this table holds token types, the model knows only {size}, and the input has more. Leave out "
-        "token_type_ids, or use the model's own tokenizer.",
-    ),
-    Hint(
         "one row",
         lambda finding: finding.size <= 1,
         "A table of fewer than two rows tells no ids apart, so its size is probably wrong. num_embeddings, the first "
@@ -79,32 +55,26 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
     ),
     Hint(
         "offset positions",
-        lambda finding: _contents(finding) in ("positions", None) and counts_up_from(finding) == 2,
+        lambda finding: not holds_token_ids(finding) and counts_up_from(finding) == 2,
         "These look like positions that start at 2, as RoBERTa's do, so the sequence is too long: the position table "
         "fits {size_minus_2} tokens. Truncate the input.",
     ),
     Hint(
-        "positions",
-        lambda finding: _contents(finding) == "positions",
-        "If these are positions in a sequence, it is longer than this position table of {size} rows allows. Truncate "
-        "the input, and count any tokens that are generated. If they are coordinates or tags, scale or map them to "
-        "0..{high}.",
-    ),
-    Hint(
         "counting ids",
-        lambda finding: _contents(finding) is None and counts_up_from(finding) in (0, 1),
+        lambda finding: not holds_token_ids(finding) and counts_up_from(finding) in (0, 1),
         "The ids seem to count up. If they are positions, the sequence is longer than the position table allows: "
         "truncate it to {column}. If they list every category, id {largest} needs {needed} rows.",
     ),
     Hint(
         "added tokens",
-        lambda finding: _contents(finding) == "tokens" and are_just_past_the_end(finding),
+        lambda finding: _may_be_text(finding) and are_just_past_the_end(finding),
         "Id {value} is just past the end. If tokens were added to the tokenizer, resize the table to match, as with "
-        "model.resize_token_embeddings(len(tokenizer)). If not, check that it is this model's tokenizer.",
+        "model.resize_token_embeddings(len(tokenizer)). If not, check that it is this model's tokenizer, or for "
+        "categories, that the table has a row for each.",
     ),
     Hint(
         "larger vocabulary",
-        lambda finding: _contents(finding) == "tokens",
+        holds_token_ids,
         "Id {largest} is far past the end, so check that the tokenizer belongs to this model. Resize the table only "
         "if you added these tokens yourself, or train from scratch. {skip_bad}",
     ),

@@ -1,22 +1,22 @@
 """Hints for indices. An index can mean anything, so these name the meaning that each piece of advice is for."""
 
 import math
+import re
 
 from ..._findings import kinds
 from ..._findings.out_of_range import OutOfRangeFinding
 from ..labels.hint import Hint, first_that_fits
 from . import class_labels
-from .common import counts_up_from, fields_of, is_one_past_the_end, words_of
+from .common import counts_up_from, fields_of, is_one_past_the_end
 
 KINDS = (kinds.INDEX, kinds.FLAT_INDEX, kinds.POOL_INDEX)
 
 # Label smoothing, focal and Dice losses and metrics pass class labels to these operators as indices.
 _OPS_THAT_TAKE_LABELS = ("gather", "scatter", "scatter_")
+_MAY_BE_LABELS = "These indices may be class labels. {label_hint}"
 _SHORTEST_SEQUENCE = 8
 # Words in the name of a sample's field that holds labels, as in DETR's class_labels.
 _LABEL_WORDS = {"label", "labels", "target", "targets", "class", "classes", "cls", "category", "mask", "masks"}
-# Words in the name of a module that indexes by label or by grid cell, as in HungarianMatcher or classification_head.
-_LOSS_WORDS = {"loss", "criterion", "matcher", "assigner", "head"}
 
 
 def _field(finding: OutOfRangeFinding) -> str | int | None:
@@ -28,7 +28,7 @@ def _are_labels(finding: OutOfRangeFinding) -> bool:
     """Return True if the indices came straight from the labels of a dataset."""
     field = _field(finding)
     if isinstance(field, str):
-        return not _LABEL_WORDS.isdisjoint(words_of(field).split())
+        return not _LABEL_WORDS.isdisjoint(re.findall("[a-z]+", field.lower()))
     return field is not None and finding.sample is not None and finding.sample.classes is not None
 
 
@@ -40,10 +40,7 @@ def _sequence_starts_at(finding: OutOfRangeFinding) -> int | None:
 
 
 def _may_be_edge_list(finding: OutOfRangeFinding) -> bool:
-    """Return True if the call came from code that works on a graph's edges."""
-    if finding.stats is not None:
-        return finding.in_graph_layer
-    # In record mode the stack is gone, and only the file of the call is known.
+    """Return True if PyTorch Geometric made the call."""
     return finding.call.line is not None and "torch_geometric" in finding.call.line.filename
 
 
@@ -72,13 +69,6 @@ def _may_be_labels(finding: OutOfRangeFinding) -> bool:
     return _is_marker(finding) or (finding.call.op in _OPS_THAT_TAKE_LABELS and finding.bad[0] > 0)
 
 
-def _may_be_label_or_cell(finding: OutOfRangeFinding) -> bool:
-    """Return True if the index is near the end, or from a dataset, or used in a loss. Any other could be anything."""
-    is_in_loss = not _LOSS_WORDS.isdisjoint(words_of(finding.call.module or "").split())
-    is_write = finding.call.op.startswith("index_put")  # A detector's loss writes its targets this way.
-    return finding.bad[0] > 0 and (finding.value < 2 * finding.size or is_in_loss or is_write or bool(finding.sample))
-
-
 HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
     Hint(
         "pooling",
@@ -86,6 +76,7 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
         "If the indices come from pooling an input whose size was rounded down, pass that size as output_size.",
     ),
     Hint("labels as indices", _are_labels, "The indices are the dataset's labels. {label_hint}"),
+    Hint("label position", lambda finding: finding.in_label_position, _MAY_BE_LABELS),
     Hint(
         "edge list",
         _may_be_edge_list,
@@ -144,14 +135,7 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
         "size of {needed}, unless they count from 1. If they are lengths, subtract 1. Only if one is computed from a "
         "coordinate that lies exactly on the far edge, as of an image, clamp it to {high}. {skip_bad}",
     ),
-    Hint("indices as labels", _may_be_labels, "These indices may be class labels. {label_hint}"),
-    Hint(
-        "label or grid cell",
-        _may_be_label_or_cell,
-        "If the indices are class labels or ids, either {value} is a mistake in the data, or there are more than "
-        "{size} of them. If they are grid cells, a coordinate lies outside the image, at {coordinate:.2f} of its size "
-        "or more: correct that annotation, or the way it is normalised. Clamping would hide either. {skip_bad}",
-    ),
+    Hint("indices as labels", _may_be_labels, _MAY_BE_LABELS),
 )
 
 
@@ -161,8 +145,5 @@ def hint_for(finding: OutOfRangeFinding) -> str | None:
     # audit and skip_bad.
     if finding.sample and isinstance(_field(finding), str) and not _are_labels(finding):
         finding = finding._replace(sample=finding.sample._replace(key=None, classes=None))
-    fields = fields_of(finding) | {
-        "label_hint": class_labels.hint_for(finding),
-        "coordinate": math.floor(100 * finding.value / max(1, finding.size)) / 100,
-    }
+    fields = fields_of(finding) | {"label_hint": class_labels.hint_for(finding)}
     return first_that_fits(HINTS, finding, fields)
