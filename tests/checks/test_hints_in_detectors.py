@@ -30,11 +30,13 @@ def train(loss_of, dataset):
     return torch.tensor(losses)
 
 
-def follow_the_hint(loss_of, dataset):
+def follow_the_hint(model, loss_of, dataset):
+    torch.optim.SGD(model.parameters())  # From now on, the bare line watches x[index].
     with pytest.raises(gpuguard.OutOfRangeError) as caught:
         train(loss_of, dataset)
     error = caught.value
     assert (error.value, error.sample) == (91, 25)
+    assert error.caller[0] == __file__ and error.lineno
     assert error.hint.startswith("The indices are the dataset's labels. Few values are bad and 12 earlier batches")
     call = re.search(r"gpuguard\.skip_bad\(.*?\)", str(error))[0]
     losses = train(loss_of, eval(call, {"gpuguard": gpuguard, "dataset": dataset}))
@@ -48,7 +50,7 @@ def follow_the_hint(loss_of, dataset):
 @needs("transformers", "scipy")
 def test_detr():
     os.environ["HF_HUB_OFFLINE"] = "1"
-    gpuguard.install(watch="all")
+    gpuguard.install()
     from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
 
     backbone = ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic", out_indices=[1])
@@ -57,12 +59,12 @@ def test_detr():
     config = DetrConfig(backbone_config=backbone, d_model=8, num_queries=4, num_labels=80, **small)
     model = DetrForObjectDetection(config).cuda()
     dataset = annotations("class_labels", [[0.3, 0.3, 0.2, 0.2], [0.6, 0.6, 0.3, 0.3]])
-    follow_the_hint(lambda images, targets: model(images, labels=targets).loss, dataset)
+    follow_the_hint(model, lambda images, targets: model(images, labels=targets).loss, dataset)
 
 
 @needs("torchvision")
 def test_retinanet():
-    gpuguard.install(watch="all")
+    gpuguard.install()
     from torchvision.models.detection import RetinaNet
     from torchvision.models.detection.anchor_utils import AnchorGenerator
 
@@ -71,4 +73,4 @@ def test_retinanet():
     anchors = AnchorGenerator(sizes=((12,),), aspect_ratios=((1.0,),))
     model = RetinaNet(backbone, 80, min_size=32, max_size=32, anchor_generator=anchors).cuda()
     dataset = annotations("labels", [[2.0, 2, 14, 14], [16, 16, 30, 30]])
-    follow_the_hint(lambda images, targets: sum(model(list(images), targets).values()), dataset)
+    follow_the_hint(model, lambda images, targets: sum(model(list(images), targets).values()), dataset)

@@ -58,7 +58,7 @@ def test_a_mistake_in_the_first_calls_raises_and_the_context_survives(watch):
     assert len(cases) > 12
 
 
-def test_subscripts_and_index_operators_stay_opt_in(ready):
+def test_subscripts_and_index_operators_have_no_hook_that_cpu_tensors_reach(ready):
     ready()
     assert is_hooked("gather")
     assert not any(map(is_hooked, ["index.Tensor", "index_put_", "index_select", "index_add_", "gather.out"]))
