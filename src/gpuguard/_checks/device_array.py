@@ -1,36 +1,54 @@
-"""Reads CuPy's arrays, and others that describe themselves by `__cuda_array_interface__`, for `check_targets`."""
+"""Reads CuPy's arrays, and others that describe themselves by `__cuda_array_interface__`, with no torch."""
 
+import dataclasses
 import math
+import sys
+from collections.abc import Sequence
 from ctypes import c_size_t, c_void_p
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from .._cuda import driver
 from .._kernel import layout
+from .._kernel.launcher import Capturing, ForeignContext
 from .._kernel.loader import KernelGuard
+from .._signals import comes_from_signal_handler
 from .range_check import RangeCheck
 
 _DEVICE_ORDINAL = 9  # CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-# The interface's 1 and 2 stand for the two default streams, as they do in the driver.
-_LAST_DEFAULT_STREAM = 2
+
+
+def current_cupy_stream(device: int) -> int:
+    """Return the stream on which CuPy works on a device. Its interface names the current device's instead."""
+    cuda = sys.modules["cupy"].cuda
+    try:
+        return int(cuda.get_current_stream(device).ptr)
+    except cuda.runtime.CUDARuntimeError:  # CuPy's runtime cannot start, so it has queued nothing anywhere.
+        return 0
 
 
 class DeviceArray:
     def __init__(self, array: Any, interface: dict[str, Any]) -> None:
         if interface.get("mask") is not None:
             raise TypeError("check_targets cannot read a masked array. Fill it with ignore_index first.")
-        self._array = array
+        self._array = array  # This keeps the memory alive.
         self.address = interface["data"][0]
         self.shape = tuple(interface["shape"])
         self.size = math.prod(self.shape)
         self.dtype = np.dtype(interface["typestr"])
         #: In bytes, or None if the array is dense.
         self.strides = interface.get("strides") or None
+        # The interface's 1 and 2 stand for the two default streams, as they do in the driver.
         self.stream = interface.get("stream") or 0
-        if self.stream > _LAST_DEFAULT_STREAM and type(array).__module__.startswith("cupy"):
-            with array.device:  # CuPy names the current device's stream, wherever the array lies.
-                self.stream = array.__cuda_array_interface__["stream"]
+        if isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ())):
+            self.stream = current_cupy_stream(self.device)
+
+    @classmethod
+    def of_cupy(cls, array: Any) -> Self:
+        """Read a CuPy array's attributes, since its interface can be configured to leave out the stream."""
+        strides = None if array.flags.c_contiguous else array.strides
+        return cls(array, {"data": (array.data.ptr,), "shape": array.shape, "typestr": array.dtype, "strides": strides})
 
     @property
     def device(self) -> int:
@@ -39,29 +57,31 @@ class DeviceArray:
             return index
         return driver.integer("cuPointerGetAttribute", _DEVICE_ORDINAL, c_void_p(self.address))
 
-    def is_surely_clean(self, check: RangeCheck, kernel: KernelGuard) -> bool:
-        """Return True if the fused kernel can read the array, on the array's own stream, and finds no bad value."""
+    def _context(self) -> c_void_p:
+        return driver.foreign_context(self.device) or driver.primary_context(self.device)
+
+    def is_being_captured(self) -> bool:
+        """Return whether its stream is being captured in a CUDA graph, in which case nothing may wait for it."""
+        with driver.inside(self._context()):
+            return driver.is_capturing(self.stream)
+
+    def operand(self, check: RangeCheck) -> layout.Operand | None:
+        """Return the array as the kernel takes it, or None if the kernel cannot read it."""
         width = self.dtype.itemsize
         is_aligned = all(offset % width == 0 for offset in (self.address, *(self.strides or ())))
-        is_readable = is_aligned and self.dtype.isnative and len(self.shape) <= layout.MAX_RANK
-        if kernel.failure or not is_readable or driver.foreign_context(self.device):
-            return False
+        if not (is_aligned and self.dtype.isnative and len(self.shape) <= layout.MAX_RANK):
+            return None
         strides = [stride // width for stride in self.strides] if self.strides else None
         element = layout.ELEMENT_TYPES[self.dtype.name]
+        low = max(check.low, 0) if self.dtype.kind == "u" else check.low  # The kernel reads a huge uint64 as negative.
         description = layout.describe(
-            check.kind.test, check.kind.number, element, self.shape, strides, check.low, check.high, check.ignored
+            check.kind.test, check.kind.number, element, self.shape, strides, low, check.high, check.ignored
         )
-        with driver.inside(driver.primary_context(self.device)):
-            if driver.is_capturing(self.stream):
-                raise RuntimeError("check_targets waits for the GPU, so call it outside the graph capture.")
-            try:
-                launcher = kernel.load(self.device)
-                return launcher.check(self.stream, [layout.Operand(self.address, 0, description)]) is None
-            except Exception as error:
-                # If the program had already lost its context, this raises, and the kernel is not to blame.
-                driver.call("cuStreamSynchronize", c_void_p(self.stream))
-                kernel.disable(error)
-        return False
+        return layout.Operand(self.address, 0, description)
+
+    def is_surely_clean(self, check: RangeCheck, kernel: KernelGuard) -> bool:
+        """Return True if the fused kernel can read the array, and finds no bad value."""
+        return are_surely_clean([dataclasses.replace(check, array=self)], kernel)
 
     def to_numpy(self) -> Any:
         """Return a copy of all the memory that the array spans, viewed with the same strides."""
@@ -70,7 +90,45 @@ class DeviceArray:
         offset = -sum(extent for extent in extents if extent < 0)
         span = sum(map(abs, extents)) + self.dtype.itemsize if self.strides else self.size * self.dtype.itemsize
         copy = np.empty(span, np.uint8)
-        with driver.inside(driver.foreign_context(self.device) or driver.primary_context(self.device)):
+        with driver.inside(self._context()):
+            if driver.is_capturing(self.stream):
+                raise RuntimeError("check_targets waits for the GPU, so call it outside the graph capture.")
             driver.call("cuStreamSynchronize", c_void_p(self.stream))
             driver.call("cuMemcpyDtoH_v2", c_void_p(copy.ctypes.data), c_void_p(self.address - offset), c_size_t(span))
         return np.ndarray(self.shape, self.dtype, copy, offset, self.strides)
+
+
+def are_surely_clean(checks: Sequence[RangeCheck], kernel: KernelGuard) -> bool:
+    """Return True if the fused kernel can read these `DeviceArray`s, each on its own stream, and finds no bad value.
+
+    Up to eight arrays of one stream take one launch. During a graph capture nothing is launched.
+    """
+    by_stream: dict[tuple[int, int], list[RangeCheck]] = {}
+    for check in checks:
+        by_stream.setdefault((check.array.device, check.array.stream), []).append(check)
+    return not kernel.failure and all(
+        _launch_finds_nothing(group[start : start + layout.MAX_OPERANDS], kernel)
+        for group in by_stream.values()
+        for start in range(0, len(group), layout.MAX_OPERANDS)
+    )
+
+
+def _launch_finds_nothing(checks: Sequence[RangeCheck], kernel: KernelGuard) -> bool:
+    first: DeviceArray = checks[0].array
+    operands = [check.array.operand(check) for check in checks]
+    launcher = kernel.launchers.get(first.device)
+    # Loading the kernel syncs, and would create the primary context for a program that works in another.
+    if None in operands or (not launcher and (driver.foreign_context(first.device) or first.is_being_captured())):
+        return False
+    try:
+        return (launcher or kernel.load(first.device)).check(first.stream, operands) is None
+    except (Capturing, ForeignContext):
+        return False
+    except Exception as error:
+        if comes_from_signal_handler(error):
+            raise
+        # If the program had already lost its context, this raises, and the kernel is not to blame.
+        with driver.inside(driver.primary_context(first.device)):
+            driver.call("cuStreamSynchronize", c_void_p(first.stream))
+        kernel.disable(error)
+        return False

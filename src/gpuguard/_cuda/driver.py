@@ -96,12 +96,13 @@ def foreign_context(device: int) -> c_void_p | None:
 @contextlib.contextmanager
 def relaxed_capture_mode() -> Iterator[None]:
     """Let this thread sync and allocate without breaking another thread's graph capture."""
-    mode = c_int(RELAXED_CAPTURE)
-    library().cuThreadExchangeStreamCaptureMode(byref(mode))
+    mode_pointer = byref(c_int(RELAXED_CAPTURE))
+    swap = library().cuThreadExchangeStreamCaptureMode
     try:
+        swap(mode_pointer)  # Ctrl-C can arrive just after this call, but not before it.
         yield
     finally:
-        library().cuThreadExchangeStreamCaptureMode(byref(mode))
+        swap(mode_pointer)
 
 
 @contextlib.contextmanager

@@ -172,8 +172,8 @@ class Launcher:
 
         # In the default capture mode, a sync would invalidate a graph that another thread is capturing.
         swap_capture_mode = self._swap_capture_mode
-        swap_capture_mode(state.capture_mode_pointer)
         try:
+            swap_capture_mode(state.capture_mode_pointer)  # Ctrl-C can arrive just after this call, but not before it.
             error = self._synchronize(handle)
         finally:
             swap_capture_mode(state.capture_mode_pointer)

@@ -8,7 +8,7 @@ from .._guard import BUG, Guard, GuardStatus
 if TYPE_CHECKING:
     from .launcher import Launcher
 
-_FALLBACK = "Plain torch operators will check instead, which is slower."
+_FALLBACK = "The checks go on without it, which is slower."
 
 
 class KernelGuard(Guard):
