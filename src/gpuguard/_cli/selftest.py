@@ -53,6 +53,7 @@ def _run_all() -> dict[str, Any]:
         "driver": driver.get("cuda"),
         "gpus": driver.get("gpus", []),
         "ptx_sha256": hashlib.sha256(PTX.read_bytes()).hexdigest(),
+        "simulated": False,
         "cases": [],
         "error": None,
     }
@@ -63,6 +64,7 @@ def _run_all() -> dict[str, Any]:
     except Exception as error:
         return report | {"error": f"torch cannot use the GPU ({error})"}
     report["torch"] = selftest_cases.TORCH_VERSION
+    report["simulated"] = selftest_cases.SIMULATED_GPU in report["gpus"]
     for name, case in selftest_cases.CASES.items():
         devices = range(len(report["gpus"])) if case.every_device else [0]
         report["cases"] += [_run_case(name, device) for device in devices]
@@ -101,7 +103,7 @@ def _run_in_child(name: str, device: int, sender: Connection) -> None:
             del os.environ[variable]
     try:
         case = CASES[name]
-        install(checks="all", mode=case.mode, caches=False)
+        install(**{"caches": False, **case.settings})
         detail = case.run(device)
         # If gpuguard's kernel fails, plain torch takes over the checks and would pass most cases. That is a failure.
         guards = status().guards.items()
@@ -119,5 +121,10 @@ def _format(report: dict[str, Any]) -> str:
     facts += [(f"cuda:{index}", printable(name)) for index, name in enumerate(report["gpus"])]
     results = [("case", "device", "result", "detail")]
     for case in report["cases"]:
-        results.append((case["case"], case["device"], "pass" if case["passed"] else "FAIL", printable(case["detail"])))
-    return f"{table(facts)}\n\n{table(results)}"
+        first, *others = map(printable, case["detail"].splitlines() or [""])
+        results.append((case["case"], case["device"], "pass" if case["passed"] else "FAIL", first))
+        results += [("", "", "", line) for line in others]
+    ending = f"It took {sum(case['seconds'] for case in report['cases']):.0f} s."
+    if report["simulated"]:
+        ending += " This GPU is simulated, so these times say nothing about a real one."
+    return f"{table(facts)}\n\n{table(results)}\n\n{ending}"

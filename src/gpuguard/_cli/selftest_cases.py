@@ -4,33 +4,43 @@ Each runs in a fresh process with gpuguard installed, and is given a GPU's index
 returns a line that says what it has shown.
 """
 
+import contextlib
 import functools
+import io
 import itertools
 import math
+import os
 import statistics
+import sys
+import tempfile
 import time
 import warnings
-from collections.abc import Callable
-from typing import NamedTuple, get_args
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.data import DataLoader, TensorDataset
 
-from .. import install, uninstall
+from .. import findings, install, status, uninstall
+from .._caches.paths import is_installed
 from .._checks import reference
 from .._checks.operands import operands_of
 from .._checks.range_check import RangeCheck
 from .._errors import OutOfRangeError
 from .._findings import kinds
 from .._session import session
-from .._settings import ModeName
 from .._wiring import checks
 from .selftest_nan import find_a_nan
 
 TORCH_VERSION = str(torch.__version__)
+#: The name by which the GPU of gpuguard's own tests goes.
+SIMULATED_GPU = "Simulated GPU"
 _CLASSES = 10
 _BAD_VALUE = 77
+_MORE_THAN_THE_STRICT_CALLS = 150
 
 
 def _expect(condition: object, failure: str) -> None:
@@ -39,32 +49,44 @@ def _expect(condition: object, failure: str) -> None:
         raise AssertionError(failure)
 
 
+def _is_simulated() -> bool:
+    return torch.cuda.get_device_name() == SIMULATED_GPU
+
+
 def _batch(device: int, last_target: int = 0) -> tuple[Tensor, Tensor]:
     """Return the logits and the targets of 64 samples."""
     return torch.zeros(64, _CLASSES, device=device), torch.tensor([1] * 63 + [last_target], device=device)
 
 
-def _expect_out_of_range(action: Callable[[], object], position: int) -> None:
-    """Expect the action to raise for the bad value at this position."""
+def _expect_out_of_range(action: Callable[[], object], position: int) -> OutOfRangeError:
+    """Expect the action to raise for the bad value at this position, and return the error."""
     try:
         action()
     except OutOfRangeError as error:
         _expect(error.value == _BAD_VALUE and error.position == (position,), f"wrong finding: {error}")
-    else:
-        raise AssertionError("a bad value raised no error")
+        return error
+    raise AssertionError("a bad value raised no error")
+
+
+def _fail_uncaught(device: int, action: Callable[[], object], words: str) -> str:
+    """Expect the action to end in torch's own error with these words. Return what a job that died of it would print."""
+    with contextlib.redirect_stderr(io.StringIO()) as stderr:
+        try:
+            action()
+            torch.cuda.synchronize(device)
+        except RuntimeError as error:
+            _expect(words in str(error) and not isinstance(error, OutOfRangeError), f"unexpected error: {error}")
+            sys.excepthook(type(error), error, error.__traceback__)
+        else:
+            raise AssertionError(f"torch did not fail with {words!r}")
+    return stderr.getvalue()
 
 
 def _expect_finding_after_assert(device: int, action: Callable[[], object]) -> str:
-    """Expect the action to end in torch's device-side assert, and gpuguard to know the bad target all the same."""
-    try:
-        action()
-        torch.cuda.synchronize(device)
-    except RuntimeError as error:
-        _expect("device-side assert" in str(error), f"unexpected error: {error}")
-    else:
-        raise AssertionError("torch's assert did not fire")
-    text = "".join(text for text, _ in checks.late_reports(session, context_lost=True))
-    _expect(f"target {_BAD_VALUE}" in text and "target[63]" in text, f"the finding was lost or wrong: {text!r}")
+    """Expect the action to end in torch's device-side assert, and gpuguard to know the bad value all the same."""
+    text = _fail_uncaught(device, action, "device-side assert")
+    is_right = [finding.value for finding in findings() if finding.kind == "out_of_range"] == [_BAD_VALUE]
+    _expect(is_right and "[63]" in text, f"the finding was lost or wrong: {text!r}")
     return "value and position were read after the context died"
 
 
@@ -96,10 +118,54 @@ def _kernel(device: int) -> str:
 
 def _survival(device: int) -> str:
     """Show that in strict mode the CUDA context survives a bad batch."""
-    _expect_out_of_range(lambda: F.cross_entropy(*_batch(device, _BAD_VALUE)), position=63)
+    logits, bad = _batch(device, _BAD_VALUE)
+    _expect_out_of_range(lambda: F.cross_entropy(logits, bad), position=63)
+    _expect_out_of_range(lambda: F.embedding(bad, logits), position=63)
     loss = F.cross_entropy(*_batch(device)).item()
     _expect(math.isclose(loss, math.log(_CLASSES), rel_tol=1e-4), f"the next loss was {loss}")
-    return "a bad batch raised an error, and the next one ran"
+    return "a bad target and a bad id raised errors, and the next batch ran"
+
+
+def _sample(device: int) -> str:
+    """Show that a bad label is traced to its sample, after a shuffling loader has pinned it and it has been copied."""
+    targets = torch.arange(256) % _CLASSES
+    targets[200] = _BAD_VALUE
+    loader = DataLoader(TensorDataset(torch.zeros(256, _CLASSES), targets), 32, shuffle=True, pin_memory=True)
+    try:
+        for batch in loader:
+            F.cross_entropy(*(tensor.to(device, non_blocking=True) for tensor in batch))
+    except OutOfRangeError as error:
+        _expect(error.sample == 200, f"the sample was {error.sample}, and not 200")
+        return "a bad label was traced to its sample"
+    raise AssertionError("a bad value raised no error")
+
+
+def _expect_watched(device: int, look_up: Callable[[Tensor, Tensor], object]) -> str:
+    """Expect a bad index to be explained after torch's assert, in a line that has run too often to be synced."""
+    table = torch.zeros(_CLASSES, device=device)
+    _, good = _batch(device)
+    _, bad = _batch(device, _BAD_VALUE)
+
+    def run_for_long() -> None:
+        for _ in range(_MORE_THAN_THE_STRICT_CALLS):
+            look_up(table, good)
+        look_up(table, bad)
+
+    return _expect_finding_after_assert(device, run_for_long)
+
+
+def _watch(device: int) -> str:
+    """Show that the groups which are watched by default are seen, both at a line's first call and long after."""
+    probabilities = torch.zeros(64, device=device)
+    probabilities[63] = _BAD_VALUE
+    _expect_out_of_range(lambda: torch.bernoulli(probabilities), position=63)
+    return "bernoulli raised; for gather, " + _expect_watched(device, lambda table, index: table.gather(0, index))
+
+
+def _indexing(device: int) -> str:
+    """Show that `x[index]` is watched once the program has run a backward."""
+    torch.ones(1, device=device, requires_grad=True).sum().backward()
+    return "for x[index], " + _expect_watched(device, lambda table, index: table[index])
 
 
 def _record(device: int) -> str:
@@ -137,9 +203,7 @@ def _graph(device: int) -> str:
     with torch.cuda.graph(graph):
         loss = F.cross_entropy(logits, targets)
     graph.replay()
-    _expect(
-        loss.item() == expected and not checks.late_reports(session, context_lost=False), "a good replay went wrong"
-    )
+    _expect(loss.item() == expected and not findings(), "a good replay went wrong")
     _, bad_targets = _batch(device, _BAD_VALUE)
     targets.copy_(bad_targets)
     return _expect_finding_after_assert(device, graph.replay)
@@ -176,33 +240,100 @@ def _warm_up(device: int) -> str:
         warnings.simplefilter("always")
         layer(inputs).backward(inputs.detach())
     _expect(not any("CUDA context" in str(warning.message) for warning in caught), "cuBLAS warned")
+    _expect(status().guards["context"].state == "active", "the context was not bound")
     return "backward began with cuBLAS, which did not warn"
 
 
+def _notes(device: int) -> str:
+    """Show that a real error of CUDA's, which no check can prevent, gets a note."""
+    too_much = 2 * torch.cuda.get_device_properties(device).total_memory
+    text = _fail_uncaught(device, lambda: torch.empty(too_much, dtype=torch.uint8, device=device), "out of memory")
+    _expect("gpuguard: " in text, "running out of memory got no note")
+    return "running out of memory was explained"
+
+
+def _caches(device: int) -> str:
+    """Show that torch stores a kernel that it compiles, although its cache's folder cannot be created."""
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+        Path(folder, "file").touch()
+        os.environ.pop("USE_PYTORCH_KERNEL_CACHE", None)
+        os.environ["PYTORCH_KERNEL_CACHE_PATH"] = os.path.join(folder, "file", "kernels")
+        install(caches=["torch_kernels"], cache_dir=folder)
+        cache = status().caches["torch_kernels"]
+        _expect(cache.state == "redirected", f"the cache is {cache.state}")
+        if _is_simulated():
+            return "a broken cache was moved; a simulated GPU compiles no kernel to put there"
+        torch.ones(4, device=device).digamma().cpu()
+        _expect(not any("kernel cach" in str(warning.message) for warning in caught), "torch has no kernel cache")
+        _expect(os.listdir(cache.path), "torch stored no kernel")
+    return "a broken cache was moved, and torch stored a kernel there"
+
+
+def _cupy(device: int) -> str:
+    """Show that a class index which CuPy would wrap is refused, and that CuPy's own kernel runs behind the check."""
+    import cupy
+
+    def share(tensor: Tensor) -> Any:
+        """CuPy's allocator cannot run on a simulated GPU, so its arrays use torch's memory."""
+        memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), tensor.nbytes, tensor, device)
+        return cupy.ndarray(tensor.shape, "int64", cupy.cuda.MemoryPointer(memory, 0))
+
+    table = share(torch.arange(64 * _CLASSES, device=device).view(64, _CLASSES))
+    rows = share(torch.arange(64, device=device))
+    good, bad = (share(_batch(device, last_label)[1]) for last_label in (-1, _BAD_VALUE))
+    torch.cuda.synchronize(device)
+    _expect_out_of_range(lambda: table[rows, bad], position=63)
+    if _is_simulated():
+        return f"CuPy {cupy.__version__} was kept from wrapping an index; its own kernels cannot run on a simulated GPU"
+    with cupy.cuda.Stream(non_blocking=True):
+        _expect_out_of_range(lambda: table[rows, bad.copy()], position=63)  # The copy is made on this stream.
+        _expect(int(table[rows, good][63]) == 64 * _CLASSES - 1, "a valid index gave the wrong element")
+    return f"CuPy {cupy.__version__} was kept from wrapping an index, and ran a valid one"
+
+
 def _overhead(device: int) -> str:
-    """Measure one `cross_entropy` without gpuguard, and in each mode. The modes take turns, so that drift hits all."""
-    batch = _batch(device)
-    calls = 50
-    microseconds: dict[ModeName | None, list[float]] = {mode: [] for mode in (None, *get_args(ModeName))}
+    """Measure three calls without gpuguard, and in each mode. The modes take turns, so that drift hits all."""
+    logits, targets = _batch(device)
+    weights = torch.ones(64, device=device, requires_grad=True)
+    actions: dict[str, Callable[[], object]] = {
+        "cross_entropy": lambda: F.cross_entropy(logits, targets),
+        "backward": lambda: weights.sum().backward(),
+        "x[index]": lambda: logits[targets],
+    }
+    calls = 10 if _is_simulated() else 200
+    microseconds: dict[str, dict[str, list[float]]] = {name: {} for name in actions}
     for _ in range(5):
-        for mode, times in microseconds.items():
+        for mode in (None, "strict", "deferred", "record"):
             if mode is None:
                 uninstall()
             else:
                 install(mode=mode, caches=False)
-            started = time.perf_counter()
-            for _ in range(calls):
-                F.cross_entropy(*batch)
-            torch.cuda.synchronize(device)
-            times.append((time.perf_counter() - started) / calls * 1e6)
-    medians = [f"{mode or 'stock'} {statistics.median(times):.0f} us" for mode, times in microseconds.items()]
-    return f"cross_entropy on 64 x 10: {', '.join(medians)}"
+            for name, action in actions.items():
+                microseconds[name].setdefault(mode or "stock", []).append(_time(action, calls, device))
+    lines = [
+        f"{name}: " + ", ".join(f"{mode} {statistics.median(times):.0f} us" for mode, times in by_mode.items())
+        for name, by_mode in microseconds.items()
+    ]
+    return "\n".join(lines)
+
+
+def _time(action: Callable[[], object], calls: int, device: int) -> float:
+    """Return the microseconds that one call takes, with the GPU's share."""
+    started = time.perf_counter()
+    for _ in range(calls):
+        action()
+    torch.cuda.synchronize(device)
+    return (time.perf_counter() - started) / calls * 1e6
 
 
 class Case(NamedTuple):
     run: Callable[[int], str]
-    #: The mode that gpuguard is installed in.
-    mode: ModeName = "strict"
+    #: The arguments of `install()`. Most cases have none, so that they test what is on by default.
+    settings: Mapping[str, Any] = {}
     #: Whether it runs on every GPU, or only on the first.
     every_device: bool = False
 
@@ -210,11 +341,18 @@ class Case(NamedTuple):
 CASES = {
     "kernel": Case(_kernel, every_device=True),
     "survival": Case(_survival),
-    "record": Case(_record, "record"),
-    "deferred": Case(_deferred, "deferred"),
+    "sample": Case(_sample),
+    "watch": Case(_watch),
+    "indexing": Case(_indexing),
+    "record": Case(_record, {"mode": "record"}),
+    "deferred": Case(_deferred, {"mode": "deferred"}),
     "graph": Case(_graph),
     "streams": Case(_streams),
     "warm-up": Case(_warm_up),
     "nan": Case(find_a_nan),
+    "notes": Case(_notes),
+    "caches": Case(_caches),
+    # The user's CuPy may need its cache repaired before it can be imported at all.
+    **({"cupy": Case(_cupy, {"checks": ["cupy"], "caches": ["cupy"]})} if is_installed("cupy") else {}),
     "overhead": Case(_overhead),
 }
