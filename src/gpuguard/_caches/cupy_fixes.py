@@ -1,4 +1,4 @@
-"""The guard that works around CuPy's bugs with cache files on Windows, and on Windows shares mounted elsewhere."""
+"""Works around CuPy's bugs with cache files on Windows, and on Windows shares mounted elsewhere."""
 
 import contextlib
 import functools
@@ -8,10 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import IO, Any
 
-from .._guard import Guard, GuardStatus
-from .._imports import when_imported
 from .._patch import Patches
-from .._settings import Settings
 
 _REFUSED_BY_WINDOWS = re.compile(r'[<>:"/\\|?*\x00-\x1f]')
 
@@ -83,7 +80,7 @@ def _open_or_miss(path: str, mode: str = "r", *args: Any, **kwargs: Any) -> IO[A
         return open(os.devnull, mode)
 
 
-def _patch_jitify(patches: Patches, jitify: ModuleType) -> None:
+def patch_jitify(patches: Patches, jitify: ModuleType) -> None:
     """Fix the header cache. The module is compiled, but it looks these names up in its globals at each use."""
     patches.replace(jitify, "get_build_version", _with_legal_characters)
     if hasattr(getattr(jitify, "cub", None), "get_build_version"):  # CUB's version is part of the file name too.
@@ -92,7 +89,7 @@ def _patch_jitify(patches: Patches, jitify: ModuleType) -> None:
     patches.replace(jitify, "os", functools.partial(_ModuleProxy, replace=_publish))
 
 
-def _patch_compiler(patches: Patches, compiler: Any) -> None:
+def patch_compiler(patches: Patches, compiler: Any) -> None:
     """Fix the kernel cache of CuPy before 14.1, which reads and writes it in the middle of a long function."""
     if hasattr(compiler, "get_cache_dir"):
         patches.add(compiler, "open", _open_or_miss)  # This global hides the builtin, in that module alone.
@@ -100,51 +97,12 @@ def _patch_compiler(patches: Patches, compiler: Any) -> None:
         patches.replace(compiler, "shutil", functools.partial(_ModuleProxy, move=_publish))
 
 
-def _patch_backend(patches: Patches, backend: ModuleType) -> None:
+def patch_backend(patches: Patches, backend: ModuleType) -> None:
     """Fix the kernel cache of CuPy 14.1 and later."""
     patches.replace(backend.DiskKernelCacheBackend, "load", _miss_if_busy)
     patches.replace(backend, "os", functools.partial(_ModuleProxy, replace=_publish))
 
 
-def _patch_callbacks(patches: Patches, callbacks: ModuleType) -> None:
+def patch_callbacks(patches: Patches, callbacks: ModuleType) -> None:
     """Fix the cache of FFT callbacks. On Windows, `os.rename` onto a file that exists fails with WinError 183."""
     patches.replace(callbacks, "os", functools.partial(_ModuleProxy, rename=_publish))
-
-
-_FIXES = {
-    "cupy.cuda.jitify": _patch_jitify,
-    "cupy.cuda.compiler": _patch_compiler,
-    "cupy.cuda._compiler_cache": _patch_backend,
-    "cupy.fft._callback": _patch_callbacks,
-}
-
-
-class CupyGuard(Guard):
-    """Patches each of CuPy's modules when the program imports it.
-
-    The patches stay after `uninstall()`, like the other repairs of caches: CuPy settles on the file name at first use.
-    """
-
-    def __init__(self) -> None:
-        self._patches = Patches()
-        self._hooked_modules: set[str] = set()
-        self._has_seen_cupy = False
-
-    def start(self, settings: Settings) -> None:
-        for name in _FIXES.keys() - self._hooked_modules:
-            self._hooked_modules.add(name)
-            when_imported(name, self._patch)
-
-    def _patch(self, module: ModuleType) -> None:
-        if self.settings is None:
-            # The guard was turned off before this import. The next start() will patch the module.
-            self._hooked_modules.discard(module.__name__)
-            return
-        self._has_seen_cupy = True
-        with self.contain_internal_errors():
-            _FIXES[module.__name__](self._patches, module)
-
-    def status(self) -> GuardStatus:
-        if self._has_seen_cupy:
-            return GuardStatus("active", "cache files get legal names, and processes may race to write them")
-        return GuardStatus("waiting", "cupy has not been imported")

@@ -15,7 +15,6 @@ from .._settings import Settings
 from .._torch.private.cuda import has_primary_context
 from .._torch.private.dynamo import compiled_autograd_enabled
 from .._torch.private.state import backward_uses_threads, in_backward
-from . import driver
 
 _TIMEOUT_SECONDS = 5
 
@@ -28,23 +27,6 @@ class _Engine(Protocol):
     def add(self, listener: "ContextGuard") -> None: ...
 
     def remove(self, listener: "ContextGuard") -> None: ...
-
-
-def _empty_tensor(device: str, requires_grad: bool = False) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.float32, device=device, requires_grad=requires_grad)
-
-
-class _BindContext(torch.autograd.Function):
-    """Its output is on cuda:0, so autograd runs its backward on that device's thread."""
-
-    @staticmethod
-    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
-        return _empty_tensor("cuda:0")
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> None:
-        if not driver.pointer("cuCtxGetCurrent"):
-            driver.call("cuCtxSetCurrent", driver.primary_context(0))
 
 
 class ContextGuard(Guard):
@@ -81,12 +63,16 @@ class ContextGuard(Guard):
         return not torch.compiler.is_compiling() and not torch.cuda.graphs.is_current_stream_capturing()
 
     def _bind(self) -> None:
+        from .empty_backward import run_backward
+
         errors: list[Exception] = []
         with self._lock:  # Other threads wait here, or their backward could overtake ours.
             if self._is_done:
                 return
             # A new thread has none of the caller's state, such as no_grad, a torch.func transform or a mode.
-            thread = threading.Thread(target=self._run_backward, args=[errors], name="gpuguard-warm-up", daemon=True)
+            thread = threading.Thread(
+                target=run_backward, args=[self._engine.original, errors], name="gpuguard-warm-up", daemon=True
+            )
             try:
                 thread.start()
                 thread.join(_TIMEOUT_SECONDS)
@@ -96,15 +82,6 @@ class ContextGuard(Guard):
         self.stop()
         if errors:
             self.mark_failed(errors[0])
-
-    def _run_backward(self, errors: list[Exception]) -> None:
-        try:
-            root = _BindContext.apply(_empty_tensor("cpu", requires_grad=True))
-            self._engine.original.run_backward(
-                (root,), (_empty_tensor("cuda:0"),), False, False, (), allow_unreachable=True, accumulate_grad=True
-            )
-        except Exception as error:
-            errors.append(error)
 
     def status(self) -> GuardStatus:
         if not self._has_primary_context:
