@@ -1,42 +1,35 @@
 """Works around CuPy's bugs with cache files on Windows, and on Windows shares mounted elsewhere."""
 
 import contextlib
-import functools
 import os
 import re
 from collections.abc import Callable
 from types import ModuleType
 from typing import IO, Any
 
+import wrapt
+
 from .._patch import Patches
+from .._wrappers import FunctionWrapper
 
 _REFUSED_BY_WINDOWS = re.compile(r'[<>:"/\\|?*\x00-\x1f]')
 
 
-class _ModuleProxy:
-    """Acts as a module with some functions replaced. It lets us change `os` for one of CuPy's modules alone."""
-
-    def __init__(self, module: ModuleType, **replacements: object) -> None:
-        self._module = module
-        vars(self).update(replacements)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
+def _replace_in(patches: Patches, module: ModuleType, imported: str, **functions: Callable[..., Any]) -> None:
+    """Replace functions of an imported module, such as `os`, for one of CuPy's modules alone."""
+    # They are attributes of a class, because an assignment to the proxy itself would reach the real module.
+    proxy = type("ModuleProxy", (wrapt.ObjectProxy,), {name: staticmethod(each) for name, each in functions.items()})
+    patches.replace(module, imported, proxy)
 
 
-def _with_legal_characters(get_build_version: Callable[[], object]) -> Callable[[], object]:
-    """Wrap a function that returns a version, so that the version can be part of a file name on Windows.
+def _with_legal_characters(wrapped: Callable[..., object], instance: object, args: Any, kwargs: Any) -> object:
+    """Return a version in such a form that it can be part of a file name on Windows.
 
     A CuPy that was built without git has the version `<unknown>`. CuPy 13.0.0 puts that in the name of its header
     cache, which fails with WinError 123: https://github.com/cupy/cupy/issues/8147
     """
-
-    @functools.wraps(get_build_version)
-    def wrapper() -> object:
-        version = get_build_version()
-        return _REFUSED_BY_WINDOWS.sub("", version) if isinstance(version, str) else version
-
-    return wrapper
+    version = wrapped(*args, **kwargs)
+    return _REFUSED_BY_WINDOWS.sub("", version) if isinstance(version, str) else version
 
 
 def _publish(source: str, destination: str) -> None:
@@ -54,20 +47,15 @@ def _publish(source: str, destination: str) -> None:
             os.unlink(source)
 
 
-def _miss_if_busy(load: Callable[..., bytes | None]) -> Callable[..., bytes | None]:
-    """Wrap the function that loads a kernel, so that a file which cannot be opened is a cache miss.
+def _miss_if_busy(wrapped: Callable[..., object], instance: object, args: Any, kwargs: Any) -> object:
+    """Load a kernel, and take a file that cannot be opened for a cache miss.
 
     Windows refuses to open a file while another process replaces it: https://github.com/cupy/cupy/issues/10271
     """
-
-    @functools.wraps(load)
-    def wrapper(*args: object, **kwargs: object) -> bytes | None:
-        try:
-            return load(*args, **kwargs)
-        except PermissionError:
-            return None
-
-    return wrapper
+    try:
+        return wrapped(*args, **kwargs)
+    except PermissionError:
+        return None
 
 
 def _open_or_miss(path: str, mode: str = "r", *args: Any, **kwargs: Any) -> IO[Any]:
@@ -82,11 +70,11 @@ def _open_or_miss(path: str, mode: str = "r", *args: Any, **kwargs: Any) -> IO[A
 
 def patch_jitify(patches: Patches, jitify: ModuleType) -> None:
     """Fix the header cache. The module is compiled, but it looks these names up in its globals at each use."""
-    patches.replace(jitify, "get_build_version", _with_legal_characters)
+    patches.wrap(jitify, "get_build_version", _with_legal_characters)
     if hasattr(getattr(jitify, "cub", None), "get_build_version"):  # CUB's version is part of the file name too.
-        cub_version = _with_legal_characters(jitify.cub.get_build_version)
-        patches.replace(jitify, "cub", functools.partial(_ModuleProxy, get_build_version=cub_version))
-    patches.replace(jitify, "os", functools.partial(_ModuleProxy, replace=_publish))
+        cub_version = FunctionWrapper(jitify.cub.get_build_version, _with_legal_characters)
+        _replace_in(patches, jitify, "cub", get_build_version=cub_version)
+    _replace_in(patches, jitify, "os", replace=_publish)
 
 
 def patch_compiler(patches: Patches, compiler: Any) -> None:
@@ -94,15 +82,15 @@ def patch_compiler(patches: Patches, compiler: Any) -> None:
     if hasattr(compiler, "get_cache_dir"):
         patches.add(compiler, "open", _open_or_miss)  # This global hides the builtin, in that module alone.
         # If shutil.move cannot rename, it copies onto the destination, where another process may read half a file.
-        patches.replace(compiler, "shutil", functools.partial(_ModuleProxy, move=_publish))
+        _replace_in(patches, compiler, "shutil", move=_publish)
 
 
 def patch_backend(patches: Patches, backend: ModuleType) -> None:
     """Fix the kernel cache of CuPy 14.1 and later."""
-    patches.replace(backend.DiskKernelCacheBackend, "load", _miss_if_busy)
-    patches.replace(backend, "os", functools.partial(_ModuleProxy, replace=_publish))
+    patches.wrap(backend.DiskKernelCacheBackend, "load", _miss_if_busy)
+    _replace_in(patches, backend, "os", replace=_publish)
 
 
 def patch_callbacks(patches: Patches, callbacks: ModuleType) -> None:
     """Fix the cache of FFT callbacks. On Windows, `os.rename` onto a file that exists fails with WinError 183."""
-    patches.replace(callbacks, "os", functools.partial(_ModuleProxy, rename=_publish))
+    _replace_in(patches, callbacks, "os", rename=_publish)

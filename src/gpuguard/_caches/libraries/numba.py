@@ -17,20 +17,17 @@ from ..cache import Cache
 _VARIABLE = "NUMBA_CACHE_DIR"
 
 
-def _with_real_write(ensure_cache_path: Callable[[Any], None]) -> Callable[[Any], None]:
-    """Wrap numba's test of a folder. numba 0.68 creates only an empty file, which succeeds even on a full disk."""
-    writable_folders = set()
+@functools.cache
+def _require_real_write(folder: str) -> None:
+    """Raise unless the folder can be written. Only a success is remembered."""
+    if problem := probe.write_problem(folder):
+        raise OSError(problem)  # numba then tries its next folder.
 
-    @functools.wraps(ensure_cache_path)
-    def wrapper(locator: Any) -> None:
-        folder = locator.get_cache_path()
-        if folder not in writable_folders:
-            if problem := probe.write_problem(folder):
-                raise OSError(problem)  # numba then tries its next folder.
-            writable_folders.add(folder)
-        ensure_cache_path(locator)
 
-    return wrapper
+def _with_real_write(wrapped: Callable[..., None], locator: Any, args: Any, kwargs: Any) -> None:
+    """Add to numba's test of a folder. numba 0.68 creates only an empty file, which succeeds even on a full disk."""
+    _require_real_write(locator.get_cache_path())
+    wrapped(*args, **kwargs)
 
 
 class Numba(Cache):
@@ -60,4 +57,4 @@ class Numba(Cache):
             return SimpleNamespace(user_cache_dir=self._moved_to)
 
         self.patches.replace(caching, "AppDirs", lambda _: app_dirs)
-        self.patches.replace(caching._CacheLocator, "ensure_cache_path", _with_real_write)
+        self.patches.wrap(caching._CacheLocator, "ensure_cache_path", _with_real_write)
