@@ -92,13 +92,15 @@ def test_the_triton_kernels_that_inductor_kept_in_its_own_cache_are_found(site):
 
 @pytest.mark.slow
 @pytest.mark.skipif(paths.torch_version() < (2, 8), reason="needs torch 2.8")
-def test_a_compiled_graph_is_a_hit(site):
-    site.env["TORCHINDUCTOR_CACHE_DIR"] = site.home / "prebuilt"
-    site.env["TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"] = "0"
+def test_a_compiled_graph_and_its_precompiled_header_are_hits(site):
     assert site.use("inductor") == {}
-    site.remount(site.home, "ro")
+    built = site.files(".so", ".gch")
+    site.remount(next(site.temp.glob("torchinductor_*")), "ro")
     hits = "from torch._dynamo.utils import counters; assert counters['inductor']['fxgraph_cache_hit']"
-    site.run("-c", STEPS + f"install(); without_inductors_compiler(); inductor(); {hits}")
+    site.run("-c", STEPS + f"install(); inductor(); {hits}")
+    shown = site.files(".so", ".gch").keys() - built.keys()
+    assert sorted(file.resolve() for file in shown) == sorted(built)
+    assert {file.suffix for file in shown} == {".so", ".gch"}
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from . import damage, fallback, layouts, paths, probe
 from .cache import Cache
-from .layouts import ANY_TRITON_KEY, INDUCTOR_FOLDER
+from .layouts import ANY_TRITON_KEY, INDUCTOR_FOLDER, INDUCTOR_KEY
 
 _CUPY_CALLBACKS = r"(lib)?cupy_(callback|cufft)\w*\..+"
 #: Where each library keeps its entries, with one regular expression for each level. Nothing else is looked at, since a
@@ -34,6 +34,7 @@ _ENTRIES = {
         r"dynamo/code_state.*|[0-9a-f]{64}",
         rf"triton/\d+/{ANY_TRITON_KEY}",
     ),
+    "inductor_headers": (rf"{INDUCTOR_KEY}\.h(\.[gp]ch)?",),
     "tilelang": ("[0-9a-f]{64}", r"\d+\.\d+.*/\w+-\w+/\w[\w-]*/.+"),
     "triton": (ANY_TRITON_KEY,),
     "vllm": ("torch_compile_cache/.+/.+", "modelinfos/.+", "deep_gemm/cache/.+", r"gpu_p2p_access_cache_.+\.json"),

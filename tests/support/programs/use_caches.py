@@ -213,15 +213,11 @@ def cupy_with_no_compiler():
     cupy()
 
 
-def without_inductors_compiler():
+def inductor_library_with_no_compiler():
     """Inductor still asks the compiler for its version, to make the entry's key."""
     from torch._inductor import codecache, cpp_builder
 
     cpp_builder.CppBuilder.build = codecache.compile_file = no_compiler
-
-
-def inductor_library_with_no_compiler():
-    without_inductors_compiler()
     inductor_library()
 
 
