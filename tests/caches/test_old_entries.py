@@ -131,6 +131,9 @@ def test_a_later_run_adds_new_entries_and_mends_links_to_a_folder_that_has_gone(
     files = site.files()
     site.install()
     assert site.files() == files
+    shutil.rmtree(new / KEY)
+    site.install()
+    assert (new / KEY / "k.ttir").exists()
     site.env["TRITON_CACHE_DIR"] = second = first.rename(first.with_name("second"))
     write(second / OTHER_KEY / "k.ttir", "more code")
     site.install()

@@ -7,6 +7,7 @@ the library can write, with a symbolic link to each old file. The old folder is 
 
 import glob
 import hashlib
+import itertools
 import os
 import re
 import shutil
@@ -47,7 +48,7 @@ _REWRITTEN = (".py", ".json", ".best_config", ".kernel_perf", ".pkl")
 _LOCKS = re.compile(r"(.*\.)?lock")
 #: This file in the new folder records which entries it shows, so that a later run need not compare every file.
 _RECORD = ".gpuguard-entries"
-_RESERVED_BYTES = 1024**3
+_RESERVED_BYTES = 64 * 1024**2
 
 
 def keep(cache: Cache, old_folders: Sequence[str], new_folder: str, *, chosen_by_user: bool) -> bool:
@@ -65,8 +66,7 @@ def keep(cache: Cache, old_folders: Sequence[str], new_folder: str, *, chosen_by
 
     destination = Path(cache.folder_of_entries(new_folder, is_old=False))
     sources = [cache.folder_of_entries(folder, is_old=True) for folder in trusted]
-    patterns = [pattern.split("/") for pattern in _ENTRIES[cache.name]]
-    entries = {source: sorted(_find(source, patterns)) for source in sources if Path(source) != destination}
+    entries = {source: _entries_in(cache, source) for source in sources if Path(source) != destination}
     is_complete = not any(entries.values()) or _show_all(cache, entries, destination)
     return is_complete and len(trusted) == len(old_folders)
 
@@ -79,31 +79,41 @@ def _nested_triton_folders(triton: Cache) -> Iterator[str]:
                     yield from glob.glob(os.path.join(glob.escape(folder), _NESTED_TRITON[cache.name]))
 
 
+def _entries_in(cache: Cache, folder: str) -> list[str]:
+    """Return the library's entries in a folder, as paths below it."""
+    return sorted(_find(folder, [pattern.split("/") for pattern in _ENTRIES[cache.name]]))
+
+
 def _find(folder: str, patterns: list[list[str]]) -> Iterator[str]:
-    """Yield the paths below a folder that match a pattern, level by level."""
     with paths.ignoring(OSError):
         for name in os.listdir(folder):
             remainders = [pattern[1:] for pattern in patterns if re.fullmatch(pattern[0], name)]
             if [] in remainders:
-                yield os.path.join(folder, name)
+                yield name
             elif remainders:
-                yield from _find(os.path.join(folder, name), remainders)
+                yield from (os.path.join(name, below) for below in _find(os.path.join(folder, name), remainders))
+
+
+def _fingerprint(cache: Cache, entries: dict[str, list[str]], destination: Path) -> bytes:
+    """Return a value that changes if the old folders gain an entry, or the new one loses one of theirs."""
+    shown = set(_entries_in(cache, str(destination)))
+    missing = [entry for found in entries.values() for entry in found if entry not in shown]
+    return hashlib.sha256(ascii((entries, missing)).encode()).hexdigest().encode()
 
 
 def _show_all(cache: Cache, entries: dict[str, list[str]], destination: Path) -> bool:
     """Link or copy the files of each old folder's entries, and return False if any is left behind."""
     record = destination / _RECORD
-    fingerprint = hashlib.sha256(ascii(entries).encode()).hexdigest().encode()
     with paths.ignoring(OSError):
-        if record.read_bytes() == fingerprint:
+        if record.read_bytes() == _fingerprint(cache, entries, destination):
             return True
 
     is_complete = True
     with paths.ignoring(OSError):
         for source, found in entries.items():
             for entry in found:
-                is_complete &= _show_entry(cache, entry, source, destination)
-        record.write_bytes(fingerprint)
+                is_complete &= _show_entry(cache, os.path.join(source, entry), source, destination)
+        record.write_bytes(_fingerprint(cache, entries, destination))
         return is_complete
     return False
 
@@ -115,11 +125,12 @@ def _show_entry(cache: Cache, entry: str, source: str, destination: Path) -> boo
         files = [Path(item) for item in probe.walk(entry) if not item.is_dir(follow_symlinks=False)]
     files = [file for file in files if not _LOCKS.fullmatch(file.name) and not file.is_relative_to(destination)]
     unusable = {path for file in files for path in _unusable_with(cache, file, source)}
-    for file in files:
-        if file not in unusable and file.parent not in unusable:
-            below = file.relative_to(source)
-            _make_folders(Path(source), destination, below.parent)
-            _show_file(cache, file, destination / below)
+    usable = [file for file in files if file not in unusable and file.parent not in unusable]
+    for folder, siblings in itertools.groupby(usable, lambda file: file.parent):
+        below = folder.relative_to(source)
+        _make_folders(Path(source), destination, below)
+        for file in siblings:
+            _show_file(cache, file, destination / below / file.name)
     return not unusable and os.access(entry, os.R_OK)
 
 
@@ -134,7 +145,7 @@ def _unusable_with(cache: Cache, file: Path, source: str) -> list[Path]:
 def _make_folders(source: Path, destination: Path, below: Path) -> None:
     for level in (*reversed(below.parents), below):
         folder = destination / level
-        # gpuguard 0.3.0 linked a large folder as a whole, and nothing can be added to such a one.
+        # An earlier release may have linked a large folder as a whole. Adding to that would write to the old folder.
         with paths.ignoring(OSError):
             if folder.is_symlink() and folder.readlink() == source / level:
                 folder.unlink()
