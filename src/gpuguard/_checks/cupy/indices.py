@@ -141,5 +141,7 @@ def _broadcast_to_something(shapes: Sequence[Sequence[int]]) -> bool:
 
 def are_used(indices: Sequence[IndexArray]) -> bool:
     """Return whether index arrays on the host select anything together. If not, NumPy does not check their values."""
-    shapes = [(np.count_nonzero(values),) if values.dtype.kind == "b" else values.shape for values, _, _ in indices]
+    shapes = [
+        (int(np.count_nonzero(values)),) if values.dtype.kind == "b" else values.shape for values, _, _ in indices
+    ]
     return _broadcast_to_something(shapes)
