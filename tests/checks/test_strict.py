@@ -13,7 +13,6 @@ from helpers import INSTALL, LINGER, caught_warnings, run, script
 
 import gpuguard
 from gpuguard import OutOfRangeError
-from gpuguard._wiring.checks import shared_state
 
 SKIP_GRAM = """
     import torch, torch.nn.functional as F
@@ -232,19 +231,6 @@ def test_memory_is_flat_when_shapes_vary(mode):
         sizes.append(sum(trace.size for trace in ours.traces))
     assert gpuguard.status().guards["kernel"].state == "active"
     assert sizes[1] - sizes[0] < 10_000
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("mode", "syncs"), [("strict", True), ("record", False), ("deferred", False)])
-def test_a_thread_can_ask_whether_its_loss_has_just_synced(mode, syncs):
-    logits, ids = torch.zeros(2, 3, device="cuda", requires_grad=True), torch.tensor([0, 1], device="cuda")
-    gpuguard.install(mode=mode)
-    loss_sync = gpuguard._session.session.shared(shared_state).loss_sync
-    for _ in range(2):  # The second call uses the launch cache.
-        F.embedding(ids, logits)
-        assert not loss_sync.take()
-        F.cross_entropy(logits, ids)
-        assert (loss_sync.take(), loss_sync.take()) == (syncs, False)
 
 
 def test_a_name_that_the_user_chose_is_one_printable_line():

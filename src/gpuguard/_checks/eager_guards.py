@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from .._guard import GuardStatus
+from .._imports import when_imported
 from .._settings import Settings
 from .._torch.hooks import HookKey, Hooks
 from .._torch.operators import Operator
 from .._torch.private.cuda import when_cuda_starts
-from .._torch.private.dispatcher import DispatchKey
+from .._torch.private.dispatcher import CHUNKED_LOSS_MODULE, DispatchKey
+from .._torch.private.dynamo import hidden_from_dynamo
 from . import ruled_operators
 from .base_guard import RangeGuard
 from .eager import EagerHook, OperatorCheck
@@ -25,6 +27,7 @@ _USED_BY_INDEX_SELECT = "aten::gather.out"
 
 class _EagerGuard(RangeGuard):
     dispatch_key = DispatchKey.BackendSelect
+    _is_waiting_for_chunked_losses = False
 
     def hook(self, operators: Mapping[Operator, Sequence[Rule]], settings: Settings) -> None:
         checker = self.checker_for(settings)
@@ -36,6 +39,16 @@ class _EagerGuard(RangeGuard):
             if op.qualified_name in DECOMPOSED_BY_VMAP:
                 checks[HookKey(VmapHook, op, DispatchKey.FuncTorchVmapMode)] = own_checks
         self.set_checks(checks)
+        if "losses" in policy_of and not self._is_waiting_for_chunked_losses:
+            self._is_waiting_for_chunked_losses = True
+            when_imported(CHUNKED_LOSS_MODULE, self._start_again)
+
+    @hidden_from_dynamo
+    def _start_again(self, _: object = None) -> None:
+        """Hook what has become available. torch would raise an exception from here out of the program's own call."""
+        with self.contain_internal_errors():
+            if self.settings:
+                self.start(self.settings)
 
     def stop(self) -> None:
         self.set_checks({})
@@ -100,10 +113,7 @@ class WatchGuard(_EagerGuard):
 
     def _on_cuda_start(self) -> None:
         self._cuda_has_started = True
-        # torch would raise an exception from here out of the program's first CUDA call.
-        with self.contain_internal_errors():
-            if self.settings:
-                self.start(self.settings)
+        self._start_again()
 
     def after_fork(self) -> None:
         if self._cuda_has_started:

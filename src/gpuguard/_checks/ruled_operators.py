@@ -1,32 +1,30 @@
 """Finds the operators that have a rule in this version of torch. A rule for an operator that it lacks is left out."""
 
-import contextlib
 import functools
-import importlib
 
 from .._torch.operators import Operator, find_operator
-from .._torch.private.dispatcher import CHUNKED_LOSS_MODULE, DispatchKey, all_operator_names, has_kernel
+from .._torch.private.dispatcher import DispatchKey, all_operator_names, has_chunked_losses, has_kernel
 from .rules import RULES, Rule
 
 
+def in_groups(groups: tuple[str, ...]) -> dict[Operator, list[Rule]]:
+    """Return every overload that has a rule in these groups, with its most specific such rule first."""
+    return _in_groups(groups, has_chunked_losses())
+
+
 @functools.cache
-def rules_by_operator() -> dict[Operator, list[Rule]]:
-    """Return every overload that has a rule, with its most specific rule first."""
-    with contextlib.suppress(ImportError):  # Importing it defines the chunked loss's operators.
-        importlib.import_module(CHUNKED_LOSS_MODULE)
+def _in_groups(groups: tuple[str, ...], _has_chunked_losses: bool) -> dict[Operator, list[Rule]]:
+    """torch defines its chunked losses only at their first use, which makes an earlier answer out of date."""
+    wanted = {spelling: rule for spelling, rule in RULES.items() if rule.group in groups}
+    prefixes = tuple({spelling.partition(".")[0] for spelling in wanted})
     by_operator = {}
     for qualified_name in all_operator_names():
+        if not qualified_name.startswith(prefixes):
+            continue
         name, _, overload = qualified_name.partition(".")
         spellings = dict.fromkeys((f"{name}.{overload or 'default'}", name, name.removesuffix("_")))
-        rules = [RULES[spelling] for spelling in spellings if spelling in RULES]
+        rules = [wanted[spelling] for spelling in spellings if spelling in wanted]
         # A composite operator arrives as its parts. A kernel on the operator itself would bypass autograd.
         if rules and not has_kernel(qualified_name, DispatchKey.CompositeImplicitAutograd):
             by_operator[find_operator(qualified_name)] = rules
     return by_operator
-
-
-@functools.cache
-def in_groups(groups: tuple[str, ...]) -> dict[Operator, list[Rule]]:
-    """Return the operators of these groups, each with only its rules in those groups."""
-    narrowed = {op: [rule for rule in rules if rule.group in groups] for op, rules in rules_by_operator().items()}
-    return {op: rules for op, rules in narrowed.items() if rules}

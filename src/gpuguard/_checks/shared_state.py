@@ -1,6 +1,5 @@
 """What all range checks share, whichever guard runs them. It outlives any choice of settings, and needs no torch."""
 
-import types
 from typing import Protocol
 
 from .._errors import OutOfRangeError
@@ -30,7 +29,6 @@ class SharedState:
         self.kernel = kernel
         self.reporter = reporter
         self.sites = CallSiteRegistry()
-        self.loss_sync = types.SimpleNamespace(take=lambda: False)  # It goes once the NaN guard has stopped asking.
         self.async_findings = AsyncFindings(self.sites, reporter)
         #: Set when `tolerate` or deferred mode is first used.
         self.tolerance: Tolerance | None = None

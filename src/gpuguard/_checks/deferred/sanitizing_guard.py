@@ -10,9 +10,9 @@ from ..._torch.engine import SharedEngine
 from ..._torch.hooks import HookKey, Hooks
 from ..._torch.operators import Operator, find_operator
 from ..._torch.private.dispatcher import CAN_HOLD_KERNELS, DispatchKey
+from .. import ruled_operators
 from ..base_guard import RangeGuard
 from ..policy import Action, policies
-from ..ruled_operators import rules_by_operator
 from ..rules import RULES, Rule
 from ..shared_state import SharedState
 from .backward_sync import ENDING_TIMEOUT_SECONDS, BackwardSync
@@ -24,7 +24,7 @@ from .sanitizing_hook import SanitizingCheck, SanitizingHook
 def _operators_to_sanitize() -> dict[Operator, Rule]:
     # cross_entropy_loss only calls other operators, but its label smoothing must see the copy as well as nll_loss.
     operators = {find_operator("aten::cross_entropy_loss"): RULES["aten::nll_loss_forward"]}
-    for op, rules in rules_by_operator().items():
+    for op, rules in ruled_operators.in_groups(("losses", "embeddings")).items():
         is_default_overload = "." not in op.qualified_name  # The `out=` overloads have no backward.
         if rules[0].can_sanitize and is_default_overload:
             operators[op] = rules[0]

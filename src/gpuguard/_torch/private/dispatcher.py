@@ -26,6 +26,11 @@ CHUNKED_LOSS_OPERATORS = (
 )
 
 
+def has_chunked_losses() -> bool:
+    """Return whether torch has defined them yet. Importing their module takes longer than the rest of `install()`."""
+    return _C._dispatch_has_kernel(CHUNKED_LOSS_OPERATORS[-1])  # type: ignore[no-any-return]
+
+
 def argument_names(op: Any) -> list[str]:
     """Return the names of an operator overload's arguments."""
     return [argument.name for argument in op._schema.arguments]
