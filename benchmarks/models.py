@@ -13,6 +13,7 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ Step = Callable[[Check], object]
 Size = Callable[[Any, Any], Any]
 
 WATCHED_WAITS = 100  # a watched line waits at its first calls, which a long job does not notice
+LOADING_SHARE = 0.8
 
 
 def unchecked(indices: Tensor, size: int) -> None:
@@ -176,6 +178,33 @@ def small_mlp(size: Size) -> Step:
     return training(model, loss, lambda: torch.randn(256, 784), lambda: torch.randint(10, (256,)))
 
 
+def denoising(size: Size) -> Step:
+    """A regression. No check syncs for its loss, so reading that loss is the only wait in a step."""
+    width, shape = size((256, (32, 4, 64, 64)), (4, (2, 4, 8, 8)))
+    blocks = [layer for _ in range(size(12, 1)) for layer in (nn.Conv2d(width, width, 3, padding=1), nn.SiLU())]
+    model = nn.Sequential(nn.Conv2d(4, width, 1), *blocks, nn.Conv2d(width, 4, 1)).cuda()
+
+    def loss(check: Check, images: Tensor, noise: Tensor) -> Tensor:
+        return F.mse_loss(model(images + noise), noise)
+
+    return training(model, loss, lambda: torch.randn(shape), lambda: torch.randn(shape))
+
+
+def slow_loading(size: Size) -> Step:
+    """The same regression, with loading on the main thread that takes most of the time for which the GPU works.
+
+    Without a wait the host loads the next batch meanwhile, so this is where reading the loss costs the most.
+    """
+    train = denoising(size)
+    seconds = race({"train": Rival(functools.partial(train, unchecked))}, 3, 1, torch.cuda.synchronize)["train"][0]
+
+    def step(check: Check) -> None:
+        time.sleep(LOADING_SHARE * seconds)
+        train(check)
+
+    return step
+
+
 def gpt2_sampling(size: Size) -> Step:
     model = transformer("AutoModelForCausalLM", "gpt2", **size({}, SMALL)).eval().bfloat16()
     ids, tokens = torch.randint(50_000, (8, 32), device="cuda"), size(16, 2)
@@ -193,6 +222,7 @@ MODELS = {
     for build in (
         *(gpt2, llama_1b, bert, resnet50, deeplab),
         *(recommender, recommender_bags, graph_attention, small_mlp, gpt2_sampling),
+        *(denoising, slow_loading),
     )
 }
 SETTINGS = {
@@ -211,9 +241,10 @@ def measure(name: str, small: bool, rounds: int, alone: bool = False) -> dict[st
     if not alone:
         rivals |= {"stock again": Rival(plain), "hand-written": Rival(functools.partial(step, by_hand))}
         rivals |= {label: Rival(plain, functools.partial(installed, **each)) for label, each in SETTINGS.items()}
-        with installed(watch="all"):
-            for _ in range(1 if small else WATCHED_WAITS):
-                plain()
+        for settings in ({}, {"watch": "all"}):  # They watch x[index] at different keys, and see different calls.
+            with installed(**settings):
+                for _ in range(1 if small else WATCHED_WAITS + 1):
+                    plain()
     # At least three steps a round, so that what a wait costs the next step is counted.
     seconds = race({"stock": rivals["stock"]}, 1, 1, torch.cuda.synchronize)["stock"][0]
     return race(rivals, 1 if small else max(3, round(0.05 / seconds)), rounds, torch.cuda.synchronize)

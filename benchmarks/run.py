@@ -1,10 +1,12 @@
-"""What a single check costs: on the real GPU if there is one, else on the simulator with its kernels nulled."""
+"""What a check, a step and the import cost: on the real GPU if there is one, else on the simulator with no kernels."""
 
 import argparse
+import collections
 import compileall
 import contextlib
 import functools
 import gc
+import inspect
 import statistics
 import subprocess
 import sys
@@ -15,9 +17,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from timing import SIMULATED, Rival, installed, machine, print_table, race, ratio, use_a_gpu
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import gpuguard
 
+INSTALL = "import gpuguard; gpuguard.install()"
 SETTINGS: dict[str, dict[str, Any]] = {
     "default": {},
     "record": {"mode": "record"},
@@ -49,6 +54,7 @@ def calls() -> dict[str, Callable[[], object]]:
         "embedding": lambda: F.embedding(ids, table),
         "embedding_bag": lambda: F.embedding_bag(flat, table, offsets),
         "gather": lambda: logits.gather(1, column),
+        "x[index]": lambda: logits[target],
     }
 
 
@@ -62,7 +68,7 @@ def host(rounds: int) -> None:
     leaf = torch.zeros((), requires_grad=True)
 
     def end_step() -> None:
-        """Deferred mode checks at once at a line that no backward follows."""
+        """Deferred mode checks at once at a line that no backward follows, and x[index] is watched only in training."""
         torch.cuda.synchronize()
         leaf.backward()
 
@@ -119,9 +125,31 @@ def bert() -> Callable[[], None]:
     return step
 
 
+def mlp_epoch() -> Callable[[], None]:
+    """Twenty whole steps that are so small that any fixed cost shows."""
+    model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    loader = DataLoader(TensorDataset(torch.randn(640, 32), torch.randint(10, (640,))), 32, shuffle=True)
+
+    def epoch() -> None:
+        for inputs, labels in loader:
+            optimizer.zero_grad()
+            F.cross_entropy(model(inputs), labels).backward()
+            optimizer.step()
+
+    return epoch
+
+
 def cpu(rounds: int) -> None:
-    x, rows = torch.ones(4), []
-    for name, step, steps in (("tiny BERT step", bert(), 1), ("unguarded operator", x.neg, 2000)):
+    x, index, rows = torch.ones(4), torch.tensor([1, 2]), []
+    with installed():
+        torch.optim.SGD([torch.ones(1, requires_grad=True)])  # From now on, a bare install() watches x[index].
+    for name, step, steps in (
+        ("tiny MLP, 20 steps with a DataLoader", mlp_epoch(), 1),
+        ("tiny BERT step", bert(), 1),
+        ("x[index]", lambda: x[index], 500),
+        ("unguarded operator", x.neg, 2000),
+    ):
         field = {"stock": Rival(step), "default": Rival(step, installed), "all": Rival(step, gpuguard.guard)}
         times = race(field, steps, 5 * rounds)
         microseconds = f"{statistics.median(times['stock']) * 1e6:,.1f}"
@@ -152,16 +180,43 @@ def resident_kilobytes() -> int:
 
 
 def start_up(rounds: int) -> None:
-    timer = "import time; started = time.perf_counter(); {}; print(time.perf_counter() - started)"
+    timer = "{}; import time; started = time.perf_counter(); {}; print(time.perf_counter() - started)"
     compileall.compile_dir(Path(gpuguard.__file__).parent, quiet=2)  # as pip does, but not for an editable install
     rows, runs = [], min(rounds, 5)
-    for code in ("import torch", "import gpuguard; gpuguard.install()"):
-        times = [float(subprocess.check_output([sys.executable, "-c", timer.format(code)])) for _ in range(runs)]
-        rows.append([f"`{code}`", f"{1000 * statistics.median(times):,.0f}"])
+    for before, code, label in (
+        ("pass", "import torch", "`import torch`"),
+        ("pass", INSTALL, f"`{INSTALL}`"),
+        ("import torch", INSTALL, f"`{INSTALL}` after torch"),
+    ):
+        command = [sys.executable, "-c", timer.format(before, code)]
+        times = [float(subprocess.check_output(command)) for _ in range(runs)]
+        rows.append([label, f"{1000 * statistics.median(times):,.0f}"])
     print_table("Start-up (CPU)", ["", "milliseconds"], rows)
 
 
-PARTS = {part.__name__: part for part in (host, bandwidth, memory, cpu, start_up)}
+LINES_JOB = """
+from collections.abc import Callable
+import sys, torch, torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+{install}
+{source}
+mlp_epoch()()
+print(*(module.__file__ for name, module in sys.modules.items() if name.split(".")[0] == "gpuguard"), sep="\\n")
+"""
+
+
+def lines(rounds: int) -> None:
+    job = LINES_JOB.format(install=INSTALL, source=inspect.getsource(mlp_epoch))
+    package, by_folder = Path(gpuguard.__file__).parent, collections.Counter[str]()
+    for file in map(Path, subprocess.check_output([sys.executable, "-c", job], text=True).splitlines()):
+        folder = file.relative_to(package).parts[0] if file.parent != package else "top level"
+        by_folder[folder] += len(file.read_bytes().splitlines())
+    rows = [[name, f"{count:,}"] for name, count in [*by_folder.most_common(), ("all", by_folder.total())]]
+    print_table("Lines of gpuguard that a healthy job on the CPU loads", ["", "lines"], rows)
+
+
+PARTS = {part.__name__: part for part in (host, bandwidth, memory, cpu, start_up, lines)}
 
 
 def main() -> None:
