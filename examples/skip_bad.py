@@ -73,7 +73,9 @@ def train(train_set: Dataset, val_set: Dataset) -> None:
     metric = MulticlassJaccardIndex(CLASSES, ignore_index=VOID)
     sampler = DistributedSampler(train_set)
     train_loader = DataLoader(train_set, batch_size=4, sampler=sampler)
-    val_loader = DataLoader(val_set, batch_size=4, sampler=DistributedSampler(val_set, shuffle=False))
+    # A DistributedSampler would repeat a sample to make the ranks' shares equal, and the metric would count it twice.
+    own_share = range(dist.get_rank(), len(val_set), dist.get_world_size())
+    val_loader = DataLoader(val_set, batch_size=4, sampler=own_share)
 
     for epoch in range(EPOCHS):
         sampler.set_epoch(epoch)
@@ -85,7 +87,7 @@ def train(train_set: Dataset, val_set: Dataset) -> None:
         metric.reset()
         with torch.no_grad():
             for images, masks in val_loader:
-                metric.update(model(images), masks)
+                metric.update(model.module(images), masks)
         mean_iou = metric.compute()
         if dist.get_rank() == 0:
             say(f"epoch {epoch}: validation mIoU {mean_iou:.3f}")

@@ -121,7 +121,7 @@ def test_lightning(tmp_path, device="cuda"):
     clean, bad = DataLoader(Labelled(), 16, shuffle=True), Labelled(137)
     assert named(fit, clean, DataLoader(bad, 16)) == (137, "rows/137.npy")
     error = failure(fit, DataLoader(bad, 8))
-    assert error.caller[0] == __file__ and "gpuguard.skip_bad(dataset, 5, key=1, training=True)" in error.hint
+    assert error.caller[0] == __file__ and re.search(r"gpuguard.skip_bad\(dataset, 5, .*key=1", error.hint)
     assert named(fit, {"one": clean, "other": DataLoader(bad, 16, shuffle=True)}) == (137, "rows/137.npy")
     assert_named_in_every_mode(
         "dataset[137], dataset.files[137] is rows/137.npy", device, fit, DataLoader(bad, 16, shuffle=True), clean

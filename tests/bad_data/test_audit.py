@@ -1,8 +1,10 @@
+import contextlib
 import dataclasses
 import io
 import pickle
 import random
 import sys
+import time
 import tracemalloc
 import weakref
 from collections import Counter, namedtuple
@@ -10,7 +12,7 @@ from collections import Counter, namedtuple
 import numpy as np
 import pytest
 import torch
-from helpers import needs, python
+from helpers import caught_warnings, needs, python
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -120,7 +122,7 @@ def test_broken_samples_are_listed_and_the_audit_goes_on(workers):
 
     dataset = Computed(300, sample, files=[f"{index}.png" for index in range(300)])
     report = gpuguard.audit(dataset, 2, num_workers=workers)
-    assert [(each.sample, each.source) for each in report.bad] == [(n, f"{n}.png") for n in (0, 1, *odd)]
+    assert [each.sample for each in report.bad] == [0, 1, *odd] and "dataset.files[40] is 40.png" in str(report)
     for record, words in zip(report.bad, ["OSError: truncated", "'x'", "2.5", "a str", "None", "nan"], strict=False):
         assert words in record.error and words in str(report)
     assert report.counts == {1: 293, 7: 1}
@@ -159,29 +161,6 @@ def test_an_unlabelled_split_that_comes_first():
     assert (len(report.bad), report.counts) == (90, {2: 10})
 
 
-@needs("pandas")
-def test_a_shuffled_table_of_pandas():
-    import pandas
-
-    class ByPosition(Computed):
-        def __getitem__(self, index):
-            return self.table.iloc[index].label
-
-    table = pandas.DataFrame({"path": [f"{row}.png" for row in range(9)], "label": [0] * 7 + [9, 0]})
-    mixed = table.sample(frac=1, random_state=0)
-    for dataset, source in [
-        (ByPosition(9, None, table=mixed), "7.png"),
-        (Computed(9, lambda index: table.label[index], table=table), "7.png"),
-        (Computed(5, lambda index: table.label[index + 4], table=table[4:]), "7.png"),
-        (Computed(9, lambda index: mixed.loc[index].label, table=mixed), None),
-        (Computed(9, lambda index: mixed.label[index], paths=mixed.path), None),
-    ]:
-        assert [each.source for each in gpuguard.audit(dataset, 2).bad] == [source]
-    assert records(gpuguard.audit(table.label[4:], 2)) == [(3, 9, (), 1)]
-    with pytest.raises(TypeError, match="Pass its column"):
-        gpuguard.audit(table, 2, key="label")
-
-
 def test_long_lists_are_cut_in_print_only():
     report = gpuguard.audit(TensorDataset(torch.zeros(3000), torch.arange(3000)), 1000)
     assert (len(report.bad), len(report.counts)) == (2000, 3000)
@@ -218,34 +197,94 @@ def test_the_progress_bar_needs_a_terminal(terminal, monkeypatch):
     assert ("/77" in stream.getvalue()) == terminal
 
 
-def test_the_files_that_may_hold_the_label(tmp_path):
-    def listed(pattern):
-        return [pattern.format(index) for index in range(4)]
+@needs("pandas")
+def test_a_column_of_pandas_is_read_by_position():
+    import pandas
 
-    def bad(**attributes):
-        return Computed(4, lambda index: ("x", 9), **attributes)
+    table = pandas.DataFrame({"label": [0] * 7 + [9, 0]})
+    assert records(gpuguard.audit(table.label[4:], 2)) == [(3, 9, (), 1)]
+    assert list(gpuguard.skip_bad(table.label[::-1], 2, training=False)) == [0] * 8
+    with pytest.raises(TypeError, match="Pass its column"):
+        gpuguard.audit(table, 2, key="label")
 
-    masks = bad(images=listed("a/{}.jpg"), masks=listed("b/{}.png"))
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_source_is_a_fact_or_none(workers):
+    files = [f"masks/{index}.png" for index in range(4)]
+    masks = [torch.tensor([9 if index == 2 else 0]) for index in range(4)]
     for dataset, source in [
-        (masks, "b/2.png"),
-        (bad(pairs=list(zip(listed("images/{}.png"), listed("b/{}.png"), strict=True))), "b/2.png"),
-        (bad(left=listed("a/{}.png"), right=np.array(listed("b/{}.png"))), "a/2.png, b/2.png"),
-        (bad(rows=[{"image": "x.png", "seg": tmp_path / name} for name in listed("{}")]), str(tmp_path / "2")),
-        (bad(files=listed("{}.npy"), labels=[0, 1, 2, 3]), "2.npy"),
-        (bad(dataset=masks), "b/2.png"),
-        (Subset(ConcatDataset([bad(), Subset(masks, torch.tensor([3, 1]))]), [0, 1, -1]), "b/1.png"),
-        (bad(texts=listed("Go to {}.Then stop"), others=listed("{}.png")[:3]), None),
-        (bad(files=listed("{}.png"), mixed=np.array([3, 0, 1, 2])), None),
-        (bad(files=listed("{}.png"), indices=[3, 3, 1, 0]), None),
-        (bad(dataset=masks, order=[3, 0, 1, 2]), None),
-        (bad(dataset=masks, balanced_indices=[3, 3, 3, 0]), None),
-        (bad(dataset=masks, drawn=np.array([3, 3, 1, 0])), None),
-        (bad(dataset=masks, index_map={0: 3, 1: 3, 2: 0, 3: 0}), None),
-        (bad(dataset=masks, class_indices=[2, 2, 1, 0], y=[2, 2, 1, 0]), "b/2.png"),
-        (bad(texts=listed("u{}@mail.com"), titles=listed("Part{}.Loved")), None),
-        (bad(files=listed("{}.odd")), "2.odd"),
+        (Computed(4, lambda index: {"path": files[index], "mask": masks[index]}), "masks/2.png"),
+        (Computed(4, lambda index: {"meta": {"path": files[index]}, "mask": masks[index]}), "masks/2.png"),
+        (Subset([{"path": path, "mask": mask} for path, mask in zip(files, masks, strict=True)], [2]), "masks/2.png"),
+        (Computed(4, lambda index: {"mask": masks[3 - index]}, files=files), None),
     ]:
-        assert gpuguard.audit(dataset, 2).bad[2].source == source
+        assert [bad.source for bad in gpuguard.audit(dataset, 2, num_workers=workers).bad] == [source]
+
+
+def test_a_dataset_whose_batches_come_ready_is_read_one_by_one():
+    class Table(TensorDataset):
+        def __getitems__(self, indices):
+            return self[indices]
+
+    table = Table(torch.zeros(40), torch.arange(40) // 39 * 9)
+    assert [bad.sample for bad in gpuguard.audit(table, 3).bad] == [39]
+
+
+class Lazy(Dataset):
+    """Each process opens the file at its first read, which is the usual way to be safe with workers."""
+
+    def __init__(self, path, mode="rb"):
+        self.path, self.mode, self.file = path, mode, None
+        path.write_bytes(bytes(range(200)))
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        self.file = self.file or self.path.open(self.mode, buffering=0)
+        self.file.seek(index)
+        time.sleep(0.001)
+        return self.file.read(1)[0], 0
+
+
+def rows_from_workers(dataset, workers=2):
+    return [row for rows, _ in DataLoader(dataset, 10, num_workers=workers) for row in rows.tolist()]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_workers_that_are_forked_later_read_the_right_rows(tmp_path):
+    by_hand, audited, evaluated = (Lazy(tmp_path / name) for name in "abc")
+    by_hand[0]
+    with contextlib.suppress(IndexError):  # They may even read past the end.
+        assert rows_from_workers(by_hand) != list(range(100))
+    with caught_warnings() as warnings:
+        gpuguard.audit(audited, 1)
+        evaluated = gpuguard.skip_bad(evaluated, 1, training=False)
+    assert rows_from_workers(audited) == rows_from_workers(evaluated) == list(range(100)) and not warnings
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_worker_starts_a_lazily_opened_stream_at_its_beginning(tmp_path):
+    class Lines(IterableDataset):
+        file = None
+
+        def __iter__(self):
+            self.file = self.file or (tmp_path / "lines").open()
+            return ((int(line), 0) for line in self.file)
+
+    (tmp_path / "lines").write_text("1\n2\n3\n")
+    gpuguard.audit(lines := Lines(), 1)
+    assert rows_from_workers(lines, 1) == [1, 2, 3]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_handle_that_cannot_be_reopened_is_named_with_the_remedy(tmp_path):
+    with caught_warnings() as warnings:
+        gpuguard.audit(spoiled := Lazy(tmp_path / "a", "r+b"), 1)
+        gpuguard.audit(spared := Lazy(tmp_path / "b", "r+b"), 1, num_workers=1)
+    (warning,) = warnings
+    assert str(spoiled.path) in warning and "num_workers=1" in warning
+    assert rows_from_workers(spared) == list(range(100))
 
 
 def test_importing_gpuguard_imports_nothing_heavy():
@@ -253,6 +292,7 @@ def test_importing_gpuguard_imports_nothing_heavy():
 
 
 @needs("torchvision", "datasets")
+@pytest.mark.slow
 def test_torchvision_and_hugging_face(tmp_path):
     import datasets
     import torchvision

@@ -1,73 +1,50 @@
-"""`skip_bad` keeps bad samples out of the batch, says which they were, and raises when they are too many."""
+"""`skip_bad(training=True)` keeps bad samples out of the batch, and says which they were."""
 
 import copy
+import dataclasses
+import errno
 import itertools
+import os
 import pickle
 import random
+import signal
+import traceback
 import tracemalloc
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from bad_datasets import NAN, Files, Stream, read_all, skipped
 from helpers import flat, needs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    DistributedSampler,
+    Subset,
+    TensorDataset,
+    random_split,
+)
 
 import gpuguard
 from gpuguard._diagnose.files.files import class_names, find_file
-
-NAN = float("nan")
-
-
-class Files(Dataset):
-    """A sample is (its index, its label). `odd` gives some samples another label, or an exception to raise."""
-
-    def __init__(self, size, odd=()):
-        self.paths = [f"data/{index}.png" for index in range(size)]
-        self.odd = dict(odd)
-        self.classes = ["cat", "dog", "bird"]
-        self.transform = None
-
-    def __len__(self):
-        return len(self.paths)
-
-    def __getitem__(self, index):
-        label = self.odd.get(index, index % 3)
-        if isinstance(label, BaseException):
-            raise label
-        return index, label
-
-    def split(self):
-        return Subset(self, range(5)), Subset(self, range(5, len(self)))
-
-    def collate(self, samples):
-        return samples
+from gpuguard._diagnose.files.wrappers import delivered_indices
 
 
-class Stream(IterableDataset):
-    def __init__(self, samples):
-        self.samples = samples
-
-    def __iter__(self):
-        yield from self.samples
-
-
-def read_all(dataset):
-    return [dataset[index] for index in range(len(dataset))]
-
-
-def test_each_kind_of_bad_sample_is_replaced_and_logged_once(caplog):
+def test_each_kind_of_bad_sample_is_replaced_from_its_batch_and_logged_once(caplog):
     raw = Files(900, {7: 38, 8: OSError("truncated"), 9: IndexError("no frames"), 500: None})
     with pytest.raises(OSError, match="truncated"):
         list(DataLoader(raw, 8))
     dataset = gpuguard.skip_bad(raw, 3, training=True)
-    epochs = [read_all(dataset), dataset.__getitems__(list(range(900))), list(dataset)]
-    assert epochs[0] == epochs[1] == epochs[2]
-    assert [place for place, (index, _) in enumerate(epochs[0]) if index != place] == [7, 8, 9, 500]
-    assert not {index for index, _ in epochs[0]} & {7, 8, 9, 500}
+    for _epoch in range(2):
+        batches = [indices.tolist() for indices, _ in DataLoader(dataset, 4)]
+        assert [batches[1], batches[2], batches[125]] == [[4, 5, 6, 4], [10, 11, 10, 11], [501, 501, 502, 503]]
+    alone = [index for index, _ in dataset]
+    assert [place for place, index in enumerate(alone) if index != place] == [7, 8, 9, 500]
+    assert not set(alone) & {7, 8, 9, 500}
     assert {(record.name, record.levelname) for record in caplog.records} == {("gpuguard", "WARNING")}
     assert caplog.messages == [
         f"gpuguard: skip_bad replaced dataset[{index}], dataset.paths[{index}] is data/{index}.png: {reason}"
@@ -78,6 +55,204 @@ def test_each_kind_of_bad_sample_is_replaced_and_logged_once(caplog):
             (500, "TypeError: the label is None, not a whole number"),
         ]
     ]
+
+
+@pytest.mark.parametrize("arguments", [{}, {"training": None}, {"training": "yes"}])
+def test_it_must_be_told_what_the_data_is_for(arguments):
+    with pytest.raises(TypeError, match=r"Pass training=True for training data.*Pass training=False for validation"):
+        gpuguard.skip_bad(Files(5), 3, **arguments)
+
+
+def test_no_sample_crosses_a_split_or_a_shard():
+    def rows(loader):
+        return {index for indices, _ in loader for index in indices.tolist()}
+
+    bad = set(range(7, 2000, 250))
+    dataset = gpuguard.skip_bad(Files(2000, dict.fromkeys(bad, 38)), 3, training=True)
+    twice = gpuguard.skip_bad(Subset(dataset, range(2000)), training=True)
+    for wrapped in (dataset, twice):
+        for part in random_split(wrapped, [0.8, 0.2], torch.Generator().manual_seed(0)):
+            assert rows(DataLoader(part, 50)) == set(part.indices) - bad
+        shard = DistributedSampler(wrapped, num_replicas=4, rank=3)
+        assert rows(DataLoader(wrapped, 10, sampler=shard)) == set(shard) - bad
+
+
+class Boxes:
+    def __init__(self, owner):
+        self.corners, self.owner = torch.zeros(4), owner
+
+
+@dataclasses.dataclass
+class Record:
+    label: int
+    table_row: torch.Tensor
+    parts: dict
+
+
+def test_a_repeat_is_an_object_of_its_own():
+    table, tokenizer = torch.zeros(1000, 2), object()
+    parts = {"ids": [1, 2], "array": np.zeros(2), "image": Image.new("L", (2, 2)), "boxes": Boxes(tokenizer)}
+    first, repeat = gpuguard.skip_bad([Record(0, table[0], parts), None], 3, training=True).__getitems__([0, 1])
+    repeat.table_row += 1
+    repeat.parts["ids"].append(3)
+    repeat.parts["array"] += 1
+    repeat.parts["image"].putpixel((0, 0), 1)
+    repeat.parts.pop("boxes").corners.add_(1)
+    assert first.parts is parts and parts["ids"] == [1, 2] and not parts["image"].getbbox()
+    assert not table.any() and not parts["array"].any() and not parts["boxes"].corners.any()
+    assert repeat.table_row.untyped_storage().nbytes() == 8
+
+
+def test_a_failed_read_is_tried_once_more():
+    class Flaky(Files):
+        def __getitem__(self, index):
+            if index in self.odd:
+                if failure := self.odd.pop(index):
+                    raise failure
+                return None
+            return super().__getitem__(index)
+
+    assert read_all(gpuguard.skip_bad(Flaky(9, {3: TimeoutError(), 4: None}), 3, training=True)) == read_all(Files(9))
+    assert not gpuguard.audit(Flaky(9, {3: TimeoutError(), 4: None}), 3).bad and not skipped()
+
+
+def reworded(error):
+    try:
+        raise error
+    except OSError:
+        try:
+            raise ValueError("cannot load the sample")
+        except ValueError as outer:
+            return outer
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        NameError("x"),
+        ImportError("x"),
+        MemoryError(),
+        KeyboardInterrupt(),
+        OSError(errno.EMFILE, os.strerror(errno.EMFILE)),
+        RuntimeError("unable to open shared memory object: Too many open files (24)"),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes"),
+        reworded(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))),
+    ],
+    ids=lambda error: type(error).__name__,
+)
+def test_a_fault_of_the_program_or_the_process_passes_through(error):
+    raw = Files(20, {3: error})
+    for job in (
+        lambda: gpuguard.skip_bad(raw, 3, training=True)[3],
+        lambda: gpuguard.skip_bad(raw, 3, training=False),
+        lambda: list(gpuguard.skip_bad(map(raw.__getitem__, range(20)), 3, training=True)),
+        lambda: gpuguard.audit(raw, 3),
+    ):
+        with pytest.raises(type(error)):
+            job()
+    assert not skipped()
+
+
+@pytest.mark.parametrize("in_batches", [False, True])
+def test_a_signal_handlers_exception_passes_through(in_batches):
+    class Signalled(Files):
+        def __getitem__(self, index):
+            if self.odd.pop(index, None):
+                signal.raise_signal(signal.SIGTERM)
+            return super().__getitem__(index)
+
+        __getitems__ = (lambda self, indices: [self[index] for index in indices]) if in_batches else None
+
+    def on_signal(number, frame):
+        raise TimeoutError("preempted")
+
+    signal.signal(signal.SIGTERM, on_signal)
+    with pytest.raises(TimeoutError, match="preempted"):
+        list(DataLoader(gpuguard.skip_bad(Signalled(20, {5: True}), 3, training=True), 4))
+    with pytest.raises(TimeoutError, match="preempted"):
+        gpuguard.audit(Signalled(20, {5: True}), 3)
+
+
+def test_a_batch_that_is_sorted_and_padded_by_the_dataset():
+    class Sorting(Files):
+        def __getitems__(self, indices):
+            indices.sort()
+            return [(torch.full((indices[-1],), index), self[index][1]) for index in indices]
+
+    raw = Sorting(400, {2: 38, 11: OSError()})
+    batches = DataLoader(gpuguard.skip_bad(raw, 3, training=True), 8, sampler=range(15, -1, -1))
+    assert [set(rows[:, 0].tolist()) for rows, _ in batches] == [{*range(8, 16)} - {11}, {*range(8)} - {2}]
+    assert [finding.sample for finding in skipped()] == [11, 2]
+    assert [bad.sample for bad in gpuguard.audit(raw, 3).bad] == [2, 11]
+
+
+def test_fields_that_refer_to_each_other_are_visited_once():
+    visits = []
+
+    class Node(dict):
+        def items(self):
+            visits.append(self)
+            return super().items()
+
+    nodes = [Node(weight=1.0) for _ in range(100)]
+    for node in nodes:
+        node["neighbours"] = list(nodes)
+    nodes[-1]["weight"] = NAN
+    (found,) = gpuguard.audit([{"nodes": nodes}]).non_finite
+    assert found.error == "NaN in sample['nodes'][99]['weight']" and len(visits) == 100
+
+
+def test_nothing_private_is_shown(caplog):
+    url = "https://user:SECRET@data.invalid/7.jpg?X-Amz-Signature=SECRET"
+    raw = Files(400, {7: OSError(f"404 for url: {url}")})
+    rows = [{"id": url, "path": url, "label": 38}, {"counts": {"the SECRET words": NAN}, "label": 0}, {"label": 0}]
+    texts = []
+    for dataset in (raw, rows, Stream(rows)):
+        report = gpuguard.audit(dataset, 3)
+        texts += [str(report), repr(report.bad), repr(report.non_finite)]
+        for training in (True, False):
+            list(gpuguard.skip_bad(dataset, 3, training=training))
+    with pytest.raises(RuntimeError) as raised:
+        gpuguard.skip_bad(Files(20, dict.fromkeys(range(20), raw.odd[7])), 3, training=True)[0]
+    texts += [*traceback.format_exception(raised.value), *caplog.messages, repr(gpuguard.findings())]
+    assert [text for text in texts if "SECRET" in text] == []
+    assert "https://data.invalid/7.jpg" in caplog.messages[0] and len(skipped()) == 10
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_finding_in_a_refilled_batch_names_the_sample_that_was_delivered(workers):
+    # skip_bad is given no class count, so it repeats the sample with the bad label in the unreadable one's place.
+    raw = Files(0, {5_000_001: OSError(), 5_000_000: 38})
+    raw.paths = range(2**23)
+    dataset = gpuguard.skip_bad(raw, training=True)
+    for outer, first in [(dataset, 5_000_000), (Subset(dataset, range(4_999_992, 5_000_008)), 8)]:
+        loader = DataLoader(outer, 4, sampler=range(first - 8, first + 8), num_workers=workers)
+        with gpuguard.guard(), pytest.raises(gpuguard.OutOfRangeError) as raised:
+            for indices, labels in loader:
+                F.cross_entropy(torch.zeros(4, 3) * indices[:, None], labels)
+        assert raised.value.sample == first
+
+
+def test_which_index_each_slot_held():
+    raw = Files(40, {7: OSError(), 8: None})
+    dataset = gpuguard.skip_bad(raw, 3, training=True)
+    nested = gpuguard.skip_bad(dataset, 39, key=0, training=True)
+    for outer, offset, batch in [
+        (dataset, 0, [6, 7, 8, 9]),
+        (dataset, 0, [7, 8]),
+        (nested, 0, [39, 7, 3]),
+        (Subset(dataset, range(5, 20)), 5, [0, 2, 4]),
+        (ConcatDataset([Files(0), dataset]), 0, [7, 9]),
+        (ConcatDataset([[(0, 0)] * 3, dataset]), -3, [10, 12]),
+    ]:
+        ((held, _),) = DataLoader(outer, batch_sampler=[batch])
+        assert delivered_indices(outer, batch) == (held - offset).tolist()
+    assert [finding.sample for finding in skipped()] == [7, 8, 39]
+    Subset(dataset, [7])[0]
+    assert delivered_indices(Subset(dataset, [7]), [0]) == [None]
+    raw.odd.clear()
+    dataset.__getitems__([6, 7, 8, 9])
+    assert delivered_indices(dataset, [6, 7, 8, 9]) == [6, 7, 8, 9]
 
 
 LABEL = st.integers(0, 4) | st.sampled_from([-100, -99, -1, 5, 156, 254, 255, 256, 2**33])
@@ -98,7 +273,7 @@ def test_it_replaces_exactly_what_a_plain_loop_and_the_audit_call_bad(rows, form
     assert set(given_out) == set(good) and [given_out[index] for index in good] == good
 
 
-def test_a_nan_anywhere_is_bad_unless_allowed():
+def test_a_nan_or_an_infinity_anywhere_is_bad_unless_allowed():
     image = torch.zeros(3, 4)
     image[1, 2] = NAN
     holders = [
@@ -106,9 +281,11 @@ def test_a_nan_anywhere_is_bad_unless_allowed():
         image.to(torch.complex64), image.clone().requires_grad_(), Image.fromarray(image.numpy()), NAN, np.float32(NAN),
         {"boxes": [image]}, [1] * 20 + [NAN],
     ]  # fmt: skip
-    infinite = torch.tensor([-torch.inf, torch.inf])
+    infinite = torch.tensor([1, -torch.inf])
+    holders += [infinite, infinite.half(), infinite.numpy(), infinite.tolist() * 9, -infinite.double(), -torch.inf]
+    huge = torch.full((9,), 3e38)  # Its sum overflows.
     for holder in holders:
-        raw = [{"id": 0, "x": holder}, {"id": 1, "x": infinite, "y": infinite.numpy(), "z": infinite.tolist() * 9}]
+        raw = [{"id": 0, "x": holder}, {"id": 1, "x": huge, "y": huge.numpy(), "z": [1e308] * 9}]
         assert [sample["id"] for sample in read_all(gpuguard.skip_bad(raw, training=True))] == [1, 1], holder
         assert [sample["id"] for sample in read_all(gpuguard.skip_bad(raw, allow_nan=True, training=True))] == [0, 1]
         report = gpuguard.audit(raw)
@@ -175,20 +352,12 @@ def test_it_stands_for_its_dataset():
         assert {label for _, label in read_all(derived)} == {0, 1, 2}
 
 
-@pytest.mark.parametrize("error", [NameError("x"), ImportError("x"), MemoryError(), KeyboardInterrupt()])
-def test_a_fault_of_the_program_passes_through(error):
-    raw = Files(20, {3: error})
-    with pytest.raises(type(error)):
-        gpuguard.skip_bad(raw, 3, training=True)[3]
-    with pytest.raises(type(error)):
-        gpuguard.audit(raw, 3)
-
-
 def test_a_wrong_argument_raises_at_once():
     pairs = [("x", 0)]
     for dataset, arguments, kind, words in [
         (pairs, {"num_classes": 0}, ValueError, "at least 1"),
         (pairs, {"num_classes": "3"}, TypeError, "num_classes must be an integer"),
+        (pairs, {"num_workers": 2}, ValueError, "only to a map-style dataset with training=False"),
         (pairs, {"limit": 5}, ValueError, "0.01 for 1%"),
         (pairs, {"limit": NAN}, ValueError, "from 0 to 1"),
         (pairs, {"limit": None}, TypeError, "a share of the samples"),
@@ -209,106 +378,6 @@ def test_a_wrong_key_raises_at_the_first_read_and_logs_nothing(caplog):
         with pytest.raises(ValueError, match=r"^There is no field 'mask'.* Pass the label's name"):
             next(iter(gpuguard.skip_bad(dataset, 3, key="mask", training=True)))
     assert not caplog.messages
-
-
-def masks(labels):
-    return [(0, torch.tensor([[index % 3, label]])) for index, label in enumerate(labels)]
-
-
-@pytest.mark.parametrize(
-    ("samples", "num_classes", "words"),
-    [
-        ([(0, index % 10) for index in range(999)], 7, "num_classes=10"),
-        ([(0, index % 10 + 1) for index in range(999)], 10, "start at 1"),
-        (masks([255, 1] * 500), 3, "ignore_index=255"),
-        (
-            [(0, torch.tensor([0, 1, 2, 3 * (index % 40 == 0)] * 9)) for index in range(999)],
-            3,
-            "Either they are corrupt",
-        ),
-        (masks([255] * 999), 3, "ignore_index=255"),
-        ([(NAN if index % 9 == 0 else 0.0, 0) for index in range(999)], 3, "allow_nan=True"),
-        ([None if index % 9 == 0 else (0, 0) for index in range(999)], 3, "raise `limit`"),
-        ([None] * 999, 3, "No sample could be read"),
-    ],
-    ids=["class count", "from 1", "void", "stray region", "void everywhere", "NaN", "unreadable", "nothing readable"],
-)
-def test_past_the_limit_it_raises_with_the_cause(samples, num_classes, words):
-    for dataset in (samples, Stream(samples)):
-        with pytest.raises(RuntimeError, match=r"found 11 bad samples .* limit=0\.01") as raised:
-            list(gpuguard.skip_bad(dataset, num_classes, training=True))
-        assert words in flat(raised.value).partition("conclusion")[2]
-
-
-def test_the_limit_counts_distinct_samples():
-    ten = gpuguard.skip_bad(Files(30, dict.fromkeys(range(10), 38)), 3, limit=0, training=True)
-    one_percent = gpuguard.skip_bad(Files(2000, dict.fromkeys(range(99, 2000, 100), 38)), 3, training=True)
-    stream = gpuguard.skip_bad(Stream([38, 0] * 10), 3, training=True)
-    for dataset, _epoch in itertools.product((ten, one_percent, stream), range(5)):
-        assert len(list(dataset)) in (20, 30, 2000)
-    assert len({ten[0] for _ in range(300)}) == 1
-
-    # Many clean epochs do not hide the files that break later.
-    one_percent.odd.update(dict.fromkeys(range(0, 2000, 50), 38))
-    with pytest.raises(RuntimeError, match="21 bad samples among the 2,000"):
-        list(one_percent)
-    assert len(list(gpuguard.skip_bad(Files(2000, one_percent.odd), 3, limit=0.05, training=True))) == 2000
-
-
-def test_faults_that_pass_do_not_add_up():
-    raw = Files(500)
-    dataset = gpuguard.skip_bad(raw, 3, training=True)
-    for epoch in range(20):
-        raw.odd = {epoch * 2: TimeoutError(), epoch * 2 + 1: TimeoutError()}
-        assert len(list(dataset)) == 500
-
-
-@pytest.mark.parametrize("limit", [0.01, 1])
-def test_a_disk_that_goes_raises_however_many_samples_were_good(limit):
-    raw = Files(20_000)
-    dataset = gpuguard.skip_bad(raw, 3, limit=limit, training=True)
-    read_all(dataset)
-    raw.odd = dict.fromkeys(range(20_000), OSError("Stale file handle"))
-    with pytest.raises(RuntimeError, match=r"(?s)100 bad samples in a row.*Stale file handle.*disk") as raised:
-        dataset[0]
-    assert isinstance(raised.value.__cause__, OSError)
-
-    endless = itertools.chain([{"id": 0, "label": 0}] * 20_000, itertools.repeat({"id": 0, "label": None}))
-    with pytest.raises(RuntimeError, match=r"(?s)100 bad samples in a row.*disk"):
-        list(gpuguard.skip_bad(endless, 3, limit=limit, training=True))
-
-
-def test_an_outer_skip_bad_does_not_swallow_an_inner_ones_error():
-    inner = gpuguard.skip_bad([(0, index % 10) for index in range(999)], 7, training=True)
-    with pytest.raises(RuntimeError, match="num_classes=10"):
-        list(gpuguard.skip_bad(inner, limit=1, training=True))
-
-
-def test_a_stream_keeps_its_length(caplog):
-    def records():
-        labels = [38, 0, 38, 38, 1, 2, 38]
-        return [{"id": f"r{row}", "file": f"{row}.wav", "label": label} for row, label in enumerate(labels)]
-
-    raw = Stream(records())
-    dataset = gpuguard.skip_bad(raw, 3, training=True)
-    assert isinstance(dataset, IterableDataset) and not hasattr(dataset, "__len__")
-    # A collate function may take its samples apart, so each replacement must be a copy.
-    assert [record.pop("label") for record in dataset] == [0, 0, 1, 1, 1, 2, 0]
-    raw.samples = records()[::-1]
-    assert len(list(dataset)) == 7
-    assert len(caplog.messages) == 4
-    assert caplog.messages[1] == "gpuguard: skip_bad replaced sample 2 of the stream, id r2, 2.wav: label 38"
-    with pytest.raises(RuntimeError, match="no good one"):
-        list(gpuguard.skip_bad(Stream([38]), 3, training=True))
-
-
-def test_an_exception_is_a_bad_sample_only_if_the_stream_goes_on():
-    assert list(gpuguard.skip_bad(map(int, ["1", "x", "2"]), 3, training=True)) == [1, 2, 2]
-    generator = Stream(map(int, ["1", "x", "2"]))
-    around_a_generator = map(abs, Stream(map(int, ["1", "x", "2"])))
-    for stream in (generator, around_a_generator):
-        with pytest.raises(ValueError, match="invalid literal"):
-            list(gpuguard.skip_bad(stream, 3, training=True))
 
 
 def test_memory_does_not_grow_with_good_samples():
@@ -333,18 +402,8 @@ def test_workers_give_the_same_batches_and_share_what_they_replaced(start):
     assert files == [batch["file"] for batch in DataLoader(gpuguard.skip_bad(raw, 3, training=True), 8)]
 
 
-def test_a_finding_in_a_replacement_is_not_put_down_to_the_replaced_file():
-    raw = Files(40, {7: OSError()})
-    replacement, _ = gpuguard.skip_bad(raw, training=True)[7]
-    raw.odd[replacement] = 38
-    for indices, expected in [(range(8), (None, None)), (range(8, 40), (replacement, f"data/{replacement}.png"))]:
-        with gpuguard.guard(), pytest.raises(gpuguard.OutOfRangeError) as raised:
-            for _, labels in DataLoader(gpuguard.skip_bad(raw, training=True), 8, sampler=indices, num_workers=1):
-                F.cross_entropy(torch.zeros(8, 3), labels)
-        assert (raised.value.sample, raised.value.source) == expected
-
-
 @needs("datasets")
+@pytest.mark.slow
 def test_what_is_derived_from_a_hugging_face_dataset_stays_protected(caplog):
     import datasets
 
@@ -377,5 +436,7 @@ def test_what_is_derived_from_a_hugging_face_dataset_stays_protected(caplog):
     ):
         with pytest.raises(AttributeError, match="call skip_bad on the result"):
             join([part, part])
+    with pytest.raises(AttributeError, match="cost its whole batch"):
+        stream.batch(8)
     with pytest.raises(ValueError, match="no field 'labels'"):
         gpuguard.skip_bad(raw, 3, key="labels", training=True)

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, free_port, needs, run
+from helpers import ROOT, free_port, needs, run, script
 from torch.utils.data import DataLoader
 
 import gpuguard
@@ -40,9 +40,9 @@ ARGUMENTS = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strat
 def test_trainer(tmp_path, caplog):
     import transformers
 
-    def fit(dataset):
+    def fit(dataset, for_evaluation=None):
         arguments = transformers.TrainingArguments(tmp_path, per_device_train_batch_size=4, **ARGUMENTS)
-        trainer = transformers.Trainer(language_model(), arguments, train_dataset=dataset, eval_dataset=dataset)
+        trainer = transformers.Trainer(language_model(), arguments, train_dataset=dataset, eval_dataset=for_evaluation)
         return trainer.train().global_step, trainer.evaluate()["eval_loss"]
 
     with pytest.raises(IndexError, match="60000"):
@@ -50,7 +50,7 @@ def test_trainer(tmp_path, caplog):
     table = texts(60000)
     for dataset in (table, table.to_list()):
         caplog.clear()
-        steps, loss = fit(gpuguard.skip_bad(dataset, VOCABULARY, training=True))
+        steps, loss = fit(*(gpuguard.skip_bad(dataset, VOCABULARY, training=training) for training in (True, False)))
         assert steps == 12 and 3 < loss < 5
         assert re.search(r"dataset\[13\].*: label 60000 at \[3\]", caplog.messages[0])
 
@@ -76,6 +76,7 @@ def test_trl_prepares_the_dataset_and_it_stays_protected(streaming, tmp_path, ca
         largest, trainer = largest_label(gpuguard.skip_bad(table, VOCABULARY, training=True), **options)
         assert largest < VOCABULARY
     assert trainer.train().global_step == 6
+    assert trainer.evaluate(gpuguard.skip_bad(table, VOCABULARY, training=False))["eval_loss"] > 0
     assert any("label 60000 at [3]" in message for message in caplog.messages)
 
 
@@ -112,17 +113,118 @@ def test_lightning(caplog):
     ]
 
 
-@needs("torchmetrics")
-@pytest.mark.skipif(os.name == "nt", reason="torchrun's store needs libuv")
-def test_the_example_finishes_on_two_ranks_and_names_its_four_bad_files():
-    def torchrun(*arguments, status):
-        launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-        command = [sys.executable, *launcher, f"--master-port={free_port()}", ROOT / "examples" / "skip_bad.py"]
-        loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else None}
-        return run(*command, *arguments, env=loopback, status=status, timeout=300)
+@needs("timm")
+def test_timm_with_mixup(tmp_path):
+    from PIL import Image
+    from timm.data import FastCollateMixup, ImageDataset, create_loader
 
-    assert "ends with" not in torchrun("--unprotected", status=1).stdout
-    done = torchrun(status=0)
+    for index in range(16):
+        (tmp_path / f"class{index % 2}").mkdir(exist_ok=True)
+        Image.new("RGB", (8, 8), (index, 0, 0)).save(tmp_path / f"class{index % 2}" / f"{index}.png")
+    raw = ImageDataset(str(tmp_path))
+    raw.reader.samples[5] = (raw.reader.samples[5][0], 38)
+
+    def shapes(dataset):
+        mixup = FastCollateMixup(mixup_alpha=1.0, num_classes=2)
+        options = {"num_workers": 1, "persistent_workers": False, "device": torch.device("cpu")}
+        loader = create_loader(dataset, (3, 8, 8), 4, is_training=True, collate_fn=mixup, **options)
+        return [(len(images), *targets.shape) for images, targets in loader]
+
+    with pytest.raises(RuntimeError, match="38"):
+        shapes(raw)
+    assert shapes(gpuguard.skip_bad(raw, 2, training=True)) == [(4, 4, 2)] * 4
+    assert [finding.sample for finding in gpuguard.findings()] == [5]
+
+
+def torchrun(program, *arguments, status=0):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else None}
+    command = [sys.executable, *launcher, f"--master-port={free_port()}", program, *arguments]
+    return run(*command, env=loopback, status=status, timeout=600)
+
+
+on_two_ranks = pytest.mark.skipif(os.name == "nt", reason="torchrun's store needs libuv")
+END_OF_JOB = """
+    finished = torch.distributed.barrier(async_op=True)
+    finished.wait()
+    torch.distributed.destroy_process_group()
+"""
+
+
+@needs("transformers", "accelerate", "datasets")
+@on_two_ranks
+def test_trainers_evaluation_is_exact_on_two_ranks(tmp_path):
+    program = """
+    import sys, datasets, torch, transformers, gpuguard
+
+    class Model(torch.nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": torch.nn.functional.cross_entropy(super().forward(x), labels), "rows": x[:, 0]}
+
+    rows = [{"x": [float(row)], "labels": 38 if row in (3, 4, 20) else row % 3} for row in range(26)]
+    table = datasets.Dataset.from_list(rows)
+    options = {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4, "num_train_epochs": 1}
+    quiet = {"report_to": [], "disable_tqdm": True, "save_strategy": "no"}
+    arguments = transformers.TrainingArguments(sys.argv[1], use_cpu=True, ddp_backend="gloo", **options, **quiet)
+    trainer = transformers.Trainer(Model(1, 3), arguments, train_dataset=gpuguard.skip_bad(table, 3, training=True))
+    assert trainer.train().global_step == 4 and arguments.world_size == 2
+    good = [row for row in range(26) if row not in (3, 4, 20)]
+    for raw in (rows, table):
+        dataset = gpuguard.skip_bad(raw, 3, training=False, process_group=torch.distributed.group.WORLD)
+        assert trainer.predict(dataset).predictions.tolist() == dataset.indices == good
+    stream = gpuguard.skip_bad(table.to_iterable_dataset(), 3, training=False)
+    assert trainer.predict(stream).predictions.tolist() == good
+    """
+    torchrun(script(tmp_path, program, END_OF_JOB), tmp_path)
+
+
+@on_two_ranks
+def test_two_ranks_share_an_audit_and_fail_together(tmp_path):
+    program = """
+    import pytest, torch, gpuguard
+
+    torch.distributed.init_process_group("gloo")
+    rank, group = torch.distributed.get_rank(), torch.distributed.group.WORLD
+
+    class Rows:
+        def __init__(self, size, failing_rank=None):
+            self.size, self.failing_rank, self.reads = size, failing_rank, 0
+
+        def __len__(self):
+            return self.size
+
+        def __getitem__(self, index):
+            self.reads += 1
+            if rank == self.failing_rank:
+                raise MemoryError("no room")
+            return torch.tensor(torch.nan if index == 600 else 0.0), 38 if index % 250 == 0 else index % 3
+
+    for size in (1001, 1):
+        report = gpuguard.audit(rows := Rows(size), 3, process_group=group, num_workers=0)
+        assert report == gpuguard.audit(Rows(size), 3) and abs(rows.reads - size / 2) < 3
+    assert gpuguard.audit(Rows(1001), 3, process_group=group, num_workers=rank) == gpuguard.audit(Rows(1001), 3)
+
+    samples = [{"id": row, "label": 38 if row in (4, 7) else 0} for row in range(9)]
+    for stream in (samples[rank::2], samples):
+        report = gpuguard.audit(iter(stream), 3, process_group=group)
+        assert [(bad.sample, bad.id) for bad in report.bad] == [(4, "4"), (7, "7")] and report.counts[0] == 7
+
+    with pytest.raises(MemoryError if rank else RuntimeError, match="no room" if rank else "on rank 1.*no room"):
+        gpuguard.audit(Rows(1001, failing_rank=1), 3, process_group=group)
+    with pytest.raises(ValueError, match="same dataset"):
+        gpuguard.audit(Rows(10 + rank), 3, process_group=group)
+    with pytest.raises(TypeError, match="process_group must be a group"):
+        gpuguard.audit(Rows(10), 3, process_group=True)
+    """
+    torchrun(script(tmp_path, program, END_OF_JOB))
+
+
+@needs("torchmetrics")
+@on_two_ranks
+def test_the_example_finishes_on_two_ranks_and_names_its_four_bad_files():
+    example = ROOT / "examples" / "skip_bad.py"
+    assert "ends with" not in torchrun(example, "--unprotected", status=1).stdout
+    done = torchrun(example)
     first, second = re.findall("sum to (.*)", done.stdout)
     scores = [float(score) for score in re.findall("mIoU (.*)", done.stdout)]
     assert first == second and len(scores) == 3 and scores[-1] > 0.9
@@ -132,4 +234,4 @@ def test_the_example_finishes_on_two_ranks_and_names_its_four_bad_files():
         r"dataset\[58\], .*train.image_058\.npy.*: NaN in sample\[0\] at \[0, 2, 3\]",
         r"dataset\[9\], .*val.mask_009\.png: label 38",
     ]:
-        assert 1 <= len(re.findall(named, done.stderr)) <= 2, done.stderr
+        assert 1 <= len(re.findall(f"gpuguard: skip_bad .*{named}", done.stderr)) <= 2, done.stderr

@@ -78,9 +78,27 @@ def test_a_file_that_a_worker_cannot_read_is_named(masks, tmp_path):
     assert f"while the DataLoader read dataset[18], dataset.paths[18] is {masks[18]}" in output
 
 
-def test_an_audit_lists_both_and_skip_bad_survives_them(masks, tmp_path):
-    audit = "print('bad:', [bad.sample for bad in gpuguard.audit(Masks(), 5, num_workers=1).bad])"
-    output = output_of(tmp_path, audit, "train(gpuguard.skip_bad(Masks(), 5, training=True))", status=0)
-    assert "bad: [9, 18]" in output
+def test_an_audit_lists_both_and_skip_bad_reports_each_once(masks, tmp_path):
+    output = output_of(
+        tmp_path,
+        "print('bad:', [bad.sample for bad in gpuguard.audit(Masks(), 5, num_workers=1).bad])",
+        "gpuguard.uninstall()",
+        "dataset = gpuguard.skip_bad(gpuguard.skip_bad(Masks(), training=True), 5, training=True)",
+        "train(dataset), train(dataset, shuffle=True)",
+        "print('skipped:', [(finding.sample, finding.value) for finding in gpuguard.findings()])",
+        status=0,
+    )
+    assert "bad: [9, 18]" in output and "skipped: [(9, 38), (18, None)]" in output
     for index in (9, 18):
-        assert f"skip_bad replaced dataset[{index}], dataset.paths[{index}] is {masks[index]}" in output
+        line = f"skip_bad replaced dataset[{index}], dataset.paths[{index}] is {masks[index]}"
+        assert output.count(f"gpuguard: {line}") == output.count(f"skipped {line}") == 1
+
+
+def test_spawned_workers_share_one_count(tmp_path):
+    output = output_of(
+        tmp_path,
+        "dataset = gpuguard.skip_bad([(0, 1 + row % 10) for row in range(110)], 10, training=True, limit=1)",
+        "list(DataLoader(dataset, 10, num_workers=2))",
+        status=1,
+    )
+    assert "skip_bad found label 10 in 11 samples" in output

@@ -11,8 +11,8 @@ from .bad_sample import BadSample
 from .channel import channel
 from .judge import Judgement
 from .label_counts import LabelCounts
-from .limits import ADVICE_ON_NOT_FINITE, ALWAYS_ALLOWED, SkipRules, report_skip, stop_error
-from .tally import Fault, Tally
+from .limits import Fault, SkipRules, advise_unless_labels, report_skip, stop_error
+from .tally import Tally
 
 _MOST_UNCOUNTED_READS = 256
 _MOST_LABELS_OF_A_SAMPLE = 256
@@ -57,7 +57,7 @@ class Account:
         """Count a bad sample, which the messages call `name`, and raise if there are too many."""
         text = bad.describe(name)
         self._count_good_reads()
-        identity = channel.call(self._tally.add_bad, identity, self._fault(judgement), text, _count_labels(judgement))
+        identity = channel.call(self._tally.add_bad, identity, self._rules.kind_of(bad), text, _count_labels(judgement))
         if identity is not None:
             self._unreported.append((identity, text, bad))
         if not is_replacement:
@@ -65,15 +65,8 @@ class Account:
         self._errors_in_a_row = 0 if judgement.error is None else self._errors_in_a_row + 1
         self._has_seen_label |= not judgement.lacks_label
 
-        counts = self._tally.counts
-        headline = self._rules.reason_to_stop(
-            bad=counts.total(),
-            just_past_the_end=counts[Fault.JUST_PAST_THE_END],
-            run=len(self._run),
-            read=self._distinct_reads,
-            size=self._size,
-        )
-        if headline is not None:
+        run, read = len(self._run), self._distinct_reads
+        if headline := self._rules.reason_to_stop(self._tally.counts.copy(), run=run, read=read, size=self._size):
             raise self.error(headline, judgement)
 
     def report(self) -> None:
@@ -93,13 +86,6 @@ class Account:
         return stop_error(
             headline, samples, self._conclude(), dataset=dataset, key=self._tally.name, cause=latest.error
         )
-
-    def _fault(self, judgement: Judgement) -> Fault:
-        if judgement.bad is None:
-            return Fault.NOT_FINITE
-        if judgement.bad.value is None:
-            return Fault.UNREADABLE
-        return Fault.JUST_PAST_THE_END if judgement.bad.value == self._rules.judge.num_classes else Fault.OUT_OF_RANGE
 
     @property
     def _size(self) -> int | None:
@@ -124,36 +110,24 @@ class Account:
 
     def _conclude(self) -> str:
         """Return the likely cause, which is a disk that has gone or else that of the most common kind of fault."""
-        counts = self._tally.counts
-        out_of_range = counts[Fault.OUT_OF_RANGE] + counts[Fault.JUST_PAST_THE_END]
-        unreadable, not_finite = counts[Fault.UNREADABLE], counts[Fault.NOT_FINITE]
-        see_all = "gpuguard.audit lists them all."
-
         if self._tally.good_reads and self._errors_in_a_row >= _SUSPICIOUS_RUN:
             return (
                 "Samples could be read until now, and then one after another failed. The disk or the server may have "
                 "gone, or a whole part of the data may be missing."
             )
-        if out_of_range >= max(unreadable, not_finite) or counts[Fault.JUST_PAST_THE_END] > ALWAYS_ALLOWED:
-            conclusion = conclude(
-                self._estimate_counts(),
-                num_classes=self._rules.judge.num_classes,
-                ignore_index=self._rules.judge.ignore_index,
-                samples=self._distinct_reads,
-                out_of_range=out_of_range,
-                unreadable=unreadable,
-                classes=class_names(self._dataset),
-            )
-            return f"{conclusion} This rests on the samples read so far, and gpuguard.audit reads them all."
-        if not_finite > unreadable:
-            return f"{ADVICE_ON_NOT_FINITE} {see_all}"
-        if not self._tally.good_reads:
-            return (
-                "No sample could be read. Check the dataset's paths, its code and `key`: the errors above tell which."
-            )
-        return (
-            f"These samples cannot be read. Repair or remove them, or raise `limit` if so many are expected. {see_all}"
+        counts = self._tally.counts.copy()
+        if advice := advise_unless_labels(counts, has_good=self._tally.good_reads > 0):
+            return advice
+        conclusion = conclude(
+            self._estimate_counts(),
+            num_classes=self._rules.judge.num_classes,
+            ignore_index=self._rules.judge.ignore_index,
+            samples=self._distinct_reads,
+            out_of_range=counts[Fault.OUT_OF_RANGE] + counts[Fault.JUST_PAST_THE_END],
+            unreadable=counts[Fault.UNREADABLE],
+            classes=class_names(self._dataset),
         )
+        return f"{conclusion} This rests on the samples read so far, and gpuguard.audit reads them all."
 
 
 def _count_labels(judgement: Judgement) -> Mapping[int, int]:

@@ -99,7 +99,7 @@ def _copy_leaf(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return leaf.clone()
     if is_numpy_like(leaf):
-        return leaf.copy() if hasattr(leaf, "copy") else copy.copy(leaf)
+        return copy.deepcopy(leaf)
     attributes = getattr(leaf, "__dict__", {})
     arrays = {name: part for name, part in attributes.items() if isinstance(part, Tensor) or is_numpy_like(part)}
     if not arrays or hasattr(leaf, "__del__"):

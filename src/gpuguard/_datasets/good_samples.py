@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
@@ -14,7 +15,7 @@ from .._diagnose.files.introspect import is_hugging_face
 from .._diagnose.files.wrappers import inner_datasets, is_skip_bad
 from .audit import Audit
 from .bad_sample import BadSample
-from .limits import ADVICE_ON_NOT_FINITE, SkipRules, report_skip, stop_error
+from .limits import SkipRules, advise_unless_labels, report_skip, stop_error
 from .report import conclude_audit, format_samples
 from .skipping import state_methods
 
@@ -38,17 +39,12 @@ def keep_good(dataset: Any, report: Audit, rules: SkipRules) -> Any:
     skipped = [by_index[index] for index in sorted(by_index)]
     size = len(dataset)
     name = describe_dataset(dataset, size)
-    headline = rules.reason_to_stop(
-        bad=len(skipped),
-        just_past_the_end=sum(bad.value is not None and bad.value == rules.judge.num_classes for bad in skipped),
-        run=_longest_run(skipped),
-        read=size,
-        size=size,
-    )
+    counts = Counter(map(rules.kind_of, skipped))
+    headline = rules.reason_to_stop(counts, run=_longest_run(skipped), read=size, size=size)
     if skipped and len(skipped) == size:
         headline = headline or "skip_bad found no good sample"
     if headline is not None:
-        conclusion = ADVICE_ON_NOT_FINITE if 2 * len(report.bad) < len(skipped) else conclude_audit(report)
+        conclusion = advise_unless_labels(counts, has_good=len(skipped) < size) or conclude_audit(report)
         lines = format_samples(skipped, "which gpuguard.audit lists")
         raise stop_error(headline, lines, conclusion, dataset=name, key=None, cause=None)
     for bad in skipped:

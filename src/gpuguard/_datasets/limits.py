@@ -1,7 +1,9 @@
 """When `skip_bad` stops a job, and its two findings: a skipped sample, and the error that stops the job."""
 
+import enum
 import math
 import traceback
+from collections import Counter
 from typing import NamedTuple
 
 from .._text import without_secrets
@@ -16,14 +18,17 @@ ALWAYS_ALLOWED = 10
 LONGEST_RUN = 100
 
 #: A share is surely above another if chance alone would give it less often than this.
-_CHANCE = 1e-9
+_CHANCE = 1e-6
 #: Damaged files often lie side by side. So a few of them must make up this many times the limit to stop a job early.
 _FACTOR_FOR_A_CLUSTER = 10
 
-ADVICE_ON_NOT_FINITE = (
-    "These samples hold NaNs or infinities. If those mark missing values or masks that the model handles, pass "
-    "allow_nan=True. If not, look for a transform that makes them, such as a division by zero or the logarithm of zero."
-)
+
+class Fault(enum.Enum):
+    UNREADABLE = enum.auto()
+    NOT_FINITE = enum.auto()
+    #: The label equals `num_classes`.
+    JUST_PAST_THE_END = enum.auto()
+    OUT_OF_RANGE = enum.auto()
 
 
 class SkipRules(NamedTuple):
@@ -38,8 +43,14 @@ class SkipRules(NamedTuple):
         """Return why the sample must be skipped, or None if it may stay."""
         return judgement.bad or (None if self.allow_nan else judgement.non_finite)
 
-    def reason_to_stop(self, *, bad: int, just_past_the_end: int, run: int, read: int, size: int | None) -> str | None:
+    def kind_of(self, bad: BadSample) -> Fault:
+        if bad.value is None:
+            return Fault.UNREADABLE if bad.count is None else Fault.NOT_FINITE
+        return Fault.JUST_PAST_THE_END if bad.value == self.judge.num_classes else Fault.OUT_OF_RANGE
+
+    def reason_to_stop(self, counts: Counter[Fault], *, run: int, read: int, size: int | None) -> str | None:
         """Return the error's headline, or None if the job may go on. The numbers are those of distinct samples."""
+        bad, just_past_the_end = counts.total(), counts[Fault.JUST_PAST_THE_END]
         if run >= LONGEST_RUN:
             return f"skip_bad found {run:,} bad samples in a row"
         if bad <= ALWAYS_ALLOWED:
@@ -67,6 +78,25 @@ def _is_surely_above(share: float, other: float, samples: int) -> bool:
     if share < 1:
         divergence += (1 - share) * math.log((1 - share) / (1 - other))
     return samples * divergence > -math.log(_CHANCE)
+
+
+def advise_unless_labels(counts: Counter[Fault], *, has_good: bool) -> str | None:
+    """Return what to do about the most common kind of fault, or None if the labels are at fault."""
+    unreadable, not_finite = counts[Fault.UNREADABLE], counts[Fault.NOT_FINITE]
+    out_of_range = counts.total() - unreadable - not_finite
+    if out_of_range >= max(unreadable, not_finite) or counts[Fault.JUST_PAST_THE_END] > ALWAYS_ALLOWED:
+        return None
+    if not_finite > unreadable:
+        return (
+            "These samples hold NaNs or infinities. If those mark missing values or masks that the model handles, pass "
+            "allow_nan=True. If not, look for a transform that makes them, such as a division by zero."
+        )
+    if not has_good:
+        return "No sample could be read. Check the dataset's paths, its code and `key`: the errors above tell which."
+    return (
+        "These samples cannot be read. Repair or remove them, or raise `limit` if so many are expected. "
+        "gpuguard.audit lists them all."
+    )
 
 
 def report_skip(

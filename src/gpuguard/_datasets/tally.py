@@ -1,24 +1,16 @@
 """The one count of a dataset's bad samples, across workers and epochs. It does not grow with the good samples."""
 
-import enum
 from collections import Counter, deque
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from .channel import Shared, channel
+from .limits import Fault
 
 _SHOWN_SAMPLES = 5
 #: A stream may be endless, so it forgets which samples it met long ago. They still count.
 _REMEMBERED_OF_A_STREAM = 20_000
 _REMEMBERED_BATCHES = 4096
-
-
-class Fault(enum.Enum):
-    UNREADABLE = enum.auto()
-    NOT_FINITE = enum.auto()
-    #: The label equals `num_classes`.
-    JUST_PAST_THE_END = enum.auto()
-    OUT_OF_RANGE = enum.auto()
 
 
 class Unnamed(NamedTuple):
