@@ -114,6 +114,7 @@ def test_every_sample_is_bit_identical(device, names, monkeypatch):
         samples += sum(isinstance(outcome, list) for outcome in expected.values())
         for settings in SETTINGS[device]:
             gpuguard.install(**settings)
+            torch.optim.SGD([torch.zeros(1, requires_grad=True)])  # With that, a bare install() watches x[index].
             actual = outcomes_of(op, device, DTYPES[device])
             gpuguard.uninstall()
             differing = [label for label in expected if actual[label] != expected[label]]

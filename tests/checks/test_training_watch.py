@@ -183,6 +183,15 @@ def test_on_several_ranks_an_index_on_the_cpu_raises_and_one_beside_it_is_record
     assert "index got index 7" in late_note(lambda: logits[torch.arange(2), T([0, 7])])
 
 
+@pytest.mark.parametrize("mode", ["strict", "record"])
+def test_a_pinned_index_that_a_copy_is_still_filling_is_no_false_alarm(mode):
+    gpuguard.install(mode=mode)
+    build_optimizer()
+    table, index = T([1.0, 2.0]), torch.tensor([99]).pin_memory()
+    index.copy_(T([1]), non_blocking=True)
+    assert table[index].item() == 2
+
+
 def test_where_no_sample_matches_the_index_the_error_has_the_lead():
     gpuguard.install()
     build_optimizer()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._cuda import driver
-from .._cuda.devices import is_capturing
+from .._cuda.devices import is_capturing, syncs_allowed
 from .._errors import OutOfRangeError
 from .._findings.out_of_range import CallInfo, OutOfRangeFinding
 from .._guard import warn_once
@@ -34,6 +34,17 @@ _SKIPPED_IN_CAPTURE = (
 class Detection(NamedTuple):
     finding: OutOfRangeFinding
     evidence: Evidence
+
+
+def _is_clean(check: RangeCheck, device: int) -> bool:
+    if reference.is_clean(check):
+        return True
+    if device == NOT_CUDA or not check.array.is_cpu or not check.array.is_pinned():
+        return False
+    # A non-blocking copy may still be filling this index. torch would read it on the stream, after that copy.
+    with syncs_allowed(torch.device("cuda", device)):
+        torch.cuda.current_stream(device).synchronize()
+    return reference.is_clean(check)
 
 
 class Checker:
@@ -147,7 +158,7 @@ class Checker:
         """
         try:
             dense = (check for check in call.ranges if check.array.layout is torch.strided)
-            failed = next((check for check in dense if not reference.is_clean(check)), None)
+            failed = next((check for check in dense if not _is_clean(check, call.device)), None)
             finding, values = self._examine(call, failed) if failed else (None, None)
         except Exception as error:
             if result is None:

@@ -5,6 +5,8 @@ import sys
 import pytest
 from helpers import flat, needs, run, sanitizes, script
 
+from gpuguard._explain.markers import SUMMARY
+
 pytestmark = [pytest.mark.slow, pytest.mark.gpu, sanitizes]
 
 JOB = """
@@ -49,13 +51,13 @@ def test_a_metric_that_fails_on_the_original_label(tmp_path, mode, device):
     log = log_of(tmp_path, set_up, mode, device)
     note = flat(log.partition("Traceback")[2].partition("tolerated just before this error")[2])
     assert note.startswith(", and may be its cause. label 38, which cross_entropy ignored sample dataset[481]")
-    assert "gpuguard.skip_bad(dataset, num_classes)" in note
-    assert log.count("this process tolerated bad labels in 1 call") == 1
+    assert "gpuguard.skip_bad(dataset, num_classes, training=True)" in note
+    assert log.count(SUMMARY) == 1
 
     explanation = explained(tmp_path, log)
-    assert "The job ended at" in explanation
+    assert "tolerated just before this error" in explanation
     assert "cross_entropy got target 38" in explanation
-    assert "this process tolerated" not in explanation
+    assert SUMMARY not in explanation
 
 
 @needs("timm")
