@@ -1,9 +1,12 @@
 """The `cupy` group, with real CuPy arrays. CuPy is imported in each test's own process."""
 
+# ruff: noqa: B023  (Each lambda here is called at once.)
+
 import contextlib
 import re
 import sys
 import threading
+import traceback
 import warnings
 
 import numpy as np
@@ -49,9 +52,17 @@ def test_a_label_past_the_end_raises_at_the_users_line_with_its_facts():
         probabilities[rows, labels]
     error = raised.value
     assert (error.value, error.position, error.count, error.filename, error.lineno) == (4, (3,), 10, __file__, line)
+    assert [frame.f_code.co_filename for frame, _ in traceback.walk_tb(raised.tb)] == [__file__]
     assert "axis 1" in str(error) and "-4..3" in str(error) and "class labels" in error.hint
     assert [(finding.kind, finding.value) for finding in gpuguard.findings()] == [("out_of_range", 4)]
     assert refusal(lambda: probabilities[rows, on_gpu([0, -4, 3, -1] * 10)]) is None
+
+
+def test_row_numbers_are_not_taken_for_labels():
+    _, on_gpu = start()
+    data = on_gpu(np.zeros((20, 4)))
+    for key in (on_gpu([3, 20, 0]), (on_gpu(range(21)), on_gpu([0]))):
+        assert "outputs" not in str(refusal(lambda: data[key]).hint)
 
 
 def test_every_entry_point_refuses_a_bad_index_and_passes_a_good_one():
@@ -77,9 +88,9 @@ def test_every_entry_point_refuses_a_bad_index_and_passes_a_good_one():
         calls["put_along_axis"] = [lambda i: cupy.put_along_axis(table, i[None], 0, 1)]
     for op, actions in calls.items():
         for action in actions:
-            error = refusal(lambda: action(on_gpu([0, 5])))  # noqa: B023
+            error = refusal(lambda: action(on_gpu([0, 5])))
             assert (error.op, error.value, error.lineno) == (op, 5, action.__code__.co_firstlineno)
-            assert refusal(lambda: action(on_gpu([-5, 4]))) is None  # noqa: B023
+            assert refusal(lambda: action(on_gpu([-5, 4]))) is None
 
 
 def test_an_explicit_mode_is_left_alone():
@@ -87,8 +98,8 @@ def test_an_explicit_mode_is_left_alone():
     x, index = on_gpu(np.zeros(5)), on_gpu([7])
     for mode in ("wrap", "clip"):
         for put in (cupy.put, cupy.ndarray.put, np.put):
-            assert refusal(lambda: put(x, index, 0, mode)) is None  # noqa: B023
-            assert refusal(lambda: put(x, index, 0, mode=mode)) is None  # noqa: B023
+            assert refusal(lambda: put(x, index, 0, mode)) is None
+            assert refusal(lambda: put(x, index, 0, mode=mode)) is None
 
 
 def random_index(random, on_gpu):
@@ -135,15 +146,15 @@ def test_the_rule_is_numpys():
         actions = [lambda module, x, key: x[key], lambda module, x, key: x.__setitem__(key, 1)]
         if isinstance(key[0], list | np.ndarray) and np.asarray(key[0]).dtype.kind in "iu":
             actions += [
-                lambda module, x, key: module.take(x, key[0], axis),  # noqa: B023
+                lambda module, x, key: module.take(x, key[0], axis),
                 lambda module, x, key: module.put(x, key[0], 1),
             ]
         if isinstance(cupys_key[0], cupy.ndarray) and cupys_key[0].dtype.kind in "iu" and axis is not None:
-            actions.append(lambda module, x, key: module.take_along_axis(x, key[0], axis))  # noqa: B023
+            actions.append(lambda module, x, key: module.take_along_axis(x, key[0], axis))
         for action in actions:
-            verdict = numpys_verdict(lambda: action(np, array, key))  # noqa: B023
+            verdict = numpys_verdict(lambda: action(np, array, key))
             if verdict:
-                error = refusal(lambda: action(cupy, on_gpu(array), cupys_key))  # noqa: B023
+                error = refusal(lambda: action(cupy, on_gpu(array), cupys_key))
                 assert bool(error) == (verdict == "out of range"), (array.shape, key, axis, actions.index(action))
                 verdicts.append(verdict)
     assert min(verdicts.count("valid"), verdicts.count("out of range")) > 400
@@ -155,7 +166,7 @@ def test_other_kinds_of_index():
     _, on_gpu = start()
     x = on_gpu(np.zeros(5))
     indices = [range(6), ((0, 5),), torch.tensor([5]), torch.tensor([5], device="cuda"), on_gpu([5], "u8"), on_gpu(5)]
-    assert [refusal(lambda: x[index]).value for index in indices] == [5] * 6  # noqa: B023
+    assert [refusal(lambda: x[index]).value for index in indices] == [5] * 6
     assert refusal(lambda: x.take(5)).value == 5
     assert refusal(lambda: x[on_gpu([2**64 - 1], "u8")]).value == 2**64 - 1
     assert refusal(lambda: on_gpu(np.zeros(0))[[0]]).value == 0
@@ -183,7 +194,7 @@ def test_all_of_a_calls_indices_take_one_launch_and_slices_and_masks_take_none()
     refusal(lambda: x[index])
     for key, launches in [((index,), 1), ((index, index, index), 1), ((slice(1), 0), 0), (mask, 0), ([0, 1], 0)]:
         with controls.count() as counted:
-            assert refusal(lambda: x[key]) is None  # noqa: B023
+            assert refusal(lambda: x[key]) is None
         assert (counted.driver_launches, counted.waits, counted.copies) == (launches, launches, 0)
 
 
@@ -260,7 +271,7 @@ def test_cupys_own_code_may_wrap():
     variables = {"x": on_gpu(np.zeros(3)), "bad": on_gpu([3])}
     for module, is_checked in [("cupy._padding.pad", False), ("cupyx.scipy.ndimage", False), ("cupyumemo", True)]:
         for code in ("x[bad]", "x.take(bad)", "__import__('cupy').take(x, bad)"):
-            assert bool(refusal(lambda: eval(code, variables | {"__name__": module}))) == is_checked  # noqa: B023
+            assert bool(refusal(lambda: eval(code, variables | {"__name__": module}))) == is_checked
 
 
 def test_only_the_group_patches_cupy_and_it_leaves_no_trace():

@@ -84,8 +84,9 @@ def _fail_uncaught(device: int, action: Callable[[], object], words: str) -> str
 
 def _expect_finding_after_assert(device: int, action: Callable[[], object]) -> str:
     """Expect the action to end in torch's device-side assert, and gpuguard to know the bad value all the same."""
+    earlier = len(findings())
     text = _fail_uncaught(device, action, "device-side assert")
-    is_right = [finding.value for finding in findings() if finding.kind == "out_of_range"] == [_BAD_VALUE]
+    is_right = [finding.value for finding in findings()[earlier:] if finding.kind == "out_of_range"] == [_BAD_VALUE]
     _expect(is_right and "[63]" in text, f"the finding was lost or wrong: {text!r}")
     return "value and position were read after the context died"
 

@@ -11,7 +11,7 @@ import cupy
 from ..._cuda.driver import DriverError
 from ..._errors import OutOfRangeError
 from ..._findings.out_of_range import OutOfRangeFinding
-from ..._guard import Guard, GuardStatus
+from ..._guard import Guard, GuardStatus, hide_own_frames
 from ..._kernel.loader import KernelGuard
 from ..._patch import Patches, Wrapper
 from ..._settings import Settings
@@ -60,42 +60,50 @@ class CupyIndexingGuard(Guard):
     def status(self) -> GuardStatus:
         return GuardStatus("active", "an index array that is out of range raises")
 
-    # These two run for every slice, which takes CuPy about a microsecond. wrapt's wrapper alone would double that, so
-    # they are plain functions.
+    # These two run for every slice, which takes CuPy about a microsecond. wrapt's wrapper alone would nearly double
+    # that, so they are plain functions.
 
     def _checked_getitem(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def getitem(array: Any, key: Any, /) -> Any:
-            __tracebackhide__ = True
-            kind = type(key)
-            if kind not in BASIC_TYPES and not (kind is tuple and BASIC_TYPES.issuperset(map(type, key))):
-                self._check("x[index]", indices.of_subscript, (array, key), {})
-            return original(array, key)
+            try:
+                kind = type(key)
+                if kind not in BASIC_TYPES and not (kind is tuple and BASIC_TYPES.issuperset(map(type, key))):
+                    self._check("x[index]", indices.of_subscript, (array, key), {})
+                return original(array, key)
+            except Exception as error:
+                hide_own_frames(error)
+                raise
 
         return getitem
 
     def _checked_setitem(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def setitem(array: Any, key: Any, value: Any, /) -> Any:
-            __tracebackhide__ = True
-            kind = type(key)
-            if kind not in BASIC_TYPES and not (kind is tuple and BASIC_TYPES.issuperset(map(type, key))):
-                self._check("x[index] = value", indices.of_subscript, (array, key), {})
-            return original(array, key, value)
+            try:
+                kind = type(key)
+                if kind not in BASIC_TYPES and not (kind is tuple and BASIC_TYPES.issuperset(map(type, key))):
+                    self._check("x[index] = value", indices.of_subscript, (array, key), {})
+                return original(array, key, value)
+            except Exception as error:
+                hide_own_frames(error)
+                raise
 
         return setitem
 
     def _wrapper(self, op: str, find: Finder) -> Wrapper:
         def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            self._check(op, find, args if instance is None else (instance, *args), kwargs)
-            return wrapped(*args, **kwargs)
+            try:
+                self._check(op, find, args if instance is None else (instance, *args), kwargs)
+                return wrapped(*args, **kwargs)
+            except Exception as error:
+                hide_own_frames(error)
+                raise
 
         return wrapper
 
     def _check(self, op: str, find: Finder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Raise if the call that a wrapper was given has an index that is out of range."""
-        __tracebackhide__ = True
         settings = self.settings
         if settings is None:  # Another library has wrapped our wrapper, so it could not be removed.
             return
@@ -115,7 +123,7 @@ def _find_bad_index(
     try:
         found = find(*args, **kwargs)
     except TypeError as error:
-        if error.__traceback__ and error.__traceback__.tb_next:
+        if error.__traceback__ and error.__traceback__.tb_next:  # It came from inside the function.
             raise
         return None  # The arguments do not fit the function, which CuPy will say.
     try:

@@ -38,6 +38,14 @@ def _describe(array: Any) -> str:
     return f"{array.dtype.name} {list(array.shape)}"
 
 
+def _may_be_labels(finding: OutOfRangeFinding, shape: tuple[int, ...], index_count: int) -> bool:
+    """Return True for the places of `probabilities[rows, labels]`, `table[:, labels]` and `eye[labels]`."""
+    numbers_the_rows = finding.stats is not None and finding.stats.counts_up_from == 0
+    if finding.axis is None or numbers_the_rows:
+        return False
+    return index_count > 1 or finding.axis > 0 or len(set(shape)) == 1
+
+
 def find_bad_index(op: str, array: Any, indices: Sequence[IndexArray], caller: FrameType) -> OutOfRangeFinding | None:
     """Copy the indices to the host, and return the first bad value. During a graph capture, use only those there."""
     on_host = []
@@ -53,5 +61,6 @@ def find_bad_index(op: str, array: Any, indices: Sequence[IndexArray], caller: F
             continue
         if finding := stats.examine(_range_of(index), call, _widen):
             tensors = f"array {_describe(array)}, index {_describe(index.values)}, cuda:{array.data.device_id}"
-            return finding._replace(tensors=tensors, axis=index.axis, in_label_position=index.axis is not None)
+            finding = finding._replace(tensors=tensors, axis=index.axis)
+            return finding._replace(in_label_position=_may_be_labels(finding, array.shape, len(indices)))
     return None
