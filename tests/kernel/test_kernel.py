@@ -2,6 +2,9 @@
 
 import importlib.util
 import math
+import os
+import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -222,3 +225,17 @@ def test_a_missing_private_name_leaves_the_check_to_torch():
     cuda._RAW_STREAM = "_renamed"  # the simulator itself needs the real one
     gpuguard.install()
     assert_torch_takes_over("_renamed")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGALRM")
+@pytest.mark.parametrize("interrupted", ["pipe", "read"])
+def test_a_handlers_timeout_is_not_taken_for_a_closed_context(interrupted, monkeypatch):
+    def expire(*_):
+        raise TimeoutError
+
+    ring = launcher.Launcher(0).ring
+    signal.signal(signal.SIGALRM, expire)
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+        patch.setattr(os, interrupted, lambda *_: signal.raise_signal(signal.SIGALRM))
+        ring.peek()

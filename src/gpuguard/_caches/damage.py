@@ -5,7 +5,6 @@ proves nothing: `.ptx` is also a format for point clouds. A file is judged only 
 file of that name at that place.
 """
 
-import contextlib
 import os
 import re
 import struct
@@ -13,6 +12,8 @@ import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
+
+from .paths import ignoring
 
 _LONGEST_COMMAND = 1000
 #: What a message says in place of a command that is not fit to paste.
@@ -55,7 +56,7 @@ class Rule(NamedTuple):
 
     def finds_damage(self, file: Path) -> bool:
         """Return True if the library wrote this file, and it is not whole."""
-        with contextlib.suppress(OSError):  # The file may be gone, or belong to another user.
+        with ignoring(OSError):  # The file may be gone, or belong to another user.
             return not file.is_symlink() and self.is_from_library(file) and not self.is_whole(file)
         return False
 

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_void_p
 
+from .._signals import comes_from_signal_handler
+
 RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 #: After one of these, every call in the context fails with it.
@@ -57,7 +59,9 @@ def started() -> bool:
     """Return whether anything in this process has initialised the driver. Asking does not initialise it."""
     try:
         integer("cuDeviceGetCount")
-    except (OSError, DriverError):
+    except (OSError, DriverError) as error:
+        if comes_from_signal_handler(error):
+            raise
         return False
     return True
 

@@ -1,6 +1,7 @@
 """The kernel guard, which loads the fused kernel on each device and stops using it if it ever fails."""
 
 import threading
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from .._guard import BUG, Guard, GuardStatus
@@ -39,7 +40,8 @@ class KernelGuard(Guard):
         from .._cuda.driver import DriverError
         from .launcher import KernelError
 
-        is_the_machines = isinstance(cause, DriverError | KernelError | ImportError | OSError)
+        is_renamed_in_torch = isinstance(cause, AttributeError) and isinstance(cause.obj, ModuleType)
+        is_the_machines = is_renamed_in_torch or isinstance(cause, DriverError | KernelError | ImportError | OSError)
         is_our_bug = isinstance(cause, Exception) and not is_the_machines
         self.mark_failed(cause, f"{BUG} {_FALLBACK}" if is_our_bug else _FALLBACK)
         self.launchers.clear()

@@ -9,6 +9,7 @@ from ctypes import c_int64, c_size_t, c_void_p
 from typing import Any
 
 from .._cuda import driver
+from .._signals import comes_from_signal_handler
 from . import layout
 from .layout import FIRST_RESULT, LATEST_LAUNCH, RESULT_WORDS, SIGNATURE, KernelResult
 
@@ -32,7 +33,9 @@ def read_if_mapped(words: Any) -> bytes:
         return ctypes.string_at(words, ctypes.sizeof(words))
     try:
         reader, writer = os.pipe()
-    except OSError:
+    except OSError as error:
+        if comes_from_signal_handler(error):  # A handler's TimeoutError is an OSError too.
+            raise
         # The process has run out of file descriptors. access() needs none, and fails with EFAULT if it cannot read its
         # path. It is only the second choice, because another thread could close the context before we read.
         if ctypes.CDLL(None, use_errno=True).access(words, os.F_OK) and ctypes.get_errno() == errno.EFAULT:
@@ -62,7 +65,9 @@ class ResultBuffer:
         """Return a copy of the words, or none if the memory has been unmapped, or has since been given to others."""
         try:
             words = memoryview(read_if_mapped(self.words)).cast("q")
-        except OSError:
+        except OSError as error:
+            if comes_from_signal_handler(error):
+                raise
             return ()
         return words if len(words) == len(self.words) and words[SIGNATURE] == self._signature else ()
 
