@@ -1,5 +1,6 @@
-"""What `skip_bad` costs a loader, in time and in memory. `data.py` prints these tables."""
+"""What `skip_bad` costs a loader, in time and in memory. `data.py` prints these tables too."""
 
+import argparse
 import collections
 import itertools
 import tempfile
@@ -73,16 +74,16 @@ def loaders(folder: Path) -> Iterator[tuple[str, str, Callable[[int], Any]]]:
     yield "8 floats in memory, class label", "", lambda index: (row, index)
 
 
-def cpu_seconds(dataset: Any) -> float:
+def cpu_seconds(dataset: Any, **options: Any) -> float:
     started = time.process_time()
-    collections.deque(DataLoader(dataset, batch_size=8), maxlen=0)
+    collections.deque(DataLoader(dataset, batch_size=8, **options), maxlen=0)
     return time.process_time() - started
 
 
 def time_rows(folder: Path, rounds: int) -> Iterator[list[object]]:
     for name, aim, load in loaders(folder):
         bare = Computed(FILES, load)
-        protected = gpuguard.skip_bad(bare, CLASSES, ignore_index=VOID, training=True)
+        protected = gpuguard.skip_bad(bare, CLASSES, training=True, ignore_index=VOID)
         # The two take turns to go first, so that a change in the machine's speed hits both alike.
         orders = itertools.islice(itertools.cycle([(bare, protected), (protected, bare)]), rounds)
         times = [{dataset: cpu_seconds(dataset) for dataset in order} for order in orders]
@@ -91,13 +92,23 @@ def time_rows(folder: Path, rounds: int) -> Iterator[list[object]]:
         yield [name, f"{seconds * 1e6:,.0f} us", f"{share * seconds * 1e6:+,.0f} us", f"{share:+.1%}", aim]
 
 
+def field_rows(rounds: int) -> Iterator[list[object]]:
+    """Time samples whose fields are dicts that all refer to the same list of themselves."""
+    for fields in (10, 100, 1000):
+        nodes: list[dict[str, object]] = []
+        nodes += [{"weight": torch.ones(2), "neighbours": nodes} for _ in range(fields)]
+        dataset = gpuguard.skip_bad([{"nodes": nodes}] * FILES, training=True)
+        seconds = min(cpu_seconds(dataset, collate_fn=len) for _ in range(rounds)) / FILES
+        yield [f"{fields:,}", f"{seconds * 1e6:,.0f} us"]
+
+
 def memory_rows(samples: int) -> Iterator[list[object]]:
     dataset = gpuguard.skip_bad(Computed(samples, lambda index: (0.5, index % CLASSES)), CLASSES, training=True)
+    dataset[0]
     tracemalloc.start()
-    for index in range(samples):
-        dataset[index]
-        if index + 1 in (samples // 100, samples // 10, samples):
-            yield [f"{index + 1:,}", f"{tracemalloc.get_traced_memory()[0] / 1000:.1f} kB"]
+    for start, end in itertools.pairwise([0, samples // 100, samples // 10, samples]):
+        cpu_seconds(dataset, sampler=range(start, end), collate_fn=len)
+        yield [f"{end:,}", f"{tracemalloc.get_traced_memory()[0] / 1000:.1f} kB"]
     tracemalloc.stop()
 
 
@@ -106,4 +117,14 @@ def print_skipping_tables(rounds: int, samples: int) -> None:
         write_files(Path(folder))
         header = ["sample", "bare DataLoader, a sample", "skip_bad adds", "share", "aim"]
         print_table("skip_bad, in CPU time", header, time_rows(Path(folder), rounds))
+    print_table("skip_bad, by the size of a sample", ["fields", "a sample"], list(field_rows(rounds)))
     print_table("skip_bad's memory", ["good samples read", "Python's heap has grown by"], list(memory_rows(samples)))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=15, help="of each loader")
+    parser.add_argument("--samples", type=int, default=10_000_000, help="over which memory is followed")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    print_skipping_tables(options.rounds, options.samples)

@@ -1,5 +1,6 @@
 """`skip_bad` keeps one count across workers and epochs, and stops a job only if it must."""
 
+import gc
 import itertools
 
 import pytest
@@ -119,6 +120,7 @@ def test_a_small_subset_that_is_mostly_bad_stops(workers):
 
 
 def test_workers_add_up_to_the_limit_and_forgive_each_other():
+    gc.disable()  # torch waits 5 seconds for each worker if the collector frees an iterator that has raised.
     raw = Files(1000, dict.fromkeys(range(5, 1000, 100), OSError()))
     dataset = gpuguard.skip_bad(raw, 3, training=True)
     assert epoch(dataset, num_workers=4) == 1000

@@ -28,6 +28,7 @@ class Account:
         self._is_stream = is_stream
         self._good_reads = 0
         self._counted_reads = 0
+        self._next_count = 0
         self._uncounted_extremes: list[int] = []
         self._run: set[Hashable] = set()  # The bad samples that were asked for since the last good one.
         self._errors_in_a_row = 0  # This counts the samples that were tried as replacements too.
@@ -40,15 +41,16 @@ class Account:
         self._errors_in_a_row = 0
         if self._run and not is_replacement:
             self._run.clear()
-        if self._tally.faults.get(identity):
+        if self._tally.faults.get(identity) is not None:
             channel.call(self._tally.forgive, identity)
-        # Reads are passed on in lots, which start small so that a short-lived worker's are not missed.
-        if self._good_reads - self._counted_reads > min(self._counted_reads // 8, _MOST_UNCOUNTED_READS):
+        if self._good_reads > self._next_count:
             self._count_good_reads()
 
     def _count_good_reads(self) -> None:
         extremes, self._uncounted_extremes = self._uncounted_extremes, []
         reads, self._counted_reads = self._good_reads - self._counted_reads, self._good_reads
+        # Reads are passed on in lots, which start small so that a short-lived worker's are not missed.
+        self._next_count = self._good_reads + min(self._good_reads // 8, _MOST_UNCOUNTED_READS)
         channel.call(self._tally.add_good, reads, dict(Counter(extremes)))
 
     def add_bad(

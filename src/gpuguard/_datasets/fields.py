@@ -20,7 +20,7 @@ _PLAIN_TYPES = frozenset({int, bool, str, bytes, type(None)})
 def is_numpy_like(value: object) -> bool:
     """Return True for a NumPy array or number, or a PIL image."""
     # The class is asked, since an image copies its pixels to answer.
-    return hasattr(type(value), "__array_interface__") and not isinstance(value, str | bytes)
+    return hasattr(type(value), "__array_interface__") and not isinstance(value, (str, bytes))
 
 
 def fields_of(sample: Any) -> Mapping[Any, Any]:
@@ -55,7 +55,7 @@ def leaves(sample: Any) -> Iterator[tuple[tuple[object, ...], Any]]:
         for key, part in items:
             if type(part) in _PLAIN_TYPES or id(part) in entered:
                 continue
-            if type(part) is Tensor or (parts := _parts(part, is_sample=False)) is None:
+            if type(part) in (Tensor, float) or (parts := _parts(part, is_sample=False)) is None:
                 yield (*keys, key), part
             elif len(keys) < _MAX_DEPTH:
                 entered[id(part)] = part
@@ -63,7 +63,7 @@ def leaves(sample: Any) -> Iterator[tuple[tuple[object, ...], Any]]:
 
 
 def _parts(value: Any, *, is_sample: bool) -> Iterable[tuple[object, Any]] | None:
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         if len(value) > _SHORT_LIST and type(value[0]) in (int, float):
             with contextlib.suppress(TypeError, OverflowError):
                 if math.isfinite(sum(value)):  # This spares a list of token ids the loop.
@@ -71,7 +71,7 @@ def _parts(value: Any, *, is_sample: bool) -> Iterable[tuple[object, Any]] | Non
         return enumerate(value)
     if isinstance(value, dict):
         return value.items()
-    if isinstance(value, Tensor | float) or is_numpy_like(value):
+    if isinstance(value, (float, Tensor)) or is_numpy_like(value):
         return None
     # Any other object inside a sample may be a reference to something vast, such as a tokenizer or the dataset.
     is_graph = hasattr(type(value), "num_nodes")

@@ -102,18 +102,8 @@ class Judge:
                 f"Pass num_classes too, or leave {name} out if the data has no class labels."
             )
 
-    def judge(self, index: int, sample: Any) -> Judgement:
-        """Judge a sample that was read."""
-        judgement = self.judge_all_but_range(index, sample)
-        labels = judgement.labels
-        if labels is None:
-            return judgement
-        ends = extremes(labels, self.ignore_index)
-        bad = None if self.allows(ends) else self.find_out_of_range(index, labels)
-        return Judgement(bad, judgement.non_finite, labels, ends)
-
-    def judge_all_but_range(self, index: int, sample: Any) -> Judgement:
-        """Judge a sample and take its labels, for a caller that checks the range of many samples at once."""
+    def judge(self, index: int, sample: Any, checks_range: bool = True) -> Judgement:
+        """Judge a sample that was read. Without `checks_range`, the caller checks many samples' labels at once."""
         non_finite = None
         try:
             if sample is None:  # Many datasets return None for a file that they could not read.
@@ -122,9 +112,11 @@ class Judge:
             non_finite = None if place is None else _describe(index, place)
             if self.num_classes is None:
                 return Judgement(None, non_finite)
-            return Judgement(None, non_finite, to_labels(find_label(sample, self.key)))
+            labels = to_labels(find_label(sample, self.key))
         except Exception as error:
             return self.judge_error(index, error)._replace(non_finite=non_finite)
+        ends = extremes(labels, self.ignore_index) if checks_range else ()
+        return Judgement(None if self.allows(ends) else self.find_out_of_range(index, labels), non_finite, labels, ends)
 
     def allows(self, ends: tuple[int, ...]) -> bool:
         """Return True if labels with these `extremes` are all in range."""

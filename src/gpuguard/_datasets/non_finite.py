@@ -29,10 +29,10 @@ def find_non_finite(sample: Any) -> Place | None:
     A PIL image is decoded on the way, so a truncated file raises here and not later in the collate function.
     """
     for keys, leaf in leaves(sample):
-        if isinstance(leaf, Tensor):
-            place = _find_in_tensor(leaf)
-        elif isinstance(leaf, float):
+        if isinstance(leaf, float):
             place = None if math.isfinite(leaf) else Place(math.isnan(leaf))
+        elif isinstance(leaf, Tensor):
+            place = _find_in_tensor(leaf)
         else:
             place = _find_in_array(leaf) if is_numpy_like(leaf) else None
         if place is not None:
@@ -69,7 +69,7 @@ def _find_in_array(value: Any) -> Place | None:
     import numpy as np
 
     array = np.asarray(value)
-    if array.dtype.kind not in "fc" or (is_finite := np.isfinite(array)).all():
+    if array.dtype.kind not in "fc" or np.count_nonzero(is_finite := np.isfinite(array)) == array.size:
         return None
     positions = np.argwhere(~is_finite)
     first = tuple(positions[0].tolist())

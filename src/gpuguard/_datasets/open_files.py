@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._guard import warn
+from .._signals import comes_from_signal_handler
 from .._text import printable
 
 _DESCRIPTORS = "/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd"
@@ -62,12 +63,15 @@ def _inspect(descriptor: int) -> _Handle | None:
     """Describe a file, a pipe or a socket. Anything else, such as a device or a folder, carries no samples."""
     import fcntl
 
-    with contextlib.suppress(OSError):  # It has been closed.
-        status = os.fstat(descriptor)
-        if stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFIFO, stat.S_IFSOCK):
-            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
-            return _Handle(descriptor, status.st_dev, status.st_ino, flags, stat.S_ISREG(status.st_mode))
-    return None
+    try:
+        status, flags = os.fstat(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    except OSError as error:
+        if comes_from_signal_handler(error):
+            raise
+        return None  # It has been closed.
+    if stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFIFO, stat.S_IFSOCK):
+        return None
+    return _Handle(descriptor, status.st_dev, status.st_ino, flags, stat.S_ISREG(status.st_mode))
 
 
 def _name(handle: _Handle) -> str:

@@ -58,18 +58,17 @@ class Reader:
         self._dataset = dataset
         self._judge = judge
         self._has_unknown_order = self.reads_batches and has_unknown_order(dataset)
-        self._judge_sample = judge.judge if checks_range or self._has_unknown_order else judge.judge_all_but_range
+        self._checks_range = checks_range or self._has_unknown_order
 
-    def read(self, index: int, *, as_batch: bool = False) -> Judged:
-        for _attempt in range(2):
-            try:
-                sample = self._get_batch([index])[0] if as_batch else self._get(index)
-            except Exception as error:
-                sample, judgement = None, self._judge.judge_error(index, error)
-            else:
-                judgement = self._judge_sample(index, sample)
-            if sample is not None:
-                break
+    def read(self, index: int, *, as_batch: bool = False, may_retry: bool = True) -> Judged:
+        try:
+            sample = self._get_batch([index])[0] if as_batch else self._get(index)
+        except Exception as error:
+            sample, judgement = None, self._judge.judge_error(index, error)
+        else:
+            judgement = self._judge.judge(index, sample, self._checks_range)
+        if sample is None and may_retry:
+            return self.read(index, as_batch=as_batch, may_retry=False)
         return sample, judgement
 
     def read_batch(self, indices: list[int], is_bad: Callable[[Judgement], object]) -> list[Judged]:
@@ -99,7 +98,8 @@ class Reader:
             return []
         if any(sample is None for sample in samples):
             return []
-        return [(sample, self._judge_sample(index, sample)) for index, sample in zip(indices, samples, strict=True)]
+        pairs = zip(indices, samples, strict=True)
+        return [(sample, self._judge.judge(index, sample, self._checks_range)) for index, sample in pairs]
 
     def _get(self, index: int) -> Any:
         try:

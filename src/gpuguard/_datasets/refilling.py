@@ -34,17 +34,22 @@ class SkipBadDataset(SkipBad, Dataset[Any]):
         if isinstance(index, str) and is_hugging_face_type(self._dataset):
             return self._dataset[index]  # This is a column, such as the lengths by which Trainer groups samples.
         index = _normalize_index(index, len(self._dataset))
-        return self._refill([index], [self._reader.read(index)], as_batch=False)[0]
+        sample, judgement = judged = self._reader.read(index)
+        channel.catch_up()
+        if self._rules.fault(judgement) is None and index not in self._tally.faults:  # This is by far the usual case.
+            self._own_account(is_stream=False).add_good(index, judgement)
+            return sample
+        return self._refill([index], [judged], as_batch=False)[0]
 
     def __getitems__(self, indices: list[Any]) -> list[Any]:
         size = len(self._dataset)
         indices = [_normalize_index(index, size) for index in indices]
         batch = self._reader.read_batch(indices, self._rules.fault)
+        channel.catch_up()
         return self._refill(indices, batch, as_batch=self._reader.reads_batches)
 
     def _refill(self, indices: list[int], batch: list[Judged], *, as_batch: bool) -> list[Any]:
         account = self._own_account(is_stream=False)
-        channel.catch_up()
         samples = [sample for sample, _ in batch]
         bad_slots = [slot for slot, judged in enumerate(batch) if not self._count(account, indices, slot, judged)]
 

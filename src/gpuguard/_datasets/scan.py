@@ -133,7 +133,7 @@ class _StreamScanner(IterableDataset[tuple[int, ScanResult]]):
                 # An iterator that has raised cannot be trusted to go on, or ever to end.
                 self._add_ending(collector, position, error)
                 break
-            collector.add(position, sample, self._judge.judge_all_but_range(position, sample))
+            collector.add(position, sample, self._judge.judge(position, sample, checks_range=False))
             if position < _SAMPLES_IN_CHECKSUM:
                 collector.result.checksum += zlib.crc32(ascii((position, sample)).encode())
             if position == _SAMPLES_TO_FIND_LABEL or collector.result.size == _MAX_TASK_SIZE:

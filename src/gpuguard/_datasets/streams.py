@@ -20,6 +20,7 @@ from .skipping import SkipBad, state_methods
 from .tally import Tally, Unnamed
 
 _WAITING = "skip_bad_waiting"
+_FAILED = object()  # It stands for a sample whose reading raised.
 
 
 class SkipBadStream(SkipBad, IterableDataset[Any]):
@@ -63,13 +64,8 @@ class _Cursor:
         return self
 
     def __next__(self) -> Any:
-        if not self._waiting:
-            self._read_to_good_sample()
-        if not self._waiting:
-            raise StopIteration
-        return self._waiting.popleft()
-
-    def _read_to_good_sample(self) -> None:
+        if self._waiting:
+            return self._waiting.popleft()
         skipped = 0
         latest: Judged | None = None
         while judged := self._read(latest):
@@ -77,25 +73,30 @@ class _Cursor:
             bad = self._rules.fault(judgement)
             if bad is None:
                 self._account.add_good(_identity(sample) if self._tally.faults else None, judgement)
+                if self._spare is None and self._rules.training:
+                    self._spare = copy_sample(sample)
+                if not skipped:
+                    return sample
+                self._waiting.append(sample)
                 break
             skipped += 1
             self._add_bad(name_by_sample(bad, sample), sample, judgement)
 
+        if latest is not None:
+            self._make_up_for(skipped, latest[1])
+        if not self._waiting:
+            raise StopIteration
+        return self._waiting.popleft()
+
+    def _make_up_for(self, skipped: int, latest: Judgement) -> None:
+        """Repeat the good sample that is waiting, or the spare one at the end of the stream, if this is training."""
+        has_wrong_key = latest.lacks_label and not self._tally.good_reads
+        if has_wrong_key or (self._rules.training and self._spare is None):
+            raise self._account.error("skip_bad found a bad sample, and no good one to give in its place", latest)
         if self._rules.training:
-            if judged and self._spare is None:
-                self._spare = copy_sample(judged[0])
-            if latest and self._spare is None:
-                raise self._account.error(
-                    "skip_bad found a bad sample, and no good one to give in its place", latest[1]
-                )
-            if skipped:
-                self._waiting.extend(copy_sample(judged[0] if judged else self._spare) for _ in range(skipped))
-        elif latest and latest[1].lacks_label and not self._tally.good_reads:
-            raise ValueError(str(latest[1].error))
-        if judged:
-            self._waiting.append(judged[0])
-        if skipped:
-            self._account.report()
+            neighbour = self._waiting[0] if self._waiting else self._spare
+            self._waiting.extendleft([copy_sample(neighbour) for _ in range(skipped)])
+        self._account.report()
 
     def _read(self, previous: Judged | None) -> Judged | None:
         """Return the next sample, or None at the end. An exception is a bad sample only if the stream goes on."""
@@ -103,18 +104,17 @@ class _Cursor:
         try:
             sample = next(self._samples)
         except StopIteration:
-            sample = _END
+            if previous is None or previous[0] is not _FAILED or previous[1].error is None:
+                return None
         except Exception as error:
             if inspect.isgenerator(self._samples) and not is_fault_of_the_process(error):
                 self._advise(error)
                 raise
             return _FAILED, self._rules.judge.judge_error(position, error)
-        if sample is not _END:
+        else:
             return sample, self._rules.judge.judge(position, sample)
-        if previous and previous[0] is _FAILED and previous[1].error:
-            self._advise(previous[1].error)
-            raise previous[1].error  # It may have cut the stream short, which must not pass in silence.
-        return None
+        self._advise(previous[1].error)
+        raise previous[1].error  # It may have cut the stream short, which must not pass in silence.
 
     def _advise(self, error: Exception) -> None:
         note = f"skip_bad cannot skip this, since it has ended the stream. {advise_on_ended_stream(self._dataset)}"
@@ -124,10 +124,6 @@ class _Cursor:
     def _add_bad(self, bad: BadSample, sample: object, judgement: Judgement) -> None:
         identity = _identity(sample) or Unnamed(bad.source, bad.value)
         self._account.add_bad(identity, bad, f"sample {bad.sample} of {self._name}", judgement)
-
-
-_END = object()
-_FAILED = object()
 
 
 def _identity(sample: Any) -> Hashable:
