@@ -7,13 +7,24 @@ import pathlib
 import numpy as np
 import pytest
 import torch
-from helpers import needs
+from helpers import is_at_least, needs
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
+from recorded import recorder
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, StackDataset, Subset, TensorDataset
 
 import gpuguard
-from gpuguard._diagnose.files.files import File, carried_file, carried_id, class_names, find_file, is_derived, row_id
+from gpuguard._diagnose.files.files import (
+    File,
+    carried_id,
+    class_names,
+    describe_dataset,
+    file_in_sample,
+    find_file,
+    has_unknown_order,
+    is_derived,
+    row_id,
+)
 
 SIZE = 24
 
@@ -39,73 +50,100 @@ class Listed(Dataset):
 
 
 def test_a_path_from_the_users_list_is_shown_as_a_lookup():
-    assert find_file(Listed(), 5) == File("dataset.paths[5] is masks/5.png", "masks/5.png")
-    report = gpuguard.audit(Listed(), 2)
-    assert report.bad[0].source == "masks/5.png"
+    assert find_file(Listed(), 5) == File("dataset.paths[5] is masks/5.png", None)
+
+    class Preloaded(Listed):
+        def __getitem__(self, index):
+            return 0, self.labels[index]
+
+    report = gpuguard.audit(Preloaded(), 2)
+    assert report.bad[0].source is None
     assert "dataset[5], dataset.paths[5] is masks/5.png: label 38" in str(report)
 
 
 def test_a_path_that_the_sample_carries_is_a_fact():
     assert find_file([{"file": name, "label": 0} for name in names()], 5).text == "masks/5.png"
-    assert carried_file({"image": "a/img (1).png", "text": "Please open notes.txt"}).text == "a/img (1).png"
-    assert carried_file({"image": "1.jpg", "mask": "1.png"}).text == "1.png"
-    assert carried_file({"image": "1.jpg", "mask": "1.png"}, every_file=True).text == "1.jpg, 1.png"
-    assert carried_file({"author": "me@mail.com"}) is None
+    assert file_in_sample({"image": "a/img (1).png", "text": "Please open notes.txt"}).text == "a/img (1).png"
+    assert file_in_sample({"image": "1.jpg", "mask": "1.png"}).text == "1.png"
+    assert file_in_sample({"image": "1.jpg", "mask": "1.png"}, every_file=True).text == "1.jpg, 1.png"
+    assert file_in_sample({"author": "me@mail.com"}) is None
     assert carried_id({"text": "...", "id": "a\nb"}) == r"a\nb"
     assert carried_id({"text": "..."}) is None
 
 
-def test_an_index_that_is_passed_on_unchanged_keeps_the_guess():
-    class Converting(Listed):
-        def __getitem__(self, index):
-            if torch.is_tensor(index):
-                index = index.tolist()
-            return self.load(int(index))
-
-    class Inheriting(Listed):
-        def __getitem__(self, index):
-            return super().__getitem__(index)
-
-    class WithPartner(Listed):
-        def __getitem__(self, index):
-            return self.load(index), self.load(np.random.randint(SIZE))
-
-    class Preloaded(Listed):
-        def __getitem__(self, index):
-            return self.classes[self.labels[index]]
-
-    for kind in (Converting, Inheriting, WithPartner, Preloaded):
-        assert find_file(kind(classes=["a", "b"]), 5).path == "masks/5.png", kind
+def test_a_list_that_cannot_go_with_the_samples_is_not_shown():
+    shards = names("shards/{}.npy")[:9]
+    assert find_file(Listed(paths=shards), 5) is None
+    assert find_file(Listed(), 5, length=10 * SIZE) is None
+    assert find_file(Listed(order=list(range(SIZE))[::-1]), 5) is None
+    assert find_file(Listed(vocabulary=[0] * 99), 5, length=SIZE).text == "dataset.paths[5] is masks/5.png"
 
 
-def test_there_is_no_guess_where_the_index_is_visibly_mapped():
-    class Rebinding(Listed):
-        def __getitem__(self, index):
-            index -= 1
-            return self.load(index)
+TEXTS = ["Seen on 03/04, and it was SECRET.", "The SECRET is in payroll.csv", "Open SECRET.png", "SECRET/no"]
 
-    class Computing(Listed):
-        def __getitem__(self, index):
-            return 0, self.labels[index * 7 % SIZE]
 
-    class Delegating(Listed):
-        def __getitem__(self, index):
-            return self.load(SIZE - 1 - index)
+@pytest.mark.parametrize("name", ["text", "body", "file_content", "reasoning_path", "image", "notes", 0])
+def test_a_samples_text_is_never_taken_for_its_file(name):
+    for text in TEXTS + ([] if name in ("reasoning_path", "image", 0) else ["SECRET.png"]):
+        rows = [{name: text}] * SIZE
+        assert file_in_sample(rows[0]) is find_file(rows, 5) is find_file(Listed(paths=rows), 5) is None, text
 
-    class Inheriting(Listed):
-        def __getitem__(self, index):
-            return super().__getitem__(index - 1)
 
-    class Retrying(Listed):
-        def __getitem__(self, index):
-            return self[0] if index == 1 else self.load(index)
+def test_a_name_with_spaces_is_a_file_if_it_is_on_the_disk(tmp_path):
+    path = tmp_path / "my own scan?sig=1#2@3.txt"
+    assert file_in_sample((0, str(path))) is None
+    path.touch()
+    assert file_in_sample((0, str(path))) == (str(path), str(path))
 
-    class Interleaved(ConcatDataset):
-        def __getitem__(self, index):
-            return self.datasets[index % 2][index // 2]
 
-    for dataset in (Rebinding(), Computing(), Delegating(), Inheriting(), Retrying(), Interleaved([Listed()] * 2)):
-        assert find_file(dataset, 1) is None, dataset
+@pytest.mark.parametrize("kind", [str, pathlib.Path])
+@pytest.mark.parametrize("url", ["https://me:SECRET@data.invalid/{}.jpg", "https://data.invalid/{}.jpg?sig=SECRET"])
+def test_a_url_is_shown_without_its_secrets_and_is_then_no_source(url, kind):
+    urls = list(map(kind, names(url)))
+    for dataset in (Listed(paths=urls), [{"url": url} for url in urls]):
+        file = find_file(dataset, 5)
+        assert file.path is None and file.text.endswith("/data.invalid/5.jpg") and "SECRET" not in file.text
+    assert find_file(names("s3://bucket/{}.jpg"), 5).path == "s3://bucket/5.jpg"
+
+
+def test_a_length_is_given_only_where_it_is_a_fact():
+    class Counted(Listed):
+        def __len__(self):
+            calls.append(1)
+            return 7
+
+    class Halved(list):
+        __len__ = Counted.__len__
+
+    calls = []
+    assert (describe_dataset(Counted()), describe_dataset(Halved(range(14)))) == ("Counted", "Halved") and not calls
+    assert describe_dataset(Subset(Counted(), [1, 2])) == "Subset (length 2)"
+    assert describe_dataset(ConcatDataset([TensorDataset(torch.ones(3)), [1]])) == "ConcatDataset (length 4)"
+
+    def lengths(**options):
+        calls.clear()
+        next(iter(DataLoader(Counted(), **options)))
+        return len(calls)
+
+    samplers = [{"batch_size": 2}, {"batch_size": 2, "shuffle": True}, {"batch_size": None}, {"sampler": [3]}]
+    stock = [lengths(**options) for options in samplers]
+    gpuguard.install()
+    assert [lengths(**options) for options in samplers] == stock
+    for options, length in zip(samplers, [7, 7, 7, None], strict=True):
+        lengths(**options)
+        # Before torch 2.6, a batch sampler keeps its sampler's iterator in no variable.
+        assert recorder().deliveries()[0].source.length in ([length] if is_at_least("torch", "2.6") else [length, None])
+
+
+def test_only_a_known_type_is_trusted_to_keep_the_order_of_a_batch():
+    class Batched(Listed):
+        def __getitems__(self, indices):
+            return [self[index] for index in indices]
+
+    assert has_unknown_order(Batched()) and has_unknown_order(Subset(Batched(), [0]))
+    assert has_unknown_order(StackDataset(a=Listed(), b=Batched())) and has_unknown_order(Listed(), "__getitem__")
+    assert not any(map(has_unknown_order, [Listed(), Subset(Listed(), [0]), StackDataset(Listed(), Listed())]))
+    assert not has_unknown_order(TensorDataset(torch.ones(2)), "__getitem__")
 
 
 class Wrapper(Dataset):
@@ -135,7 +173,7 @@ def test_a_lookup_is_true_and_names_the_file_that_is_read(layers, random):
     index = random.randrange(len(dataset))
     file = find_file(dataset, index)
     expression, path = file.text.split(" is ")
-    assert eval(expression) == path == file.path == dataset[index][0]
+    assert eval(expression) == path == dataset[index][0] and file.path is None
 
 
 def test_none_of_the_users_code_runs():
@@ -190,20 +228,8 @@ def test_none_of_the_users_code_runs():
     ids=["latin-1", "newline", "escape", "huge", "spaces"],
 )
 def test_any_name_is_one_printable_piece(name):
-    dataset = TensorDataset(torch.zeros(2), torch.tensor([0, 38]))
-    dataset.items = ["0.png", name]
-    report = gpuguard.audit(dataset, 2)
-    assert report.bad[0].source == str(name)
-    assert str(report.bad[0]).isprintable() and len(str(report.bad[0])) < 400
-
-
-def test_an_unreadable_sample_lists_every_file():
-    class Unreadable(Listed):
-        def __getitem__(self, index):
-            raise OSError(self.images[index] + self.masks[index])
-
-    dataset = Unreadable(images=names("{}.jpg"), masks=names("{}.png"))
-    assert gpuguard.audit(dataset, 2).bad[3].source == "3.jpg, 3.png"
+    file = file_in_sample({"path": pathlib.Path(name)})
+    assert file.path == str(name) and file.text.isprintable() and len(file.text) < 400
 
 
 def test_rows_of_other_kinds():
@@ -218,21 +244,12 @@ def test_rows_of_other_kinds():
 
 
 @needs("pandas")
-def test_a_pandas_table_is_read_as_the_dataset_reads_it():
+def test_a_pandas_table_is_shown_only_if_its_labels_cannot_mean_other_rows():
     import pandas
 
-    class ByLabel(Listed):
-        def __getitem__(self, index):
-            return self.table["path"][index]
-
-    class ByPosition(Listed):
-        def __getitem__(self, index):
-            return self.table.iloc[index].path
-
-    table = pandas.DataFrame({"path": names("{}.png")}).sample(frac=1, random_state=0)
-    for dataset in (ByLabel(table=table), ByPosition(table=table)):
-        expression, path = find_file(dataset, 5).text.split(" is ")
-        assert eval(expression) == path == dataset[5]
+    table = pandas.DataFrame({"path": names("{}.png")})
+    assert find_file(Listed(paths=None, table=table), 5).text == "dataset.table.iloc[5]['path'] is 5.png"
+    assert find_file(Listed(paths=None, table=table.sample(frac=1, random_state=0)), 5) is None
 
 
 @needs("torchvision", "timm")
@@ -249,6 +266,9 @@ def test_the_files_of_torchvision_and_timm_are_facts(tmp_path):
     folder = ImageFolder(tmp_path)
     for dataset in (folder, wrap_dataset_for_transforms_v2(folder), ImageDataset(str(tmp_path))):
         assert find_file(Subset(dataset, [2]), 0) == (str(paths[2]), str(paths[2]))
+    folder.samples = folder.samples[::-1]  # This leaves `imgs` out of step.
+    assert find_file(folder, 0, every_file=True).path == str(paths[2])
+    assert describe_dataset(folder) == "ImageFolder (length 3)"
     assert class_names(Subset(ConcatDataset([folder, folder]), [0])) == ("a", "b", "c")
     assert class_names(ConcatDataset([folder, Listed(classes=["c"])])) is None
 
@@ -269,10 +289,6 @@ def test_the_image_of_a_coco_sample(tmp_path):
             image, annotations = super().__getitem__(index)
             return image, {"image_id": self.ids[index], "annotations": annotations}
 
-    class Reversed(CocoDetection):
-        def __getitem__(self, index):
-            return super().__getitem__(2 - index)
-
     class HasNoIndex(CocoDetection):
         def __init__(self):
             self.ids, self.paths = [42, 9], ["a.png", "b.png"]
@@ -292,9 +308,8 @@ def test_the_image_of_a_coco_sample(tmp_path):
             path = str(tmp_path / f"{dataset[index][0].width:03}.png")
             assert find_file(dataset, index) == (path, path)
     lookup = "dataset.coco.imgs[139]['file_name'] is 139.png"
-    assert find_file(AddsToTheTarget(tmp_path, annotations), 2) == (lookup, "139.png")
-    assert find_file(Reversed(tmp_path, annotations), 2) is None
-    assert find_file(HasNoIndex(), 1) == ("dataset.paths[1] is b.png", "b.png")
+    assert find_file(AddsToTheTarget(tmp_path, annotations), 2) == (lookup, None)
+    assert find_file(HasNoIndex(), 1) == ("dataset.paths[1] is b.png", None)
 
     (tmp_path / "042.png").write_bytes(b"truncated")
     (bad,) = gpuguard.audit(coco, num_workers=0).bad

@@ -8,6 +8,7 @@ import mmap
 import os
 import pickle
 import random
+import signal
 import sys
 import threading
 import tracemalloc
@@ -19,22 +20,26 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import caught_warnings, needs, notes, sanitizes
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from helpers import caught_warnings, needs, sanitizes
 from recorded import Computed, error_for, indices, labelled, labels_of, recorder, trace
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.data import DataLoader, Subset, default_collate
+from torch.utils.data import DataLoader, default_collate
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _SingleProcessDataLoaderIter
 
 import gpuguard
-from gpuguard._diagnose.lead.lead import find_lead
 from gpuguard._guard import PACKAGE
+from gpuguard._record.noting_collate import mailboxes
+from gpuguard._record.recorded_fields import read_fields
 
 LARGE = (4, 200, 200)
 needs_proc = pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts descriptors in /proc")
+
+
+def newest_fields():
+    newest = recorder().deliveries()[0]
+    return read_fields(newest.leaves, newest.kept)
 
 
 def deliver(batch):
@@ -64,10 +69,9 @@ def test_no_code_of_the_dataset_runs_a_second_time(tmp_path, workers):
     gpuguard.install(tolerate=5)
     os.register_at_fork(before=lambda: forks.append(1))
     options = {"num_workers": workers, "collate_fn": collate, "worker_init_fn": lambda _: calls[1].add_(1)}
-    with caught_warnings() as texts:
-        for labels in labels_of(DataLoader(Computed(100, sample), 4, **options)):
-            F.cross_entropy(torch.zeros(4, 5, requires_grad=True), labels).backward()
-    assert "sample   dataset[90]" in texts[0]
+    for labels in labels_of(DataLoader(Computed(100, sample), 4, **options)):
+        F.cross_entropy(torch.zeros(4, 5, requires_grad=True), labels).backward()
+    assert gpuguard.findings()[0].sample == 90
     assert (reads.tolist(), calls.tolist(), len(forks)) == ([1] * 100, [25, workers], workers)
 
 
@@ -86,10 +90,9 @@ def test_an_lmdb_keeps_its_reader_slots(tmp_path):
             return 0, int(reading.get(b"%d" % index))
 
     gpuguard.install(tolerate=5)
-    with caught_warnings() as texts:
-        for labels in labels_of(DataLoader(Computed(400, sample), 8)):
-            F.cross_entropy(torch.zeros(8, 5, requires_grad=True), labels).backward()
-    assert "sample   dataset[200]" in texts[0] and database.info()["num_readers"] == 1
+    for labels in labels_of(DataLoader(Computed(400, sample), 8)):
+        F.cross_entropy(torch.zeros(8, 5, requires_grad=True), labels).backward()
+    assert gpuguard.findings()[0].sample == 200 and database.info()["num_readers"] == 1
 
 
 def test_a_correct_program_is_unchanged():
@@ -109,7 +112,7 @@ def test_a_correct_program_is_unchanged():
     before = epoch()
     stock = [dict(vars(cls)) for cls in classes]
     gpuguard.install()
-    assert epoch() == before and recorder().newest_number == 14
+    assert epoch() == before and len(recorder().deliveries()) == 14
     gpuguard.uninstall()
     assert [dict(vars(cls)) for cls in classes] == stock
 
@@ -158,24 +161,79 @@ def test_a_tensor_can_still_be_resized_swapped_and_freed(shape):
     assert [reference() for reference in watched] == [None] * 4
 
 
-def test_a_large_field_is_let_go_with_its_dataset_or_after_two_batches():
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}])
+def test_no_large_field_is_kept_alive(options):
     gpuguard.install()
     gc.disable()
-    loader = DataLoader(Computed(5, lambda _: torch.zeros(LARGE, dtype=torch.int64)))
-    storages = [weakref.ref(batch.untyped_storage()) for batch in loader]
-    assert [storage() is not None for storage in storages] == [False, False, False, True, True]
-    del loader
-    assert [storage() for storage in storages] == [None] * 5
+    loader = DataLoader(Computed(3, lambda _: torch.zeros(LARGE, dtype=torch.int64)), **options)
+    for batch in loader:
+        storage = weakref.ref(batch.untyped_storage())
+        del batch
+        assert storage() is None and newest_fields()[()].tensor().shape == (1, *LARGE)
 
 
-def test_uninstall_lets_go_of_a_large_field():
+def test_an_array_that_was_the_dataset_can_still_be_resized_and_swapped():
     gpuguard.install()
-    gc.disable()
-    loader = DataLoader(Computed(1, lambda _: torch.zeros(LARGE, dtype=torch.int64)))
-    storage = weakref.ref(next(iter(loader)).untyped_storage())
-    assert storage() is not None
-    gpuguard.uninstall()
-    assert storage() is None
+    array, table = np.zeros((8, 2)), torch.zeros(8, 2)
+    for dataset in (array, table):
+        loader = DataLoader(dataset, 4)
+        assert len(list(loader)) == 2 and recorder().deliveries()[0].source.dataset() is dataset
+    array.resize((16, 2), refcheck=False)
+    torch.utils.swap_tensors(table, torch.ones(8, 2))
+
+
+def test_a_samples_class_is_not_kept_alive():
+    @dataclasses.dataclass(slots=True)
+    class Sample:
+        label: int
+
+    gpuguard.install()
+    deliver(Sample(3))
+    assert newest_fields()["label",].tensor() == 3
+    cls = weakref.ref(Sample)
+    del Sample
+    gc.collect()
+    assert cls() is None
+
+
+def test_a_samples_text_does_not_grow():
+    """Pickling a string that is not ASCII leaves a second copy inside it."""
+    gpuguard.install()
+    text = "".join(["données"] * 9)
+    size = sys.getsizeof(text)
+    for sample in (text, [text], {"text": text}):
+        deliver(sample)
+    assert sys.getsizeof(text) == size
+
+
+def test_freeing_a_loader_runs_no_python_code():
+    """Python drops a KeyboardInterrupt that arrives inside a weak reference's callback."""
+    gpuguard.install()
+    iterators = [iter(DataLoader(Computed(4, int), 2, collate_fn=sum))]
+    next(iterators[0])
+    calls = []
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_filename))
+    iterators.clear()
+    sys.setprofile(None)
+    assert not [name for name in calls if name.startswith(PACKAGE)]
+    assert not recorder()._followed and not mailboxes
+
+
+def test_a_signal_handlers_exception_passes_through_the_recorder(monkeypatch):
+    def on_signal(number, frame):
+        del number, frame
+        raise TimeoutError
+
+    gpuguard.install()
+    previous = signal.signal(signal.SIGUSR1, on_signal)
+    monkeypatch.setattr("gpuguard._record.snapshot.copy_tensor", lambda *_: signal.raise_signal(signal.SIGUSR1))
+    try:
+        for options in ({}, {"collate_fn": len}):
+            with pytest.raises(TimeoutError):
+                next(iter(DataLoader(torch.ones(2), **options)))
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert gpuguard.status().guards["samples"].state == "active"
 
 
 def test_a_slice_does_not_keep_its_shard_alive():
@@ -184,14 +242,23 @@ def test_a_slice_does_not_keep_its_shard_alive():
     storage = weakref.ref(shards[0].untyped_storage())
     loader = DataLoader(Computed(1, lambda _: shards.pop()[:4].fill_(3)), batch_size=None)
     collections.deque(loader, maxlen=0)
-    assert storage() is None and recorder().batches()[0].fields[()].tensor().unique().tolist() == [3]
+    assert storage() is None and newest_fields()[()].tensor().unique().tolist() == [3]
 
 
-def test_a_large_field_whose_memory_the_program_has_freed_is_not_read():
+def test_a_large_field_stays_as_it_was_delivered():
     gpuguard.install()
-    loader = deliver(masks := torch.zeros(LARGE, dtype=torch.int64))
-    masks.untyped_storage().resize_(0)
-    assert recorder().batches()[0].fields[()].tensor() is None and loader
+    deliver(masks := torch.ones(LARGE, dtype=torch.int64))
+    masks.zero_().untyped_storage().resize_(0)
+    assert newest_fields()[()].tensor().unique().tolist() == [1]
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", "bfloat16", "bool", "int64"])
+@pytest.mark.parametrize("side", [4, 600])
+def test_a_strided_tensor_of_any_dtype_is_copied(dtype, side):
+    gpuguard.install()
+    strided = torch.randint(300, (2, side, side + 1)).to(getattr(torch, dtype)).permute(2, 0, 1)[1:]
+    deliver([torch.zeros(8, 3, 200, 200), strided])
+    assert newest_fields()[1,].tensor().double().equal(strided.double())
 
 
 @pytest.mark.parametrize(
@@ -214,7 +281,7 @@ def test_large_inputs_are_not_copied(make):
     next(iter(loader))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < (5e6 if len(batch) == 64 else 3e5) and recorder().newest_number == 2
+    assert peak < (5e6 if len(batch) == 64 else 3e5) and len(recorder().deliveries()) == 2
 
 
 def test_data_that_a_sampler_yields_is_not_copied():
@@ -222,9 +289,9 @@ def test_data_that_a_sampler_yields_is_not_copied():
     samples = [(index, list(range(1000))) for index in range(4)] + [(4, 0.5)]
     loader = DataLoader(Computed(5, lambda sample: sample[0]), batch_sampler=[samples])
     assert next(iter(loader)).tolist() == [0, 1, 2, 3, 4]
-    assert recorder().batches()[0].indices == [None, None, None, None, (4, 0.5)]
+    assert recorder().deliveries()[0].indices == [None, None, None, None, (4, 0.5)]
     assert list(DataLoader(Computed(1, lambda _: 0), batch_size=None, sampler=[range(10**30)])) == [0]
-    assert recorder().batches()[0].indices == [None]
+    assert recorder().deliveries()[0].indices is None
 
 
 @pytest.mark.filterwarnings("ignore:.*jit.*deprecated", "error::torch.jit.TracerWarning")
@@ -259,7 +326,7 @@ def test_borrowed_memory_can_still_be_closed(wrap):
     loader = DataLoader(Computed(1, lambda _: 0), collate_fn=lambda _: wrap(np.frombuffer(memory, int).reshape(LARGE)))
     labels = torch.as_tensor(next(iter(loader))).clone()
     memory.close()  # It raises BufferError while anything refers to its memory.
-    assert len(recorder().batches()[0].fields) == 1 and labels.max() == 38
+    assert len(newest_fields()) == 1 and labels.max() == 38
 
 
 @pytest.mark.parametrize("shape", [(4,), LARGE])
@@ -296,7 +363,7 @@ def test_no_subclass_and_no_mode_sees_a_call(shape):
 
     stock = calls()
     gpuguard.install()
-    assert calls() == stock and len(recorder().batches()[0].fields) == 3
+    assert calls() == stock and len(newest_fields()) == 3
 
 
 def test_no_container_runs_code():
@@ -337,7 +404,7 @@ def test_no_container_runs_code():
     gpuguard.install()
     list(DataLoader({}.fromkeys([key := Unhashable()], key), batch_sampler=[[key]], collate_fn=len))
     deliver(batch)
-    assert ran == [] and len(recorder().batches()[0].fields) >= 6
+    assert ran == [] and len(newest_fields()) >= 6
 
 
 @pytest.mark.filterwarnings("ignore:.*(prototype|beta|quantize|deprecated)")
@@ -368,33 +435,6 @@ def test_tensors_of_any_kind_are_passed_over():
     assert gpuguard.status().guards["samples"].state == "active"
 
 
-NUMBERS = st.integers(-2, 40) | st.floats() | st.booleans()
-ARRAYS = st.lists(st.integers(-2, 40), max_size=6).flatmap(lambda xs: st.sampled_from([np.array(xs), torch.tensor(xs)]))
-ANYTHING = st.recursive(
-    NUMBERS | st.text(max_size=4) | st.none() | ARRAYS,
-    lambda inner: (
-        st.lists(inner, max_size=10) | st.tuples(inner, inner) | st.dictionaries(st.text("ab*"), inner, max_size=3)
-    ),
-    max_leaves=12,
-)
-
-
-@settings(max_examples=150)
-@given(st.lists(ANYTHING, min_size=1, max_size=3), ANYTHING, st.booleans())
-def test_any_batch_can_be_recorded_and_searched(samples, extra, late):
-    gpuguard.install(samples=False)
-    gpuguard.install()
-    labels = torch.tensor([38, 1, 2][: len(samples)])
-    loader = DataLoader(samples, 3, collate_fn=lambda batch: (labels, batch, extra))
-    (batch,) = loader
-    assert batch[0] is labels and batch[2] is extra
-    sample = trace(labels, late=late)
-    assert sample is None or sample.text.isprintable()
-    assert recorder().batches()[0].sample(0).text.isprintable()
-    assert (find_lead(recorder().batches()) or "").isprintable()
-    assert gpuguard.status().guards["samples"].state == "active"
-
-
 @pytest.mark.simulator
 def test_a_tensor_on_the_gpu_is_left_alone():
     from simulator import controls
@@ -403,16 +443,19 @@ def test_a_tensor_on_the_gpu_is_left_alone():
     labels = torch.tensor([1, 38]).cuda()
     with controls.count() as added:
         deliver(labels)
-    assert not any(vars(added).values()) and not recorder().batches()[0].fields
+    assert not any(vars(added).values()) and not newest_fields()
 
 
 @pytest.mark.gpu
-def test_a_forked_worker_does_not_free_a_pinned_batch():
+def test_a_pinned_batch_is_freed_by_the_program():
+    """Freeing it calls CUDA, which aborts the process after a device-side assert, and in a forked worker."""
     gpuguard.install()
-    loader = DataLoader(Computed(1, lambda _: torch.zeros(LARGE, dtype=torch.int64)), pin_memory=True)
-    storage = weakref.ref(next(iter(loader)).untyped_storage())
-    in_worker = DataLoader(Computed(1, lambda _: gc.collect() >= 0 and storage() is not None), num_workers=1)
-    assert [bool(is_alive) for is_alive in in_worker] == [True]
+    loader = DataLoader(Computed(1, lambda _: torch.ones(LARGE, dtype=torch.int64)), pin_memory=True)
+    batch = next(iter(loader))
+    assert batch.is_pinned()
+    storage = weakref.ref(batch.untyped_storage())
+    del batch
+    assert storage() is None and newest_fields()[()].tensor().all()
 
 
 @needs_proc
@@ -424,10 +467,10 @@ def test_the_record_is_bounded_in_descriptors_and_bytes():
 
     loader = DataLoader(Computed(130, sample), num_workers=1, collate_fn=lambda batch: default_collate(batch))
     counts = [len(os.listdir("/proc/self/fd")) for _ in loader]
-    assert max(counts) <= counts[5] + 6 and 60 < len(recorder().batches()) < 100
+    assert max(counts) <= counts[5] + 3 and 60 < len(recorder().deliveries()) < 100
     for _ in range(12):
         collections.deque(DataLoader(Computed(300, int)), maxlen=0)
-    assert len(recorder().batches()) <= 8 * 256 and not recorder()._states.keys() - {id(loader._iterator)}
+    assert len(recorder().deliveries()) <= 8 * 256 and not recorder()._followed
 
 
 def test_what_a_sampler_yields_is_not_kept():
@@ -479,7 +522,7 @@ def test_a_subclass_that_delivers_in_its_own_way_leaves_nothing_behind():
     gpuguard.install()
     iterator = OwnWay(DataLoader(range(999), num_workers=1))
     assert [int(next(iterator)) for _ in range(200)] == list(range(200))
-    assert len(recorder()._states[id(iterator)]._indices) < 100
+    assert len(recorder()._followed[id(iterator)][0]._indices) < 100
 
 
 def test_a_copied_fetcher_patches_nothing():
@@ -523,7 +566,7 @@ def test_torch_compile_sees_none_of_it():
     loader = DataLoader(labelled(8, {}), 4, collate_fn=lambda batch: default_collate(batch))
     torch.compile(lambda loader: [y + 1 for _, y in loader], backend="eager")(loader)
     files = {code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen if code()}
-    assert recorder().newest_number == 2 and __file__ in files
+    assert len(recorder().deliveries()) == 2 and __file__ in files
     assert not [name for name in files if name.startswith(PACKAGE)]
 
 
@@ -549,53 +592,3 @@ def test_a_loader_that_is_not_understood_turns_the_recorder_off(monkeypatch, whe
     assert error_for(next(labels_of(DataLoader(labelled(4, {1: 38}), 4)))).sample is None
     status = gpuguard.status().guards["samples"]
     assert status.state == "off" and "is not understood" in status.reason and DataLoader._get_iterator is stock
-
-
-class Unreadable(Computed):
-    def __init__(self):
-        self.size, self.paths = 20, [f"images/{index}.jpg" for index in range(20)]
-
-    def __getitem__(self, index):
-        if self.paths[index] == "images/13.jpg":
-            raise OSError("image file is truncated")
-        return index
-
-
-class Shifting(Unreadable):
-    def __getitem__(self, index):
-        index += 1
-        return super().__getitem__(index)
-
-
-def shown(loader):
-    with pytest.raises((OSError, ZeroDivisionError)) as caught:
-        list(loader)
-    return "\n".join([str(caught.value), *notes(caught.value)])
-
-
-@pytest.mark.parametrize("workers", [0, 1])
-def test_an_error_in_getitem_gets_the_index_and_the_file(workers):
-    assert "13" not in shown(DataLoader(Unreadable(), 4))
-    gpuguard.install()
-    for dataset, size, expected in [
-        (Unreadable(), 4, "read dataset[13], dataset.paths[13] is images/13.jpg"),
-        (Unreadable(), 7, "read dataset[13], dataset.paths[13] is images/13.jpg"),
-        (Unreadable(), None, "read dataset[13], dataset.paths[13] is images/13.jpg"),
-        (Subset(Unreadable(), range(10, 20)), 4, "read dataset[3], dataset.dataset.paths[13] is images/13.jpg"),
-        (Subset(Subset(Unreadable(), range(20)), range(10, 20)), 4, "read dataset[3], dataset.dataset.dataset.paths"),
-        (Subset(Subset(Shifting(), range(20)), range(10, 20)), 4, "read these indices together: 0, 1, 2, 3."),
-    ]:
-        assert shown(DataLoader(dataset, size, num_workers=workers)).count(expected) == 1
-
-
-def test_the_limit_of_skip_bad_gets_no_note():
-    gpuguard.install()
-    with caught_warnings(), pytest.raises(RuntimeError, match="skip_bad") as caught:
-        list(DataLoader(gpuguard.skip_bad([(0, index % 10) for index in range(999)], 7), 8))
-    assert not notes(caught.value)
-
-
-def test_an_error_in_the_collate_function_blames_no_sample():
-    gpuguard.install()
-    for dataset in (Computed(4, int), Subset(Subset(Computed(4, int), range(4)), range(4))):
-        assert shown(DataLoader(dataset, 4, collate_fn=lambda _: 1 / 0)) == "division by zero"

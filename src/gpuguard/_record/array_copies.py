@@ -3,6 +3,8 @@
 The obvious ways all do leave one. `tensor.numpy()` makes the storage unresizable for good, `tensor.dtype` runs a
 subclass's `__torch_function__`, and `tensor.clone()` shows in the user's dispatch mode. So this module calls the base
 class's methods, and copies the bytes at `data_ptr()`. Its caller must have disabled `__torch_function__`.
+
+No array is kept. It could be of any size, and freeing a pinned one calls CUDA, which aborts after a device-side assert.
 """
 
 import ctypes
@@ -10,12 +12,13 @@ import functools
 import inspect
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._torch.private.state import DisableTorchFunction, version_of, without_dispatch_modes, without_functorch
+from .mapped_memory import is_readable
 
 _DTYPE_NAMES = "bool uint8 int8 int16 int32 int64 uint16 uint32 float16 bfloat16 float32 float64".split()
 #: The dtypes that are recorded, each with its name, its width in bytes and whether it is a float.
@@ -23,18 +26,22 @@ _DTYPES = {vars(torch)[name]: (name, vars(torch)[name].itemsize, "float" in name
 _WIDTHS: dict[str, int] = {name: width for name, width, _ in _DTYPES.values()}
 # By NumPy's kind and width, since reading a NumPy dtype's name takes several microseconds.
 _NUMPY_DTYPES = {(name[0], width): name for name, width in _WIDTHS.items() if name != "bfloat16"}
+_NARROW_INTEGERS = {name: torch.iinfo(vars(torch)[name]) for name in ("uint8", "int8", "int16", "int32")}
 _CODES_BY_WIDTH: dict[int, Any] = {1: "B", 2: "H", 4: "I", 8: "Q"}
-_PROBE_LENGTH = 64
-_MAX_COPIED_BYTES = 2**24
-_MAX_SURROUNDING_BYTES = 2**26  # How much more than its own values a kept view may keep alive.
+# A probe has one in so many of an array's values, within these bounds.
+_PROBE_SPACING = 2**14
+_SHORTEST_PROBE = 64
+_LONGEST_PROBE = 4096
 
 _dtype = inspect.getattr_static(Tensor, "dtype").__get__
 _is_cpu = inspect.getattr_static(Tensor, "is_cpu").__get__
 _shape = inspect.getattr_static(Tensor, "shape").__get__
 _is_contiguous = Tensor.is_contiguous
 _data_ptr = Tensor.data_ptr
-_string_at = ctypes.string_at
+_storage = Tensor.untyped_storage
 _AnyMemory = ctypes.c_char * (sys.maxsize // 2)
+#: The process's memory, by address. Slicing it is quicker than `ctypes.string_at`.
+_MEMORY = memoryview(_AnyMemory.from_address(0)).cast("B")
 
 
 class Limits(NamedTuple):
@@ -47,26 +54,17 @@ class Limits(NamedTuple):
     other_integers: int
     floats: int
 
-    def allows(self, size: int, rank: int, is_float: bool) -> bool:
+    def most_bytes(self, rank: int, is_float: bool) -> int:
         if is_float:
-            return size <= self.floats
-        return size <= (self.flat_integers if rank <= self.flat_rank else self.other_integers)
+            return self.floats
+        return self.flat_integers if rank <= self.flat_rank else self.other_integers
 
 
-class Kept(NamedTuple):
-    """A large array that stays readable for a short while, because copying it would slow the loader down."""
+class LargeCopy(NamedTuple):
+    """All values of a large array, in the narrowest dtype that holds them."""
 
-    tensor: Tensor
-    #: The tensor's count of in-place changes when it was delivered.
-    version: int
-    #: The size of its storage then. A program may free a tensor's memory by resizing that.
-    storage_bytes: int
-
-    def read(self) -> Tensor | None:
-        return self.tensor if self.tensor.untyped_storage().nbytes() >= self.storage_bytes else None
-
-    def was_changed(self) -> bool:
-        return version_of(self.tensor) != self.version
+    dtype_name: str
+    data: memoryview
 
 
 #: A dtype's name, a shape, the bytes, and whether those are all of the values or only a probe.
@@ -76,7 +74,8 @@ Copy = tuple[str, tuple[int, ...], bytes, bool]
 @functools.lru_cache(maxsize=256)
 def probe_step(count: int) -> int:
     """Return the distance between the values of a probe, which is a few evenly spaced values that identify an array."""
-    step = max(1, count // _PROBE_LENGTH)
+    length = min(max(count // _PROBE_SPACING, _SHORTEST_PROBE), _LONGEST_PROBE)
+    step = max(1, count // length)
     while math.gcd(step, count) != 1:  # Or else every value could come from the same column of a mask.
         step += 1
     return step
@@ -84,11 +83,6 @@ def probe_step(count: int) -> int:
 
 def is_float(dtype_name: str) -> bool:
     return "float" in dtype_name
-
-
-def is_image_batch(dtype_name: str, shape: tuple[int, ...]) -> bool:
-    """Return True for colour images or videos in bytes, as a loader gives them if the GPU is to normalize them."""
-    return dtype_name == "uint8" and len(shape) > 3 and 3 in (shape[1], shape[-3], shape[-1])
 
 
 def differ_in_dtype(first: Any, second: Any) -> bool:
@@ -102,7 +96,7 @@ def is_whole(dtype_name: str, shape: tuple[int, ...], data: bytes) -> bool:
 
 
 def copy_tensor(tensor: Tensor, limits: Limits) -> Copy | None:
-    """Return None unless the values lie densely in host memory. A tensor on a GPU is never touched."""
+    """Return None unless the values are sure to be in host memory. A tensor on a GPU is never touched."""
     facts = _DTYPES.get(_dtype(tensor))
     if facts is None or not _is_cpu(tensor):
         return None
@@ -111,32 +105,75 @@ def copy_tensor(tensor: Tensor, limits: Limits) -> Copy | None:
         shape = tuple(_shape(tensor))
         address = _data_ptr(tensor)
         is_dense = _is_contiguous(tensor)
+        storage = _storage(tensor)
+        start = storage.data_ptr()
     except RuntimeError:  # It is sparse or nested, or a transform such as vmap has wrapped it.
         return None
     size = math.prod(shape) * width
-    if not address and size:
+    if not size:
+        return name, shape, b"", True
+    extent = size if is_dense else width * (1 + sum(_reaches(shape, Tensor.stride(tensor))))
+    # A program may have freed the memory by resizing the storage.
+    if not start or address + extent > start + storage.nbytes():
         return None
-    whole = limits.allows(size, len(shape), floats)
+    # Any other storage has borrowed its memory, as that of `torch.from_numpy` has.
+    if not (storage.resizable() or storage.is_shared() or is_readable(address, extent)):
+        return None
+    whole = size <= limits.most_bytes(len(shape), floats)
     if not is_dense:
-        with without_dispatch_modes(), without_functorch():
-            dense = _make_dense(Tensor.detach(tensor), whole=whole)
-        return name, shape, _string_at(_data_ptr(dense), dense.nbytes), whole
-    if whole:
-        return name, shape, _string_at(address, size), True
-    return name, shape, _probe(memoryview(_AnyMemory.from_address(address)).cast("B")[:size], width), False
+        array = _as_array(tensor, name)
+        return None if array is None else (name, shape, _bytes_of(array, whole), whole)
+    memory = _MEMORY[address : address + size]
+    if not whole:
+        memory = memory.cast(_CODES_BY_WIDTH[width])[:: probe_step(size // width)]
+    return name, shape, memory.tobytes(), whole
 
 
-def _make_dense(tensor: Tensor, *, whole: bool) -> Tensor:
-    """Return all values of a strided tensor, such as a cropped mask, or those of its probe."""
-    if whole:
-        return tensor.contiguous()
-    count = tensor.numel()
-    return tensor.take(torch.arange(0, count, probe_step(count), device="cpu"))
+def copy_array(array: Any, limits: Limits) -> Copy | None:
+    """Return None unless the NumPy array's memory is there, and holds numbers that torch has a dtype for."""
+    array = _base_array(array)
+    dtype = array.dtype
+    name = _NUMPY_DTYPES.get((dtype.kind, dtype.itemsize))
+    if name is None or not dtype.isnative:
+        return None
+    if array.size and not array.flags.owndata:
+        reaches = _reaches(array.shape, array.strides)
+        lowest = array.__array_interface__["data"][0] + sum(reach for reach in reaches if reach < 0)
+        if not is_readable(lowest, sum(map(abs, reaches)) + dtype.itemsize):
+            return None
+    whole = array.nbytes <= limits.most_bytes(array.ndim, dtype.kind == "f")
+    return name, array.shape, _bytes_of(array, whole), whole
 
 
-def _probe(memory: memoryview, width: int) -> bytes:
-    values = memory.cast(_CODES_BY_WIDTH[width])
-    return values[:: probe_step(len(values))].tobytes()
+def copy_large(value: Any, dtype_name: str, most_bytes: int) -> LargeCopy | None:
+    """Copy an array of which a probe has just been taken, if it fits. A mask needs one byte in eight."""
+    array = _as_array(value, dtype_name) if issubclass(type(value), Tensor) else _base_array(value)
+    if array is None or array.size > most_bytes:
+        return None
+    dtype = array.dtype
+    if not is_float(dtype_name) and dtype.itemsize > 1:
+        low, high = int(array.min()), int(array.max())
+        fitting = (name for name, limits in _NARROW_INTEGERS.items() if limits.min <= low and high <= limits.max)
+        dtype = dtype_name = min(dtype_name, next(fitting, dtype_name), key=_WIDTHS.__getitem__)
+    if array.size * _WIDTHS[dtype_name] > most_bytes:
+        return None
+    return LargeCopy(dtype_name, array.astype(dtype, order="C").data.cast("B"))
+
+
+def _reaches(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """Return how far the last value along each axis lies from the first."""
+    return [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+
+
+def _as_array(tensor: Tensor, dtype_name: str) -> Any:
+    """Return a view of a tensor's memory for use at once, or None if the program has no NumPy.
+
+    torch's own operators would show in a profile, and would start its pool of threads beside the loader's workers.
+    """
+    numpy = sys.modules.get("numpy")
+    strides = [stride * _WIDTHS[dtype_name] for stride in Tensor.stride(tensor)]
+    dtype = "uint16" if dtype_name == "bfloat16" else dtype_name
+    return numpy and numpy.ndarray(_shape(tensor), dtype, _AnyMemory.from_address(_data_ptr(tensor)), 0, strides)
 
 
 def _base_array(array: Any) -> Any:
@@ -145,59 +182,17 @@ def _base_array(array: Any) -> Any:
     return array if type(array) is ndarray else ndarray.view(array, ndarray)
 
 
-def copy_array(array: Any, limits: Limits) -> Copy | None:
-    """Return None unless the NumPy array holds numbers that torch has a dtype for."""
-    array = _base_array(array)
-    dtype = array.dtype
-    name = _NUMPY_DTYPES.get((dtype.kind, dtype.itemsize))
-    if name is None or not dtype.isnative:
-        return None
-    if limits.allows(array.nbytes, array.ndim, dtype.kind == "f"):
-        return name, array.shape, array.tobytes(), True
-    return name, array.shape, array.flat[:: probe_step(array.size)].tobytes(), False
+def _bytes_of(array: Any, whole: bool) -> bytes:
+    return (array if whole else array.flat[:: probe_step(array.size)]).tobytes()  # type: ignore[no-any-return]
 
 
-def keep(value: Any, dtype_name: str, *, is_pinned: bool) -> Kept | None:
-    """Return a way to read a large tensor or array later, without keeping the user's own object alive.
-
-    The loader says whether it has pinned the batch, since asking the tensor would call CUDA.
-    """
-    with without_dispatch_modes(), without_functorch():
-        if issubclass(type(value), Tensor):
-            tensor = _alias_or_copy(value, is_pinned)
-        else:
-            array = _base_array(value)
-            is_worth_copying = not is_float(dtype_name) and array.nbytes <= _MAX_COPIED_BYTES
-            tensor = torch.from_numpy(array.copy()) if is_worth_copying else None
-        return None if tensor is None else Kept(tensor, version_of(tensor), tensor.untyped_storage().nbytes())
-
-
-def _alias_or_copy(tensor: Tensor, is_pinned: bool) -> Tensor | None:
-    alias = Tensor.detach(tensor)
-    storage = alias.untyped_storage()
-    # The owner of borrowed memory, such as a memory map, could not close it while we held it.
-    is_borrowed = not (is_pinned or storage.resizable() or storage.is_shared())
-    # A slice would keep a whole shard alive while the dataset loads the next.
-    is_slice = storage.nbytes() > alias.nbytes + _MAX_SURROUNDING_BYTES
-    if not is_borrowed and not is_slice:
-        return alias
-    return alias.clone() if alias.nbytes <= _MAX_COPIED_BYTES else None
-
-
-def to_tensor(dtype_name: str, data: bytes) -> Tensor:
-    """Return copied values as a flat tensor."""
-    dtype = vars(torch)[dtype_name]
-    return torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
-
-
-def read_integers(array: Any, limits: Limits) -> int | list[int] | None:
+def to_integers(copy: Copy | None) -> int | list[int] | None:
     """Return the value of an integer scalar, or the values of a vector."""
-    with DisableTorchFunction(), without_dispatch_modes(), without_functorch():
-        copy = copy_tensor(array, limits) if issubclass(type(array), Tensor) else copy_array(array, limits)
-        if copy is None:
-            return None
-        name, shape, data, whole = copy
-        if not whole or "int" not in name or len(shape) > 1:
-            return None
-        values: list[int] = to_tensor(name, data).tolist()
+    if copy is None:
+        return None
+    name, shape, data, whole = copy
+    if not whole or "int" not in name or len(shape) > 1:
+        return None
+    code = _CODES_BY_WIDTH[_WIDTHS[name]]
+    values: list[int] = memoryview(data).cast(code if name.startswith("u") else code.lower()).tolist()
     return values if shape else values[0]

@@ -2,23 +2,25 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from .._torch import clock
 from .._torch.private.state import count_graph_nodes
-from .array_copies import Kept
+from .array_copies import LargeCopy
+from .layouts import ARRAY, TENSOR, kind_of
+from .sampler_indices import unpack_indices
 from .snapshot import Snapshot
 
-_BYTES_FOR_A_LEAF = 300  # What Python spends on the tuples around the data.
-_BYTES_FOR_AN_INDEX = 40
+_BYTES_FOR_A_LEAF = 400  # What Python spends on the tuples around the data.
 
 
 class Source:
     """Where the batches of one DataLoader iterator come from. It keeps nothing of the user's alive."""
 
-    def __init__(self, dataset_id: int, *, collates: bool, has_custom_collate: bool, is_stream: bool) -> None:
-        self.dataset_id = dataset_id
+    def __init__(self, dataset: object, *, collates: bool, has_custom_collate: bool, is_stream: bool) -> None:
+        self.dataset_id = id(dataset)
+        #: Whether the dataset is given a batch's indices at once, and so may return its samples in another order.
+        self.reads_batches = any("__getitems__" in vars(cls) for cls in type(dataset).__mro__)
         #: False for `batch_size=None`, where the loader hands over what the dataset returns.
         self.collates = collates
         self.has_custom_collate = has_custom_collate
@@ -26,14 +28,17 @@ class Source:
         #: The dataset's length, if torch's own sampler was seen to obtain it.
         self.length: int | None = None
         self._holders: list[tuple[weakref.ref[Any], str | None]] = []
+        self.add_holder(dataset)
 
-    def add_holder(self, holder: object, attribute: str | None, on_freed: Callable[[object], None]) -> None:
+    def add_holder(self, holder: object, attribute: str | None = None) -> None:
         """Refer weakly to the dataset, or to an object that has it as an attribute.
 
-        A list cannot be referred to weakly, so only its iterator or its loader can lead to it.
+        Only its iterator or its loader can lead to a list, which cannot be referred to weakly, and to an array or a
+        tensor, which could then not be resized or swapped.
         """
-        with contextlib.suppress(TypeError):
-            self._holders.append((weakref.ref(holder, on_freed), attribute))
+        if kind_of(holder) not in (ARRAY, TENSOR):
+            with contextlib.suppress(TypeError):
+                self._holders.append((weakref.ref(holder), attribute))
 
     def dataset(self) -> object:
         """Return the dataset, or None if the program has dropped it."""
@@ -49,11 +54,11 @@ class Delivery:
     """What is copied of a batch as the loader delivers it. Nothing is decoded until there is a finding."""
 
     __slots__ = (
+        "_indices",
         "backward_passes",
         "cost",
         "earlier",
         "graph_nodes",
-        "indices",
         "kept",
         "leaves",
         "number",
@@ -62,17 +67,16 @@ class Delivery:
         "source",
     )
 
-    def __init__(self, source: Source, position: int, indices: object, snapshot: Snapshot, samples: bytes) -> None:
+    def __init__(self, source: Source, position: int, indices: bytes, snapshot: Snapshot, samples: bytes) -> None:
         self.source = source
         #: Its place in its epoch.
         self.position = position
-        #: What the sampler yielded. For a stream, that is a list of None.
-        self.indices = indices
+        self._indices = indices
         self.leaves = snapshot.leaves
         #: The notes on the samples, if a custom collate function made the batch.
         self.samples = samples
-        #: The large arrays that can still be read, by the position of their leaves.
-        self.kept: dict[int, Kept] = {}
+        #: The copies of its large arrays, by the position of their leaves. Only the latest batches have them.
+        self.kept: dict[int, LargeCopy] = {}
         #: Its place among the batches of all loaders.
         self.number = 0
         #: How many batches of the same dataset came before it.
@@ -82,6 +86,9 @@ class Delivery:
         #: How many backward passes had begun.
         self.backward_passes = clock.backward_passes
         #: About how many bytes it takes.
-        self.cost = snapshot.copied_bytes + _BYTES_FOR_A_LEAF * len(self.leaves) + len(samples)
-        if type(indices) is list:
-            self.cost += _BYTES_FOR_AN_INDEX * len(indices)
+        self.cost = snapshot.cost + _BYTES_FOR_A_LEAF * len(self.leaves) + len(indices) + len(samples)
+
+    @property
+    def indices(self) -> object:
+        """Return what the sampler yielded. For a stream, that is a list of None."""
+        return unpack_indices(self._indices)

@@ -4,18 +4,24 @@ A worker's notes travel with its batch, in an envelope that opens itself as it i
 workers' queue gets the bare batch, and no shared memory, descriptor or thread is needed on any platform.
 """
 
+import copy
 import os
 import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
-from .._guard import PACKAGE, Guard
+import wrapt
+
+from .._guard import Guard
 from .._torch.private.dynamo import hidden_from_dynamo, skipped_by_dynamo
 from .._torch.private.loader import is_fetch, running_worker_task
 from .._torch.private.state import DisableTorchFunction, is_jit_tracing
 from . import read_errors
+from .failures import OnFailure
 from .snapshot import READY_BATCH, is_list_of_samples, pack_samples
+
+_MAX_WAITING_BYTES = 8 * 2**20
 
 #: For each live iterator by its id, the notes of the batches that are not yet delivered, by their tasks' numbers.
 #: An iterator that has no workers has the one task None.
@@ -23,9 +29,12 @@ mailboxes: dict[int, dict[int | None, bytes]] = {}
 
 
 @hidden_from_dynamo
-def _receive(address: int, task: int | None, notes: bytes, batch: object) -> object:
-    mailbox = mailboxes.get(address)
-    if mailbox is not None:
+def _receive(iterator_id: int, task: int | None, notes: bytes, batch: object) -> object:
+    mailbox = mailboxes.get(iterator_id)
+    # Many workers may run ahead of one that is slow. The lists are copies, since the pinning thread calls this.
+    boxes = () if task is None else list(mailboxes.values())
+    waiting = sum(len(other) for box in boxes for other in list(box.values())) if boxes else 0
+    if mailbox is not None and waiting + len(notes) <= _MAX_WAITING_BYTES:
         mailbox[task] = notes
     return batch
 
@@ -40,57 +49,62 @@ class _Envelope:
 
 class CollateSetup(NamedTuple):
     #: The id of the iterator, which is the key of its mailbox, and the process that it lives in.
-    address: int
+    iterator_id: int
     pid: int
     has_workers: bool
     takes_notes: bool
+    on_failure: OnFailure
 
 
-class NotingCollate:
+class NotingCollate(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """Takes the place of an iterator's collate function. The loader's own `collate_fn` stays as it is."""
 
     def __init__(self, collate: Callable[[Any], Any], setup: CollateSetup, guard: Guard) -> None:
-        # One long name hides none of the collate object's own attributes, which are passed through.
-        vars(self)["_gpuguard_state"] = (collate, setup, guard)
+        super().__init__(collate)
+        self._self_state = (setup, guard)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["_gpuguard_state"][0], name)
+    # wrapt's proxies refuse to be pickled or copied, and a spawned worker is sent this one.
 
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(self._gpuguard_state[0], name, value)
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return _rebuild, (self.__wrapped__, self._self_state[0])
 
-    def __reduce__(self) -> tuple[object, ...]:
-        collate, setup, _ = self._gpuguard_state
-        return _rebuild, (collate, setup)
+    def __copy__(self) -> "NotingCollate":
+        return NotingCollate(copy.copy(self.__wrapped__), *self._self_state)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "NotingCollate":
+        return NotingCollate(copy.deepcopy(self.__wrapped__, memo), *self._self_state)
 
     @skipped_by_dynamo
     def __call__(self, samples: Any) -> Any:
         __tracebackhide__ = True
-        collate, setup, guard = self._gpuguard_state
+        setup, guard = self._self_state
         notes = _take_notes(samples, guard) if setup.takes_notes else b""
-        batch = collate(samples)
+        batch = self.__wrapped__(samples)
         if not notes or (notes is READY_BATCH and batch is not samples):
             return batch
         if setup.has_workers:
             return _send_from_worker(setup, guard, notes, batch)
-        return _receive(setup.address, None, notes, batch)
+        return _receive(setup.iterator_id, None, notes, batch)
 
 
 def _rebuild(collate: Callable[[Any], Any], setup: CollateSetup) -> NotingCollate:
-    """Rebuild the wrapper in a copy of a fetcher, or in a spawned worker, which has none of gpuguard's patches."""
+    """Rebuild the wrapper after pickling. A spawned worker has none of gpuguard's patches until then."""
     guard = Guard()
     guard.name = "samples"
     if os.getpid() != setup.pid:
         with guard.contain_internal_errors():
-            read_errors.install(guard)
+            read_errors.install(guard, setup.on_failure, lambda dataset: None)
     return NotingCollate(collate, setup, guard)
 
 
 @hidden_from_dynamo
 def _take_notes(samples: Any, guard: Guard) -> bytes:
-    with guard.contain_internal_errors(), DisableTorchFunction():
-        if not is_jit_tracing():
-            return pack_samples(samples) if is_list_of_samples(samples) else READY_BATCH
+    try:
+        with DisableTorchFunction():
+            if not is_jit_tracing():
+                return pack_samples(samples) if is_list_of_samples(samples) else READY_BATCH
+    except Exception as error:
+        guard.report_bug(error)
     return b""
 
 
@@ -98,17 +112,17 @@ def _take_notes(samples: Any, guard: Guard) -> bytes:
 def _send_from_worker(setup: CollateSetup, guard: Guard, notes: bytes, batch: object) -> object:
     """Deliver the notes, and return what the collate function should."""
     with guard.contain_internal_errors():
-        fetch = _outside_gpuguard(sys._getframe(1))
-        task = running_worker_task(_outside_gpuguard(fetch and fetch.f_back))
+        fetch = _outside_wrappers(sys._getframe(1))
+        task = running_worker_task(_outside_wrappers(fetch and fetch.f_back))
         if os.getpid() == setup.pid:  # The worker is a thread.
-            return _receive(setup.address, task, notes, batch)
+            return _receive(setup.iterator_id, task, notes, batch)
         # Only torch's own fetcher and main loop are sure to pickle the envelope without looking into it.
         if task is not None and is_fetch(fetch):
-            return _Envelope(setup.address, task, notes, batch)
+            return _Envelope(setup.iterator_id, task, notes, batch)
     return batch
 
 
-def _outside_gpuguard(frame: FrameType | None) -> FrameType | None:
-    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE):
+def _outside_wrappers(frame: FrameType | None) -> FrameType | None:
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith(("gpuguard.", "wrapt.")):
         frame = frame.f_back
     return frame

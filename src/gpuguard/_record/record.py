@@ -1,19 +1,22 @@
-"""The latest batches of each dataset, within a fixed budget of memory and of file descriptors."""
+"""The latest batches of each dataset, within a fixed budget of memory."""
 
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 
-from .._diagnose.samples.batch import Batch
-from .._fork import never_free
-from .._torch.private.dynamo import hidden_from_dynamo
+from .array_copies import LargeCopy
 from .delivery import Delivery, Source
 
 # A trainer fetches a whole gradient accumulation ahead, and an asynchronous finding comes later still.
 _MAX_BATCHES = 256
 _MAX_BYTES = 48 * 2**20
-_MAX_DATASETS = 8
-# A tensor from a worker holds a file descriptor and its part of /dev/shm.
-_BATCHES_WITH_LARGE_FIELDS = 2
+# Every batch counts as so many bytes at least, which bounds the time of a search through many datasets.
+_LEAST_COST = _MAX_BYTES // 2048
+# Past this many datasets, one that the program has dropped makes room for a new one. Past the next, any does.
+_USUAL_DATASETS = 8
+_MAX_DATASETS = 512
+#: What may be copied of one batch's large fields. Two such batches fit, since trainers read one ahead.
+MAX_LARGE_BYTES = 12 * 2**20
+_BATCHES_WITH_LARGE_FIELDS = 4
 
 
 class _History:
@@ -27,76 +30,80 @@ class _History:
 
 
 class Record:
+    """Ctrl-C can arrive at any call. So no call stands between a change to the batches and the change to their cost."""
+
     def __init__(self) -> None:
         #: The number of the latest batch, or 0 before the first.
         self.newest_number = 0
-        self._histories: dict[int, _History] = {}  # by the dataset's id
-        self._with_large_fields: deque[Delivery] = deque()
+        self._histories: OrderedDict[int, _History] = OrderedDict()  # by the dataset's id, from the least recently used
+        self._latest: _History | None = None
         self._cost = 0
+        self._with_large_fields: deque[Delivery] = deque()
+        self._large_cost = 0
         self._lock = threading.RLock()
 
-    def add(self, delivery: Delivery) -> None:
+    def add(self, delivery: Delivery, large_fields: dict[int, LargeCopy] | None) -> None:
         with self._lock:
-            history = self._history_of(delivery.source)
-            self.newest_number += 1
-            delivery.number = self.newest_number
+            history = self._latest
+            if history is None or history.source is not delivery.source:
+                history = self._latest = self._history_of(delivery.source)
+            delivery.number = self.newest_number = self.newest_number + 1
             delivery.earlier = history.delivered
             history.delivered += 1
-            history.deliveries.append(delivery)
+            if delivery.cost < _LEAST_COST:
+                delivery.cost = _LEAST_COST
             history.cost += delivery.cost
             self._cost += delivery.cost
+            history.deliveries.append(delivery)
             if len(history.deliveries) > _MAX_BATCHES:
                 self._drop_oldest(history)
+            if large_fields:
+                delivery.kept = large_fields
+                self._with_large_fields.append(delivery)
+                self.release_large_fields(but=_BATCHES_WITH_LARGE_FIELDS)
             # The largest history gives way, so that a long validation does not push out the training batches.
-            while self._cost > _MAX_BYTES:
+            while self._cost + self._large_cost > _MAX_BYTES:
                 self._drop_oldest(max(self._histories.values(), key=lambda other: other.cost))
-            self._with_large_fields.append(delivery)
-            if len(self._with_large_fields) > _BATCHES_WITH_LARGE_FIELDS:
-                self._with_large_fields.popleft().kept = {}
 
     def _history_of(self, source: Source) -> _History:
+        self._latest = None
         history = self._histories.get(source.dataset_id)
-        if history is not None and history.source is source:
-            return history
-        if history is not None and history.source.dataset() is not None:
-            history.source = source
-            return history
         # A new dataset may have been given the id of one that is gone.
-        if history is not None or len(self._histories) >= _MAX_DATASETS:
-            stale = history or min(self._histories.values(), key=_newest_number)
-            self._cost -= self._histories.pop(stale.source.dataset_id).cost
-        return self._histories.setdefault(source.dataset_id, _History(source))
+        if history is not None and history.source is not source and history.source.dataset() is None:
+            self._forget(history)
+        elif history is None and len(self._histories) >= _USUAL_DATASETS:
+            is_full = len(self._histories) >= _MAX_DATASETS
+            stale = (other for other in self._histories.values() if is_full or other.source.dataset() is None)
+            if oldest := next(stale, None):
+                self._forget(oldest)
+        history = self._histories.setdefault(source.dataset_id, _History(source))
+        history.source = source
+        self._histories.move_to_end(source.dataset_id)
+        return history
+
+    def _forget(self, history: _History) -> None:
+        self._cost -= history.cost
+        del self._histories[history.source.dataset_id]
 
     def _drop_oldest(self, history: _History) -> None:
-        cost = history.deliveries.popleft().cost
+        cost = history.deliveries[0].cost
         history.cost -= cost
         self._cost -= cost
+        del history.deliveries[0]
 
-    @hidden_from_dynamo
-    def release_orphans(self, _freed: object) -> None:
-        """Let go of the large fields of a dataset that the program has dropped. A weak reference calls this."""
-        for delivery in self._with_large_fields.copy():
-            if delivery.source.dataset() is None:
-                delivery.kept = {}
-
-    def release_large_fields(self) -> None:
-        """Let go of all large fields at once. The record refers to itself, so only the garbage collector frees it."""
-        for delivery in self._with_large_fields.copy():
-            delivery.kept = {}
-
-    def never_free(self) -> None:
-        """Keep this record for good, in a forked child. Freeing a pinned tensor there calls CUDA, which aborts."""
-        never_free([delivery.kept for delivery in self._with_large_fields])
-
-    def batches(self) -> list[Batch]:
-        return [Batch(delivery) for delivery in self.deliveries()]
+    def release_large_fields(self, *, but: int) -> None:
+        """Let go of the copies of large fields, except those of the latest few batches, as far as they fit."""
+        with self._lock:
+            holders = self._with_large_fields
+            while True:
+                self._large_cost = sum(len(copy.data) for holder in holders for copy in holder.kept.values())
+                if len(holders) <= but and self._large_cost <= 2 * MAX_LARGE_BYTES:
+                    return
+                holders[0].kept = {}
+                del holders[0]
 
     def deliveries(self) -> list[Delivery]:
         """Return the recorded batches of all loaders, newest first."""
         with self._lock:
             deliveries = [delivery for history in self._histories.values() for delivery in history.deliveries]
         return sorted(deliveries, key=lambda delivery: -delivery.number)
-
-
-def _newest_number(history: _History) -> int:
-    return history.deliveries[-1].number if history.deliveries else 0

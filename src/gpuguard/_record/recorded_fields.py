@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import marshal
 import math
 from collections.abc import Iterable, Mapping
 
@@ -10,7 +9,8 @@ import torch
 from torch import Tensor
 
 from . import array_copies
-from .array_copies import Kept
+from .array_copies import LargeCopy
+from .plain_values import unpack
 from .snapshot import EACH, PYTHON, Leaf, Path
 
 
@@ -20,7 +20,7 @@ class Field:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._leaves: list[Leaf] = []
-        self._kept: Kept | None = None
+        self._kept: LargeCopy | None = None
 
     @property
     def name(self) -> str:
@@ -54,10 +54,12 @@ class Field:
             return self._leaves[-1][1] + 1
         return len(self._joined[1]) or (self.shape[0] if self.shape else 0)
 
-    @property
-    def was_changed(self) -> bool:
-        """Return True if the program has changed this large field in place, so that it is not as delivered."""
-        return self._kept is not None and self._kept.was_changed()
+    was_changed = False
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Return the shape of the field as delivered, or that of each of the list's arrays."""
+        is_python = self._leaves[0][2] == PYTHON
+        return [self.shape] if is_python else [shape for _, _, _, shape, _ in self._leaves]
 
     def tensor(self) -> Tensor | None:
         """Return the values on the CPU, not to be changed. None if they are no numbers, or too many to have kept."""
@@ -68,7 +70,7 @@ class Field:
         _, _, encoding, shape, data = self._leaves[0]
         if self.is_list or encoding == PYTHON or not data or array_copies.is_whole(encoding, shape, data):
             return None
-        return array_copies.to_tensor(encoding, data)
+        return _to_tensor(encoding, data)
 
     def row_at(self, position: int) -> int | None:
         """Return the row, or the list's item, that holds the value at a position of the flattened field."""
@@ -88,7 +90,7 @@ class Field:
 
     def texts(self) -> list[str]:
         """Return the strings that the field holds. One that was too long to keep is empty."""
-        values = [marshal.loads(data) for _, _, encoding, _, data in self._leaves if encoding == PYTHON]
+        values = [unpack(data) for _, _, encoding, _, data in self._leaves if encoding == PYTHON]
         items = values[0] if len(values) == 1 and isinstance(values[0], list | tuple) else values
         return list(items) if all(type(item) is str for item in items) else []
 
@@ -101,7 +103,8 @@ class Field:
     def _joined(self) -> tuple[Tensor | None, list[int]]:
         """Return the values, and how many of them each row has unless the tensor's shape tells."""
         if self._kept is not None:
-            return _with_usual_dtype(self._kept.read()), []
+            _, _, encoding, shape, _ = self._leaves[0]
+            return _with_usual_dtype(_to_tensor(*self._kept).to(vars(torch)[encoding]).reshape(shape)), []
         decoded = [_decode(leaf) for leaf in self._leaves]
         if not self.is_list:
             return decoded[0]
@@ -119,9 +122,14 @@ class Field:
         return (joined.reshape(-1, *row_shapes.pop()) if len(row_shapes) == 1 and joined.numel() else joined), sizes
 
 
-def _with_usual_dtype(values: Tensor | None) -> Tensor | None:
+def _to_tensor(dtype_name: str, data: bytes | memoryview) -> Tensor:
+    dtype = vars(torch)[dtype_name]
+    return torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
+
+
+def _with_usual_dtype(values: Tensor) -> Tensor:
     """Widen the unsigned dtypes that few operators take."""
-    return values.long() if values is not None and values.dtype in (torch.uint16, torch.uint32) else values
+    return values.long() if values.dtype in (torch.uint16, torch.uint32) else values
 
 
 def _decode(leaf: Leaf) -> tuple[Tensor | None, list[int]]:
@@ -129,21 +137,26 @@ def _decode(leaf: Leaf) -> tuple[Tensor | None, list[int]]:
     if encoding != PYTHON:
         if not array_copies.is_whole(encoding, shape, data):
             return None, []
-        return _with_usual_dtype(array_copies.to_tensor(encoding, data).reshape(shape)), []
-    value = marshal.loads(data)
+        return _with_usual_dtype(_to_tensor(encoding, data).reshape(shape)), []
+    value = unpack(data)
+    rows = value if isinstance(value, list | tuple) else [value]
+    is_table = all(type(row) is list for row in rows)
+    numbers = [number for row in rows for number in row] if is_table else rows
+    # A long list was judged by its ends alone, and torch would never finish with one that holds itself.
+    if not {int, float, bool}.issuperset(map(type, numbers)):
+        return None, []
     sizes = []
-    if isinstance(value, list | tuple) and all(type(row) is list for row in value) and len(set(map(len, value))) > 1:
-        sizes = [len(row) for row in value]
-        value = [number for row in value for number in row]
+    if is_table and len(set(map(len, rows))) > 1:
+        value, sizes = numbers, [len(row) for row in rows]
     try:
         values = torch.tensor(value, device="cpu")
         return (torch.tensor(value, dtype=torch.float64, device="cpu") if values.is_floating_point() else values), sizes
-    except (OverflowError, RuntimeError, TypeError, ValueError):  # It holds text, or an integer beyond 64 bits.
+    except (OverflowError, RuntimeError, TypeError, ValueError):  # It holds an integer beyond 64 bits.
         return None, []
 
 
-def read_fields(leaves: Iterable[Leaf], kept: Mapping[int, Kept] | None = None) -> dict[Path, Field]:
-    """Group a snapshot's leaves into fields. `kept` has the large arrays that can still be read, by leaf."""
+def read_fields(leaves: Iterable[Leaf], kept: Mapping[int, LargeCopy] | None = None) -> dict[Path, Field]:
+    """Group a snapshot's leaves into fields. `kept` has the copies of the large arrays, by leaf."""
     fields: dict[Path, Field] = {}
     for position, leaf in enumerate(leaves):
         path = leaf[0]

@@ -3,21 +3,15 @@
 It only observes. The loader yields the same objects as without it, and no dataset is ever read a second time.
 """
 
-import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from time import monotonic
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader
 
-from .._diagnose.samples import matching
-from .._diagnose.samples.attribution import Attribution
-from .._diagnose.samples.batch import Batch
-from .._diagnose.samples.matching import BadValue
-from .._findings.sample import Sample
 from .._guard import Guard, GuardStatus
 from .._imports import when_imported
 from .._patch import Patches
@@ -31,28 +25,30 @@ from .._torch.private.loader import (
     NEXT_INDEX,
     UnknownLoader,
     loader_classes,
+    worker_check,
 )
 from .._torch.private.state import is_jit_tracing
-from .._torch.unobserved import unobserved
 from . import noting_collate, read_errors
 from .delivery import Delivery
+from .failures import OnFailure
 from .iterator_state import IteratorState
+from .layouts import reference_that_removes
 from .record import Record
 
-Method = Callable[[Any], Any]
+Method = Callable[..., Any]
 
 
 class Recorder(Guard):
     name = "samples"
 
-    def __init__(self) -> None:
+    def __init__(self, on_failure: OnFailure) -> None:
+        self._on_failure = on_failure
         self._patches = Patches()
         self._record = Record()
-        self._attribution = Attribution()
-        self._states: dict[int, IteratorState] = {}  # by the id of the iterator
+        #: By the id of each live iterator, its state and the reference that removes the entry.
+        self._followed: dict[int, tuple[IteratorState, weakref.ref[object]]] = {}
         self._awaited: set[str] = set()  # the modules whose import has not ended
         self._is_on = False
-        self._containment = self.contain_internal_errors()
         #: Why this version of torch cannot be recorded.
         self._unsupported: str | None = None
 
@@ -67,21 +63,9 @@ class Recorder(Guard):
         """Return the recorded batches of all loaders, newest first."""
         return self._record.deliveries()
 
-    def batches(self) -> list[Batch]:
-        """Return the recorded batches, newest first. Use them inside `unobserved()`."""
-        return self._record.batches()
-
-    def find_sample(self, bad: BadValue) -> Sample | None:
-        """Return the sample that a bad value came from, if the record tells."""
-        with self.contain_internal_errors(), unobserved():
-            return self._attribution.find_sample(bad, self.batches())
-        return None
-
-    def find_batch(self, tensors: Sequence[Tensor]) -> Batch | None:
-        """Return the one batch that has the given CPU tensors as fields. Those that no batch has are passed over."""
-        with self.contain_internal_errors(), unobserved():
-            return matching.find_batch(tensors, self.batches())
-        return None
+    def _length_of(self, dataset: object) -> int | None:
+        sources = [state.source for state, _ in list(self._followed.values())]
+        return next((source.length for source in reversed(sources) if source.dataset_id == id(dataset)), None)
 
     # Turning it on and off.
 
@@ -94,11 +78,13 @@ class Recorder(Guard):
             self._turn_off(reason)
             return
         self._is_on = True
-        self._patches.replace(base, NEXT_INDEX, self._wrap_next_index)
-        self._patches.replace(DataLoader, GET_ITERATOR, self._wrap_get_iterator)
+        self._patches.wrap(base, NEXT_INDEX, self._next_index)
+        self._patches.wrap(DataLoader, GET_ITERATOR, self._get_iterator)
         # A wrapper around the iterator's `__init__` would become the line that torch's warnings there point to.
         self._patches.add(base, COLLATE_FN, property(self._get_collate, _set_collate, _delete_collate))
-        read_errors.install(self)
+        if check := worker_check():
+            self._patches.wrap(*check, self._check_workers)
+        read_errors.install(self, self._on_failure, self._length_of)
         for module_name in LOADER_ITERATORS:
             if module_name not in self._awaited:
                 self._awaited.add(module_name)
@@ -110,23 +96,20 @@ class Recorder(Guard):
             for class_name in LOADER_ITERATORS[module.__name__]:
                 iterator_class = getattr(module, class_name, None)
                 if self._is_on and hasattr(iterator_class, NEXT_DATA):
-                    self._patches.replace(iterator_class, NEXT_DATA, self._wrap_next_data)
+                    self._patches.wrap(iterator_class, NEXT_DATA, self._next_data)
 
     def stop(self) -> None:
         self._is_on = False
         self._patches.restore()
         read_errors.remove()
-        self._record.release_large_fields()
         self._forget()
 
     def after_fork(self) -> None:
-        self._record.never_free()
         self._forget()
 
     def _forget(self) -> None:
         self._record = Record()
-        self._attribution = Attribution()
-        self._states.clear()
+        self._followed.clear()
         noting_collate.mailboxes.clear()
 
     def _turn_off(self, reason: UnknownLoader) -> None:
@@ -140,42 +123,42 @@ class Recorder(Guard):
 
     # The patches. Each calls the user's code from a frame that Dynamo skips, and does its own work out of its sight.
 
-    def _wrap_next_index(self, original: Method) -> Method:
-        @functools.wraps(original)
-        @skipped_by_dynamo
-        def next_index(iterator: object) -> object:
-            __tracebackhide__ = True
-            indices = original(iterator)
-            self._observe(iterator, IteratorState.note_request, indices)
-            return indices
+    @skipped_by_dynamo
+    def _next_index(self, next_index: Method, iterator: object, args: Any, kwargs: Any) -> object:
+        __tracebackhide__ = True
+        indices = next_index(*args, **kwargs)
+        self._observe(IteratorState.note_request, iterator, indices)
+        return indices
 
-        return next_index
+    @skipped_by_dynamo
+    def _next_data(self, next_data: Method, iterator: object, args: Any, kwargs: Any) -> object:
+        __tracebackhide__ = True
+        started = monotonic()
+        try:
+            batch = next_data(*args, **kwargs)
+        except BaseException as error:
+            self._observe(IteratorState.note_error, iterator, (error, monotonic() - started))
+            raise
+        self._observe(IteratorState.note_delivery, iterator, batch)
+        return batch
 
-    def _wrap_next_data(self, original: Method) -> Method:
-        @functools.wraps(original)
-        @skipped_by_dynamo
-        def next_data(iterator: object) -> object:
-            __tracebackhide__ = True
-            try:
-                batch = original(iterator)
-            except BaseException:
-                self._observe(iterator, IteratorState.note_failure, None)
-                raise
-            self._observe(iterator, IteratorState.note_delivery, batch)
-            return batch
+    @skipped_by_dynamo
+    def _get_iterator(self, get_iterator: Method, loader: object, args: Any, kwargs: Any) -> object:
+        __tracebackhide__ = True
+        iterator = get_iterator(*args, **kwargs)
+        self._observe(IteratorState.note_loader, iterator, loader)
+        return iterator
 
-        return next_data
-
-    def _wrap_get_iterator(self, original: Method) -> Method:
-        @functools.wraps(original)
-        @skipped_by_dynamo
-        def get_iterator(loader: object) -> object:
-            __tracebackhide__ = True
-            iterator = original(loader)
-            self._observe(iterator, IteratorState.note_loader, loader)
-            return iterator
-
-        return get_iterator
+    @skipped_by_dynamo
+    def _check_workers(self, check: Method, _: object, args: Any, kwargs: Any) -> object:
+        """torch's handler of SIGCHLD calls this, so a worker's death may be raised anywhere in the user's step."""
+        __tracebackhide__ = True
+        try:
+            return check(*args, **kwargs)
+        except RuntimeError as error:
+            for _, reference in list(self._followed.values()):
+                self._observe(IteratorState.note_death, reference(), error)
+            raise
 
     @hidden_from_dynamo
     def _get_collate(self, iterator: object) -> object:
@@ -186,38 +169,32 @@ class Recorder(Guard):
         # Another library's subclass of the iterator may do anything with its collate function.
         if type(iterator).__module__ not in LOADER_ITERATORS:
             return collate
-        wrapped = self._observe(iterator, IteratorState.wrap_collate, collate)
+        wrapped = self._observe(IteratorState.wrap_collate, iterator, collate)
         return collate if wrapped is None else wrapped
 
     @hidden_from_dynamo
     def _observe(
-        self, iterator: object, action: Callable[[IteratorState, object, Any], object], value: object
+        self, action: Callable[[IteratorState, object, Any], object], iterator: object, value: object
     ) -> object:
         """Do something with an iterator's state, in a way that cannot hurt the program."""
         # While torch.jit.trace runs, even reading a tensor's shape is traced.
         if not self._is_on or is_jit_tracing():
             return None
-        with self._containment:
-            try:
-                state = self._states.get(id(iterator)) or self._follow(iterator)
-                return state and action(state, iterator, value)
-            except UnknownLoader as reason:
-                if type(iterator).__module__ == DataLoader.__module__:
-                    self._turn_off(reason)
+        try:
+            followed = self._followed.get(id(iterator)) or self._follow(iterator)
+            return followed and action(followed[0], iterator, value)
+        except UnknownLoader as reason:
+            if type(iterator).__module__ == DataLoader.__module__:
+                self._turn_off(reason)
+        except Exception as error:
+            self.report_bug(error)
         return None
 
-    def _follow(self, iterator: object) -> IteratorState | None:
+    def _follow(self, iterator: object) -> tuple[IteratorState, object] | None:
         if not any(cls.__name__ in LOADER_ITERATORS.get(cls.__module__, ()) for cls in type(iterator).__mro__):
             return None
-        state = self._states[id(iterator)] = IteratorState(iterator, self._record, self)
-        noting_collate.mailboxes[id(iterator)] = state.notes
-        weakref.finalize(iterator, self._on_iterator_freed, id(iterator)).atexit = False
-        return state
-
-    @hidden_from_dynamo
-    def _on_iterator_freed(self, address: int) -> None:
-        self._states.pop(address, None)
-        noting_collate.mailboxes.pop(address, None)
+        state = IteratorState(iterator, self._record, self, self._on_failure)
+        return self._followed.setdefault(id(iterator), (state, reference_that_removes(iterator, self._followed)))
 
 
 @hidden_from_dynamo

@@ -8,17 +8,32 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._text import printable
-from . import array_copies
+from .._torch.private.state import DisableTorchFunction
+from .array_copies import Limits, copy_array, copy_tensor, to_integers
 from .layouts import ARRAY, LIST, NUMBER, NUMPY_NUMBER, TENSOR, TEXT, TUPLE, items_of, kind_of
-from .snapshot import BATCH_LIMITS
+from .plain_values import pack, pack_unseen, unpack
+from .snapshot import BATCH_LIMITS, MAX_TEXT, are_all
 
 _MAX_PARTS = 8  # of one index, such as (video, frame)
+_LIMITS_OF_AN_INDEX = Limits(flat_integers=8 * _MAX_PARTS, flat_rank=1, other_integers=0, floats=0)
 _MAX_DEPTH = 2
-_MAX_TEXT = 512
-_MAX_RANGE = 2**18
+_MAX_INDICES = 2**17
+_MAX_BYTES = 2**20
 _MAX_LISTED = 64
-# A stream's sampler yields None for each sample.
-_PLAIN_TYPES = frozenset({int, type(None)})
+
+
+def pack_indices(indices: Any, *, is_batch: bool) -> bytes:
+    """Return what `copy_indices` does, packed. It is empty if there is too much."""
+    if type(indices) is list and 0 < len(indices) <= _MAX_INDICES:
+        # A stream's sampler yields None for each sample.
+        cls = type(indices[0])
+        if (cls is int or indices[0] is None) and are_all(indices, cls):
+            return pack(indices)
+    return pack_unseen(copy_indices(indices, is_batch=is_batch), _MAX_BYTES) or b""
+
+
+def unpack_indices(packed: bytes) -> object:
+    return unpack(packed) if packed else None
 
 
 def copy_indices(indices: Any, *, is_batch: bool) -> object:
@@ -26,33 +41,32 @@ def copy_indices(indices: Any, *, is_batch: bool) -> object:
 
     With `batch_size=None`, `is_batch` is False. A list is then still taken for a batch, but a tuple for one index.
     """
-    is_plain = type(indices) is list and indices and (type(indices[0]) is int or indices[0] is None)
-    if is_plain and _PLAIN_TYPES.issuperset(map(type, indices)):
-        return indices.copy()
     if type(indices) is range:
-        return None if indices[_MAX_RANGE:] else list(indices)
+        return None if indices[_MAX_INDICES:] else list(indices)
     kind = kind_of(indices)
-    if kind is LIST or (kind is TUPLE and is_batch):
-        return [copy_index(index) for index in items_of(indices)]
-    if kind is TENSOR or kind is ARRAY:
-        return array_copies.read_integers(indices, BATCH_LIMITS)
-    return copy_index(indices)
+    with DisableTorchFunction():
+        if kind is LIST or (kind is TUPLE and is_batch):
+            return [_copy_index(index) for index in items_of(indices, _MAX_INDICES)]
+        if kind is TENSOR or kind is ARRAY:
+            return to_integers((copy_tensor if kind is TENSOR else copy_array)(indices, BATCH_LIMITS))
+        return _copy_index(indices)
 
 
-def copy_index(index: Any, depth: int = 0) -> object:
-    """Return one sample's index if it is a number, a string or a short sequence of those, and else None."""
+def _copy_index(index: Any, depth: int = 0) -> object:
+    """Return one sample's index if it is a number, a key or a short sequence of those, and else None."""
     kind = kind_of(index)
     if kind is NUMBER or kind is NUMPY_NUMBER:
         number = index if kind is NUMBER else index.item()
         return None if type(number) is bool and not depth else number  # A list of booleans is a mask.
     if kind is TEXT:
-        return str.__str__(index) if str.__len__(index) <= _MAX_TEXT else None
+        # Several words may be the sample's own text, which no message shows.
+        return str.__str__(index) if str.__len__(index) <= MAX_TEXT and len(str.split(index)) == 1 else None
     if kind is TENSOR or kind is ARRAY:
-        values = array_copies.read_integers(index, BATCH_LIMITS)
+        values = to_integers((copy_tensor if kind is TENSOR else copy_array)(index, _LIMITS_OF_AN_INDEX))
         return None if isinstance(values, list) and len(values) > _MAX_PARTS else values
-    if (kind is LIST or kind is TUPLE) and depth < _MAX_DEPTH and len(items := items_of(index)) <= _MAX_PARTS:
-        parts = [copy_index(part, depth + 1) for part in items]
-        if None not in parts:
+    if (kind is LIST or kind is TUPLE) and depth < _MAX_DEPTH:
+        parts = [_copy_index(part, depth + 1) for part in items_of(index, _MAX_PARTS)]
+        if parts and None not in parts:
             return parts if kind is LIST else tuple(parts)
     return None
 

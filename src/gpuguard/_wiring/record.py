@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING
 from .row import Host, row
 
 if TYPE_CHECKING:
+    from .._record.failures import Failure
     from .._record.recorder import Recorder
+
+
+def explain_loader_failure(failure: "Failure") -> None:
+    from .._diagnose.files.loader_failures import explain_failure
+
+    explain_failure(failure)
 
 
 @row(
@@ -17,7 +24,7 @@ if TYPE_CHECKING:
 def recorder(host: Host) -> "Recorder":
     from .._record.recorder import Recorder
 
-    return Recorder()
+    return Recorder(explain_loader_failure)
 
 
 ROWS = (recorder,)

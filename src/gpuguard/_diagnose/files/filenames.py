@@ -1,28 +1,33 @@
-"""Picks out the file names among the values that a dataset lists for a sample."""
+"""Picks out the file names among a sample's values. A sample's text is private, so in doubt a string is not one."""
 
 import os
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ..._text import is_url, without_secrets
 from .introspect import attributes_of, is_a, is_exactly
 
 _ANY_EXTENSION = re.compile(r"[\w)\]]\.[A-Za-z][A-Za-z0-9]{0,7}\Z")
-_DATA_EXTENSION = re.compile(
-    r"\.(png|jpe?g|tiff?|bmp|gif|webp|exr|p[bgp]m|np[yz]|pth?|h5|hdf5|mat|pkl|bin|json|xml|txt|csv|wav|flac|ogg"
-    r"|mp[34]|avi|nii|gz|dcm|ply|pcd|las)\Z",
+# A text seldom ends in one of these, as it may in ".txt" or ".com".
+_MEDIA_EXTENSION = re.compile(
+    r"\.(png|jpe?g|tiff?|bmp|gif|webp|exr|p[bgp]m|np[yz]|pth?|h5|hdf5|mat|pkl|bin|wav|flac|ogg|mp[34]|avi|nii|gz|dcm"
+    r"|ply|pcd|las|tar)\Z",
     re.IGNORECASE,
 )
 _SEPARATOR = re.compile(r"[/\\]")
+_COPY_NUMBER = re.compile(r" \(?\d{1,6}\)?(?=\.\w+\Z)")  # As in "img (1).png".
 
 # These match the names of attributes, fields and folders.
-_FILE_WORD = re.compile(r"(?<!pro)file|path(?!olog)", re.IGNORECASE)
-_PROSE_WORD = re.compile(r"text|caption|sentence|prompt|question|answer|content|title|message|query", re.IGNORECASE)
+_FILE_WORD = re.compile(r"((?<!pro)file|path|fname)s?_?(name|list)?s?\Z", re.IGNORECASE)
+_PROSE_WORD = re.compile(
+    r"text|caption|sentence|prompt|question|answer|content|title|message|query|body|word|token", re.IGNORECASE
+)
+_MEDIA_WORD = re.compile(r"file|path|name|ur[li]|audio|wav|video|depth|source|key|(?<![a-z])id", re.IGNORECASE)
 _LABEL_WORD = re.compile(r"label|mask|target|annot|seg|semantic|(?<![a-z])(gts?|anns?)(?![a-z])", re.IGNORECASE)
 _INPUT_WORD = re.compile(r"image|img|input|frame|photo|rgb", re.IGNORECASE)
 
-_MAX_NAME_LENGTH = 1024
-_MAX_WORDS_IN_NAME = 8
+_MAX_NAME_LENGTH = 4096
 _MAX_ITEMS = 8  # A longer list is data, such as the words of a text.
 _MAX_FIELDS = 256
 _MAX_DEPTH = 4
@@ -36,51 +41,64 @@ class ListedFile(NamedTuple):
     is_certain: bool
 
 
-def find_paths(value: Any, expression: str, depth: int = _MAX_DEPTH) -> Iterator[tuple[str, str]]:
+class Naming(NamedTuple):
+    """What a value is called, which says whether a string may be taken for a file's name."""
+
+    #: The innermost field or attribute that has a name.
+    name: str = ""
+    #: Whether that is a field of the sample. An attribute such as `items` or `data` says nothing.
+    is_field: bool = False
+    #: Whether the dataset's type is known to list its files there.
+    holds_files: bool = False
+
+
+def find_paths(value: Any, expression: str, naming: Naming, depth: int = _MAX_DEPTH) -> Iterator[tuple[str, str]]:
     """Yield each path in a value or in its nested containers, with the expression that leads to it."""
     if issubclass(type(value), str):
         text = str.__str__(value)
-        if _is_file_name(text, expression):
+        if text and (naming.holds_files or _is_file_name(text, naming)):
             yield text, expression
     elif is_exactly(value, "pathlib", "PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath"):
         yield str(value), expression
     elif is_exactly(value, "tarfile", "TarInfo"):
         yield value.name, f"{expression}.name"
     elif depth > 0:
-        for accessor, part in _parts(value):
-            yield from find_paths(part, expression + accessor, depth - 1)
+        for accessor, name, part in _parts(value):
+            inner = Naming(name, is_field=True) if type(name) is str and not name.isdigit() else naming
+            yield from find_paths(part, expression + accessor, inner, depth - 1)
 
 
-def _parts(value: Any) -> list[tuple[str, Any]]:
-    """Return the parts of a small container, each with its accessor. A subclass's own methods are not called."""
+def _parts(value: Any) -> list[tuple[str, object, Any]]:
+    """Return the parts of a small container, each after its accessor and its key. No subclass's method is called."""
     if issubclass(type(value), dict) and dict.__len__(value) <= _MAX_FIELDS:
-        return [(f"[{key!r}]", part) for key, part in dict.items(value) if type(key) in (str, int)]
+        return [(f"[{key!r}]", key, part) for key, part in dict.items(value) if type(key) in (str, int)]
     sequence_type: Any = next((base for base in (list, tuple) if issubclass(type(value), base)), None)
     if sequence_type is not None and sequence_type.__len__(value) <= _MAX_ITEMS:
-        return [(f"[{position}]", part) for position, part in enumerate(sequence_type.__iter__(value))]
+        return [(f"[{position}]", position, part) for position, part in enumerate(sequence_type.__iter__(value))]
+    # An array of numbers is not read, since its memory may be gone.
     if is_a(value, "numpy", "void") or is_exactly(value, "numpy", "ndarray"):
-        return _parts(value.tolist()) if value.size <= _MAX_ITEMS else []
+        return _parts(value.tolist()) if value.size <= _MAX_ITEMS and value.dtype.kind in "OUV" else []
     attributes = attributes_of(value)
-    return [(f".{name}", attributes.get(name)) for name in attributes.get("__dataclass_fields__", ())]
+    return [(f".{name}", name, attributes.get(name)) for name in attributes.get("__dataclass_fields__", ())]
 
 
-def _is_file_name(text: str, expression: str) -> bool:
-    """Tell a file's name from an address, a title or a sentence, which may also end in a dot and a word."""
-    if len(text) > _MAX_NAME_LENGTH:
+def _is_file_name(text: str, naming: Naming) -> bool:
+    """Tell a file's name from a title or a sentence, which may also hold a slash, or end in a dot and a word."""
+    name = naming.name
+    is_called_file = _FILE_WORD.search(name)
+    if len(text) > _MAX_NAME_LENGTH or (_PROSE_WORD.search(name) and not is_called_file):
         return False
-    has_extension = bool(_ANY_EXTENSION.search(text))
-    has_folder = bool(_SEPARATOR.search(text))
-    if _FILE_WORD.search(expression):
-        return has_extension or has_folder
-    words = len(text.split())
-    is_prose = words > (1 if _PROSE_WORD.search(expression) else _MAX_WORDS_IN_NAME)
-    if _DATA_EXTENSION.search(text) and not is_prose:
-        return True
-    return has_extension and ((words == 1 and has_folder) or os.path.exists(text))
-
-
-def is_listed_as_label(file: ListedFile) -> bool:
-    return bool(_LABEL_WORD.search(file.expression))
+    text = without_secrets(text) if is_url(text) else text
+    has_extension = _ANY_EXTENSION.search(text)
+    if len(_COPY_NUMBER.sub("", text).split()) == 1:
+        may_be_media = not naming.is_field or any(word.search(name) for word in (_MEDIA_WORD, _LABEL_WORD, _INPUT_WORD))
+        if (may_be_media and _MEDIA_EXTENSION.search(text)) or (has_extension and is_called_file):
+            return True
+        # Labels are often kept in text files, as in "labels/0137.txt".
+        if has_extension and may_be_media and _LABEL_WORD.search(os.path.dirname(text)):
+            return True
+    # Of any other string, only the disk can tell.
+    return bool(has_extension or _SEPARATOR.search(text.strip("/\\"))) and os.path.exists(text)
 
 
 def likeliest_to_hold_label(files: list[ListedFile]) -> list[ListedFile]:
@@ -90,5 +108,5 @@ def likeliest_to_hold_label(files: list[ListedFile]) -> list[ListedFile]:
         words = " ".join([file.expression, *_SEPARATOR.split(file.path)[-2:]])
         return bool(_INPUT_WORD.search(words)) and not _LABEL_WORD.search(words)
 
-    files = [file for file in files if is_listed_as_label(file)] or files
+    files = [file for file in files if _LABEL_WORD.search(file.expression)] or files
     return [file for file in files if not is_input(file)] or files

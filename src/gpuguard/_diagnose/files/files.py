@@ -5,39 +5,55 @@ user's own class is a guess, and is shown as the lookup that it is: `dataset.pat
 """
 
 import contextlib
-import itertools
+import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ..._datasets.bad_sample import BadSample
 from ..._text import is_url, printable, without_secrets
-from .coco import is_coco_ids, list_coco_image
-from .filenames import ListedFile, find_paths, is_listed_as_label, likeliest_to_hold_label
+from .filenames import ListedFile, Naming, find_paths, likeliest_to_hold_label
 from .introspect import (
     as_integer,
     attributes_of,
     count_rows,
     getitem_name,
-    guess_length,
     is_a,
+    is_exactly,
     is_hugging_face,
     is_pandas,
     known_length,
     read_row,
 )
-from .subscripts import Subscripts
-from .wrappers import find_row, inner_datasets
+from .wrappers import find_row, inner_datasets, is_skip_bad
 
-_KNOWN_LIBRARIES = ("torchvision.", "timm.")
+#: By the module of the class that reads the samples, the attributes in which it looks up their files.
+_LISTS_OF_FILES = {
+    f"{package}.{module}": attributes.split()
+    for package, modules, attributes in [
+        ("torchvision.datasets", "folder", "samples"),
+        ("torchvision.datasets", "cityscapes kitti voc", "images targets"),
+        ("torchvision.datasets", "sbd", "images masks"),
+        ("torchvision.datasets", "oxford_iiit_pet", "_images _segs"),
+        ("torchvision.datasets", "clevr dtd fgvc_aircraft flowers102 food101 sun397", "_image_files"),
+        ("torchvision.datasets", "gtsrb imagenette rendered_sst2 stanford_cars", "_samples"),
+        ("torchvision.datasets", "_optical_flow", "_image_list _flow_list"),
+        ("torchvision.datasets", "_stereo_matching", "_images _disparities"),
+        ("torchvision.datasets", "celeba", "filename"),
+        ("torchvision.datasets", "lfw", "data"),
+        ("torchvision.datasets", "places365", "imgs"),
+        ("torchvision.datasets", "sbu", "photos"),
+        ("torchvision.datasets", "widerface", "img_info"),
+        ("timm.data.readers", "reader_image_folder reader_image_tar reader_image_in_tar", "samples"),
+    ]
+    for module in modules.split()
+}
+_COCO = "torchvision.datasets.coco"
 _ID_FIELDS = ("id", "uid", "uuid", "guid", "sample_id", "example_id", "image_id", "__key__")
-_ORDER_WORD = re.compile(r"index|indices|(?<![a-z])(idxs?|inds|order|perm|permutation|map|mapping)(?![a-z])", re.I)
-_CLASS_WORD = re.compile(r"label|target|class|categor|^_*ys?$", re.IGNORECASE)
+_ORDER_WORD = re.compile(r"index|indices|(?<![a-z])(idxs?|inds|order|perm|permutation)(?![a-z])", re.IGNORECASE)
 
 _MAX_FILES = 4
 _MAX_ID_LENGTH = 80
 _MAX_NESTING = 4  # of the user's own wrappers around a dataset
-_ROWS_TO_INSPECT = 256
 
 # An attribute can be missing or hold anything, and a sample's index is still worth showing without its file.
 _UNEXPECTED_LAYOUT = (AttributeError, LookupError, TypeError, ValueError)
@@ -56,6 +72,9 @@ def describe_dataset(dataset: object, length: int | None = None) -> str | None:
     """Return `ImageFolder (length 5000)`, or the class alone if the length is neither given nor known from its type."""
     if dataset is None:
         return None
+    if is_skip_bad(dataset):  # A skipped sample and any other finding in the same dataset read the same.
+        (inner,) = inner_datasets(dataset)
+        return describe_dataset(inner, length)
     name = printable(type(dataset).__name__, _MAX_ID_LENGTH)
     length = known_length(dataset) if length is None else length
     return name if length is None else f"{name} (length {length})"
@@ -81,27 +100,20 @@ def has_unknown_order(dataset: object, method: str = "__getitems__") -> bool:
 def find_file(dataset: object, index: object, *, every_file: bool = False, length: int | None = None) -> File | None:
     """Return the file that holds the label of `dataset[index]`, or None if the dataset does not tell.
 
-    With `every_file`, return the input's file too. That suits a sample that failed to load or that holds a NaN.
+    With `every_file`, return the input's file too. That suits a sample that failed to load or that holds a NaN. The
+    dataset's `length` rules out the lists that do not go with its samples.
     """
-    return FileFinder(dataset).find(index, every_file=every_file)
+    return FileFinder(dataset, length).find(index, every_file=every_file)
 
 
 def carried_file(texts: Mapping[str, str], *, every_file: bool = False) -> File | None:
     """Return the file that a sample names in its own string fields."""
-    files = [ListedFile(path, expression, True) for path, expression in find_paths(dict(texts), "")]
-    return _describe(files, every_file)
+    return file_in_sample(dict(texts), every_file=every_file)
 
 
 def file_in_sample(sample: object, *, every_file: bool = False) -> File | None:
     """Return the file that a sample names, anywhere in its small containers."""
-    return _describe([ListedFile(path, expression, True) for path, expression in find_paths(sample, "")], every_file)
-
-
-def add_carried_file(bad: BadSample, sample: object) -> BadSample:
-    """Return the bad sample with the file that the sample itself names, if it names one."""
-    files = [ListedFile(path, expression, True) for path, expression in find_paths(sample, "")]
-    file = _describe(files, every_file=bad.error is not None)
-    return bad if file is None else bad.with_file(file.path, file.text)
+    return _describe([ListedFile(*found, is_certain=True) for found in find_paths(sample, "", Naming())], every_file)
 
 
 def carried_id(fields: Mapping[str, object]) -> str | None:
@@ -157,93 +169,95 @@ def class_names(dataset: object) -> tuple[str, ...] | None:
     return answers.pop() if len(answers) == 1 else None
 
 
-class _Column(NamedTuple):
-    """An attribute of a dataset that has a row for each sample."""
-
-    name: str
-    rows: Any
-    #: Whether `__getitem__` visibly subscripts it with the index.
-    is_used: bool
-    #: Whether it is a pandas table that `__getitem__` subscripts by label.
-    is_by_label: bool
-
-
 class FileFinder:
     """Finds the files of many samples, and inspects the dataset only once."""
 
     def __init__(self, dataset: object, length: int | None = None) -> None:
         self._dataset = dataset
-        self._columns: dict[int, list[_Column]] = {}  # by the id of the dataset, or of one inside it
+        self._length = length
+        self._columns: dict[int, dict[str, Any]] = {}  # by the id of the dataset, or of one inside it
 
     def find(self, index: object, *, every_file: bool = False) -> File | None:
         """Return what `find_file` does."""
         with contextlib.suppress(*_UNEXPECTED_LAYOUT):
-            return _describe(self._list_files(self._dataset, index, "dataset", _MAX_NESTING), every_file)
+            files = self._list_files(self._dataset, self._length, index, "dataset", _MAX_NESTING)
+            return _describe(list(files), every_file)
         return None
 
-    def add_file(self, bad: BadSample) -> BadSample:
-        """Return the bad sample with its file. If its fault is not in the label, any of its files may hold it."""
-        file = self.find(bad.sample, every_file=bad.error is not None)
-        return bad if file is None else bad.with_file(file.path, file.text)
-
-    def _list_files(self, outer: object, index: object, expression: str, depth: int) -> list[ListedFile]:
+    def _list_files(
+        self, outer: object, length: int | None, index: object, expression: str, depth: int
+    ) -> Iterator[ListedFile]:
         row = find_row(outer, index)
         if row is None or depth < 0:
-            return []
+            return
+        dataset, position = row.dataset, row.position
         expression += row.route
-        size = count_rows(row.dataset)
-        if size is not None:
-            if not -size <= row.position < size:
-                return []
-            position = row.position % size
-            expression += f".iloc[{position}]" if is_pandas(row.dataset) else f"[{position}]"
-            paths = find_paths(read_row(row.dataset, position), expression)
-            return [ListedFile(path, lookup, True) for path, lookup in paths]
-
-        if id(row.dataset) not in self._columns:
-            self._columns[id(row.dataset)] = list(_find_columns(row.dataset))
-        is_known_type = getitem_name(row.dataset).startswith(_KNOWN_LIBRARIES)
-        used: list[ListedFile] = []
-        unused: list[ListedFile] = []
-        for column in self._columns[id(row.dataset)]:
-            if column.is_used and is_coco_ids(row.dataset, column.name):
-                used += list_coco_image(row.dataset, row.position, expression)
-                continue
-            position_in_column = _find_label(column.rows, row.position) if column.is_by_label else row.position
-            for file in self._list_files(column.rows, position_in_column, f"{expression}.{column.name}", depth - 1):
-                is_certain = file.is_certain and is_known_type and column.is_used
-                (used if column.is_used else unused).append(file._replace(is_certain=is_certain))
-        # An unused list may be stale. It still counts if it lists labels, which are often loaded in advance.
-        return used + [file for file in unused if not used or is_listed_as_label(file)]
+        module = getitem_name(dataset).rpartition(".")[0]
+        if count_rows(dataset) is not None:
+            yield from _files_in_row(dataset, position, expression, Naming(), is_certain=True)
+        elif module in _LISTS_OF_FILES:
+            for name in _LISTS_OF_FILES[module]:
+                rows = attributes_of(dataset).get(name)
+                yield from _files_in_row(
+                    rows, position, f"{expression}.{name}", Naming(holds_files=True), is_certain=True
+                )
+        elif is_a(dataset, _COCO, "CocoDetection") and "coco" in attributes_of(dataset):
+            yield from _coco_image(dataset, position, expression)
+        else:
+            length = length if dataset is outer else None
+            if id(dataset) not in self._columns:
+                self._columns[id(dataset)] = _find_columns(dataset, length)
+            for name, rows in self._columns[id(dataset)].items():
+                lookup = f"{expression}.{name}"
+                if count_rows(rows) is None:
+                    files = self._list_files(rows, length, position, lookup, depth - 1)
+                    yield from (file._replace(is_certain=False) for file in files)
+                else:
+                    yield from _files_in_row(rows, position, lookup, Naming(name), is_certain=False)
 
 
-def _find_columns(dataset: object) -> Iterator[_Column]:
-    """Yield the attributes whose row `i` probably belongs to `dataset[i]`."""
-    subscripts = Subscripts(dataset)
-    if subscripts.changes_index:
-        return
+def _files_in_row(rows: Any, position: int, expression: str, naming: Naming, *, is_certain: bool) -> list[ListedFile]:
+    size = count_rows(rows) or 0
+    if not -size <= position < size:
+        return []
+    position %= size
+    expression += f".iloc[{position}]" if is_pandas(rows) else f"[{position}]"
+    return [ListedFile(*found, is_certain) for found in find_paths(read_row(rows, position), expression, naming)]
+
+
+def _coco_image(dataset: object, position: int, expression: str) -> Iterator[ListedFile]:
+    """A COCO dataset lists ids, and keeps the names of its images in pycocotools' index."""
+    attributes = attributes_of(dataset)
+    row = read_row(attributes["ids"], position)
+    image_id = row if type(row) is str else as_integer(row)
+    # dict's own `get` runs no code of a subclass, and adds no key to a defaultdict.
+    image: dict[str, Any] = dict.get(attributes_of(attributes["coco"])["imgs"], image_id, {})
+    name = str.__str__(image["file_name"] if type(image) is dict else "")
+    root = attributes["root"]
+    has_plain_root = type(root) is str or is_exactly(root, "pathlib", "PosixPath", "WindowsPath")
+    # A subclass may open any file, also by overriding `_load_image`.
+    is_certain = has_plain_root and is_exactly(dataset, _COCO, "CocoDetection", "CocoCaptions")
+    lookup = f"{expression}.coco.imgs[{image_id!r}]['file_name']"
+    if name:
+        yield ListedFile(os.path.join(root, name) if is_certain else name, lookup, is_certain)
+
+
+def _find_columns(dataset: object, length: int | None) -> dict[str, Any]:
+    """Return the lists, tables and inner datasets whose row `i` may belong to `dataset[i]`.
+
+    Where the dataset's length is not known, it is taken to be that of the longest of them.
+    """
     attributes = {name: value for name, value in attributes_of(dataset).items() if not name.startswith("__")}
     lengths = {
-        name: guess_length(value)
+        name: known_length(value)
         for name, value in attributes.items()
         if count_rows(value) is not None or is_a(value, "torch.utils.data", "Dataset")
     }
-    size = guess_length(dataset) or max((lengths.get(name) or 0 for name in subscripts.direct), default=0)
-    is_mapped = any(lengths.get(name) == size for name in subscripts.indirect - subscripts.direct)
-    is_mapped = is_mapped or any(_holds_indices(name, value, size) for name, value in attributes.items())
-
-    for name, length in lengths.items():
-        rows = attributes[name]
-        if name in subscripts.direct:
-            yield _Column(name, rows, True, is_by_label=is_pandas(rows) and name not in subscripts.positional)
-        elif length == size and not is_mapped and not _has_shuffled_labels(rows):
-            yield _Column(name, rows, False, is_by_label=False)
-
-
-def _find_label(table: Any, label: int) -> int | None:
-    """Return the position of the one row of a pandas table that has this label."""
-    (positions,) = (table.index == label).nonzero()
-    return int(positions[0]) if len(positions) == 1 else None
+    if any(_ORDER_WORD.search(name) for name in lengths):  # It probably maps each index to another row.
+        return {}
+    length = length or known_length(dataset) or max(filter(None, lengths.values()), default=None)
+    fitting = (name for name, own in lengths.items() if own in (length, None))
+    return {name: attributes[name] for name in fitting if not _has_shuffled_labels(attributes[name])}
 
 
 def _has_shuffled_labels(table: Any) -> bool:
@@ -251,22 +265,6 @@ def _has_shuffled_labels(table: Any) -> bool:
     if not is_pandas(table) or table.index.dtype.kind not in "iu":
         return False
     return not table.index.is_monotonic_increasing and bool(table.index.max() == len(table) - 1)
-
-
-def _holds_indices(name: str, column: Any, size: int) -> bool:
-    """Return True if an attribute looks like the dataset's indices, shuffled or resampled."""
-    if type(column) is dict and len(column) == size:
-        values = list(itertools.islice(column.values(), _ROWS_TO_INSPECT))
-    elif size and count_rows(column) == size and as_integer(read_row(column, 0)) is not None:
-        values = [read_row(column, position) for position in range(min(size, _ROWS_TO_INSPECT))]
-    else:
-        return False
-    numbers = [number for number in map(as_integer, values) if number is not None]
-    if len(numbers) < len(values) or numbers == list(range(len(numbers))) or _CLASS_WORD.search(name):
-        return False
-    # Even drawing with replacement leaves more than half of the indices distinct.
-    is_spread = 2 * len(set(numbers)) > len(numbers) and min(numbers) >= 0 and size / 2 <= max(numbers) < size
-    return is_spread or bool(_ORDER_WORD.search(name))
 
 
 def _describe(files: list[ListedFile], every_file: bool) -> File | None:
@@ -280,7 +278,7 @@ def _describe(files: list[ListedFile], every_file: bool) -> File | None:
         printable(file.path) if file.is_certain else f"{printable(file.expression)} is {printable(file.path)}"
         for file in files
     ]
-    is_fact = all(
-        file.is_certain and not (is_url(file.path) and without_secrets(file.path) != file.path) for file in files
-    )
+    # A URL without its password or its query may lead to another file.
+    is_shortened = any(is_url(path) and without_secrets(path) != path for path in by_path)
+    is_fact = all(file.is_certain for file in files) and not is_shortened
     return File(", ".join(texts), ", ".join(file.path for file in files) if is_fact else None)

@@ -5,7 +5,6 @@ dictionaries, and calls only the methods of built-in types, NumPy, pandas, torch
 """
 
 import contextlib
-import inspect
 import sys
 from typing import Any
 
@@ -123,27 +122,3 @@ def known_length(dataset: object) -> int | None:
             return as_integer(read_row(attributes["cumulative_sizes"], -1))
     # A subclass of a list or of a table may have a length of its own.
     return count_rows(dataset) if owner.partition(".")[0] == getitem_name(dataset).partition(".")[0] else None
-
-
-def guess_length(dataset: object, depth: int = 4) -> int | None:
-    """Return a dataset's length if its `__len__` is as simple as `len(self.paths)`, `self.size` or a constant."""
-    rows = count_rows(dataset)
-    if rows is not None or depth == 0:
-        return rows
-    attributes = attributes_of(dataset)
-    if getitem_name(dataset) == "torch.utils.data.dataset.TensorDataset":
-        return count_rows(attributes["tensors"][0])
-    if getitem_name(dataset) == "torch.utils.data.dataset.ConcatDataset":
-        return as_integer(attributes["cumulative_sizes"][-1])
-    method: Any = attributes.get("__len__")
-    if not is_exactly(method, "types", "FunctionType"):
-        return None
-
-    variables = inspect.getclosurevars(method)
-    scope = {**variables.globals, **variables.nonlocals, **attributes}
-    names = {*method.__code__.co_names, *variables.nonlocals}
-    values = [scope.get(name) for name in names - {"len", "shape"}]
-    values = values or [constant for constant in method.__code__.co_consts if type(constant) is int]
-    if len(values) != 1:
-        return None
-    return guess_length(values[0], depth - 1) if names & {"len", "shape"} else as_integer(values[0])

@@ -1,7 +1,8 @@
 """torch's private names for the DataLoader, and for torchdata's copy of it."""
 
+import re
 from collections.abc import Collection
-from types import FrameType
+from types import FrameType, GeneratorType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,8 @@ NEXT_INDEX = "_next_index"
 NEXT_DATA = "_next_data"
 COLLATE_FN = "_collate_fn"
 DATASET = "_dataset"
+_WORKER_CHECK = "_error_if_any_worker_fails"
+_DEAD_WORKERS = re.compile(r"DataLoader worker \(pid(?:\(s\))? ([\d, ]+)\)")
 
 
 class UnknownLoader(Exception):
@@ -34,7 +37,6 @@ class IteratorFacts(NamedTuple):
     collates: bool
     is_stream: bool
     has_workers: bool
-    pins_memory: bool
 
 
 def loader_classes() -> tuple[type, type]:
@@ -60,7 +62,6 @@ def iterator_facts(iterator: Any) -> IteratorFacts:
             collates=iterator._auto_collation,
             is_stream=iterator._dataset_kind == torch.utils.data._DatasetKind.Iterable,
             has_workers=iterator._num_workers > 0,
-            pins_memory=iterator._pin_memory,
         )
     except (AttributeError, KeyError) as error:
         raise UnknownLoader(error) from None
@@ -77,6 +78,51 @@ def worker_tasks(iterator: Any) -> tuple[int, Collection[int]]:
         return iterator._send_idx, iterator._task_info
     except AttributeError as error:
         raise UnknownLoader(error) from None
+
+
+def unreceived_tasks(iterator: Any) -> dict[int, list[int]]:
+    """Return, by each worker's process id, the tasks whose batches have not arrived, oldest first."""
+    tasks: dict[int, list[int]] = {}
+    for task, (worker, *batch) in sorted(iterator._task_info.items()):
+        if not batch:
+            tasks.setdefault(getattr(iterator._workers[worker], "pid", worker), []).append(task)
+    return tasks
+
+
+def worker_check() -> tuple[ModuleType, str] | None:
+    """Return the module and the name of the function that raises, on SIGCHLD, if a worker has died."""
+    module = getattr(torch.utils.data._utils, "signal_handling", None)
+    return (module, _WORKER_CHECK) if module and hasattr(module, _WORKER_CHECK) else None
+
+
+def dead_workers(error: BaseException) -> list[int]:
+    """Return the process ids of the workers whose death the loader reports with this error."""
+    match = _DEAD_WORKERS.match(str(error)) if type(error) is RuntimeError else None
+    return [int(pid) for pid in match[1].split(",")] if match else []
+
+
+def is_timeout(error: BaseException) -> bool:
+    return type(error) is RuntimeError and str(error).startswith("DataLoader timed out")
+
+
+def sampled_length(iterator: Any) -> int | None:
+    """Return the length of the dataset as torch's own sampler has obtained it, once that has begun to yield."""
+    data = torch.utils.data
+    sampler, running = vars(iterator).get("_index_sampler"), vars(iterator).get("_sampler_iter")
+    if type(sampler) is data.BatchSampler:
+        sampler, running = sampler.sampler, _local_of(running, "sampler_iter")
+    is_known = type(sampler) is data.SequentialSampler or type(sampler) is data.RandomSampler
+    if not is_known or sampler.data_source is not iterator._dataset:
+        return None
+    if type(running) is type(iter(range(0))):
+        return int(running.__reduce__()[1][0].stop)
+    length = _local_of(running, "n")
+    return length if type(length) is int else None
+
+
+def _local_of(generator: object, name: str) -> Any:
+    frame = generator.gi_frame if type(generator) is GeneratorType else None
+    return frame and frame.f_locals.get(name)
 
 
 def batches_delivered(iterator: Any) -> int:

@@ -1,0 +1,98 @@
+"""Puts the samples that a failed DataLoader had been asked for into a note on its error, and into a finding."""
+
+from torch.utils.data import get_worker_info
+
+from ..._explain.error_notes import FindingNote, add_note, has_note
+from ..._explain.markers import SAW
+from ..._findings.finding import Finding
+from ..._findings.journal import journal
+from ..._record.failures import Cause, Failure
+from ..._record.sampler_indices import list_indices
+from ..._signals import comes_from_signal_handler
+from ..._text import printable
+from ..._torch.unobserved import runs_unobserved
+from .files import FileFinder, describe_dataset
+
+_READING = "while the DataLoader read"
+#: For each cause, the start of its finding and the words that lead up to the samples.
+_WORDS = {
+    Cause.READ: ("{error} was raised", _READING),
+    Cause.READ_IN_WORKER: ("{error} was raised", _READING),
+    Cause.DEATH: ("A DataLoader worker died", "after the worker had been asked for"),
+    Cause.TIMEOUT: ("A DataLoader timed out", "while the loop waited for"),
+    Cause.INTERRUPT: ("", "while the loop waited for"),
+}
+_MOST_WITH_FILES = 8
+
+
+@runs_unobserved
+def explain_failure(failure: Failure) -> None:
+    error, cause, dataset, length, indices = failure
+    if cause is Cause.READ_IN_WORKER:
+        indices = _named_by_worker(error, indices)
+    # A limit of `skip_bad` is no one sample's fault, and gpuguard's other errors have their findings.
+    if not indices or None in indices or type(error).__module__.partition(".")[0] == "gpuguard":
+        return
+    finder = FileFinder(dataset, length)
+    headline, when = _WORDS[cause]
+    is_read = when is _READING
+    samples = _describe(indices, finder, is_read)
+    note = f"{SAW}this happen {when} {samples}"
+    if cause is Cause.INTERRUPT or (cause is Cause.READ and _is_not_ours_to_report(error)):
+        _add_once(error, note)
+        return
+
+    numbers = tuple(index for index in indices if type(index) is int)
+    is_certain = is_read and len(indices) == 1
+    file = finder.find(indices[0], every_file=True) if is_certain else None
+    finding = Finding(
+        kind="error",
+        outcome="raised",
+        # The error's own text is left out, since it may quote the sample.
+        message=f"{headline.format(error=printable(type(error).__name__))} {when} {samples}",
+        sample=numbers[0] if is_certain and numbers else None,
+        source=file.path if file else None,
+        dataset=describe_dataset(dataset, length),
+        candidates=None if is_certain else numbers or None,
+    )
+    journal.add(finding, key=(finding.message, finding.dataset))
+    # A worker's own note is already in the text of the error. An empty one says that the error has its finding.
+    _add_once(error, FindingNote("" if cause is Cause.READ_IN_WORKER else note))
+
+
+def _is_not_ours_to_report(error: BaseException) -> bool:
+    """A worker leaves its errors to the training process, and a loader inside a dataset has reported its own."""
+    return get_worker_info() is not None or has_note(error, FindingNote) or comes_from_signal_handler(error)
+
+
+def _named_by_worker(error: BaseException, indices: list[object]) -> list[object]:
+    """Return the indices in a worker's note. Only the text of its traceback reaches the training process."""
+    texts = [text for text in (*error.args[:1], vars(error).get("message")) if isinstance(text, str)]
+    _, found, samples = "".join(texts).rpartition(f"{SAW}this happen {_READING} ")
+    if not found:
+        return []
+    return [index for index in indices if samples.startswith(_name(index))][:1] or indices
+
+
+def _name(index: object) -> str:
+    return f"dataset[{printable(repr(index), 100)}]"
+
+
+def _describe(indices: list[object], finder: FileFinder, is_read: bool) -> str:
+    if len(indices) == 1:
+        file = finder.find(indices[0], every_file=True)
+        return _name(indices[0]) + (f", {file.text}" if file else "")
+    if is_read:
+        return f"these indices together: {list_indices(indices)}. gpuguard.audit can tell which of them fails."
+    files = [finder.find(index, every_file=True) for index in indices] if len(indices) <= _MOST_WITH_FILES else []
+    listed = "; ".join(file.text for file in files if file)
+    return f"these indices of the dataset: {list_indices(indices)}" + (f" ({listed})" if listed else "")
+
+
+def _add_once(error: BaseException, note: str) -> None:
+    """One exception object may be raised again and again, and torch raises a worker's death a second time."""
+    for holder in (error.__cause__, error):
+        notes = vars(holder).get("__notes__") if holder is not None else None
+        if type(notes) is list and note in notes:
+            notes.remove(note)
+    add_note(error, note)

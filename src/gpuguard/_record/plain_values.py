@@ -1,0 +1,47 @@
+"""Turns Python numbers, strings and lists of them into bytes, and back."""
+
+import marshal
+import pickle
+from typing import Any, NoReturn
+
+# This version writes no back-references, which makes it the quickest.
+_MARSHAL_VERSION = 2
+
+
+class _Output(list[bytes]):
+    room: int
+
+    def write(self, chunk: bytes) -> None:
+        self.room -= len(chunk)
+        if self.room < 0:
+            raise pickle.PicklingError
+        self.append(chunk)
+
+
+class _BuiltinsOnly(pickle.Pickler):
+    def reducer_override(self, value: object) -> NoReturn:
+        raise pickle.PicklingError
+
+
+def pack(value: Any) -> bytes:
+    """Pack a value of which the caller has seen every part."""
+    return marshal.dumps(value, _MARSHAL_VERSION)
+
+
+def pack_unseen(numbers: object, most_bytes: int) -> bytes | None:
+    """Pack lists that seem to hold numbers. Return None if they are too large, or hold a type that is not built in.
+
+    Looking at every token of a text would cost more than copying it. But marshal cannot be stopped, reads the memory
+    of any array that it meets, and never finishes a list that holds itself. A pickler can be made safe.
+    """
+    output = _Output()
+    output.room = most_bytes
+    try:
+        _BuiltinsOnly(output, pickle.HIGHEST_PROTOCOL).dump(numbers)
+    except (pickle.PicklingError, RecursionError):
+        return None
+    return b"".join(output)
+
+
+def unpack(data: bytes) -> Any:
+    return pickle.loads(data) if data.startswith(pickle.PROTO) else marshal.loads(data)
