@@ -6,8 +6,10 @@ import io
 import torch
 import torch.nn.functional as F
 
-from .. import install, uninstall
+from .. import findings, install, uninstall
 from .._errors import NonFiniteError
+from .._findings.finding import Finding
+from .._nan import idle_gpu
 
 
 def find_a_nan(device: int) -> str:
@@ -15,26 +17,34 @@ def find_a_nan(device: int) -> str:
     layer = torch.nn.Linear(4, 4, bias=False, device=device)
     inputs = torch.ones(8, 4, device=device)
     inputs[5] = 0
-    targets = torch.zeros(8, dtype=torch.int64, device=device)
 
     def step() -> None:
-        F.cross_entropy(layer(inputs).abs().log(), targets).backward()
+        F.mse_loss(layer(inputs).abs().log(), inputs).backward()  # No range check looks at this loss.
+
+    def reported_with(mode: str) -> list[Finding]:
+        uninstall()
+        install(mode=mode, caches=False)  # type: ignore[arg-type]
+        earlier = len(findings())
+        with contextlib.redirect_stderr(io.StringIO()):
+            step()
+            torch.cuda.synchronize(device)
+            return findings()[earlier:]
+
+    reported = reported_with("strict")
+    if [finding.op for finding in reported] != ["log"] or "row 5" not in reported[0].message:
+        raise AssertionError(f"wrong findings under mse_loss: {[finding.message for finding in reported]}")
+    if [finding.step for finding in reported_with("record")] != [1]:
+        raise AssertionError("a bad loss did not reach the host in record mode")
 
     install(nan="raise", caches=False)
     try:
         step()
     except NonFiniteError as error:
-        if error.op != "log" or "row 5" not in str(error):
+        if error.op != "log":
             raise AssertionError(f"wrong finding: {error}") from None
     else:
         raise AssertionError("backward did not raise")
 
-    uninstall()  # Or the next bad loss would be part of the same finding.
-    install(mode="record", caches=False)
-    with contextlib.redirect_stderr(io.StringIO()) as stderr:
-        step()
-        torch.cuda.synchronize(device)
-        step()
-    if "the loss is NaN at step 1" not in stderr.getvalue():
-        raise AssertionError("a NaN loss did not reach the host in record mode")
-    return "a NaN was traced to its operation, and seen without a sync in record mode"
+    if idle_gpu.can_poll_all_streams() and not idle_gpu.poll_all_streams(device):
+        raise AssertionError("the driver calls an idle GPU busy, so a job with several ranks would get no search")
+    return "a bad mse_loss was traced to its operation, and seen without a sync in record mode"

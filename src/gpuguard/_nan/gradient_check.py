@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .._cuda.devices import syncs_allowed
 from .._guard import Guard
-from .._torch.private.autograd import norms_of
 from .._torch.private.dynamo import hidden_from_dynamo
+from .._torch.private.graph import norms_of
 from .._torch.unobserved import runs_unobserved
 from .finiteness import FLOATS, Level, RowSums, is_plain, level_of, row_sums_of
 from .graph_nodes import Node, dtype_of, is_leaf, is_parameter, latest_first, op_name, walk

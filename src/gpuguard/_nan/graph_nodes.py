@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from .._torch.private.autograd import AccumulateGrad, creation_number, custom_function_of, edges_of, output_metadata
+from .._torch.private.autograd import AccumulateGrad, edges_of
+from .._torch.private.graph import creation_number, custom_function_of, output_metadata
 
 #: torch makes a class for each kind of node, and their attributes differ.
 Node: TypeAlias = Any

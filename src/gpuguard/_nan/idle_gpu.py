@@ -27,8 +27,8 @@ def becomes_idle(device: torch.device) -> bool:
         return True
     try:
         if is_one_of_several():
-            if not torch.version.hip and hasattr(driver.library(), "cuCtxRecordEvent"):
-                return _poll_all_streams(device.index)
+            if can_poll_all_streams():
+                return poll_all_streams(device.index)
             if in_pipeline_stage():
                 return False
         with syncs_allowed(device):
@@ -40,7 +40,13 @@ def becomes_idle(device: torch.device) -> bool:
     return True
 
 
-def _poll_all_streams(device: int) -> bool:
+def can_poll_all_streams() -> bool:
+    """ROCm has no such call, and nor has an older driver."""
+    return not torch.version.hip and hasattr(driver.library(), "cuCtxRecordEvent")
+
+
+def poll_all_streams(device: int) -> bool:
+    """Return whether all that the device has been given so far finishes in time."""
     context = driver.primary_context(device)
     with driver.inside(context):
         event = driver.pointer("cuEventCreate", _EVENT_WITHOUT_TIMING)

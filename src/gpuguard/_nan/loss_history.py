@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 _LOSSES_REMEMBERED = 64
+_RUNS_REMEMBERED = 64
 
 
 class LastStep(enum.Enum):
@@ -46,7 +47,7 @@ class LossHistory:
     def describe(self, value: float, step: int, model: int | None) -> BadLoss:
         if model in self.runs:
             last_step = LastStep.LOSS_WAS_BAD
-        elif self.runs or not self.last_good_step:  # The steps before may all have been another model's.
+        elif self.last_good_step <= max(self.runs.values(), default=0):  # Any good step was another model's.
             last_step = LastStep.UNKNOWN
         elif self.last_step_with_finite_gradients == self.last_good_step:
             last_step = LastStep.GRADIENTS_WERE_FINITE
@@ -58,3 +59,5 @@ class LossHistory:
     def begin_run(self, bad: BadLoss) -> None:
         self.runs.setdefault(bad.model, bad.step)
         self.finite_losses.clear()
+        if len(self.runs) > _RUNS_REMEMBERED:
+            del self.runs[next(iter(self.runs))]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._patch import Patches
+from .._signals import comes_from_signal_handler
 from .._torch.private.autograd import RAW_SAVED_PREFIX, SAVED_PREFIX, SCALER_METHODS, scale_tensor_of
 from .._torch.private.dynamo import is_dynamo_tracing
 from .loss_reading import read_number
@@ -64,7 +65,9 @@ class Scalers:
             return None
         try:
             factor: Tensor = getattr(node, SAVED_PREFIX + "other")
-        except RuntimeError:  # It has been freed or changed, and backward is about to say so.
+        except RuntimeError as error:  # It has been freed or changed, and backward is about to say so.
+            if comes_from_signal_handler(error):
+                raise
             return None
         return factor if any(scale_tensor_of(known()) is factor for known in self._scalers) else None
 

@@ -23,11 +23,11 @@ from . import saved_hooks
 from .finiteness import level_of
 from .loss_history import BadLoss, LossHistory
 from .loss_reading import is_being_watched, is_loss, last_parameter, model_of, read_number
-from .loss_scale import HOPELESS_SCALE, STEPS_BETWEEN_SCALE_READINGS, Scalers
+from .loss_scale import STEPS_BETWEEN_SCALE_READINGS, Scalers
 
 if TYPE_CHECKING:
-    from .async_losses import AsyncLosses, Label
     from .gradient_check import BadGradients, GradientCheck
+    from .late_losses import LateLosses
     from .node_sites import SiteRecorder
 
 #: How long a job that is ending waits for its last losses to arrive from the GPU.
@@ -72,7 +72,7 @@ class NanGuard(Guard):
         self._patches = Patches()
         self._may_sync = False
         self._sites: SiteRecorder | None = None
-        self._async_losses: AsyncLosses | None = None
+        self._late_losses: LateLosses | None = None
         self.raises = False
         self.scalers = Scalers()
         self._forget()
@@ -81,7 +81,7 @@ class NanGuard(Guard):
         self.history = LossHistory()
         self._diagnosis: Diagnosis | None = None
         self._traces_all_gradients = False
-        self._has_reported_scale = False
+        self.has_reported_scale = False
         #: Set while a kernel of ours could wait for ever, because the GPU may be waiting for another rank.
         self._gpu_is_busy = False
 
@@ -92,9 +92,10 @@ class NanGuard(Guard):
 
     @property
     def sites(self) -> "SiteRecorder":
-        from .node_sites import SiteRecorder
+        if self._sites is None:
+            from .node_sites import SiteRecorder
 
-        self._sites = self._sites or SiteRecorder(self)
+            self._sites = SiteRecorder(self)
         return self._sites
 
     def start(self, settings: Settings) -> None:
@@ -117,12 +118,12 @@ class NanGuard(Guard):
 
     def start_over(self) -> None:
         self._finish(patience=0)
-        if self._async_losses:
-            self._async_losses.forget()
+        if self._late_losses:
+            self._late_losses.ring.forget()
         self._forget()
 
     def after_fork(self) -> None:
-        self._async_losses = None
+        self._late_losses = None
         if self._sites:
             self._sites.listener = None
         self._forget()
@@ -146,9 +147,15 @@ class NanGuard(Guard):
     def finish_at_exit(self) -> None:
         journal.at_exit(self._finish, os_exit_too=True)
 
-    def _finish(self, patience: float = _PATIENCE_SECONDS) -> None:
+    def collect(self, patience: float = 0) -> None:
+        """Report the bad losses that have arrived from the GPU. It never syncs."""
         with self.contain_internal_errors():
-            self._take_arrivals(patience)
+            if self._late_losses:
+                self._late_losses.take_arrivals(patience)
+
+    def _finish(self, patience: float = _PATIENCE_SECONDS) -> None:
+        self.collect(patience)
+        with self.contain_internal_errors():
             if self._diagnosis:
                 self._diagnosis.finish()
             self.switch_sites()
@@ -188,10 +195,10 @@ class NanGuard(Guard):
             return self._read_later([loss for loss in losses if loss.is_cuda], step)
         for loss in losses:
             value = read_number(loss)
-            if value is not None and not math.isfinite(value):
-                return self._on_bad_loss(loss, step)
             if value is None:
                 return None
+            if not math.isfinite(value):
+                return self._on_bad_loss(loss, step)
             self.history.finite_losses.append(value)
         self.history.last_good_step = step
         if self.history.runs:
@@ -199,6 +206,13 @@ class NanGuard(Guard):
         if self.raises or step % STEPS_BETWEEN_SCALE_READINGS == 0:
             return self._check_gradients(losses[0], step, backward)
         return None
+
+    def _read_later(self, losses: list[Tensor], step: int) -> AfterBackward | None:
+        if losses and self._late_losses is None:
+            from .late_losses import LateLosses
+
+            self._late_losses = LateLosses(self, losses[0].device)
+        return self._late_losses.copy_after_backward(losses, step) if losses and self._late_losses else None
 
     # A loss that has been read
 
@@ -239,7 +253,7 @@ class NanGuard(Guard):
             return None
         scale = None
         if self.scalers.may_have_scaled(loss):
-            is_due = step % STEPS_BETWEEN_SCALE_READINGS == 0 and (self.raises or not self._has_reported_scale)
+            is_due = step % STEPS_BETWEEN_SCALE_READINGS == 0 and (self.raises or not self.has_reported_scale)
             scale = self.scalers.collapsing_scale(loss) if is_due else None
             if scale is None or not self.can_search(loss):
                 return None
@@ -259,48 +273,8 @@ class NanGuard(Guard):
             if check.found_all_finite:
                 self.history.last_step_with_finite_gradients = check.step
             if bad is not None:
-                self._has_reported_scale |= bad.scale is not None
+                self.has_reported_scale |= bad.scale is not None
                 error = self.diagnosis.report_gradients(bad)
                 self.switch_sites()
         if error is not None:
             raise error
-
-    # Deferred and record mode, which learn that a loss was bad, but not why
-
-    def _read_later(self, losses: list[Tensor], step: int) -> AfterBackward | None:
-        """Queue the copies after backward, which has ordered the current stream behind any that made the loss."""
-        from .async_losses import AsyncLosses, Label
-
-        if not losses:
-            return None
-        if self._async_losses is None:
-            self._async_losses = AsyncLosses(losses[0].device)
-            journal.collect_with(self._collect)
-        self.finish_at_exit()
-        self._take_arrivals()
-        self.history.last_good_step = step  # If it is bad, we shall hear of that before any search.
-        copies = [(loss, Label(step, model_of(loss), self.scalers.may_have_scaled(loss))) for loss in losses]
-        if step % STEPS_BETWEEN_SCALE_READINGS == 0 and (scale := self.scalers.scale_of(losses[0])) is not None:
-            copies.append((scale, Label(step, is_scale=True)))
-        return functools.partial(self._send, self._async_losses, copies)
-
-    def _send(self, ring: "AsyncLosses", copies: "list[tuple[Tensor, Label]]", error: BaseException | None) -> None:
-        with self.contain_internal_errors():
-            for number, label in copies if error is None else ():
-                ring.send(number, label)
-
-    def _collect(self) -> None:
-        with self.contain_internal_errors():
-            self._take_arrivals(patience=0)
-
-    def _take_arrivals(self, patience: float | None = None) -> None:
-        for number, label in self._async_losses.arrived(patience) if self._async_losses else ():
-            if label.is_scale:
-                if number < HOPELESS_SCALE and not self._has_reported_scale:
-                    self._has_reported_scale = True
-                    self.diagnosis.report_scale(number, label.step)
-            elif math.isfinite(number):
-                self.history.finite_losses.append(number)
-                self.history.runs.pop(label.model, None)
-            elif label.model not in self.history.runs and (math.isnan(number) or not label.may_be_scaled):
-                self.diagnosis.report_loss(self.history.describe(number, label.step, label.model), was_read_late=True)

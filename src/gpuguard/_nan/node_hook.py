@@ -12,8 +12,8 @@ import torch
 
 from .._findings.journal import journal
 from .._patch import Patches
-from .._torch.private.autograd import POP_NODE_HOOK, PUSH_NODE_HOOK, node_hooks_module
 from .._torch.private.dynamo import hidden_from_dynamo
+from .._torch.private.graph import POP_NODE_HOOK, PUSH_NODE_HOOK, node_hooks_module
 from .._torch.private.state import in_backward
 from .graph_nodes import Node
 

@@ -5,7 +5,7 @@ An operator that is in none of these sets is assumed to fail only by overflow.
 
 from collections.abc import Sequence
 
-from .._torch.private.autograd import custom_function_of
+from .._torch.private.graph import custom_function_of
 from .finiteness import is_plain
 from .graph_nodes import Node, has_constant_operand, inputs_of, is_leaf, op_name
 from .saved_tensors import Saved, saved_option

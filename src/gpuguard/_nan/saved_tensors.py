@@ -13,15 +13,10 @@ from typing import Any
 
 from torch import Tensor
 
-from .._torch.private.autograd import (
-    AFTER_RECOMPUTE,
-    RAW_SAVED_PREFIX,
-    SAVED_PREFIX,
-    checkpoint_frame,
-    checkpoint_handles,
-    custom_function_of,
-)
+from .._signals import comes_from_signal_handler
+from .._torch.private.autograd import RAW_SAVED_PREFIX, SAVED_PREFIX
 from .._torch.private.dynamo import hidden_from_dynamo
+from .._torch.private.graph import AFTER_RECOMPUTE, checkpoint_frame, checkpoint_handles, custom_function_of
 from .finiteness import is_plain
 from .graph_nodes import Node, has_constant_operand, is_parameter, op_name
 from .saved_hooks import may_be_packed
@@ -93,7 +88,9 @@ def read_saved(node: Node, *, recomputed: bool = False) -> Saved:
         except _Packed as packed:
             saved.is_complete = False
             saved.checkpoint = packed.checkpoint
-        except RuntimeError:  # It has been freed, or changed in place since.
+        except RuntimeError as error:  # It has been freed, or changed in place since.
+            if comes_from_signal_handler(error):
+                raise
             saved.is_complete = False
         else:
             items = {f"{name}[{i}]": item for i, item in enumerate(value)} if type(value) is tuple else {name: value}

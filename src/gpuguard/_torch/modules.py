@@ -69,8 +69,3 @@ def name_innermost(running: Sequence[Module]) -> ModuleName | None:
     if type(innermost).__module__.startswith("torch."):
         return name_innermost(owners)  # A loss that was made on the spot says less than the module that made it.
     return name_in_model(innermost, "", innermost)
-
-
-def module_name(running: Sequence[Module]) -> str | None:
-    name = name_innermost(running)
-    return name.path if name else None

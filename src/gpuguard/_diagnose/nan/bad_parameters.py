@@ -55,7 +55,8 @@ def parameter_finding(origin: Origin, step: Step, modules: ModuleTree, *, guesse
     """Name the parameter, and say what can have spoiled it. That sets `origin.suspects`."""
     first = origin.parameters[0]
     others = f", and in {len(origin.parameters) - 1:,} more" if len(origin.parameters) > 1 else ""
-    began = f"It was already in {modules.describe_tensor(first)}{others}."
+    probably = "" if origin.is_complete else "probably "
+    began = f"It was {probably}already in {modules.describe_tensor(first)}{others}."
     finding = NonFiniteFinding(step.problem, step.number, began)
     if owner := modules.owner_of(first):
         finding = finding._replace(parameters_module=owner.path, parameters_place=owner.text)

@@ -5,7 +5,7 @@ import traceback
 from torch import Tensor
 
 from ..._text import printable
-from ..._torch.private.autograd import DISTRIBUTION_MODULE
+from ..._torch.private.graph import DISTRIBUTION_MODULE
 
 
 def refused_by_distribution(error: BaseException) -> tuple[str, Tensor] | None:

@@ -1,6 +1,5 @@
 """The values of a forward pass, as far as its autograd graph holds them or they can be computed again."""
 
-import contextlib
 import math
 import time
 from collections import Counter
@@ -244,7 +243,7 @@ class ForwardValues:
         if self._device.type != "cuda":
             return MEMORY_LIMIT_BYTES
         cached = 0
-        with contextlib.suppress(RuntimeError):  # A pluggable allocator, such as RMM's, keeps no statistics.
+        if torch.cuda.get_allocator_backend() != "pluggable":  # Such an allocator, as RMM's, keeps no statistics.
             cached = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
         return min(MEMORY_LIMIT_BYTES, (torch.cuda.mem_get_info(self._device)[0] + cached) // 4)
 

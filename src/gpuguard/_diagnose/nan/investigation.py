@@ -13,7 +13,7 @@ from ..._nan.finiteness import Level, level_of
 from ..._nan.graph_nodes import Node, op_name
 from ..._nan.nan_guard import NanGuard
 from ..._nan.saved_tensors import Checkpoint, call_when_recomputed, data_tensors, stop_calling
-from ..._torch.private.autograd import creation_number, custom_function_of, running_node
+from ..._torch.private.graph import creation_number, custom_function_of, running_node
 from ..._torch.ranks import rank
 from ..._torch.unobserved import runs_unobserved
 from .later_lines import LaterLines

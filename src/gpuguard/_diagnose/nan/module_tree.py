@@ -17,7 +17,7 @@ from ..._nan.node_sites import NodeSite
 from ..._text import printable
 from ..._torch.frames import SourceLine
 from ..._torch.modules import ModuleName, name_in_model
-from ..._torch.private.autograd import fsdp_parameter_classes, fsdp_parameter_forms, is_from_dynamo, members_of
+from ..._torch.private.graph import fsdp_parameter_classes, fsdp_parameter_forms, is_from_dynamo, members_of
 from .origin import COMPILED_CODE, name_op
 
 _SECONDS_FOR_PARAMETERS = 1.0

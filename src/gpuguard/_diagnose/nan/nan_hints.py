@@ -19,7 +19,7 @@ _HUGE = 1e10
 #: For a bad gradient that no row explains.
 GRADIENT_HINT = (
     "Look for a root or an arc cosine at the end of its range, a NaN that where() or a mask hides from the loss but "
-    "not from the gradient, or a learning rate that is too high."
+    "not from the gradient, a hand-written backward, or a learning rate that is too high."
 )
 
 

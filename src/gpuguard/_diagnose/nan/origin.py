@@ -1,7 +1,7 @@
 """Where a search ended. It holds nodes and tensors, so it lives only until it has become a finding."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -76,6 +76,8 @@ class Step(NamedTuple):
     last_step: LastStep = LastStep.UNKNOWN
     last_step_number: int = 0
     earlier_losses: Sequence[float] = ()
+    #: As in `LossHistory`. Each key is the id of one of a model's parameters.
+    runs: Mapping[int | None, int] = {}
     #: The graph's operations, latest first.
     nodes: Sequence[Node] = ()
     #: Copies on the CPU of tensors that the graph took from outside.

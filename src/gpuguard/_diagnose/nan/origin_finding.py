@@ -4,10 +4,11 @@ from ..._findings.non_finite import NonFiniteFinding
 from ..._findings.sample import Basis, Sample
 from ..._nan.finiteness import Level
 from ..._nan.graph_nodes import is_compiled
+from ..._nan.loss_history import LastStep
 from ..._nan.node_sites import site_of
 from ..._nan.op_kinds import has_dropped_values, has_unsaved_constant, is_collective
-from ..._torch.private.autograd import custom_function_of
-from ..._torch.ranks import rank
+from ..._torch.private.graph import custom_function_of
+from ..._torch.ranks import rank, rank_number
 from ..._torch.torch_frames import in_pipeline_stage
 from ..samples.lookup import NanEvidence, batch_sizes, sample_of_nan
 from . import batch_rows, divergence
@@ -28,6 +29,8 @@ def make_finding(origin: Origin, step: Step) -> NonFiniteFinding:
     """Return the finding. `origin.suspects` is left as the nodes of the finding's suspects."""
     modules = ModuleTree()
     look_at_other_parameters(origin, step, modules)
+    if bad_steps := [step.runs[id(parameter)] for parameter in origin.parameters if id(parameter) in step.runs]:
+        step = step._replace(last_step=LastStep.LOSS_WAS_BAD, last_step_number=min(bad_steps))
     has_diverged = origin.kind is not OriginKind.DATA and bool(divergence.growing_losses(step.earlier_losses))
     if not has_diverged and (way := _way_from_another_rank(origin, step, modules)):
         return _received(step, way)
@@ -51,7 +54,7 @@ def finding_without_search(step: Step, why: str) -> NonFiniteFinding:
         return finding._replace(began="It probably came in with the data.", hint=_DATA_HINT + _AUDIT_HINT)
     if rank() and not divergence.growing_losses(step.earlier_losses):
         # One rank's NaN reaches all the others a step later, and they must not list their own clean files.
-        return NonFiniteFinding(step.problem, step.number, f"Rank {rank()}, may only have received it. {why}")
+        return NonFiniteFinding(step.problem, step.number, f"Rank {rank_number()} may only have received it. {why}")
     return _with_divergence(finding, step)
 
 
@@ -59,7 +62,9 @@ def finding_without_graph(step: Step) -> NonFiniteFinding:
     """Return what can be said of a tensor that was computed without a gradient."""
     parameters = ModuleTree().nan_parameters()
     if parameters:
-        finding = make_finding(Origin(OriginKind.PARAMETER, Level.NAN, parameters=parameters), step)
+        finding = make_finding(
+            Origin(OriginKind.PARAMETER, Level.NAN, parameters=parameters, has_hidden_tensors=True), step
+        )
         return finding._replace(problem=f"{step.problem}, and has no graph")
     began = "It has no graph to search, and no parameter was found to hold it."
     hint = (
@@ -86,7 +91,7 @@ def _way_from_another_rank(origin: Origin, step: Step, modules: ModuleTree) -> s
     if not rank():
         return None
     if was_spoiled_by_a_peer(origin, step):
-        advice = 'If no rank reports its origin, nan="raise" checks the gradients'
+        advice = 'If no rank names an origin, try nan="raise"'
         return f"it was already in {modules.describe_tensor(origin.parameters[0])}. {advice}"
     if is_in_another_shard(origin):
         return f"it is in another rank's shard of {modules.describe_tensor(origin.unread_parameters[0])}"
@@ -100,7 +105,7 @@ def _way_from_another_rank(origin: Origin, step: Step, modules: ModuleTree) -> s
 
 def _received(step: Step, way: str) -> NonFiniteFinding:
     """Return a finding of one line. Every rank but one may print it, and none of their samples is at fault."""
-    return NonFiniteFinding(step.problem, step.number, f"Rank {rank()}, probably only received it: {way}.")
+    return NonFiniteFinding(step.problem, step.number, f"Rank {rank_number()} probably only received it: {way}.")
 
 
 # A value that an operation made or let in
@@ -117,6 +122,7 @@ def _value_finding(origin: Origin, step: Step) -> NonFiniteFinding:
         unlikely += ("another rank's shard of a parameter",)
     if not origin.is_complete:
         unlikely = ()
+    hint: str | None
     if _is_holder(sample):
         began, hint = f"It came in with the data{_describe_entry(origin)}.", _DATA_HINT + _AUDIT_HINT
     else:
@@ -150,7 +156,7 @@ def _find_sample(origin: Origin, step: Step) -> Sample | None:
     subject = origin.first_bad or next(iter(origin.suspects), None)
     is_input = origin.kind is OriginKind.DATA and origin.bad_operand is None
     bad_rows = {}
-    for size in batch_sizes(step.deliveries, step.number):
+    for size in batch_sizes(step.deliveries, step.number) if origin.row_sums else ():
         keeps_order = is_input or (subject is not None and batch_rows.keeps_row_order(subject, size))
         if keeps_order and (rows := batch_rows.bad_rows(origin.row_sums, size, step.nodes)):
             bad_rows[size] = rows

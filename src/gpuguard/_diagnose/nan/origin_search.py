@@ -14,7 +14,7 @@ from ..._nan.finiteness import Level, RowSums, row_sums_of
 from ..._nan.graph_nodes import Edge, Node, dtype_of, inputs_of, is_leaf, is_parameter, op_name, shape_of
 from ..._nan.op_kinds import FILTERS, HARMLESS, has_unsaved_constant, is_mean_of_no_targets, is_singular
 from ..._nan.saved_tensors import Checkpoint, saved_option
-from ..._torch.private.autograd import creation_number, custom_function_of
+from ..._torch.private.graph import creation_number, custom_function_of
 from ..._torch.private.state import base_of
 from .forward_values import ForwardValues, LimitReached
 from .origin import Origin, OriginKind

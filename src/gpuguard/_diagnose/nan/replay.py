@@ -12,7 +12,8 @@ from ..._nan.finiteness import is_plain
 from ..._nan.graph_nodes import Node, dtype_of, op_name, shape_of
 from ..._nan.op_kinds import REPLAYABLE, RESHAPES, has_unsaved_constant
 from ..._nan.saved_tensors import Saved, has_saved_option, saved_option
-from ..._torch.private.autograd import schema_of
+from ..._signals import comes_from_signal_handler
+from ..._torch.private.graph import schema_of
 
 #: Tensor arguments for which a node has no edge, since they can have no gradient.
 _WITHOUT_EDGE = frozenset({"condition", "mask", "index", "indices"})
@@ -43,7 +44,9 @@ def replay(node: Node, saved: Saved, operands: Sequence[Tensor | None], *, unred
         return None
     try:
         result = _run(node, saved, operands, unreduced)
-    except (LookupError, RuntimeError, TypeError, ValueError):  # We misread the node, or memory is short.
+    except (LookupError, RuntimeError, TypeError, ValueError) as error:  # We misread the node, or memory is short.
+        if comes_from_signal_handler(error):
+            raise
         return None
     if result is None:
         return None
@@ -77,7 +80,9 @@ def _run(node: Node, saved: Saved, operands: Sequence[Tensor | None], unreduced:
             if unreduced:
                 arguments["reduction"] = _NO_REDUCTION
             result = overload(**arguments)
-        except (_MissingArgument, RuntimeError):  # It was another overload.
+        except (_MissingArgument, RuntimeError) as error:  # It was another overload.
+            if comes_from_signal_handler(error):
+                raise
             continue
         # A tuple holds one result and its statistics or indices. A list, as from split, holds several results.
         outputs = result if isinstance(result, list) else [result[0] if isinstance(result, tuple) else result]
@@ -111,8 +116,9 @@ def _overloads(op: str) -> list[Any]:
 
 @functools.cache
 def argument_names(op: str) -> frozenset[str]:
-    """Return the names of an operator's arguments, or none if it is unknown. A node's name has no first underscore."""
-    schemas = [schema_of(overload) for name in (op, f"_{op}") for overload in _overloads(name)]
+    """Return the names of an operator's arguments, or none if it is unknown. A node often shortens that name."""
+    names = (op, f"_{op}", f"{op}_forward", f"_{op}_forward")
+    schemas = [schema_of(overload) for name in names for overload in _overloads(name)]
     return frozenset(argument.name for schema in schemas for argument in schema.arguments)
 
 

@@ -22,8 +22,8 @@ from ..._record.delivery import Delivery
 from ..._stderr import write_to_stderr
 from ..._torch import clock
 from ..._torch.engine import Backward
-from ..._torch.private.autograd import creation_number
 from ..._torch.private.dynamo import compiled_autograd_enabled
+from ..._torch.private.graph import creation_number
 from ..._torch.ranks import is_one_of_several, rank
 from ..._torch.unobserved import runs_unobserved
 from .investigation import Investigation, Result, result_of
@@ -73,7 +73,8 @@ class NanReporter:
 
     def _step(self, bad: BadLoss, subject: str = "the loss") -> Step:
         problem = f"{subject} is {_describe(level_of_number(bad.value))} at step {bad.step:,}"
-        return Step(problem, bad.step, self._deliveries(), bad.last_step, bad.last_step_number, bad.earlier_losses)
+        past = (bad.last_step, bad.last_step_number, bad.earlier_losses, dict(self._guard.history.runs))
+        return Step(problem, bad.step, self._deliveries(), *past)
 
     # What the guard reports
 
@@ -171,12 +172,9 @@ class NanReporter:
             level = level_of(tensor)
         if not level:
             return None
-        history = self._guard.history
         model = None if tensor.grad_fn is None else model_of(tensor)
-        # This is no loss, so its last parameter need not be that of its model's loss.
-        model = model if model in history.runs else next(iter(history.runs), model)
         value = float("nan" if level is Level.NAN else "inf")
-        return self._step(history.describe(value, clock.backward_passes + 1, model), subject)
+        return self._step(self._guard.history.describe(value, clock.backward_passes + 1, model), subject)
 
     # Printing
 
