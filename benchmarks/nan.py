@@ -1,7 +1,7 @@
 """What the nan guard costs, beside the tools that people use for a NaN loss.
 
 The model is a Llama so small that its step is all host time, which is the worst case. It runs on the CPU, and each
-figure is the least CPU time of several interleaved rounds. With --gpu it also times the copy of a loss from the GPU.
+figure is the least CPU time of several interleaved rounds. With --gpu it also times the reading of a loss from the GPU.
 """
 
 import argparse
@@ -78,10 +78,11 @@ def added_to_a_step(device: str, rounds: int) -> None:
     def step() -> None:
         x.neg().backward()
 
-    rivals = {"stock": Rival(step), "warn": Rival(step, functools.partial(with_nan, nan="warn"))}
+    modes = ["strict", "record"] if device == "cuda" else ["strict"]
+    rivals = {"stock": Rival(step)} | {mode: Rival(step, functools.partial(with_nan, mode=mode)) for mode in modes}
     seconds = least_seconds(rivals, 200, rounds)
-    row = [f"{1e6 * seconds['stock']:.1f}", f"{1e6 * (seconds['warn'] - seconds['stock']):.1f}"]
-    print_table(f"A backward of one node on {device}", ["stock, us", '`nan="warn"` adds, us (aim: 20)'], [row])
+    row = [f"{1e6 * seconds['stock']:.1f}", *(f"{1e6 * (seconds[mode] - seconds['stock']):.1f}" for mode in modes)]
+    print_table(f"A backward of one node on {device}", ["stock, us", *(f"{mode} adds, us" for mode in modes)], [row])
 
 
 def one_search(layers: int, rounds: int) -> None:

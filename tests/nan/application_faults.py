@@ -1,4 +1,4 @@
-"""Faults that were written after the search was, to see how it does on those that it was not made for."""
+"""Faults from many kinds of application, such as a VAE, a GAN, segmentation, detection and PPO."""
 
 import math
 
@@ -122,7 +122,7 @@ def missing_value_in_an_l1_target():
     return model, (features(), spoiled(features(4), math.nan, 1)), loss
 
 
-@fault("addmm", "came in with the data", "0")
+@fault("addmm", "already in the input of addmm, which has no graph", "0", sample_is_fact=False)
 def infinite_log_spectrogram():
     model = mlp()
 
@@ -296,7 +296,7 @@ class Gate(torch.autograd.Function):
         return gradient / ctx.saved_tensors[0], None
 
 
-@fault("Gate.apply")
+@fault("Gate.apply", sample_is_fact=False)
 def custom_function():
     model = mlp()
 

@@ -9,13 +9,17 @@ from helpers import flat
 from nan_faults import BAD_STEP, assert_same_bits, train
 
 import gpuguard
+from gpuguard._explain.markers import SUMMARY
+from gpuguard._torch.private.autograd import SHOWS_UNPACK_HOOKS
 
 HAS_LINES = hasattr(torch.autograd.graph, "node_creation_hook")
 needs_lines = pytest.mark.skipif(not HAS_LINES, reason="needs torch.autograd.graph.node_creation_hook")
+needs_unpack_hooks = pytest.mark.skipif(not SHOWS_UNPACK_HOOKS, reason="this torch hides which tensors are packed")
 
 
 def findings(stderr):
-    """Return the printed findings, without the messages that add their lines."""
+    """Return the printed findings, without the messages that add their lines, and without the summary at exit."""
+    stderr = stderr.partition(SUMMARY)[0]
     return [text for text in re.split(r"^gpuguard: ", stderr, flags=re.MULTILINE)[1:] if text.startswith("the ")]
 
 
@@ -33,8 +37,10 @@ def check_raised(fault, device="cpu"):
     gpuguard.install(nan="raise")
     error = error_of(lambda: train(fault, device))
     assert fault.says in flat(error), error
-    assert (error.op, error.sample) == (fault.op, fault.sample), error
-    assert fault.module is None or fault.module in error.module.split()
+    assert (error.op, error.sample) == (fault.op, fault.sample if fault.sample_is_fact else None), error
+    assert fault.sample is None or f"dataset[{fault.sample}]" in rows(error)["sample"], error
+    if fault.module is not None and (HAS_LINES or error.module):
+        assert error.module == fault.module, error
     if HAS_LINES and fault.line:
         assert (error.filename, error.lineno) == fault.line
     if HAS_LINES and fault.file:
@@ -46,6 +52,7 @@ def check_raised(fault, device="cpu"):
 def check_printed(fault, capfd, device="cpu"):
     """The job prints one right finding, and ends with the same bits as without gpuguard."""
     gpuguard.uninstall()
+    earlier = len(gpuguard.findings())
     stock = train(fault, device)
     assert not findings(capfd.readouterr().err)
     gpuguard.install()
@@ -55,11 +62,15 @@ def check_printed(fault, capfd, device="cpu"):
         assert not findings(stderr)
         return
     (finding,) = findings(stderr)
+    (in_journal,) = gpuguard.findings()[earlier:]
+    assert finding.startswith(in_journal.message)
+    assert in_journal.op in (fault.op, None) and in_journal.module in (fault.module or in_journal.module, None)
+    assert in_journal.lineno in (fault.line[1] if fault.line else in_journal.lineno, None)
     assert fault.says in flat(finding), finding
     assert fault.op is None or re.search(rf" {re.escape(fault.op)}\b", finding.splitlines()[0])
-    assert fault.module is None or fault.module in rows(stderr)["module"].split()
+    assert fault.module is None or fault.module in re.split(r"[ \[\]]", rows(stderr)["module"]), stderr
     if fault.sample is not None and not fault.in_gradient:
-        assert rows(finding)["sample"] == f"dataset[{fault.sample}]"
+        assert rows(finding)["sample"] == f"{'' if fault.sample_is_fact else 'perhaps '}dataset[{fault.sample}]"
     if HAS_LINES and fault.line:
         assert f"{os.path.basename(fault.line[0])}:{fault.line[1]} in " in rows(stderr)["where"]
     if HAS_LINES and fault.file:

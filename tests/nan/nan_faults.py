@@ -33,6 +33,8 @@ class Fault:
     #: The end of the path of the innermost file outside torch, if the line has no marker.
     file: str | None = None
     sample: int | None = BAD_SAMPLE
+    #: False where the graph has not saved the input as it was loaded, so that the sample is only likely.
+    sample_is_fact: bool = True
     #: The fault leaves the loss finite, and is in its gradient.
     in_gradient: bool = False
     #: The loss is finite even once the weights are NaN, so only a look at the gradients can find the fault.

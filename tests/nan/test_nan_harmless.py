@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import BUG, caught_warnings, flat
-from nan_checks import error_of, findings, needs_lines
+from nan_checks import error_of, findings, needs_lines, needs_unpack_hooks
 from nan_faults import FAULTS, assert_same_bits, mlp, train
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gpuguard
 from gpuguard._diagnose.nan import forward_values, origin_search
+from gpuguard._torch.private import autograd
 
 
 def bad_loss(model, x=None):
@@ -71,7 +72,11 @@ def test_modes_and_subclasses_see_the_same_calls(observer, capfd):
     assert "began in log" in finding
 
 
-def test_no_unpack_hook_runs_an_extra_time(capfd):
+@pytest.mark.parametrize("as_on_an_older_torch", [False, True])
+def test_no_unpack_hook_runs_an_extra_time(as_on_an_older_torch, monkeypatch, capfd):
+    if as_on_an_older_torch:
+        monkeypatch.setattr(autograd, "SHOWS_UNPACK_HOOKS", False)
+
     def program():
         store = {}
 
@@ -108,7 +113,7 @@ def test_a_checkpoint_runs_as_often_and_batch_norm_is_updated_as_often(reentrant
     stock, ours, finding = with_and_without(program, capfd)
     assert ours[0] == stock[0]
     assert_same_bits(ours[1], stock[1])
-    assert "began in log" in finding
+    assert ("began in log" if reentrant or autograd.SHOWS_UNPACK_HOOKS else "or earlier") in finding
 
 
 def test_a_models_own_methods_are_not_called(capfd):
@@ -122,7 +127,7 @@ def test_a_models_own_methods_are_not_called(capfd):
     gpuguard.install()
     model = Secretive(nn.Linear(6, 4))
     bad_loss(model).backward()
-    assert "after 0 (Linear)" in capfd.readouterr().err
+    assert "after Secretive[0] (Linear)" in capfd.readouterr().err
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -232,7 +237,7 @@ def test_a_search_that_runs_out_of_time_says_how_far_it_got(monkeypatch):
     monkeypatch.setattr(forward_values, "TIME_LIMIT_SECONDS", 0)
     gpuguard.install(nan="raise")
     error = error_of(bad_loss(mlp()).backward)
-    assert "ran out of time at mean" in str(error)
+    assert "reached its limit at mean" in str(error)
     assert error.op is None
 
 
@@ -259,8 +264,19 @@ def test_the_search_stays_within_its_memory(monkeypatch):
     assert "It began in mul or sum" in str(error)
 
 
+@pytest.mark.simulator
+def test_the_search_works_under_an_allocator_without_statistics():
+    allocator = torch.cuda.memory.CUDAPluggableAllocator("libc.so.6", "malloc", "free")
+    torch.cuda.memory.change_current_allocator(allocator)
+    gpuguard.install(nan="raise")
+    weight = nn.Parameter(torch.ones(4).cuda())
+    with pytest.raises(RuntimeError, match="does not yet support"):
+        torch.cuda.memory_reserved()
+    assert error_of((weight - 2).log().mul(2).sum().backward).op == "log"
+
+
 @pytest.mark.faults
-@pytest.mark.parametrize("method", ["run", "run_after"])
+@pytest.mark.parametrize("method", ["run", pytest.param("run_after", marks=needs_unpack_hooks)])
 def test_a_bug_in_the_search_neither_ends_the_job_nor_hides_the_loss(method, monkeypatch, capfd):
     stock = train(FAULTS["in_checkpoint"])
     monkeypatch.setattr(origin_search.OriginSearch, method, lambda *args, **kwargs: 1 / 0)

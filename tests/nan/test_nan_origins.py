@@ -1,23 +1,27 @@
 """Each fault's finding names the operation, the module, the line and the sample. Healthy jobs print nothing."""
 
+import ctypes
+
 import application_faults
 import nan_faults
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import flat, is_at_least, needs_version
+from helpers import flat, needs_version
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from nan_checks import check_printed, check_raised, error_of, findings, rows
+from nan_checks import SHOWS_UNPACK_HOOKS, check_printed, check_raised, error_of, findings, rows
 from nan_faults import HEALTHY, assert_same_bits, mlp, train
 from torch import nn
 
 import gpuguard
+from gpuguard._diagnose.nan.replay import replay
 from gpuguard._nan.finiteness import extremes
+from gpuguard._nan.saved_tensors import Saved, read_saved
 
 FAULTS = nan_faults.FAULTS | application_faults.FAULTS
-if not is_at_least("torch", "2.5"):
-    del FAULTS["in_selective"]
+if not SHOWS_UNPACK_HOOKS:
+    del FAULTS["in_checkpoint"], FAULTS["in_selective"], FAULTS["in_nested"]
 
 
 @pytest.mark.filterwarnings("ignore:std.*degrees of freedom", "ignore::FutureWarning")
@@ -28,7 +32,7 @@ def test_a_fault_is_named(name, capfd):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["nan_pixel", "in_checkpoint", "additive_mask"])
+@pytest.mark.parametrize("name", sorted({"nan_pixel", "nan_target", "in_checkpoint", "additive_mask"} & set(FAULTS)))
 def test_a_fault_is_named_on_a_gpu(name, capfd):
     check_raised(FAULTS[name], "cuda")
     check_printed(FAULTS[name], capfd, "cuda")
@@ -51,12 +55,13 @@ def test_a_job_without_the_node_hook_gets_the_operation_and_the_module(monkeypat
     monkeypatch.delattr(torch.autograd.graph, "node_creation_hook", raising=False)
     gpuguard.install(nan="raise")
     error = error_of(lambda: train(FAULTS["masked_row"]))
-    assert (error.op, error.module, error.lineno) == ("masked_fill", "blocks.0", None)
+    assert (error.op, error.module, error.lineno) == ("masked_fill", None, None)
+    assert rows(error)["module"].startswith("blocks.0")
     gpuguard.install()
     train(FAULTS["float16_overflow"])
     stderr = capfd.readouterr().err
     assert rows(stderr)["module"] == "blocks.1.down"
-    assert "will print the line" not in stderr
+    assert "will look for the line" not in stderr
 
 
 def test_a_nan_that_the_program_drops_is_not_blamed_for_a_later_one():
@@ -125,11 +130,11 @@ def test_a_frozen_weight_between_trained_layers_is_named():
     assert "already in the parameter 1.weight" in str(error_of(loss.backward))
 
 
-def test_an_input_that_needs_a_gradient_is_data():
+def test_an_input_that_needs_a_gradient_is_named_where_it_enters():
     gpuguard.install(nan="raise")
     x = torch.tensor([[1.0] * 6, [torch.nan] * 6], requires_grad=True)
     error = error_of(mlp()(x).sum().backward)
-    assert "came in with the data" in str(error)
+    assert "already in the input of addmm" in str(error)
     assert rows(error)["found"] == "NaN in row 1 of a tensor of shape [2, 6]"
 
 
@@ -176,7 +181,8 @@ def test_a_loss_weight_that_is_nan_is_found():
     gpuguard.install(nan="raise")
     loss = torch.ones(3, requires_grad=True).log().sum() * torch.nan
     error = error_of(loss.backward)
-    assert error.op == "mul" and "held it already" in flat(error)
+    assert error.op == "mul" and "already in the input of mul" in flat(error)
+    assert "data" not in str(error).splitlines()[0] and "audit" not in error.hint
 
 
 def test_one_failing_operation_is_found_in_any_chain_of_harmless_ones():
@@ -198,3 +204,52 @@ def test_one_failing_operation_is_found_in_any_chain_of_harmless_ones():
 
     gpuguard.install(nan="raise")
     check()
+
+
+def test_a_module_is_shown_with_its_class_and_its_field_is_a_fact_or_none():
+    gpuguard.install(nan="raise")
+    model = mlp()
+    inside = error_of(model(torch.full((2, 6), torch.nan)).sum().backward)
+    assert (inside.module, rows(inside)["module"]) == ("0", "Sequential[0] (Linear)")
+    outside = error_of((model(torch.ones(2, 6)) * 0).log().sum().backward)
+    assert (outside.module, rows(outside)["module"]) == (None, "after Sequential[2] (Linear)")
+
+
+@needs_version("torch", "2.8")
+def test_what_attention_saves_beside_its_result_is_no_operand():
+    def kernel(q, k, v, *rest, **options):
+        """It stands in for the GPU's kernel, which the simulator lacks."""
+        q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+        scores = q @ k.mT
+        state = torch.zeros(2, dtype=torch.uint64)
+        output = (scores.softmax(-1) @ v).transpose(1, 2).clone()
+        return output, scores.logsumexp(-1), state, state[0].clone(), torch.empty(0)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_flash_attention_forward", kernel, "CPU")
+    gpuguard.install(nan="raise")
+    q = nn.Parameter(torch.ones(2, 5, 2, 4)) * 1e25
+    output = torch.ops.aten._flash_attention_forward(q, q, q, None, None, 5, 5, 0.0, False, False)[0]
+    assert "It began in flash_attention" in str(error_of(output.square().sum().backward))
+
+
+@needs_version("torch", "2.5")
+def test_a_slice_is_run_again_where_its_saved_end_has_32_bits(monkeypatch):
+    monkeypatch.setattr(ctypes, "c_long", ctypes.c_int32)
+    x = torch.arange(6.0, requires_grad=True)
+    for part in (x[1:], x[:-1], x[-4::2]):
+        assert replay(part.grad_fn, Saved(), [x.detach()]).outputs[0].equal(part)
+
+
+@needs_version("torch", "2.5")
+def test_cudnns_batch_norm_is_run_again_with_its_own_epsilon():
+    def kernel(x, weight, bias, mean, variance, training, momentum, epsilon):
+        """It stands in for cuDNN, which the simulator lacks."""
+        return *torch.native_batch_norm(x, weight, bias, mean, variance, training, momentum, epsilon), torch.empty(0)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("cudnn_batch_norm", kernel, "CPU")
+    x, weight, bias = torch.rand(4, 3, requires_grad=True), torch.ones(3), torch.zeros(3)
+    output = torch.cudnn_batch_norm(x, weight, bias, None, None, True, 0.1, 0.5)[0]
+    with torch.no_grad():
+        assert replay(output.grad_fn, read_saved(output.grad_fn), [x, weight, bias]).outputs[0].equal(output)

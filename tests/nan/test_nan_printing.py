@@ -1,5 +1,6 @@
-"""With nan="warn" a finding is printed at once, and a job prints only a few."""
+"""With nan="warn" a finding is printed at once, and a model gets only a few."""
 
+import re
 import sys
 import threading
 import warnings
@@ -36,7 +37,7 @@ def test_it_is_printed_before_backward_runs(capfd):
     assert printed[0].out == ""
 
 
-def test_a_run_of_bad_losses_is_one_finding_and_a_job_prints_three(capfd):
+def test_a_run_of_bad_losses_is_one_finding_and_a_model_gets_three(capfd):
     gpuguard.install()
     train(mlp(), {2, 3, 4, 7, 9, 11, 13}, 14)
     printed = findings(capfd.readouterr().err)
@@ -64,6 +65,43 @@ def test_another_models_nan_is_not_part_of_the_run(capfd):
     for model in models * 2:
         train(model, {1}, 1)
     assert len(findings(capfd.readouterr().err)) == 2
+
+
+@pytest.mark.parametrize("mode", ["strict", "record"])
+@pytest.mark.parametrize("bad_steps", [range(2, 20), range(2, 20, 2)], ids=["one run", "many runs"])
+def test_one_models_nans_do_not_use_up_anothers_findings(bad_steps, mode, device):
+    gpuguard.install(mode=mode)
+    first, second = mlp().to(device), mlp().to(device)
+    for step in range(1, 13):
+        for model, is_bad in [(first, step in bad_steps), (second, step == 11)]:
+            model.zero_grad()
+            loss = (model(torch.ones(2, 6, device=device)).abs() * (not is_bad)).log().mean()
+            loss.backward()
+            loss.item()
+    assert [finding.step for finding in gpuguard.findings()] == ([3, 22] if bad_steps.step == 1 else [3, 7, 11, 22])
+
+
+def test_install_brings_the_reports_back_as_a_notebook_needs():
+    model = mlp()
+    for findings_so_far in (3, 6):
+        gpuguard.install()
+        train(model, range(1, 12, 2), 11)
+        assert len(gpuguard.findings()) == findings_so_far
+
+
+@needs_lines
+def test_where_later_passes_differ_each_line_is_given_and_none_is_a_field(capfd):
+    gpuguard.install()
+    model = mlp()
+    for step in range(6):
+        model.zero_grad()
+        if step % 2 == 0:
+            loss_of(model, bad=step == 0).backward()
+        else:
+            (model(torch.ones(2, 6)).abs() * 2).log().mean().backward()
+    lines = re.findall(r"where +\S+ in (\w+)", capfd.readouterr().err)
+    assert len(lines) == 2 and "loss_of" in lines
+    assert [finding.lineno for finding in gpuguard.findings()] == [None]
 
 
 def test_a_scope_for_each_step_does_not_start_the_count_again_but_uninstall_does(capfd):
@@ -101,7 +139,7 @@ def test_it_does_not_raise_where_warnings_are_errors_or_stderr_is_closed(monkeyp
 
 def test_off_prints_nothing_and_leaves_the_engine_alone(capfd):
     engine = torch.autograd.Variable._execution_engine
-    gpuguard.install(nan="off", context=False)
+    gpuguard.install(nan="off", context=False, watch=())
     assert torch.autograd.Variable._execution_engine is engine
     train(mlp(), {1}, 2)
     assert capfd.readouterr().err == ""
@@ -150,13 +188,13 @@ def test_a_metric_that_looks_like_the_culprit_does_not_lend_it_its_line(capfd):
 
 
 @needs_lines
-def test_a_thread_that_trains_gets_its_line_and_can_end_while_waiting_for_one(capfd):
+def test_a_thread_that_trains_gets_its_line_and_can_end_while_lines_are_still_noted(capfd):
     gpuguard.install()
     thread = threading.Thread(target=train, args=(mlp(), {1, 3}, 3))
     thread.start()
     thread.join()
     stderr = capfd.readouterr().err
-    assert (len(findings(stderr)), stderr.count(" in loss_of")) == (2, 1)
+    assert (len(findings(stderr)), stderr.count(" in loss_of")) == (2, 2)
 
 
 @needs_lines

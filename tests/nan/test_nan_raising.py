@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 import torch
-from nan_checks import HAS_LINES, error_of, needs_lines
+from nan_checks import HAS_LINES, error_of, needs_lines, needs_unpack_hooks
 from nan_faults import mlp
 from torch.utils.checkpoint import checkpoint
 
@@ -23,6 +23,9 @@ def test_the_error_pickles_whole_and_its_traceback_ends_in_torch():
     assert (type(copy), str(copy), vars(copy)) == (gpuguard.NonFiniteError, str(error), vars(error))
     assert set(vars(error)) == {"op", "module", "sample", "source", "caller", "filename", "lineno", "hint"}
     assert error.caller == ((__file__, log_loss.__code__.co_firstlineno + 1) if HAS_LINES else None)
+    (finding,) = gpuguard.findings()
+    assert (finding.kind, finding.outcome, finding.step, finding.message) == ("non_finite", "raised", 1, str(error))
+    assert (finding.op, finding.lineno) == (error.op, error.lineno)
     traceback = error.__traceback__
     while traceback.tb_next:
         traceback = traceback.tb_next
@@ -54,7 +57,7 @@ def test_a_job_that_catches_it_trains_as_if_the_batch_had_not_come(device):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("reentrant", [pytest.param(False, marks=needs_unpack_hooks), True])
 def test_it_says_so_when_a_checkpoint_made_backward_run(reentrant):
     gpuguard.install(nan="raise")
     model = mlp()

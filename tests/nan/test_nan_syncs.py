@@ -1,12 +1,12 @@
-"""nan="warn" syncs only where a strict check just has. Elsewhere it learns of a bad loss later, without one."""
+"""Strict mode syncs once before each backward. The other modes learn of a bad loss later, without a sync."""
 
 import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import INSTALL, LINGER, flat, run, script
-from nan_checks import error_of, findings, rows
+from helpers import LINGER, flat, run, script
+from nan_checks import error_of, findings
 from nan_faults import BAD_SAMPLE, BAD_STEP, FAULTS, ORDER, assert_same_bits, mlp, train
 
 import gpuguard
@@ -26,38 +26,28 @@ def syncs_in_steps(loss_of, scaled=False, **settings):
     """Return the syncs of 20 steps, of which one has a NaN loss."""
     from simulator import controls
 
+    gpuguard.uninstall()
     gpuguard.install(**settings)
     model = mlp().cuda()
     good = torch.ones(2, 6, device="cuda")
     bad = good * torch.nan
     y = torch.zeros(2, dtype=torch.int64, device="cuda")
-    scale = torch.tensor(2.0, device="cuda")
+    scaler = torch.amp.GradScaler(init_scale=2.0, enabled=scaled)
     loss_of(model, good, y).backward()  # The first check loads its kernel.
     with controls.count() as added:
         for step in range(20):
             loss = loss_of(model, bad if step == 5 and settings.get("nan") != "raise" else good, y)
-            (loss * scale if scaled else loss).backward()
+            scaler.scale(loss).backward()
     return added.waits
 
 
-@pytest.mark.parametrize(
-    ("loss_of", "settings", "ranks"),
-    [
-        (classify, {"mode": "record"}, 1),
-        (classify, {"mode": "deferred"}, 1),
-        (classify, {"checks": "embeddings"}, 1),
-        (classify, {}, 2),
-        (regress, {}, 1),
-    ],
-    ids=["record", "deferred", "losses unchecked", "several ranks", "no checked loss"],
-)
+@pytest.mark.parametrize("mode", ["record", "deferred"])
 @pytest.mark.parametrize("scaled", [False, True])
-def test_warn_adds_no_sync_even_for_a_finding(loss_of, settings, ranks, scaled, monkeypatch, capfd):
+def test_the_other_modes_add_no_sync_even_for_a_finding(mode, scaled, capfd):
     from simulator import controls
 
-    monkeypatch.setenv("WORLD_SIZE", str(ranks))
-    without = syncs_in_steps(loss_of, scaled, nan="off", **settings)
-    assert syncs_in_steps(loss_of, scaled, **settings) == without
+    without = syncs_in_steps(classify, scaled, nan="off", mode=mode)
+    assert syncs_in_steps(classify, scaled, mode=mode) == without
     controls.settle()
     gpuguard.uninstall()
     (finding,) = findings(capfd.readouterr().err)
@@ -65,31 +55,17 @@ def test_warn_adds_no_sync_even_for_a_finding(loss_of, settings, ranks, scaled, 
     assert 'nan="raise"' in finding
 
 
-def test_after_a_strict_loss_check_it_adds_one_and_only_for_that_step():
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("loss_of", [classify, regress])
+def test_strict_mode_adds_one_sync_whatever_the_loss(loss_of, ranks, monkeypatch):
     from simulator import controls
 
+    monkeypatch.setenv("WORLD_SIZE", str(ranks))
     gpuguard.install()
-    model = mlp().cuda()
-    x = torch.ones(2, 6, device="cuda")
-    y = torch.zeros(2, dtype=torch.int64, device="cuda")
-    for loss_of, expected in [(classify, 1), (regress, 0), (classify, 1)]:
-        loss = loss_of(model, x, y)
-        with controls.count() as added:
-            loss.backward()
-        assert added.waits == expected
-
-
-def test_a_validation_loss_does_not_license_a_sync():
-    from simulator import controls
-
-    gpuguard.install()
-    model = mlp().cuda()
-    x = torch.ones(2, 6, device="cuda")
-    with torch.no_grad():
-        classify(model, x, torch.zeros(2, dtype=torch.int64, device="cuda"))
+    loss = loss_of(mlp().cuda(), torch.ones(2, 6, device="cuda"), torch.zeros(2, dtype=torch.int64, device="cuda"))
     with controls.count() as added:
-        regress(model, x, None).backward()
-    assert added.waits == 0
+        loss.backward()
+    assert added.waits == 1
 
 
 def test_raise_syncs_for_the_loss_and_for_the_gradients():
@@ -100,26 +76,32 @@ def test_raise_syncs_for_the_loss_and_for_the_gradients():
 def test_each_dtype_arrives_as_it_was_sent(dtype, capfd):
     from simulator import controls
 
-    gpuguard.install()
+    gpuguard.install(mode="record")
     x = torch.ones(1, dtype=dtype, device="cuda", requires_grad=True)
-    for value in [0.0, -1.0, torch.finfo(dtype).max, torch.nan, torch.nan, 1.0, -torch.inf, 1.0]:
+    for value in [torch.finfo(dtype).max, 0.0, -1.0, torch.nan, torch.nan, 1.0, -torch.inf, 1.0]:
         (x * value).backward()
         controls.settle()
     headlines = [text.splitlines()[0] for text in findings(capfd.readouterr().err)]
     assert headlines == ["the loss is NaN at step 4.", "the loss is infinite at step 7."]
 
 
-def test_a_late_finding_lists_its_steps_samples_and_changes_nothing(capfd):
+def test_a_late_finding_names_the_sample_that_was_loaded_with_a_nan_and_changes_nothing():
     stock = train(FAULTS["nan_target"], "cuda")
-    gpuguard.install()
+    gpuguard.install(mode="record")
     assert_same_bits(train(FAULTS["nan_target"], "cuda"), stock)
-    (finding,) = findings(capfd.readouterr().err)
-    assert rows(finding)["sample"].endswith(", ".join(map(str, ORDER[8 * (BAD_STEP - 1) : 8 * BAD_STEP])))
-    assert rows(finding)["found"] == f"a NaN in the data of dataset[{BAD_SAMPLE}]"
+    (finding,) = gpuguard.findings()
+    assert (finding.step, finding.sample) == (BAD_STEP, BAD_SAMPLE)
+
+
+def test_any_other_late_finding_lists_its_steps_samples():
+    gpuguard.install(mode="record")
+    train(FAULTS["log_of_zero"], "cuda")
+    (finding,) = gpuguard.findings()
+    assert (finding.sample, sorted(finding.candidates)) == (None, sorted(ORDER[8 * (BAD_STEP - 1) : 8 * BAD_STEP]))
 
 
 def test_a_scale_that_collapses_is_reported_without_a_sync(capfd):
-    gpuguard.install()
+    gpuguard.install(mode="record")
     train(FAULTS["root_at_zero_scaled"], "cuda")
     (finding,) = findings(capfd.readouterr().err)
     assert "By step 32, GradScaler has cut its scale to 3.05e-05" in flat(finding)
@@ -165,10 +147,12 @@ def test_a_lost_context_is_torchs_error_and_no_bug_of_ours(nan):
 
 
 @pytest.mark.slow
-def test_the_last_steps_loss_is_reported_at_exit(tmp_path):
+@pytest.mark.parametrize("ending", ["", "import os; os._exit(0)"])
+def test_the_last_steps_loss_is_reported_at_exit(ending, tmp_path):
     program = """
-        import torch
+        import gpuguard, torch
+        gpuguard.install(mode="record")
         torch.zeros(3, device="cuda", requires_grad=True).log().sum().backward()
         torch.cuda.synchronize()
     """
-    assert "the loss is infinite at step 1." in run(sys.executable, script(tmp_path, INSTALL, program, LINGER)).stderr
+    assert "the loss is infinite at step 1." in run(sys.executable, script(tmp_path, program, LINGER, ending)).stderr
