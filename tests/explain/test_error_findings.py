@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import resource
+import traceback
 
 import pytest
 import torch
@@ -55,6 +56,15 @@ def test_what_adds_no_finding():
     gpuguard.install(explain=False)
     session.annotate(RuntimeError(OOM))
     assert gpuguard.findings() == []
+
+
+def test_a_note_on_a_nan_that_a_distribution_refused_counts_as_an_explanation():
+    logits = torch.zeros(2, requires_grad=True).sub(1).sqrt()
+    with pytest.raises(ValueError, match="logits") as raised, gpuguard.guard():
+        torch.distributions.Categorical(logits=logits)
+    (finding,) = gpuguard.findings()
+    assert (finding.kind, "sqrt" in finding.message) == ("error", True)
+    assert "sqrt" in gpuguard.explain("".join(traceback.format_exception(raised.value))).cause
 
 
 class Crashing(torch.utils.data.Dataset):

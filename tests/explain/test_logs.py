@@ -136,7 +136,7 @@ def test_the_command_lists_each_kind_with_its_lines_and_explains_the_first_that_
     status, text, _ = command("\n".join([WARNING, *[caught(OOM)] * 6, KEY_ERROR, LAUNCHER]).encode())
     paragraphs = text.split("\n\n")
     assert status == 0
-    assert paragraphs[:2] == ["line 31: KeyError: 'label'", "gpuguard does not know this error."]
+    assert paragraphs[:2] == ["line 31: KeyError: 'label'", "This is no CUDA or cache failure that gpuguard knows."]
     assert "Also, line 5 (GPU memory exhausted): torch.OutOfMemoryError" in text
     assert "also at line 9; line 13; line 17; and 2 more.\n\ngpuguard: GPU memory exhausted" in text
     assert paragraphs[-1].startswith("Also, line 1 (kernel cache unavailable, a warning)")

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import traceback
 
 import numpy as np
@@ -127,6 +128,23 @@ def test_a_nan_and_its_line_are_read_however_logging_prints_them(log_format):
     assert "summary" not in explain(log).cause
     crashed = explain(f"{log}{uncaught(OOM)}")
     assert (crashed.name, "<string>:7" in crashed.cause) == ("GPU memory exhausted", True)
+
+
+def test_where_later_passes_differ_each_line_is_repeated():
+    job = """
+        import torch
+        weight = torch.ones(3, requires_grad=True)
+        for step in range(12):
+            if step % 2:
+                loss = (weight * (step != 3)).log().sum()
+            else:
+                loss = (weight * (step != 3)).log().sum()
+            loss.backward()
+    """
+    log = python(INSTALL, job).stderr
+    lines = set(re.findall(r"<string>:\d+", log))
+    assert len(lines) == 2
+    assert set(re.findall(r"<string>:\d+", explain(log).cause)) == lines
 
 
 def test_a_raised_nan():

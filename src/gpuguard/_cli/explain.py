@@ -66,5 +66,5 @@ def _paragraphs(failures: list[Failure], explained: Failure) -> Iterator[str]:
             if not failure.quotation.endswith(failure.report):
                 yield failure.report
         elif not failure.known and failure is failures[0]:
-            yield "gpuguard does not know this error."
+            yield "This is no CUDA or cache failure that gpuguard knows."
         headlines.add(headline)

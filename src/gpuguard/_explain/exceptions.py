@@ -69,12 +69,6 @@ def only_lost_its_peer(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and bool(log_lines.LOST_PEER.search(text))  # An OSError is a download's.
 
 
-def is_sticky_error(error: BaseException) -> bool:
-    """Return True if the exception shows that the CUDA context is lost."""
-    failure = find_failure(error)
-    return failure is not None and failure.entry.fatal
-
-
 def printed_errors(error: BaseException) -> list[BaseException]:
     """Return the exceptions that Python prints for this one: itself, its chain, and the members of any group."""
     errors = [error]

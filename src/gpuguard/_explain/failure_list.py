@@ -83,6 +83,8 @@ class _FailureList:
         kept = self.by_kind.setdefault(kind, failure)
         if kept is failure:
             return
+        if failure.entry is own_reports.LINE_OF_A_NAN and kept.repeats < _MOST_PLACES:
+            kept.report += f"\n{failure.report}"  # Where passes differ, each line is as likely as the first.
         better, other = (failure, kept) if _detail(failure) > _detail(kept) else (kept, failure)
         is_new = failure.location not in kept.repeated_at
         places = dict.fromkeys([*kept.repeated_at, other.location])

@@ -42,7 +42,7 @@ BAD_VALUE_THAT_ASSERTED = _report(ASSERT.name, "recorded a value out of range", 
     fatal=True, asynchronous=True
 )
 _NON_FINITE = _report("NaN or infinity", "found a NaN or an infinity", _FOLLOW_THE_NAN)
-_LINE_OF_A_NAN = _report("line of a NaN", "found the line of an earlier NaN", _FOLLOW_THE_NAN, Kind.HARMLESS)
+LINE_OF_A_NAN = _report("line of a NaN", "found the line of an earlier NaN", _FOLLOW_THE_NAN, Kind.HARMLESS)
 _SKIPPED = _report("skipped sample", "kept a bad sample from the model", "Correct or remove it.", Kind.HARMLESS)
 _TOLERATED = _report(
     "tolerated label",
@@ -62,7 +62,7 @@ _HEADLINES = (
     ),
     (re.compile(markers.SAW), NOTE),
     (re.compile("skip_bad"), _SKIPPED),
-    (re.compile(f".*{markers.LATER_PASS}"), _LINE_OF_A_NAN),
+    (re.compile(f".*{markers.LATER_PASS}"), LINE_OF_A_NAN),
     (re.compile(".*tolerated.* got "), _TOLERATED),
     (re.compile(r"[^\s:]+( [^\s:]+)? got "), _BAD_VALUE),
     (re.compile(r".*\b(NaN|inf|infinite|infinity|not finite)\b"), _NON_FINITE),
@@ -141,7 +141,7 @@ def read(evidence: Evidence, location: str, own_lines: deque[str]) -> Failure | 
         return None
     own_lines.extend(line for line in message[1:] if line.startswith((" ", *markers.CLOSING_LINE_STARTS)))
     report = without_secrets("\n".join(message))
-    lead = _LEAD_ROW.search(report)
+    lead = _LEAD_ROW.search(report) if entry is EXPLANATION else None
     failure = Failure(entry, evidence, Severity.ERROR, location, report, " ".join(lead[1].split()) if lead else "")
     ends_a_traceback = headline["error"] or entry is NOTE
     if entry.fatal or (ends_a_traceback and log_lines.is_uncaught(evidence.line, evidence.traceback)):
