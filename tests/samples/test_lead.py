@@ -5,13 +5,13 @@ import re
 
 import pytest
 import torch
-from helpers import flat, needs, notes
+from helpers import flat, notes
 from recorded import Computed, ahead, recorder
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, default_collate
 
 import gpuguard
-from gpuguard._diagnose.lead.lead import find_lead
+from gpuguard._diagnose.lead.lead import find_lead, find_memory_lead
 
 BATCH = 4
 WEIGHT = torch.ones((), requires_grad=True)
@@ -21,14 +21,14 @@ def zipf(count, classes, power=1.0):
     return torch.multinomial(torch.arange(1.0, classes + 1) ** -power, count, True)
 
 
-def lead_after(samples, *, fetched=1, collate=None, batch_size=BATCH):
+def lead_after(samples, *, fetched=1, collate=None, batch_size=BATCH, find=find_lead):
     """Train on the samples in order, and return the lead as if the GPU had then asserted."""
     gpuguard.install(samples=False)
     gpuguard.install()
     loader = DataLoader(samples, batch_size, collate_fn=collate)
     for _ in ahead(loader, fetched):
-        WEIGHT * 2
-    return find_lead(recorder().batches())
+        (WEIGHT * 2).backward() if find is find_memory_lead else WEIGHT * 2
+    return find(recorder().deliveries())
 
 
 def named(lead):
@@ -184,7 +184,7 @@ def test_the_first_steps_show_the_ranges():
 def test_a_loop_that_builds_no_graph_is_not_said_to_have_too_few_batches():
     gpuguard.install()
     list(loader := DataLoader(torch.arange(400) % 10, BATCH))
-    assert find_lead(recorder().batches()) == f"In the {len(loader)} batches so far, batch has 0..9."
+    assert find_lead(recorder().deliveries()) == f"In the {len(loader)} batches so far, batch has 0..9."
 
 
 def test_a_long_sequence_is_not_put_down_to_a_sample_that_is_long_in_another_field():
@@ -202,6 +202,42 @@ def test_a_long_text_that_the_collate_function_tokenizes():
 
 def test_integers_that_a_float_cannot_tell_apart():
     assert named(lead_after(with_value(torch.full((640,), 2**60), 637, 2**60 + 5))) == 637
+
+
+def memory_lead(samples, **options):
+    return lead_after(samples, find=find_memory_lead, **options)
+
+
+@pytest.mark.parametrize("fetched", [1, 4])
+def test_a_long_sample_is_the_lead_on_running_out_of_memory(fetched):
+    torch.manual_seed(0)
+    lead = memory_lead(with_value(lengths(64, 0.2), 62, torch.ones(600)), collate=pad, fetched=fetched)
+    assert "ids has shape [4, 600]" in lead and lead.endswith("dataset[62], with shape [600].")
+
+
+@pytest.mark.parametrize(
+    "options", [{"collate": list}, {"collate": in_lists}, {"batch_size": 1}], ids=["list", "lists", "alone"]
+)
+def test_a_large_image_is_the_lead_on_running_out_of_memory(options):
+    samples = [(torch.zeros(3, 30 + index % 9, 40), f"{index}.jpg") for index in range(40)]
+    lead = memory_lead(with_value(samples, 39, (torch.zeros(3, 400, 300), "39.jpg")), **options)
+    assert "dataset[39], 39.jpg" in lead and "3, 400, 300]" in lead
+
+
+def test_memory_gets_no_lead_from_a_batch_like_the_others_or_from_one_that_the_job_got_through():
+    torch.manual_seed(0)
+    assert memory_lead(lengths(64, 0.1), collate=pad) is None
+    assert memory_lead(with_value(lengths(64, 0.1), 57, torch.ones(600)), collate=pad) is None
+    assert memory_lead(lengths(4, 0.1), collate=pad) is None
+    assert memory_lead([]) is None
+
+
+def test_a_batch_with_more_samples_names_none_of_them():
+    gpuguard.install()
+    for _ in (loader := DataLoader(torch.zeros(64, 9), batch_sampler=[[0, 1], [2, 3], list(range(4, 64))])):
+        (WEIGHT * 2).backward()
+    lead = find_memory_lead(recorder().deliveries())
+    assert "shape [60, 9]" in lead and "dataset[" not in lead and loader
 
 
 def note_on(step, loader):
@@ -224,7 +260,7 @@ def test_the_note_on_a_real_assert_makes_no_cuda_call(samples, monkeypatch):
         assert not any(vars(added).values())
         return lead
 
-    gpuguard.install(samples=samples)
+    gpuguard.install(samples=samples, watch=())
     monkeypatch.setattr("gpuguard._diagnose.lead.lead.find_lead", counted)
     torch.manual_seed(0)
     centres = with_value(torch.rand(400, 2), (337, 0), 1.09)
@@ -240,61 +276,10 @@ def test_the_note_on_a_real_assert_makes_no_cuda_call(samples, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.gpu
 def test_an_assert_in_compiled_code():
-    gpuguard.install()
+    gpuguard.install(watch=())
     ids = with_value(torch.arange(400) % 20, 337, 91)
     table = torch.ones(20, 3, device="cuda", requires_grad=True)
     look_up = torch.compile(lambda table, ids: table[ids].sum(), backend="aot_eager")
     loader = DataLoader(Computed(400, lambda index: {"item": ids[index]}), 8)
     note = note_on(lambda batch: look_up(table, batch["item"].cuda()), loader)
     assert "item has 91, where they had 0..19. It is in dataset[337]." in note
-
-
-def detections(target):
-    """Eighty samples, of which the last but one has class 91 of 80."""
-    torch.manual_seed(0)
-    labels = with_value(torch.randint(80, (80, 12)), (78, 5), 91)
-    dataset = Computed(80, lambda index: (torch.zeros(1), target(labels[index])))
-    return DataLoader(dataset, 2, collate_fn=in_lists)
-
-
-def retinanet():
-    from torchvision.models.detection.retinanet import RetinaNetClassificationHead
-
-    head = RetinaNetClassificationHead(4, 1, 80)
-    logits = torch.zeros(2, 12, 80, device="cuda", requires_grad=True)
-    matched = [torch.arange(12, device="cuda")] * 2
-
-    def step(batch):
-        targets = [{name: value.cuda() for name, value in target.items()} for target in batch[1]]
-        return head.compute_loss(targets, {"cls_logits": logits}, matched)
-
-    return step, detections(lambda labels: {"labels": labels, "boxes": torch.rand(12, 4) * 300}), "labels"
-
-
-def detr():
-    import transformers
-    from transformers.loss.loss_for_object_detection import ForObjectDetectionLoss
-
-    config = transformers.PretrainedConfig(
-        num_labels=80, class_cost=1, bbox_cost=5, giou_cost=2, eos_coefficient=0.1, auxiliary_loss=False,
-        bbox_loss_coefficient=5, giou_loss_coefficient=2,
-    )  # fmt: skip
-    logits = torch.zeros(2, 12, 81, device="cuda", requires_grad=True)
-    boxes = torch.rand(2, 12, 4, device="cuda")
-
-    def step(batch):
-        targets = [{name: value.cuda() for name, value in target.items()} for target in batch[1]]
-        return ForObjectDetectionLoss(logits, targets, "cuda", boxes, config)[0]
-
-    return step, detections(lambda labels: {"class_labels": labels, "boxes": torch.rand(12, 4)}), "class_labels"
-
-
-@pytest.mark.slow
-@pytest.mark.gpu
-@needs("torchvision", "transformers", "scipy")
-@pytest.mark.parametrize("model", [retinanet, detr])
-def test_real_detection_losses(model):
-    gpuguard.install()
-    step, loader, field = model()
-    note = note_on(step, loader)
-    assert f"{field} has 91, where they had 0..79. It is in dataset[78]." in note

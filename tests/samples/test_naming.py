@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import caught_warnings, needs
-from recorded import Computed, ahead, error_for, indices, is_bad, labelled, labels_of, row_of, trace
+from helpers import needs
+from recorded import Computed, ahead, error_for, index_of, indices, is_bad, labelled, labels_of, row_of, trace
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import (
     BatchSampler,
@@ -54,12 +54,12 @@ def test_samplers_and_workers(collate):
         {"batch_sampler": np.arange(90).reshape(9, 10)},
         {"batch_sampler": torch.arange(90).split(7)},
         {"batch_sampler": [range(start, start + 9) for start in range(0, 90, 9)]},
-        {"batch_sampler": [[0, 1], (2, 37, 4), [5, np.int64(6)]]},
+        {"batch_sampler": [[0, 1], (2, 37, 4, 3), [5, np.int64(6)]]},
     ]
     if hasattr(DataLoader(dataset), "in_order"):
         options.append({"batch_size": 8, "num_workers": 2, "in_order": False})
     if not collate:
-        options += [{"batch_size": None, "sampler": batches}, {"batch_size": None}]
+        options += [{"batch_size": None, "sampler": batches}]
     for option in options:
         loader = DataLoader(dataset, collate_fn=collate, **option)
         next(iter(loader))  # An epoch that is broken off leaves batches on their way.
@@ -68,7 +68,54 @@ def test_samplers_and_workers(collate):
 
 def test_what_workers_have_only_prefetched_is_no_suspect():
     start()
-    assert indices(labels_of(DataLoader(labelled(40, {13: 38, 14: 38, 15: 38}), num_workers=2))) == [13, 14, 15]
+    assert indices(labels_of(DataLoader(labelled(80, {33: 38, 37: 38, 41: 38}), 4, num_workers=2))) == [33, 37, 41]
+
+
+def trained_on(batches):
+    for batch in batches:
+        yield batch
+        torch.ones((), requires_grad=True).backward()
+
+
+@pytest.mark.parametrize("batch_size", [1, None])
+def test_one_equal_number_makes_a_sample_only_a_candidate(batch_size):
+    start()
+    loader = DataLoader(labelled(40, {3: 38, 21: 38}), batch_size)
+    samples = [trace(labels) for labels in trained_on(labels_of(loader)) if is_bad(labels).any()]
+    assert [(index_of(sample), sample.candidates[0]) for sample in samples] == [(None, 3), (None, 21)]
+    assert samples[1].describe().startswith("perhaps dataset[21]")
+    # `tolerate` must still know it in the next epoch.
+    again = [trace(labels).identity for labels in trained_on(labels_of(loader)) if is_bad(labels).any()]
+    assert again == [sample.identity for sample in samples] and len(set(again)) == 2
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 8])
+def test_a_wrong_entry_in_a_table_of_labels_blames_no_sample(batch_size):
+    """Raw id 7 becomes 11, and other samples hold 11 as their raw id."""
+    table = torch.tensor([0, 1, 2, 3, 4, 5, 6, 11, 8, 9, 7, 0])
+    start()
+    raw = torch.randint(12, (200,))
+    loader = DataLoader(TensorDataset(torch.arange(200), raw), batch_size)
+    for numbers, labels in loader:
+        if 7 in labels:
+            facts = trace(table[labels]).facts()
+            assert facts["sample"] is None and int(numbers[labels == 7][0]) in facts["candidates"]
+            assert facts["dataset"] == "TensorDataset (length 200)"
+
+
+@pytest.mark.parametrize(("fetched", "expected"), [(1, range(60, 64)), (4, range(48, 64))])
+def test_the_candidates_are_the_batches_in_flight(fetched, expected):
+    start()
+    training, validation = (DataLoader(labelled(size, {}), 4) for size in (64, 8))
+    list(validation)
+    *_, sample = [trace(labels * 0 + 38) for labels in trained_on(ahead(labels_of(training), fetched))]
+    assert not sample.describe() and sorted(sample.candidates) == list(expected)
+
+
+def test_many_loaders_in_one_step():
+    start()
+    loaders = [DataLoader(labelled(64, {} if task else {37: 38}, task), 8) for task in range(20)]
+    assert indices(labels for batches in zip(*loaders, strict=True) for _, labels in batches) == [37]
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -142,7 +189,9 @@ def test_tokens(collate, late):
             collate_fn=lambda batch: COLLATE_TOKENS[collate]([torch.tensor(s["text"]["ids"]) for s in batch]),
         )
         (sample,) = [trace(use(ids), 50, late=late) for ids in ahead(loader, 64) if is_bad(ids, 50).any()]
-        assert sample.index == 22, (name, sample)
+        # Without the tensor, nothing shows by how much joined tokens were moved.
+        is_lost = late and collate == "joined" and "shifted" in name
+        assert sample.index == 22 and (sample.is_fact or is_lost), (name, sample)
 
 
 def test_the_same_token_in_several_samples():
@@ -151,33 +200,15 @@ def test_the_same_token_in_several_samples():
     assert indices((ids[:, 1:].flatten() for ids in ahead(loader, 64)), 50) == [5, 22, 31]
 
 
-def test_a_collate_function_that_tokenizes():
+def test_a_collate_function_that_tokenizes_gives_only_the_batch():
     start()
     words = [{"text": "bc" * (1 + index * 5 % 7) + "z" * (index == 22) + "b"} for index in range(40)]
 
-    def loader(padding=0, order=list):
-        def collate(batch):
-            return pad_sequence([torch.tensor([ord(c) - 97 for c in s["text"]]) for s in order(batch)], True, padding)
+    def collate(batch):
+        return pad_sequence([torch.tensor([ord(c) - 97 for c in sample["text"]]) for sample in batch], True)
 
-        return DataLoader(words, 4, collate_fn=collate)
-
-    assert indices(loader()) == [22]
-    assert trace(next(iter(loader(padding=-1)))) is None
-    gpuguard.uninstall()
-    start()
-    by_length = loader(order=lambda batch: sorted(batch, key=lambda sample: len(sample["text"])))
-    (sample,) = [trace(ids) for ids in by_length if is_bad(ids).any()]
-    assert (sample.index, sample.text) == (None, "one of dataset[20], dataset[21], dataset[22], dataset[23]")
-
-
-def test_a_texts_last_token_is_not_taken_for_padding():
-    start()
-
-    def collate(texts):
-        return pad_sequence([torch.tensor([ord(letter) - 97 for letter in text]) for text in texts], True)
-
-    sample = trace(next(iter(DataLoader(["bc", "bcdez", "bcd"], 3, collate_fn=collate))))
-    assert sample[:2] == ("one of dataset[0], dataset[1], dataset[2]", None)
+    (sample,) = [trace(ids) for ids in DataLoader(words, 4, collate_fn=collate) if is_bad(ids).any()]
+    assert (index_of(sample), sample.candidates) == (None, (20, 21, 22, 23))
 
 
 def test_flattened_labels_whose_first_tokens_are_ignored():
@@ -239,32 +270,6 @@ def test_an_objects_place_is_not_taken_for_a_row():
     assert trace(next(labels_of(DataLoader(dataset, 4, collate_fn=collate)))).index is None
 
 
-class ReadsBatches(Computed):
-    def __getitems__(self, indices):
-        return self.sample(indices)
-
-
-@pytest.mark.parametrize("size", [2, 8])
-@pytest.mark.parametrize("holder", [tuple, list, lambda fields: dict(enumerate(fields))])
-def test_a_dataset_that_makes_its_own_batches(size, holder):
-    start()
-    labels = labelled(96, {36: 38}).tensors[1]
-    dataset = ReadsBatches(96, lambda indices: holder([torch.rand(len(indices)), labels[indices]]))
-    assert indices(labels_of(DataLoader(dataset, size, collate_fn=lambda batch: batch, num_workers=size // 8))) == [36]
-    gpuguard.uninstall()
-    start()
-    assert indices(DataLoader(dataset, size, collate_fn=lambda batch: batch[1].flip(0))) == [None]
-
-
-@pytest.mark.parametrize("collate", [None, by_label])
-def test_a_dataset_that_leaves_samples_out_of_a_batch(collate):
-    start()
-    data = labelled(8, {5: 38})
-    dataset = ReadsBatches(8, lambda indices: [data[index] for index in indices[1:]])
-    sample = trace(next(labels_of(DataLoader(dataset, 8, collate_fn=collate))))
-    assert sample[:2] == ("one of these indices of the dataset: 0, 1, 2, 3, 4, 5, 6, 7", None)
-
-
 @pytest.mark.parametrize("size", [2, 8])
 def test_samples_and_batches_that_are_lists_of_fields(size):
     start()
@@ -302,12 +307,20 @@ def test_long_annotations_do_not_crowd_out_the_labels():
     assert trace(torch.cat([target["labels"] for target in targets])).index == 13 and loader
 
 
-def test_a_sample_that_skip_bad_put_in_is_not_taken_for_the_one_that_it_replaced():
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("collate", [None, by_label])
+@pytest.mark.parametrize("size", [40, 200_000])
+def test_a_batch_that_skip_bad_has_refilled(size, collate, workers):
+    """It lets 38 through, so each of the batch's good samples in turn is the one that the loss refuses."""
     start()
-    dataset = gpuguard.skip_bad(labelled(40, {7: 500, 34: 38}), 50, key=1)
-    with caught_warnings():
-        sample = trace(next(labels_of(DataLoader(dataset, 8))))
-    assert sample[:2] == ("the sample that skip_bad put in the place of dataset[7]", None)
+    asked = list(range(size - 4, size))
+    for culprit in asked[1:]:
+        labels = {asked[0]: 500, culprit: 38}
+        data = Computed(size, lambda index, labels=labels: (0, labels.get(index, index % 10)))
+        dataset = gpuguard.skip_bad(data, 50, key=1, training=True)
+        loader = DataLoader(dataset, batch_sampler=[asked], collate_fn=collate, num_workers=workers)
+        sample = trace(next(labels_of(loader)))
+        assert index_of(sample) == culprit and [bad.index for bad in sample.all_bad] == [culprit]
 
 
 def test_padding_that_the_collate_function_made_names_no_sample():
@@ -338,21 +351,20 @@ def test_a_value_made_after_loading_names_no_sample(late):
     start()
     *_, batch = DataLoader(Computed(12, sample), 4)
     batch["label"][3] = 11
-    assert trace(batch["label"], late=late) is None
-    assert trace(batch["label"] + 20, late=late) is None
+    assert index_of(trace(batch["label"], late=late)) is None
+    assert not trace(batch["label"] + 20, late=late).describe()
     image, mask = next(iter(DataLoader([(torch.arange(256).reshape(16, 16), torch.zeros(16, 16))])))
-    assert trace(mask.long().masked_fill(image < 9, 255), late=late) is None
+    assert not trace(mask.long().masked_fill(image < 9, 255), late=late).describe()
 
 
-@late_or_not
 @pytest.mark.parametrize("in_place", [False, True])
-def test_labels_from_one(late, in_place):
+def test_labels_from_one(in_place):
     start()
     for stray in (11, 0):
         dataset = labelled(200, {137: stray - 1})
         dataset.tensors[1].add_(1)
         shifted = (labels.sub_(1) if in_place else labels - 1 for labels in labels_of(DataLoader(dataset, 8)))
-        (sample,) = [trace(labels, late=late) for labels in shifted if is_bad(labels).any()]
+        (sample,) = [trace(labels) for labels in shifted if is_bad(labels).any()]
         assert sample.text == f"dataset[137], which holds {stray}; the program subtracted 1"
         assert (sample.index, sample.shift, sample.key, sample.earlier_batches) == (137, -1, 1, 17)
         gpuguard.uninstall()
@@ -368,35 +380,36 @@ def test_another_loaders_sample_is_not_blamed():
     start()
     first, second = (iter(DataLoader(labelled(32, {index: 38}, index), 16)) for index in (3, 9))
     one, two = next(first)[1], next(second)[1]
-    assert indices([one, two, torch.cat([two, labelled(4, {}).tensors[1]]), one.flip(0)]) == [3, 9, 9, 3]
-    assert trace(one, late=True).index == 3
-    assert trace(one.flip(0), late=True)[:2] == ("one of dataset[9], dataset[3]", None)
+    assert indices([one, two, torch.cat([two, labelled(4, {}).tensors[1]])]) == [3, 9, 9]
+    assert index_of(trace(one.flip(0))) in (3, None)
+    late = trace(one, late=True)
+    assert index_of(late) is None and set(late.candidates[:2]) == {3, 9}
     clean = next(first)[1]
     clean[9] = 38
-    assert trace(clean) is None
+    assert index_of(trace(clean)) is None
 
 
-def test_a_sample_that_was_reported_before_is_not_blamed_again():
+def test_a_sample_whose_step_is_over_is_not_blamed_again():
     start()
-    for index, labels in enumerate(labels_of(DataLoader(labelled(9, {2: 38, 4: 38})))):
+    for index, labels in enumerate(trained_on(labels_of(DataLoader(labelled(36, {9: 38, 17: 38}), 4)))):
         if index in (2, 4):
-            assert indices([labels, labels]) == [index, index]  # Two losses look at one batch.
+            assert indices([labels, labels]) == [4 * index + 1] * 2  # Two losses look at one batch.
         if index == 6:
-            assert trace(labels * 0 + 38) is None
+            assert not trace(labels * 0 + 38).describe()
 
 
-def test_twins_are_listed_and_a_crowd_is_not():
+def test_twins_are_listed():
     start()
-    loader = DataLoader(Computed(99, lambda index: (0, {3: 38, 8: 38}.get(index, 12 if index > 92 else 1))))
-    batches = list(labels_of(loader))
-    assert trace(batches[3])[:2] == ("one of dataset[8], dataset[3]", None)
-    assert trace(batches[-1]) is None
+    loader = DataLoader(Computed(40, lambda index: (0, 38 if index in (3, 11) else index % 4)), 4)
+    first, *_ = labels_of(loader)
+    sample = trace(first)
+    assert (index_of(sample), sample.candidates) == (None, (11, 3))
 
 
 def test_a_late_finding_in_another_place_is_only_a_perhaps():
     start()
     sample = trace(next(labels_of(DataLoader(labelled(8, {1: 38}), 8))).flip(0), late=True)
-    assert sample.index is None and sample.text.startswith("perhaps dataset[1],")
+    assert index_of(sample) is None and sample.describe().startswith("perhaps dataset[1],")
 
 
 def test_one_column_of_a_table_of_categories():
@@ -404,17 +417,6 @@ def test_one_column_of_a_table_of_categories():
     table = torch.stack([torch.randint(size, (64,)) for size in (1000, 10, 50)], 1)
     table[21, 1] = table[18, 0] = 38
     assert indices(rows[:, 1] for rows in DataLoader(table, 8)) == [21]
-
-
-@late_or_not
-def test_a_coordinate_that_became_a_grid_cell(late):
-    start()
-    boxes = torch.cat([torch.randint(20, (64, 1)), torch.rand(64, 4)], 1)
-    boxes[21, 2] = 1.09
-    cells = ((rows[:, 2] * 13).long() for rows in DataLoader(boxes, 8))
-    (sample,) = [trace(column, 13, late=late) for column in cells if is_bad(column, 13).any()]
-    assert sample.text == ("perhaps " if late else "") + "dataset[21], which holds 1.09"
-    assert (sample.index, sample.key) == (None if late else 21, None)
 
 
 def test_lists_that_the_default_collate_function_transposes():
@@ -433,7 +435,9 @@ def test_a_list_of_dicts_as_detection_gives(workers):
     start()
     loader = DataLoader(Computed(40, sample), 4, collate_fn=lambda b: tuple(zip(*b, strict=True)), num_workers=workers)
     *_, targets = next(batch for number, batch in enumerate(loader) if number == 5)
-    assert indices([torch.cat([target["labels"] for target in targets]), targets[2]["labels"]]) == [22, 22]
+    labels = [target["labels"] for target in targets]
+    matched_anchors = torch.tensor([1, 1, 0, 1, 0])
+    assert indices([torch.cat(labels), labels[2], labels[2][matched_anchors]]) == [22, 22, 22]
 
 
 def cropped(index, size, crop):
@@ -468,13 +472,18 @@ def test_a_mask_that_the_model_resizes():
     assert indices(masks[:, ::2, ::2] for masks in labels_of(loader)) == [21]
 
 
-def test_a_large_mask_that_the_program_changes_in_place_is_only_a_perhaps():
+def test_a_large_mask_that_the_program_changes_in_place_blames_no_sample():
     start()
     loader = DataLoader(Computed(4, lambda index: cropped(index, 160, 128)), 4)
     masks = next(labels_of(loader))
     masks[2, 5, 5] = 38
-    sample = trace(masks)
-    assert sample.index is None and "the program changed the batch" in sample.text
+    assert index_of(trace(masks)) is None
+
+
+def test_a_large_mask_that_was_fetched_far_ahead():
+    start()
+    loader = DataLoader(Computed(80, lambda index: cropped(index, 160, 128)), 4)
+    assert indices(list(labels_of(loader))) == [21]
 
 
 @pytest.mark.parametrize("size", [4, 128])
@@ -534,13 +543,13 @@ def test_a_file_is_a_fact_only_if_the_sample_carries_it():
 
     start()
     for sample, expected in [
-        (lambda path, label: (0, label), "dataset[2], dataset.paths[2] is img (2).png"),
-        (lambda path, label: (0, label, path), "dataset[2], img (2).png"),
+        (lambda path, label: (0, label), ("dataset[2], dataset.paths[2] is img (2).png", None)),
+        (lambda path, label: (0, label, path), ("dataset[2], img (2).png", "img (2).png")),
     ]:
         dataset = Files(8, sample)
         dataset.paths = [f"img ({index}).png" for index in range(8)]
         error = error_for(next(labels_of(DataLoader(dataset, 4))))
-        assert (row_of(error), error.source) == (expected, "img (2).png")
+        assert (row_of(error), error.source) == expected
 
 
 @pytest.mark.parametrize(

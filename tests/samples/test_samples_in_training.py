@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from helpers import ROOT, caught_warnings, flat, needs, run, sanitizes, script
-from loops import Labelled, assert_named_in_every_mode, failure, named, samples_in, train
+from loops import Labelled, assert_named_in_every_mode, failure, named, train
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 import gpuguard
@@ -27,7 +27,7 @@ def test_a_plain_loop(device):
     )
 
     dataset = Subset(Labelled(137), range(100, 200))
-    assert named(train, DataLoader(dataset, 8, shuffle=True), device) == (37, "rows/137.npy")
+    assert named(train, DataLoader(dataset, 8, shuffle=True), device) == (37, None)
     loader = DataLoader(dataset, 8, shuffle=True, num_workers=2)
     assert_named_in_every_mode("dataset[37], dataset.dataset.files[137] is rows/137.npy", device, train, loader, device)
     assert gpuguard.status().guards["samples"].state == "active"
@@ -44,19 +44,20 @@ def test_it_can_be_turned_off():
 @pytest.mark.faults
 def test_a_fault_in_tracing_does_not_hide_the_finding(monkeypatch):
     gpuguard.install()
-    monkeypatch.setattr("gpuguard._diagnose.samples.attribution.Search", None)
+    monkeypatch.setattr("gpuguard._diagnose.samples.lookup.Search", None)
     with caught_warnings() as texts:
         assert failure(train, DataLoader(Labelled(3), 8), "cpu").value == 38
-    assert len(texts) == 1 and gpuguard.status().guards["samples"].state == "failed"
+    assert len(texts) == 1 and gpuguard.status().guards["checks"].state == "failed"
 
 
 @pytest.mark.parametrize("mode", ["strict", "deferred"])
 @sanitizes
 def test_each_tolerated_sample_is_named(device, mode):
     gpuguard.install(mode=mode, tolerate=2)
-    with caught_warnings() as texts:
-        assert named(train, DataLoader(Labelled(5, 14, 30), 4), device)[0] == 30
-    assert samples_in(texts) == [f"dataset[{index}], dataset.files[{index}] is rows/{index}.npy" for index in (5, 14)]
+    assert named(train, DataLoader(Labelled(5, 14, 30), 4), device)[0] == 30
+    findings = [(finding.outcome, finding.sample, finding.dataset) for finding in gpuguard.findings()]
+    outcomes = {5: "tolerated", 14: "tolerated", 30: "raised"}
+    assert findings == [(outcome, index, "Labelled (length 200)") for index, outcome in outcomes.items()]
 
 
 @pytest.mark.slow

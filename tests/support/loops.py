@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CAN_SANITIZE, caught_warnings, notes
+from helpers import CAN_SANITIZE, notes
 from torch.utils.data import Dataset
 
 import gpuguard
@@ -52,11 +52,11 @@ def assert_named_in_every_mode(expected, device, function, *arguments):
     for mode in ("strict", "deferred")[: 1 + (device == "cuda")]:
         gpuguard.install(mode=mode)
         assert samples_in([str(failure(function, *arguments))]) == [expected], mode
-        if CAN_SANITIZE:
-            gpuguard.install(mode=mode, tolerate=2)
-            with caught_warnings() as texts:
-                function(*arguments)
-            assert samples_in(texts) == [expected], mode
+    if CAN_SANITIZE:  # A tolerated sample is one finding, so it is tried in the last mode only.
+        gpuguard.install(mode=mode, tolerate=2)
+        earlier = len(gpuguard.findings())
+        function(*arguments)
+        assert samples_in(finding.message for finding in gpuguard.findings()[earlier:]) == [expected], mode
     if device == "cuda":
         with pytest.raises(RuntimeError, match="device-side assert") as caught, gpuguard.guard(mode="record"):
             function(*arguments)

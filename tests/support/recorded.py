@@ -9,8 +9,11 @@ import torch.nn.functional as F
 from torch.utils.data import Dataset, TensorDataset
 
 import gpuguard
-from gpuguard._diagnose.samples.matching import BadValue
+from gpuguard._diagnose.samples.lookup import sample_of_bad_value
+from gpuguard._findings import kinds
+from gpuguard._findings.out_of_range import CallInfo, OutOfRangeFinding
 from gpuguard._session import session
+from gpuguard._torch import clock
 
 
 def recorder():
@@ -39,12 +42,20 @@ def trace(values, classes=10, *, late=False):
     """The sample behind the first bad value. A late finding, as record mode gives it, has no tensor."""
     position = tuple(is_bad(values, classes).nonzero()[0].tolist())
     facts = values[position].item(), position, tuple(values.shape), 0, classes - 1, -100
-    return recorder().find_sample(BadValue(*facts, None if late else values))
+    finding = OutOfRangeFinding(CallInfo("cross_entropy"), kinds.TARGET, *facts)
+    if late:
+        return sample_of_bad_value(recorder().deliveries(), finding, None, None)
+    return sample_of_bad_value(recorder().deliveries(), finding, values, clock.backward_passes + 1)
+
+
+def index_of(sample):
+    """What `error.sample` would be."""
+    return sample and sample.facts()["sample"]
 
 
 def indices(tensors, classes=10, **options):
     """The index that is named for each bad tensor, as it comes."""
-    return [getattr(trace(y, classes, **options), "index", None) for y in tensors if is_bad(y, classes).any()]
+    return [index_of(trace(y, classes, **options)) for y in tensors if is_bad(y, classes).any()]
 
 
 class Computed(Dataset):

@@ -13,14 +13,14 @@ class Basis(enum.Enum):
     ONLY_HOLDER = enum.auto()
     #: The value is in the sample's row, if the loop has kept the loader's order.
     ROW = enum.auto()
-    #: The batch was delivered at about the right time.
+    #: The sample was delivered at about the right time.
     TIMING = enum.auto()
 
 
 class Sample(NamedTuple):
-    """What the record of batches says of a value's origin. A field is None unless it is certain."""
+    """What the record of batches says of a value's origin. Unless `is_fact`, it is a guess, so read it by `facts`."""
 
-    #: The message's `sample` row, which is already printable.
+    #: The printable words that name it. Show them by `describe`.
     text: str
     #: The sample's index in the loader's dataset. A stream has none.
     index: int | None = None  # type: ignore[assignment]
@@ -41,7 +41,7 @@ class Sample(NamedTuple):
     basis: Basis = Basis.EQUAL_TENSOR
     #: The dataset's class and length, as text.
     dataset: str | None = None
-    #: The indices that may be at fault, if there is more than one.
+    #: The indices that may be at fault, the likeliest first, unless one sample is certain.
     candidates: tuple[int, ...] | None = None
 
     @property
@@ -49,8 +49,8 @@ class Sample(NamedTuple):
         return self.basis in (Basis.EQUAL_TENSOR, Basis.ONLY_HOLDER)
 
     def describe(self) -> str:
-        """Return the message's `sample` row."""
-        return self.text if self.is_fact else f"perhaps {self.text}"
+        """Return the message's `sample` row, which is empty if no sample is more likely than the others."""
+        return self.text if self.is_fact or not self.text else f"perhaps {self.text}"
 
     def facts(self) -> dict[str, Any]:
         """Return a `Finding`'s fields `sample`, `source`, `dataset` and `candidates`."""

@@ -1,30 +1,28 @@
-"""The lead on an assert that no check caught: what the latest batches held that the earlier ones did not.
+"""The lead on a failure that names no sample: what the latest batches held that the earlier ones did not.
 
 A lead is a fact about the data, and is never worded as the cause. The record of batches is in host memory, so this
 makes no CUDA call, and it does not matter which kernel asserted.
 """
 
 import functools
-import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..._findings.sample import Sample
+from ..._findings.sample import Basis
 from ..._record.delivery import Delivery
 from ..._record.recorded_fields import Field
-from ..._torch.unobserved import unobserved
+from ..._torch.unobserved import runs_unobserved
 from ..samples.batch import Batch
+from ..samples.flight import LAG, by_dataset, in_flight
+from ..samples.naming import Place, name
+from . import sizes
 from .novelty import TAIL, chance_of_jump
 from .series import Point, Series, fields_over_time, follow, name_of
 
-# The GPU reports an assert at a later sync, and accelerate reads one batch ahead.
-_LAG = 2
-_MAX_READ_AHEAD = 128
 # The most that chance may explain a lead. Summed over fields and batches, it keeps false leads under 1 in 50.
 _MAX_CHANCE = 0.004
-_FAR_LONGER = 1.5
 _MAX_RANGES = 6
 
 
@@ -35,41 +33,71 @@ class _Lead(NamedTuple):
     earlier: int
     #: Completes "The last batch held ".
     fact: str
-    find_sample: Callable[[], Sample]
+    find_samples: Callable[[], list[Place]]
+    #: Whether any of a sample's files may hold it, and not only that of its label.
+    every_file: bool = False
 
 
-def find_memory_lead(deliveries: Sequence[Delivery]) -> str | None:
-    """Return the lead on running out of GPU memory, or None if the latest batches are no larger than the others."""
-    lead = find_lead(deliveries)
-    return lead if lead and "a longer sequence" in lead else None
-
-
+@runs_unobserved
 def find_lead(deliveries: Sequence[Delivery]) -> str | None:
-    """Return the lead in plain sentences, or None if the latest batches are like the others. They are newest first."""
-    with unobserved():
-        batches = [item if isinstance(item, Batch) else Batch(item) for item in deliveries]
-        suspects = _suspects(batches)
-        histories = [
-            [batch for batch in reversed(batches) if batch.source.dataset_id == dataset_id]
-            for dataset_id in dict.fromkeys(batch.source.dataset_id for batch in suspects)
-        ]
-        if not histories:
-            return None
-        leads = [lead for history in histories for lead in _leads(history, suspects[-1].number)]
-        if leads:
-            return _describe(min(leads, key=lambda lead: lead.chance), batches)
-        earlier = [batch for batch in histories[0] if batch.number < suspects[-1].number]
-        return _describe_ranges(histories[0]) if len(earlier) < TAIL else None
+    """Return the lead on an assert, or None if the latest batches are like the others. They are newest first."""
+    batches = list(map(Batch, deliveries))
+    histories = list(_histories(batches, in_flight(batches, None)))
+    leads = [lead for history, first in histories for lead in _leads(history, history[first].delivery.number)]
+    if leads:
+        lead = min(leads, key=lambda lead: lead.chance)
+        places = lead.find_samples()
+        sample = f" It is in {_names(places, lead.every_file)}." if places else ""
+        return f"{_which(lead.batch, batches)} held {lead.fact}.{sample}"
+    return next((_describe_ranges(history) for history, first in histories if first < TAIL), None)
 
 
-def _suspects(batches: Sequence[Batch]) -> Sequence[Batch]:
-    """Return the batches that the GPU may have been working on.
+@runs_unobserved
+def find_memory_lead(deliveries: Sequence[Delivery]) -> str | None:
+    """Return the lead on running out of GPU memory, or None unless a batch in flight is far larger than any before."""
+    batches = list(map(Batch, deliveries))
+    # The allocation fails at once, so the batch is one of the current step's.
+    flying = in_flight(batches, deliveries[0].backward_passes + 1, whole_graph=True) if deliveries else []
+    for history, first in _histories(batches, flying):
+        # A loop that builds no graph has all of its batches in flight, but has got through all except the latest.
+        first = first or max(1, len(history) - LAG)
+        for count in reversed(range(first, len(history))):
+            if growth := sizes.grown_field(history[count], history[:count]):
+                return _describe_growth(growth, history[count], history[:count], batches)
+    return None
 
-    A trainer fetches a whole gradient accumulation at once. That shows in the record, since autograd has built no
-    graph between those batches.
-    """
-    together = itertools.takewhile(lambda batch: batch.graph_nodes == batches[0].graph_nodes, batches)
-    return batches[: min(len(list(together)), _MAX_READ_AHEAD) + _LAG]
+
+def _histories(batches: Sequence[Batch], flying: Sequence[Batch]) -> Iterator[tuple[list[Batch], int]]:
+    """Yield the batches of each dataset in flight, oldest first, and how many of them the loop has finished with."""
+    for history in by_dataset(batches):
+        if count := sum(batch in flying for batch in history):
+            yield history[::-1], len(history) - count
+
+
+def _which(batch: Batch, batches: Sequence[Batch]) -> str:
+    age = batches[0].delivery.number - batch.delivery.number
+    return f"One of the last {age + 1} batches" if age else "The last batch"
+
+
+def _names(places: Sequence[Place], every_file: bool) -> str:
+    return name(places, Basis.ONLY_HOLDER, every_file=every_file).describe()
+
+
+def _describe_growth(growth: sizes.Growth, batch: Batch, earlier: list[Batch], batches: Sequence[Batch]) -> str:
+    text = (
+        f"{_which(batch, batches)} was far larger than any of the {len(earlier)} before it: {name_of(growth.field)} "
+        f"has {_extent(growth.field)}, where the largest had {_extent(growth.largest_before)}."
+    )
+    places, field = sizes.grown_samples(batch, earlier)
+    if field is None:
+        return f"{text} It holds {_names(places, True)}." if len(places) == 1 else text
+    return f"{text} Its largest sample is {_names(places, True)}, with {_extent(field)}."
+
+
+def _extent(field: Field) -> str:
+    if field.text_length() or field.is_list:
+        return f"{sizes.size_of(field):,} {'values' if field.is_list else 'characters'}"
+    return f"shape {list(field.shape)}"
 
 
 def _leads(history: list[Batch], first_suspect: int) -> Iterator[_Lead]:
@@ -80,25 +108,25 @@ def _leads(history: list[Batch], first_suspect: int) -> Iterator[_Lead]:
             candidates += [(lead, series.columns) for find in finders for lead in find(series, first_suspect)]
         for lead, columns in candidates:
             # Any batch is as likely to set a record as any other, so being among the last is evidence too.
-            recency = max(_LAG, history[-1].earlier - lead.batch.earlier + 1) / (lead.earlier + 1)
+            recency = max(LAG, len(history) - history.index(lead.batch)) / (lead.earlier + 1)
             chance = lead.chance * min(1, recency) * columns
             if chance <= _MAX_CHANCE:
                 yield lead._replace(chance=chance)
 
 
 def _lead_at(series: Series, point: Point, value: float, earlier: int, chance: float, before: str) -> _Lead:
-    def find_sample() -> Sample:
+    def find_samples() -> list[Place]:
         slots = point.batch.slots_of_value(point.field, series.position_of(point, value))
-        return point.batch.name(slots, every_file=not math.isfinite(value))
+        return [Place(point.batch, slot) for slot in slots]
 
     fact = f"a value that none of the {earlier} before it did: {series.name} has {_number(value)}, {before}"
-    return _Lead(chance, point.batch, earlier, fact, find_sample)
+    return _Lead(chance, point.batch, earlier, fact, find_samples, every_file=not math.isfinite(value))
 
 
 def _non_finite(series: Series, first_suspect: int) -> Iterator[_Lead]:
     for earlier, point in enumerate(series.points):
         if point.non_finite is not None:
-            if series.column is None and earlier >= TAIL and point.batch.number >= first_suspect:
+            if series.column is None and earlier >= TAIL and point.batch.delivery.number >= first_suspect:
                 yield _lead_at(series, point, point.non_finite, earlier, 0.0, "where they had only finite numbers")
             return
 
@@ -111,7 +139,7 @@ def _new_extremes(series: Series, first_suspect: int) -> Iterator[_Lead]:
     for count, point in enumerate(points):
         # Other floats, such as features, have no bound that a kernel could rely on.
         has_bounds = series.is_whole or 0 <= lowest <= highest <= 1
-        if count >= TAIL and point.batch.number >= first_suspect and has_bounds:
+        if count >= TAIL and point.batch.delivery.number >= first_suspect and has_bounds:
             before = f"where they had {_number(lowest)}..{_number(highest)}"
             ends = [(1, -1, highest, lowest), (-1, 0, lowest, highest)]
             for sign, end, extreme, opposite in ends:
@@ -128,16 +156,21 @@ def _new_extremes(series: Series, first_suspect: int) -> Iterator[_Lead]:
 
 
 def _long_sequences(history: list[tuple[Batch, Field]], first_suspect: int) -> Iterator[_Lead]:
-    lengths = [batch.sequence_length(field) for batch, field in history]
+    lengths = [sizes.sequence_length(batch, field) for batch, field in history]
     for count, ((batch, field), length) in enumerate(zip(history, lengths, strict=True)):
         longest = max(lengths[:count], default=0)
-        if longest and batch.number >= first_suspect and length >= _FAR_LONGER * longest:
+        if longest and batch.delivery.number >= first_suspect and length >= sizes.FAR_LARGER * longest:
             fact = (
                 f"a longer sequence than any of the {count} before it: {name_of(field)} has length {length:,}, "
                 f"where they had at most {longest:,}"
             )
             chance = chance_of_jump(length, lengths[:count], 0, None)
-            yield _Lead(chance, batch, count, fact, functools.partial(batch.longest_sample, length))
+            earlier = [other for other, _ in history[:count]]
+            yield _Lead(chance, batch, count, fact, functools.partial(_longest_samples, batch, earlier))
+
+
+def _longest_samples(batch: Batch, earlier: Sequence[Batch]) -> list[Place]:
+    return sizes.grown_samples(batch, earlier)[0]
 
 
 def _number(value: float) -> str:
@@ -147,13 +180,6 @@ def _number(value: float) -> str:
         return "NaN"
     short = f"{round(value, 3) if 0 <= value <= 1 else value:.3g}"
     return f"{value:.9g}" if float(short) == 1 < value else short
-
-
-def _describe(lead: _Lead, batches: Sequence[Batch]) -> str:
-    age = batches[0].number - lead.batch.number
-    batch = f"One of the last {age + 1} batches" if age else "The last batch"
-    sample = lead.find_sample().text
-    return f"{batch} held {lead.fact}. It is in {sample}."
 
 
 def _describe_ranges(history: list[Batch]) -> str | None:
@@ -166,9 +192,9 @@ def _describe_ranges(history: list[Batch]) -> str | None:
             ranges.append(f"{series.name} has {min(values)}..{max(values)}")
     if not ranges:
         return None
-    if history[0].earlier:  # The record has dropped the first ones.
+    if history[0].delivery.earlier:  # The record has dropped the first ones.
         batches = "the last batch" if len(history) == 1 else f"the last {len(history)} batches"
     else:
         batches = "the only batch so far" if len(history) == 1 else f"the {len(history)} batches so far"
     text = f"In {batches}, {', '.join(ranges[:_MAX_RANGES])}."
-    return f"There are too few earlier batches to compare with. {text}" if len(history) < TAIL + _LAG + 1 else text
+    return f"There are too few earlier batches to compare with. {text}" if len(history) < TAIL + LAG + 1 else text

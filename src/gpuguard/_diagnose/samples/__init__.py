@@ -1,1 +1,1 @@
-"""Reads the record after a finding, to trace a value back to its batch and its sample."""
+"""Reads the record after a finding, to trace a value back to its batch and its sample. `lookup` is the way in."""

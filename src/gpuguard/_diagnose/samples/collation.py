@@ -2,11 +2,10 @@
 
 Such a function may sort, pad, drop or concatenate, so a row's number says nothing. But each sample's small fields were
 noted before it ran, and those can be looked for in the batch. Each answer is a list of slots, which are positions in
-the list of samples that the function was given. Several slots mean that it could be any of them.
+the list of samples that the function was given. If there are several, it could be any of them.
 """
 
 import math
-import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -22,8 +21,8 @@ Fields = Mapping[Path, Field]
 
 _MIN_SHARE = 0.8  # Truncation and masked language modelling change some of the tokens.
 _RUN_LENGTH = 128
-_MIN_ARRANGEMENTS = 20  # With fewer, a sorted batch too often looks as if it had kept its order.
-_MIN_CORRELATION = 0.8
+_MIN_ARRANGEMENTS = 100  # With fewer, a sorted batch too often looks as if it had kept its order.
+_MAX_REPEATS = 4  # How often a function may repeat a sample, as for several crops of it.
 
 
 def slots_of_value(fields: Fields, samples: Sequence[Fields], field: Field, position: int) -> list[int]:
@@ -32,25 +31,22 @@ def slots_of_value(fields: Fields, samples: Sequence[Fields], field: Field, posi
     The list is empty if the collate function made the value itself, as padding for example.
     """
     values = field.tensor()
-    assert values is not None
-    flat = comparable(values)
     row = field.row_at(position)
-    source = _find_source(flat, samples)
-    if source is None:
-        if row is None:
-            return []
-        if _may_be_padding(field, row, flat[position]):
-            # Padding repeats. A value that stands once may as well be a text's own first or last token.
-            return [] if int((flat == flat[position]).sum()) > 1 else list(range(len(samples)))
-        if _is_joined(field, samples) or _rows_may_mix_samples(field, samples):
+    has_rows = row is not None and not _is_joined(field, samples)
+    source = None if values is None else _find_source(comparable(values), samples)
+    if values is None or source is None:
+        # The function made the numbers itself. If they are tokens, a row may be a time step, or pack several texts.
+        may_be_tokens = len(field.shape) == 2 and field.shape[1] > 1 and not field.is_list and not field.is_float
+        if row is None or not has_rows or may_be_tokens:
             return list(range(len(samples)))
         return slots_of_row(fields, samples, row, field.row_count)
 
-    holders = [slot for slot, own in enumerate(source) if bool((own == flat[position]).any())]
-    if len(holders) > 1 and _is_in_order(torch.cat(source), flat, position):
+    flat = comparable(values)
+    holders = [slot for slot, own in enumerate(source) if flat[position] in own]
+    if len(holders) > 1 and len(flat) > len(samples) and _is_in_order(torch.cat(source), flat, position):
         ends = torch.tensor([len(own) for own in source], device="cpu").cumsum(0)
         return [int((ends <= position).sum())]
-    if len(holders) > 1 and row is not None and not _is_joined(field, samples):
+    if len(holders) > 1 and row is not None and has_rows:
         return [slot for slot in slots_of_row(fields, samples, row, field.row_count) if slot in holders] or holders
     return holders
 
@@ -74,16 +70,19 @@ def _find_source(flat: Tensor, samples: Sequence[Fields]) -> list[Tensor] | None
         if len(rows) < len(samples):
             continue
         joined = torch.cat(rows)
-        # One number for each sample is found by chance among the many values of a mask or a text.
-        if len(joined) <= len(samples) < len(flat) // 4 or len(flat) <= len(samples) < len(joined) // 4:
-            continue
-        # Such a number is the source of more values than there are samples only if it has been repeated.
-        if len(joined) <= len(samples) < len(flat) and not bool(torch.isin(labels, joined).all()):
-            continue
         offered = joined[joined != USUAL_IGNORE_INDEX]
         shared = count_shared(offered, labels)
         score = shared / max(len(offered), len(labels), 1)
-        if shared >= _MIN_SHARE * min(len(offered), len(labels)) and score > best_score:
+        fewest = min(len(offered), len(labels))
+        if len(joined) <= len(samples):
+            # Each sample has one number. The function may drop or repeat samples, but makes no other number of them.
+            is_source = shared == fewest and len(flat) <= _MAX_REPEATS * len(samples)
+            is_source = is_source and bool(torch.isin(labels, joined).all())
+        else:
+            # A field with one number for each sample is not made of a mask or a text, which holds any by chance.
+            is_picked = len(flat) <= len(samples) and len(joined) > _MAX_REPEATS * len(samples)
+            is_source = shared >= _MIN_SHARE * fewest and not is_picked
+        if is_source and score > best_score:
             best = rows
             best_score = score
     return best
@@ -93,24 +92,6 @@ def _columns(samples: Sequence[Fields]) -> Iterator[list[Field | None]]:
     """Yield each field of the samples, across all of them."""
     for path in dict.fromkeys(path for sample in samples for path in sample):
         yield [sample.get(path) for sample in samples]
-
-
-def _may_be_padding(field: Field, row: int, value: Tensor) -> bool:
-    """Return True if the value opens or ends its sequence, as padding and a tokenizer's special tokens do."""
-    values = comparable(field.rows()[row])
-    return len(field.shape) == 2 and len(values) > 1 and bool(values[0] == value or values[-1] == value)
-
-
-def _rows_may_mix_samples(field: Field, samples: Sequence[Fields]) -> bool:
-    """Return True for tokens that may be packed or time first, though there are as many rows as samples."""
-    values = field.tensor()
-    if values is None or field.is_list or values.is_floating_point() or values.dim() != 2 or values.shape[1] == 1:
-        return False
-    if any(_lengths_follow_texts(field, column) for column in _columns(samples)):
-        return False
-    # Rows that are whole texts mostly end in the same padding, or begin with the same special token.
-    most_common = max(Counter(ends.tolist()).most_common(1)[0][1] for ends in (values[:, 0], values[:, -1]))
-    return values.shape[0] == values.shape[1] or most_common < max(2, len(values) - 1)
 
 
 def _is_joined(field: Field, samples: Sequence[Fields]) -> bool:
@@ -127,7 +108,7 @@ def _is_joined(field: Field, samples: Sequence[Fields]) -> bool:
 def slots_of_row(fields: Fields, samples: Sequence[Fields], row: int, row_count: int) -> list[int]:
     """Return the samples that one of so many rows may be. If nothing tells, that is all of them.
 
-    Only a field with as many rows is evidence. The fourth of a batch's joined tokens is not beside its fourth label.
+    Each field that has one row for each sample narrows them down to those whose own values are in that row.
     """
     everyone = set(range(len(samples)))
     slots = everyone
@@ -143,27 +124,9 @@ def slots_of_row(fields: Fields, samples: Sequence[Fields], row: int, row_count:
                 keeps_order |= rows == own and _count_arrangements(rows) >= _MIN_ARRANGEMENTS
             elif (fitting := _match_arrays(field, column, row)) is not None:
                 slots = slots & fitting
-            else:
-                keeps_order |= _lengths_follow_texts(field, column)
     if keeps_order and row in slots:
         return [row]
     return sorted(slots or everyone)
-
-
-def slots_of_length(samples: Sequence[Fields], length: int) -> list[int]:
-    """Return the samples that may have made a padded sequence so long. The list is empty if nothing tells."""
-    by_tokens: set[int] = set()
-    by_text: set[int] = set()
-    for column in _columns(samples):
-        sizes = [max(own.shape, default=0) if own else 0 for own in column]
-        # Special tokens, and padding to a multiple, make the batch somewhat longer than its longest sample.
-        if _MIN_SHARE * length <= max(sizes) <= length:
-            by_tokens.update(slot for slot, size in enumerate(sizes) if size >= _MIN_SHARE * max(sizes))
-        # A text has at least as many characters as tokens, and their ratio varies.
-        texts = [own.text_length() if own else 0 for own in column]
-        if max(texts) >= _MIN_SHARE * length:
-            by_text.update(slot for slot, size in enumerate(texts) if size >= _MIN_SHARE * length)
-    return sorted(by_tokens or by_text)
 
 
 def _match_labels(field: Field, column: list[Field | None]) -> tuple[list[object], list[object]] | None:
@@ -207,7 +170,7 @@ def _lies_in(own: Field, row: Tensor) -> bool:
         run = comparable(values, row)[: min(_RUN_LENGTH, len(row))]
         if len(run) < 2:
             return False
-        starts = positions_of(row[: len(row) - len(run) + 1], run[0])
+        starts = positions_of(row[: len(row) - len(run) + 1] == run[0])
         return bool((row.unfold(0, len(run), 1)[starts] == run).all(1).any())
     probe = own.probe() if values is None else values.reshape(-1)[:: array_copies.probe_step(values.numel())]
     shape = (1,) * (row.dim() - len(own.shape)) + own.shape
@@ -219,20 +182,3 @@ def _lies_in(own: Field, row: Tensor) -> bool:
         return False
     corner = row[tuple(slice(size) for size in shape)].reshape(-1)
     return torch.equal(corner[:: array_copies.probe_step(len(corner))], comparable(probe, row))
-
-
-def _lengths_follow_texts(field: Field, column: list[Field | None]) -> bool:
-    """Return True if a collate function that tokenizes has evidently left the texts in their order."""
-    texts = [sample.text_length() if sample else 0 for sample in column]
-    if not all(texts) or len(field.shape) != 2 or len(field.rows()) != len(texts):
-        return False
-    values = field.tensor()
-    assert values is not None
-    padding = torch.cat([values[:, 0], values[:, -1]]).tolist()
-    candidates = [padding[: len(texts)], padding[len(texts) :]]
-    for ends in candidates:  # The padding may be on the left or on the right.
-        lengths = (values != statistics.mode(ends)).sum(1).tolist()
-        is_sorted = lengths in (sorted(lengths), sorted(lengths, reverse=True))
-        if not is_sorted and len(set(texts)) > 1 and statistics.correlation(texts, lengths) >= _MIN_CORRELATION:
-            return True
-    return False

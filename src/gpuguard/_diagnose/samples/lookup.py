@@ -1,7 +1,9 @@
-"""The one lookup from a finding to its batch and its sample. Deliveries are newest first, and no CUDA call is made."""
+"""The one lookup from a finding to its batch and its sample. Deliveries are newest first, and no CUDA call is made.
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+A `step` is the number of the backward pass that a value belongs to, which in a forward pass is the next one.
+"""
+
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -9,35 +11,26 @@ from ..._findings.out_of_range import OutOfRangeFinding
 from ..._findings.sample import Basis, Sample
 from ..._record.delivery import Delivery
 from ..._torch.unobserved import runs_unobserved
-from .attribution import Attribution
+from . import bad_value, non_finite
 from .batch import Batch
 from .flight import in_flight
-from .matching import BadValue, find_batch
-from .samples_with_nan import only_sample_with_nan
+from .naming import name, places_in
+from .non_finite import NanEvidence
+from .search import Search
 
-
-class NanEvidence(NamedTuple):
-    """What is known of a NaN or an infinity in a loss or a gradient."""
-
-    #: The number of the loss's backward pass, from 1.
-    step: int
-    #: Autograd's sequence number of the loss's node. A batch that was delivered after it cannot be in the loss.
-    sequence_number: int | None = None
-    #: CPU copies of the tensors that the graph saved from outside, such as its input and its labels.
-    saved: Sequence[Tensor] = ()
-    #: For each of `batch_sizes`, the rows in which it began if the batch has that size. Left out where unclear.
-    bad_rows: Mapping[int, frozenset[int]] = {}
-    #: True if an operation made it from finite operands. False if an operand with no graph held it, or may have.
-    began_in_graph: bool = False
+__all__ = ["NanEvidence", "batch_of_step", "batch_sizes", "sample_of_bad_value", "sample_of_nan"]
 
 
 @runs_unobserved
 def sample_of_bad_value(
     deliveries: Sequence[Delivery], finding: OutOfRangeFinding, values: Tensor | None, step: int | None
 ) -> Sample | None:
-    """Return the sample that delivered a value which is out of range, or else the samples that may have."""
-    facts = (finding.value, finding.position, finding.shape, finding.low, finding.high, finding.ignored)
-    return Attribution().find_sample(BadValue(*facts, values), list(map(Batch, deliveries)))
+    """Return the sample that delivered a value which is out of range, or else the samples that may have.
+
+    `values` is the checked tensor on the CPU. An asynchronous finding may have lost that, and its step.
+    """
+    batches = list(map(Batch, deliveries))
+    return bad_value.find_sample(Search(finding, values, batches, in_flight(batches, step)))
 
 
 @runs_unobserved
@@ -51,17 +44,14 @@ def sample_of_nan(deliveries: Sequence[Delivery], evidence: NanEvidence) -> Samp
     """Return the sample behind a NaN, or else its batch. The basis is ONLY_HOLDER if it came in with the data."""
     batches = list(map(Batch, deliveries))
     flying = in_flight(batches, evidence.step, whole_graph=True)
-    batch = find_batch(evidence.saved, flying)
-    if not evidence.began_in_graph and (holder := only_sample_with_nan([batch] if batch else flying, batches)):
-        return holder._replace(basis=Basis.ONLY_HOLDER)
-    rows = evidence.bad_rows.get(batch.size, ()) if batch else ()
-    if batch and len(rows) == 1:
-        return batch.sample(*rows)._replace(basis=Basis.ROW)
-    return batch_of_step(deliveries, evidence.step)
+    if evidence.sequence_number is not None:
+        # The number belongs to a thread, so it says nothing if another thread has computed the loss.
+        flying = [batch for batch in flying if batch.delivery.graph_nodes <= evidence.sequence_number] or flying
+    return non_finite.find_sample(evidence, batches, flying)
 
 
 @runs_unobserved
 def batch_of_step(deliveries: Sequence[Delivery], step: int) -> Sample | None:
     """Return the samples that a step may have trained on, going by timing alone."""
-    flying = in_flight(list(map(Batch, deliveries)), step, whole_graph=True)
-    return flying[0].describe()._replace(basis=Basis.TIMING) if flying else None
+    places = places_in(reversed(in_flight(list(map(Batch, deliveries)), step, whole_graph=True)))
+    return name(places, Basis.TIMING, every_file=True) if places else None

@@ -1,0 +1,69 @@
+"""Traces a bad value whose tensor has lost the batch's order, as under mixup, a filter or a detector's matching."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..._findings.sample import Basis
+from .naming import Place, distinct
+from .overlap import count_shared, rearrangements
+from .search import MIN_VALUES, Holder, Match, Search
+
+_MIN_SHARE_OF_TOKENS = 0.8  # Masked language modelling replaces some.
+
+
+def permuted(search: Search) -> list[Match]:
+    """Find a field with one label for each sample, which are just the tensor's values."""
+    if search.checked is None or search.count < MIN_VALUES:
+        return []
+    checked = search.checked[search.is_counted(search.checked)]
+    matches = []
+    for holder in search.holders_in_flight:
+        offered = holder.values[search.is_counted(holder.values)]
+        has_the_same = len(offered) == len(checked) == count_shared(offered, checked)
+        if not has_the_same or holder.values.numel() > holder.batch.size:
+            continue
+        repeats = checked.unique(return_counts=True)[1]
+        log_orders = math.lgamma(len(checked) + 1) - float((repeats + 1).double().lgamma().sum())
+        log_chance = search.census(holder.batch, holder.field).log_chance(checked) + log_orders
+        is_evidence = len(repeats) >= MIN_VALUES and search.is_strong(holder.batch, log_chance, is_whole=True)
+        if is_evidence and not search.was_rewritten(holder.batch):
+            matches.append(Match(holder.batch, holder.field, search.slots_holding(holder), Basis.EQUAL_TENSOR))
+    return matches
+
+
+def only_holder(search: Search) -> list[Match]:
+    """Find the only batch in flight that holds a value which is foreign to its field, if the tensor fits that field."""
+    holders = [holder for holder in search.holders_in_flight if search.census(holder.batch, holder.field).has_labels]
+    source = next((holder for holder in holders if _may_be_source(search, holder)), None)
+    if search.count < MIN_VALUES or source is None:
+        return []
+    holders.sort(key=lambda holder: holder is not source)
+    matches = [Match(holder.batch, holder.field, search.slots_holding(holder), Basis.ONLY_HOLDER) for holder in holders]
+    places = distinct(Place(match.batch, slot) for match in matches for slot in match.slots)
+    return matches if len({place.batch for place in places}) == 1 else []
+
+
+def _may_be_source(search: Search, holder: Holder) -> bool:
+    has_one_label_each = holder.values.numel() <= holder.batch.size and not holder.field.is_list
+    # One label for each sample is no part of a mask or of a table of features.
+    is_too_large = not holder.field.is_list and search.count == holder.batch.size < holder.values.numel()
+    if is_too_large or not search.census(holder.batch, holder.field).is_stray:
+        return False
+    if search.checked is None:  # Only the value's place is left to compare.
+        views = (view.reshape(-1) for view in rearrangements(holder.values, search.count))
+        return any(search.value in view[search.position : search.position + 1] for view in views)
+    checked = search.checked[search.is_counted(search.checked)]
+    offered = holder.values[search.is_counted(holder.values)]
+    if has_one_label_each:
+        # If the tensor has the value more often, the first may be from somewhere else.
+        has_enough = _occurrences(search, offered) >= _occurrences(search, checked)
+        fits = has_enough and count_shared(checked, offered) == min(len(checked), len(offered))
+    else:
+        fits = torch.isin(checked, offered).float().mean().item() >= _MIN_SHARE_OF_TOKENS
+    return fits and not search.was_rewritten(holder.batch)
+
+
+def _occurrences(search: Search, values: Tensor) -> int:
+    return int((values == search.value).sum())

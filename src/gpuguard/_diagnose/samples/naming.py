@@ -1,0 +1,130 @@
+"""Turns the slots of recorded batches into a `Sample`: its index, its file and the words that name it."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ..._findings.sample import Basis, Sample
+from ..._record.sampler_indices import list_indices
+from ..._text import printable
+from ..files import files
+from .batch import Batch
+
+MAX_NAMED = 5  # More samples than these are listed without their files.
+_MAX_CANDIDATES = 4096
+_DERIVED = " (the index is into the loader's own dataset, and may not be the row of your file)"
+
+
+class Place(NamedTuple):
+    """A sample, as one batch delivered it."""
+
+    batch: Batch
+    slot: int
+
+    @property
+    def index_in_dataset(self) -> object:
+        return self.batch.indices[self.slot]
+
+
+def places_in(batches: Iterable[Batch]) -> list[Place]:
+    return [Place(batch, slot) for batch in batches for slot in range(batch.size)]
+
+
+def distinct(places: Iterable[Place]) -> list[Place]:
+    """Keep the first place of each sample. The record may have it from two epochs, or from two subsets of a dataset."""
+    firsts: dict[object, Place] = {}
+    for place in places:
+        firsts.setdefault(_address(place) or place, place)
+    return list(firsts.values())
+
+
+def name(places: Sequence[Place], basis: Basis, *, every_file: bool = False) -> Sample:
+    """Name one sample, or list several of which it is one. `every_file` is as for `files.find_file`."""
+    batch = places[0].batch
+    dataset = batch.source.dataset()
+    sample = Sample("", basis=basis)
+    if all(place.batch is batch for place in places):
+        sample = sample._replace(earlier_batches=batch.delivery.earlier, classes=files.class_names(dataset))
+    if len(places) > 1:
+        return with_candidates(sample._replace(text=_list(places, every_file)), places)
+
+    (place,) = places
+    index = place.index_in_dataset
+    file = _file(place, every_file)
+    is_derived = files.is_derived(dataset)
+    own_id = None
+    if index is None or is_derived:
+        own_id = files.carried_id(batch.carried(place.slot)) or files.row_id(dataset, index)
+    text = ", ".join(filter(None, [_label(place), own_id and f"id {own_id}", file and file.text]))
+    # One file may hold many samples, so in the identity it stands for the dataset, which an epoch may load anew.
+    address = _address(place)
+    return sample._replace(
+        text=text + _DERIVED if is_derived else text,
+        index=index if type(index) is int else None,
+        source=file.path if file else None,
+        identity=address and (file.text if file else address[0], address[1]),
+        dataset=files.describe_dataset(dataset, batch.source.length),
+    )
+
+
+def with_candidates(sample: Sample, places: Sequence[Place]) -> Sample:
+    """Return the sample with these as its candidates, in their order. It has a dataset only if they all share one."""
+    indices = [place.index_in_dataset for place in places]
+    numbers = [index for index in indices if type(index) is int]
+    candidates = tuple(dict.fromkeys(numbers))
+    is_complete = len(numbers) == len(indices) and len(candidates) <= _MAX_CANDIDATES
+    source = places[0].batch.source
+    has_one_dataset = all(place.batch.source.dataset_id == source.dataset_id for place in places)
+    return sample._replace(
+        candidates=candidates if is_complete else None,
+        dataset=files.describe_dataset(source.dataset(), source.length) if has_one_dataset else None,
+    )
+
+
+def _address(place: Place) -> tuple[int, object] | None:
+    """Return the id of the dataset that reads a sample, and its index there or, in a stream, its own id or path."""
+    source = place.batch.source
+    index = place.index_in_dataset
+    if index is not None:
+        return files.innermost_place(source.dataset(), index) or (source.dataset_id, repr(index))
+    if not source.is_stream:
+        return None
+    file = _file(place, every_file=True)
+    own_name = files.carried_id(place.batch.carried(place.slot)) or (file and file.text)
+    return (source.dataset_id, own_name) if own_name else None
+
+
+def _list(places: Sequence[Place], every_file: bool) -> str:
+    batches = list(dict.fromkeys(place.batch for place in places))
+    indices = [place.index_in_dataset for place in places]
+    if None in indices and (len(batches) == 1 or len(places) > MAX_NAMED):
+        others = f", or one of {len(batches) - 1} more" if len(batches) > 1 else ""
+        return _batch_label(batches[0]) + others
+    if len(places) <= MAX_NAMED:
+        return "one of " + ", ".join(_short_name(place, every_file) for place in places)
+    has_one_dataset = len({batch.source.dataset_id for batch in batches}) == 1
+    return f"one of these indices of the {'dataset' if has_one_dataset else 'datasets'}: {list_indices(indices)}"
+
+
+def _short_name(place: Place, every_file: bool) -> str:
+    file = _file(place, every_file)
+    return f"{_label(place)} ({file.text})" if file else _label(place)
+
+
+def _label(place: Place) -> str:
+    if place.index_in_dataset is not None:
+        return f"dataset[{printable(repr(place.index_in_dataset), 100)}]"
+    label = _batch_label(place.batch)
+    return label if place.batch.is_one_sample else f"{label}, row {place.slot}"
+
+
+def _batch_label(batch: Batch) -> str:
+    dataset = "an iterable dataset" if batch.source.is_stream else "the loader"
+    return f"batch {batch.delivery.position} of {dataset} (from 0)"
+
+
+def _file(place: Place, every_file: bool) -> files.File | None:
+    source = place.batch.source
+    texts = {key: value for key, value in place.batch.carried(place.slot).items() if isinstance(value, str)}
+    return files.file_in_sample(texts, every_file=every_file) or files.find_file(
+        source.dataset(), place.index_in_dataset, every_file=every_file, length=source.length
+    )

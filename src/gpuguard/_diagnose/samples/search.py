@@ -1,0 +1,135 @@
+"""What all the ways of tracing a bad value share: the fields that hold it, and the test of strong evidence.
+
+Neither "the last batch" nor the bare value is evidence. Trainers fetch ahead, an id column holds every small number,
+and a loop that maps its labels through a table gets values that other samples hold as their raw ids. So a match counts
+only if it would hardly come about by chance, in any of the batches that were tried.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._findings.out_of_range import OutOfRangeFinding
+from ..._findings.sample import Basis
+from ..._record.recorded_fields import Field
+from .batch import Batch
+from .census import Census, history_of
+from .overlap import USUAL_IGNORE_INDEX, comparable
+
+#: Fewer values than these are too few to show that a tensor was made of a field, whatever value they include.
+MIN_VALUES = 4
+_MAX_CHANCE = 1e-4
+# If a tensor has all the values of the only batch in flight, then no other batch is likely to be the true one.
+_DOUBT_OF_THE_ONLY_BATCH = 0.02
+_VALUES_TO_TELL_FLOATS = 64
+
+
+class Holder(NamedTuple):
+    """A recorded field that holds the bad value."""
+
+    batch: Batch
+    field: Field
+    #: The field's values in their own shape, as the loop would have passed them on.
+    values: Tensor
+    #: What the loop would have added to them.
+    shift: int
+
+
+class Match(NamedTuple):
+    """The samples of a batch that may have delivered the bad value."""
+
+    batch: Batch
+    field: Field
+    slots: list[int]
+    basis: Basis
+    shift: int = 0
+
+
+class Search:
+    def __init__(
+        self, finding: OutOfRangeFinding, tensor: Tensor | None, recorded: Sequence[Batch], flying: list[Batch]
+    ) -> None:
+        self.finding = finding
+        self.recorded = recorded
+        self.flying = flying
+        self.count = math.prod(finding.shape)
+        #: Where the flattened tensor has the bad value.
+        self.position = 0
+        for index, size in zip(finding.position, finding.shape, strict=True):
+            self.position = self.position * size + index
+        dtype = torch.float64 if isinstance(finding.value, float) else torch.int64
+        self.value = comparable(torch.tensor(finding.value, dtype=dtype, device="cpu"))
+        #: The checked tensor, flattened. It is None for an asynchronous finding, whose tensor is gone.
+        self.checked = None if tensor is None else comparable(tensor, self.value)
+        self._dtype = dtype if tensor is None else tensor.dtype
+        # A gather by label gets its labels clamped, and knows nothing of the -100 in the dataset.
+        self._ignored = {finding.ignored, USUAL_IGNORE_INDEX} - {None, finding.value}
+        self._censuses: dict[object, Census] = {}
+
+    @functools.cached_property
+    def holders_in_flight(self) -> list[Holder]:
+        return self.holders(self.flying)
+
+    def holders(self, batches: Sequence[Batch], shift: int = 0) -> list[Holder]:
+        """Return the fields that hold the bad value, once the shift has been added to them."""
+        return [
+            Holder(batch, field, values, shift)
+            for batch in batches
+            for field in batch.fields.values()
+            if (values := self.read(field.tensor(), shift)) is not None and self.value in values
+        ]
+
+    def read(self, values: Tensor | None, shift: int = 0) -> Tensor | None:
+        """Return a field's values as the loop would have passed them on, or None if it cannot have."""
+        if values is None or not values.numel() or values.dtype is torch.bool:
+            return None
+        if values.is_floating_point() and self.value.is_floating_point():
+            values = values.to(self._dtype)  # The loop may have rounded them to float16.
+        elif values.is_floating_point():
+            # Pixels and features are told from labels by their first few values, at little cost.
+            start = values.reshape(-1)[:_VALUES_TO_TELL_FLOATS]
+            if not torch.equal(start, start.floor()):
+                return None
+        flat = comparable(values, self.value).contiguous()
+        return (flat + shift * self.is_counted(flat) if shift else flat).reshape(values.shape)
+
+    def is_counted(self, values: Tensor) -> Tensor:
+        """Return False where a value is one that the loss ignores."""
+        is_counted = torch.ones_like(values, dtype=torch.bool)
+        for number in self._ignored:
+            is_counted &= values != number
+        return is_counted
+
+    def census(self, batch: Batch, field: Field, shift: int = 0) -> Census:
+        key = (batch.source.dataset_id, field.path, shift)
+        if key not in self._censuses:
+            fields = (other for _, other in history_of(self.recorded, batch, field))
+            arrays = (self.read(other.probe() if other.tensor() is None else other.tensor(), shift) for other in fields)
+            counted = (values[self.is_counted(values)] for values in arrays if values is not None)
+            self._censuses[key] = Census(counted, self.value, self.finding.low, self.finding.high)
+        return self._censuses[key]
+
+    def slots_holding(self, holder: Holder) -> list[int]:
+        """Return all the samples that may hold the bad value in a field."""
+        return sorted(set().union(*holder.batch.slots_of_values(holder.field, holder.values == self.value)))
+
+    def is_strong(self, batch: Batch, log_chance: float, *, is_whole: bool) -> bool:
+        """Return True if an agreement that has this chance is evidence. Each newer batch was one more try at it."""
+        tries = _DOUBT_OF_THE_ONLY_BATCH if is_whole and self.flying == [batch] else self.recorded.index(batch) + 1
+        return math.log(tries) + log_chance <= math.log(_MAX_CHANCE)
+
+    def was_rewritten(self, batch: Batch) -> bool:
+        """Return True if the tensor is one of a batch's fields in order, but the loop has put the bad value in."""
+        for field in batch.fields.values():
+            values = self.read(field.tensor()) if math.prod(field.shape) == self.count else None
+            if self.checked is None or values is None or values.reshape(-1)[self.position] == self.value:
+                continue
+            # Two arrangements of a mask agree on its background, so that does not count.
+            is_telling = self.checked != self.checked.mode().values
+            if 2 * int((values.reshape(-1) == self.checked)[is_telling].sum()) >= max(1, int(is_telling.sum())):
+                return True
+        return False
