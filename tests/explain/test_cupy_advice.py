@@ -22,8 +22,8 @@ ABOUT_TORCH = re.compile(
 )
 #: Only torch and Triton word their errors in the ways that these entries look for.
 TORCHS_OWN = re.compile(
-    r"pytorch|torch|triton|index out of bounds:|worker|kernel cach|cuda driver error|per_process|compile\b|compiler"
-    r"|killed by signal|ninja|ijit|detected cuda version|watchdog caught|current cuda context|processgroup"
+    r"torch|triton|index out of bounds:|worker|kernel cach|cuda driver error|per_process|compile\b|compiler"
+    r"|killed by signal|no gpus found|ninja|ijit|detected cuda version|watchdog caught|current cuda context|processgroup"
 )
 
 

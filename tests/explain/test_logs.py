@@ -394,6 +394,11 @@ def test_no_secret_of_a_url_is_quoted(command):
         assert "hunter2" not in f"{text}{complaint}{explain(log)}"
 
 
+def test_an_error_with_no_message_and_one_that_is_only_logged_below_it():
+    crash = uncaught("NotImplementedError").replace("result = function(batch)", "raise NotImplementedError")
+    assert listed(crash, "wandb: ConnectionError: no network") == [("line 6", "NotImplementedError")]
+
+
 def test_a_missing_file(tmp_path, capfd):
     assert _cli.main(["explain", str(tmp_path / "gone")]) == 2
     assert "No such file" in capfd.readouterr().err

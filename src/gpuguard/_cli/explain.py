@@ -50,21 +50,18 @@ def _complain(text: str) -> None:
 def _paragraphs(failures: list[Failure], explained: Failure) -> Iterator[str]:
     headlines = set()  # A report that is printed when it is found is repeated in the note on the error.
     for failure in failures:
-        if failure is failures[0]:
-            text = f"{failure.location}: {failure.quotation}"
-        else:
-            name = describe_briefly(failure) if failure.known else failure.location
-            text = f"Also, {name}: {failure.quotation}"
+        place = describe_briefly(failure) if failure.known else failure.location
+        lines = [f"{failure.location if failure is failures[0] else f'Also, {place}'}: {failure.quotation}"]
+        is_explained = failure is explained and failure.known
+        headline, _, rest = failure.report.partition("\n")
+        if failure.report and not is_explained and headline not in headlines:
+            lines.append(rest if headline in failure.evidence.line else failure.report)
+        headlines.add(headline)
         if failure.repeats:
             more = failure.repeats - len(failure.repeated_at)
-            text += f"\nIt is also at {'; '.join(failure.repeated_at)}" + (f"; and {more:,} more." if more else ".")
-        yield text
-        headline = failure.report.partition("\n")[0]
-        if failure is explained:
+            lines.append(f"It is also at {'; '.join(failure.repeated_at)}" + (f"; and {more:,} more." if more else "."))
+        yield "\n".join(filter(None, lines))
+        if is_explained:
             yield str(explain_failure(failure))
-        elif failure.report and headline not in headlines:
-            if not failure.quotation.endswith(failure.report):
-                yield failure.report
-        elif not failure.known and failure is failures[0]:
+        elif failure is failures[0] and not failure.report:
             yield "This is no CUDA or cache failure that gpuguard knows."
-        headlines.add(headline)

@@ -117,8 +117,11 @@ def severity(entry: Entry, evidence: Evidence, phrase_end: int) -> Severity:
 
 def ends_in_an_error(traceback: str) -> bool:
     """Return True if the traceback has had its error already, so that the next line is no part of it."""
-    last_lines = traceback.rpartition('File "')[2].splitlines()
-    return any(_EXCEPTION.search(line) and not _SOURCE_CODE.search(line) for line in last_lines[2:])
+    lines = traceback.splitlines()
+    frame = next((line for line in reversed(lines) if FRAME.search(line)), "")
+    below = itertools.takewhile(lambda line: line is not frame, reversed(lines))
+    messages = (line for line in below if not (is_source_of_frame(line, frame) or _SOURCE_CODE.search(line)))
+    return any(map(_EXCEPTION.search, messages))
 
 
 def unknown_error(evidence: Evidence, location: str) -> Failure | None:
