@@ -8,7 +8,7 @@ from .delivery import Delivery, Source
 
 # A trainer fetches a whole gradient accumulation ahead, and an asynchronous finding comes later still.
 _MAX_BATCHES = 256
-_MAX_BYTES = 48 * 2**20
+_MAX_BYTES = 44 * 2**20
 # Every batch counts as so many bytes at least, which bounds the time of a search through many datasets.
 _LEAST_COST = _MAX_BYTES // 2048
 # Past this many datasets, one that the program has dropped makes room for a new one. Past the next, any does.

@@ -46,7 +46,7 @@ _LIMITS_WHEN_FULL = Limits(flat_integers=2**12, flat_rank=2, other_integers=0, f
 _MAX_BYTES = 7 * 2**20
 _MAX_BYTES_OF_NOTES = 2**22
 # Work counts as bytes too, so that the same budgets bound the time.
-_BYTES_FOR_A_VISIT = 16
+_BYTES_FOR_A_VISIT = 64
 _BYTES_FOR_AN_ITEM = 8
 
 #: Takes the place of the notes on a batch's samples if the dataset itself has made the batch.
@@ -232,6 +232,8 @@ def is_list_of_samples(samples: object) -> bool:
 
 def pack_samples(samples: list[Any]) -> bytes:
     """Return notes on the samples that a collate function is about to get, or none if they would be too large."""
+    if len(samples) * _BYTES_FOR_A_VISIT > _MAX_BYTES_OF_NOTES:
+        return b""
     if columns := _pack_columns(samples):
         return pack(columns)
     notes = []
