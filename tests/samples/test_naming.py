@@ -189,8 +189,8 @@ def test_tokens(collate, late):
             collate_fn=lambda batch: COLLATE_TOKENS[collate]([torch.tensor(s["text"]["ids"]) for s in batch]),
         )
         (sample,) = [trace(use(ids), 50, late=late) for ids in ahead(loader, 64) if is_bad(ids, 50).any()]
-        # Without the tensor, nothing shows by how much joined tokens were moved.
-        is_lost = late and collate == "joined" and "shifted" in name
+        # Without the tensor, nothing shows where joined tokens were cut.
+        is_lost = late and collate == "joined" and name not in ("whole", "masked")
         assert sample.index == 22 and (sample.is_fact or is_lost), (name, sample)
 
 

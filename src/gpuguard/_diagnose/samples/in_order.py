@@ -57,8 +57,10 @@ def shifted_by_one(search: Search) -> list[Match]:
 
 def by_probe(search: Search) -> list[Match]:
     """Find a mask of which the record has only evenly spaced values."""
+    if search.checked is None:
+        return []
     matches = []
-    for batch in search.flying if search.checked is not None else ():
+    for batch in search.flying:
         for field in batch.fields.values():
             if equals_probe(search.checked, field) and (probe := search.read(field.probe())) is not None:
                 log_chance = search.census(batch, field).log_chance(probe.unique_consecutive())
