@@ -109,7 +109,8 @@ def _classify(cls: type) -> ValueKind:
     if numpy and issubclass(cls, numpy.ndarray):
         return ARRAY
     if numpy and cls.__module__ == "numpy" and issubclass(cls, (numpy.integer, numpy.floating, numpy.bool_)):
-        return NUMPY_NUMBER
+        # The `item()` of these two is no Python number.
+        return OPAQUE if issubclass(cls, (numpy.timedelta64, numpy.longdouble)) else NUMPY_NUMBER
     if cls.__module__ == "builtins" or issubclass(cls, _NOT_DATA):
         return OPAQUE
     return OBJECT

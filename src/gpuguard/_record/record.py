@@ -33,8 +33,7 @@ class Record:
     """Ctrl-C can arrive at any call. So no call stands between a change to the batches and the change to their cost."""
 
     def __init__(self) -> None:
-        #: The number of the latest batch, or 0 before the first.
-        self.newest_number = 0
+        self._delivered = 0
         self._histories: OrderedDict[int, _History] = OrderedDict()  # by the dataset's id, from the least recently used
         self._latest: _History | None = None
         self._cost = 0
@@ -47,7 +46,7 @@ class Record:
             history = self._latest
             if history is None or history.source is not delivery.source:
                 history = self._latest = self._history_of(delivery.source)
-            delivery.number = self.newest_number = self.newest_number + 1
+            delivery.number = self._delivered = self._delivered + 1
             delivery.earlier = history.delivered
             history.delivered += 1
             if delivery.cost < _LEAST_COST:

@@ -54,8 +54,6 @@ class Field:
             return self._leaves[-1][1] + 1
         return len(self._joined[1]) or (self.shape[0] if self.shape else 0)
 
-    was_changed = False
-
     def shapes(self) -> list[tuple[int, ...]]:
         """Return the shape of the field as delivered, or that of each of the list's arrays."""
         is_python = self._leaves[0][2] == PYTHON

@@ -54,11 +54,6 @@ class Recorder(Guard):
 
     # Reading the record. None of this makes a CUDA call, so it works after the context has died.
 
-    @property
-    def newest_number(self) -> int:
-        """Return the number of the latest batch that any loader has delivered, or 0."""
-        return self._record.newest_number
-
     def deliveries(self) -> list[Delivery]:
         """Return the recorded batches of all loaders, newest first."""
         return self._record.deliveries()

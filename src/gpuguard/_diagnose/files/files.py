@@ -106,11 +106,6 @@ def find_file(dataset: object, index: object, *, every_file: bool = False, lengt
     return FileFinder(dataset, length).find(index, every_file=every_file)
 
 
-def carried_file(texts: Mapping[str, str], *, every_file: bool = False) -> File | None:
-    """Return the file that a sample names in its own string fields."""
-    return file_in_sample(dict(texts), every_file=every_file)
-
-
 def file_in_sample(sample: object, *, every_file: bool = False) -> File | None:
     """Return the file that a sample names, anywhere in its small containers."""
     return _describe([ListedFile(*found, is_certain=True) for found in find_paths(sample, "", Naming())], every_file)
