@@ -64,8 +64,10 @@ def test_it_passes_on_nothing_that_is_out_of_step():
 
 def test_it_refuses_a_dataset_that_repeats_samples():
     for_training = gpuguard.skip_bad(Files(20, {7: 38}), 3, training=True)
-    with pytest.raises(ValueError, match="Split the original dataset first"):
-        gpuguard.skip_bad(Subset(for_training, range(10)), 3, training=False)
+    for dataset in (Subset(for_training, range(10)), gpuguard.skip_bad(iter([0]), 3, training=True)):
+        with pytest.raises(ValueError, match="Split the original dataset first"):
+            gpuguard.skip_bad(dataset, 3, training=False)
+    assert list(gpuguard.skip_bad(gpuguard.skip_bad(iter([0, 9]), training=False), 3, training=False)) == [0]
 
 
 def test_it_stops_at_a_long_run_or_if_nothing_is_left():

@@ -23,8 +23,8 @@ _LISTS_OF_CLASSES = ("classes", "class_to_idx")
 _MOST_COLUMNS = 64
 
 
-def refuse_repeats(dataset: object) -> None:
-    if is_skip_bad(dataset):
+def refuse_repeats(dataset: Any) -> None:
+    if is_skip_bad(dataset) and dataset._rules.training:
         raise ValueError(
             "This dataset already comes from skip_bad(training=True), which repeats samples, so an evaluation on it "
             "cannot be exact. Split the original dataset first, and then call skip_bad on each part."

@@ -65,8 +65,9 @@ def skip_bad(
     from .wrapping import check_key, wrap
 
     rules = SkipRules(Judge(num_classes, key, ignore_index), training, allow_nan, float(limit))
-    if is_map_style(dataset, "skip_bad") and not training:
+    if not training:
         refuse_repeats(dataset)
+    if is_map_style(dataset, "skip_bad") and not training:
         report = audit(
             dataset,
             num_classes,
