@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any
 
 from .._diagnose.files.files import class_names, describe_dataset
@@ -10,12 +10,10 @@ from .._diagnose.labels.conclusion import conclude
 from .bad_sample import BadSample
 from .channel import channel
 from .judge import Judgement
-from .label_counts import LabelCounts
 from .limits import Fault, SkipRules, advise_unless_labels, report_skip, stop_error
 from .tally import Tally
 
 _MOST_UNCOUNTED_READS = 256
-_MOST_LABELS_OF_A_SAMPLE = 256
 _SUSPICIOUS_RUN = 6  # Stray bad files hardly ever come so many in a row.
 
 
@@ -58,8 +56,11 @@ class Account:
     ) -> None:
         """Count a bad sample, which the messages call `name`, and raise if there are too many."""
         text = bad.describe(name)
+        self._uncounted_extremes += judgement.extremes
+        if bad.value is not None and bad.value not in judgement.extremes:
+            self._uncounted_extremes.append(bad.value)
         self._count_good_reads()
-        identity = channel.call(self._tally.add_bad, identity, self._rules.kind_of(bad), text, _count_labels(judgement))
+        identity = channel.call(self._tally.add_bad, identity, self._rules.kind_of(bad), text)
         if identity is not None:
             self._unreported.append((identity, text, bad))
         if not is_replacement:
@@ -101,15 +102,6 @@ class Account:
         # A stream's good samples come round as often as its bad ones do.
         return max(1, min(reads, self._size or reads * tally.counts.total() // tally.bad_reads))
 
-    def _estimate_counts(self) -> Mapping[int, int]:
-        """Return how often each label occurs, assuming that a good mask holds about the same classes as a bad one."""
-        counts = self._tally.good_extremes.copy()
-        classes = range(self._rules.judge.num_classes or 0)
-        samples_per_bad = self._distinct_reads // max(1, self._tally.counts.total())
-        for label, count in self._tally.bad_samples_labels.copy().items():
-            counts[label] += count * samples_per_bad if label in classes else count
-        return counts
-
     def _conclude(self) -> str:
         """Return the likely cause, which is a disk that has gone or else that of the most common kind of fault."""
         if self._tally.good_reads and self._errors_in_a_row >= _SUSPICIOUS_RUN:
@@ -121,21 +113,12 @@ class Account:
         if advice := advise_unless_labels(counts, has_good=self._tally.good_reads > 0):
             return advice
         conclusion = conclude(
-            self._estimate_counts(),
+            self._tally.extremes.copy(),
             num_classes=self._rules.judge.num_classes,
             ignore_index=self._rules.judge.ignore_index,
-            samples=self._distinct_reads,
+            samples=self._tally.good_reads + self._tally.bad_reads,
             out_of_range=counts[Fault.OUT_OF_RANGE] + counts[Fault.JUST_PAST_THE_END],
             unreadable=counts[Fault.UNREADABLE],
             classes=class_names(self._dataset),
         )
         return f"{conclusion} This rests on the samples read so far, and gpuguard.audit reads them all."
-
-
-def _count_labels(judgement: Judgement) -> Mapping[int, int]:
-    """Return how often each label occurs in a bad sample. Of a long text's ids, the two ends tell enough."""
-    labels = LabelCounts()
-    if judgement.labels is not None:
-        labels.add(judgement.labels)
-    counts = labels.to_dict()
-    return counts if len(counts) <= _MOST_LABELS_OF_A_SAMPLE else {end: counts[end] for end in judgement.extremes}

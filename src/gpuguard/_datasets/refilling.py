@@ -82,9 +82,8 @@ class SkipBadDataset(SkipBad, Dataset[Any]):
             judged = self._reader.read(other, as_batch=as_batch)
             if self._count(account, [other], 0, judged, is_spare=True):
                 return other, judged[0]
-        if size == 1:
-            raise account.error("skip_bad found a bad sample, and no good one to give in its place", judged[1])
-        raise account.error(f"skip_bad found {min(size, LONGEST_RUN):,} bad samples in a row", judged[1])
+        found = "a bad sample" if size == 1 else f"{min(size, LONGEST_RUN):,} bad samples in a row"
+        raise account.error(f"skip_bad found {found}, and no good one to give in its place", judged[1])
 
 
 def _normalize_index(index: Any, size: int) -> int:

@@ -35,9 +35,8 @@ class Tally(Shared):
         self.bad_reads = 0
         #: The lines that describe the latest bad samples.
         self.latest: deque[str] = deque(maxlen=_SHOWN_SAMPLES)
-        # Counting all of a good mask's labels would cost too much. Its lowest and highest still show if 0 ever occurs.
-        self.good_extremes: Counter[int] = Counter()
-        self.bad_samples_labels: Counter[int] = Counter()
+        # Counting all of a mask's labels would cost too much. Its lowest and highest still show if 0 ever occurs.
+        self.extremes: Counter[int] = Counter()
         #: For each refilled batch, by the hash of its indices: the index that was delivered in each refilled slot.
         self.refills: dict[int, Mapping[int, int]] = {}
         self._workers_in_pass: set[int] = set()
@@ -46,9 +45,9 @@ class Tally(Shared):
 
     def add_good(self, reads: int, extremes: Mapping[int, int]) -> None:
         self.good_reads += reads
-        self.good_extremes.update(extremes)
+        self.extremes.update(extremes)
 
-    def add_bad(self, identity: Hashable, fault: Fault, text: str, labels: Mapping[int, int]) -> Hashable:
+    def add_bad(self, identity: Hashable, fault: Fault, text: str) -> Hashable:
         """Count a bad read. Return the sample's identity if no process has met it before, and else None."""
         self.bad_reads += 1
         if isinstance(identity, Unnamed):
@@ -60,7 +59,6 @@ class Tally(Shared):
         if self.faults.get(identity) is None:
             self.faults[identity] = fault
             self.counts[fault] += 1
-            self.bad_samples_labels.update(labels)
             self.latest.append(text)
         if type(identity) is not int and len(self.faults) > _REMEMBERED_OF_A_STREAM:
             del self.faults[next(iter(self.faults))]
