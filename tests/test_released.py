@@ -25,7 +25,7 @@ SIGNATURES = {
     "audit": "(dataset, num_classes=None, *, key=None, ignore_index=-100, num_workers=0, process_group=None)",
     "skip_bad": (
         "(dataset, num_classes=None, *, training=None, key=None, ignore_index=-100, allow_nan=False, limit=0.01, "
-        "num_workers=0)"
+        "num_workers=0, process_group=None)"
     ),
 }
 CLASSES = "Audit Explanation Finding GuardWarning NonFiniteError OutOfRangeError Status guard".split()
@@ -52,10 +52,10 @@ SETTINGS = {
     "report": (None, "folder"),
 }
 GUARDS = """launch_blocking caches cupy checks kernel compiled context explain mending watch samples nan
-    cupy_indexing""".split()
+    cupy_indexing indexing""".split()
 CACHES = """torch_kernels inductor inductor_headers triton torch_extensions cupy cuda_driver temp
     numba flashinfer vllm warp tilelang cupy_callbacks flashinfer_cubins""".split()
-DOCTOR = "gpuguard python torch cupy watchdog driver caches problems notes triton shared_memory".split()
+DOCTOR = "gpuguard python torch cupy watchdog driver caches problems notes triton shared_memory cuda_toolkits".split()
 
 # As 0.1.0 wrote them.
 FIELDS = (

@@ -196,8 +196,8 @@ def test_install_takes_a_small_part_of_the_time_of_importing_torch():
 @pytest.mark.parametrize(
     ("name", "failed"),
     [
-        ("_dispatch_keyset_full_after", ["checks", "watch"]),
-        ("_ImperativeEngine", ["context", "nan"]),
+        ("_dispatch_keyset_full_after", ["checks", "watch", "indexing"]),
+        ("_ImperativeEngine", ["context", "indexing", "nan"]),
     ],
 )
 def test_a_missing_private_name_stops_only_the_guards_that_need_it_with_one_warning_each(name, failed):
@@ -240,6 +240,8 @@ def test_status_says_of_each_group_whether_it_is_checked_watched_or_off(settings
     assert gpuguard.status().groups == expected
     gpuguard.install(**settings)
     expected |= dict.fromkeys(checked_groups.split(), "checked") | dict.fromkeys(watched_groups.split(), "watched")
+    if not settings:
+        expected["indexing"] = "waiting"
     assert gpuguard.status().groups == expected
     assert set(expected.items()) <= {tuple(line.split()[:2]) for line in str(gpuguard.status()).splitlines()}
 

@@ -4,7 +4,7 @@ import copyreg
 
 
 class GuardWarning(UserWarning):
-    """A guard could not start, had to override something that you chose, or tolerated a bad value."""
+    """A guard could not start, or had to override something that you chose."""
 
     __module__ = "gpuguard"
 
@@ -64,7 +64,7 @@ class NonFiniteError(FloatingPointError):
 
     Attributes:
         op: torch's name for the operation in which the value began, such as "log". None if there are several suspects.
-        module: The name in the model of the module that ran it. If only a neighbour is known, it reads "after fc".
+        module: The name in the model of the module that ran it.
         sample: The index in the DataLoader's dataset of the one sample that was bad.
         source: That sample's file.
         caller: The file and the line of the user's own code that led to the operation.

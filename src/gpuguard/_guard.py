@@ -3,17 +3,16 @@
 import contextlib
 import logging
 import os
-import re
 import sys
 import warnings
 from dataclasses import dataclass
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import Literal
 
 from ._errors import GuardWarning
 from ._settings import Settings
 from ._signals import comes_from_signal_handler
-from ._stderr import harmlessly, write_to_stderr
+from ._stderr import harmlessly
 from ._text import printable
 
 #: gpuguard's folder.
@@ -76,10 +75,8 @@ class Guard:
 
     def report_bug(self, error: Exception) -> None:
         """Warn of an exception that nothing expected. The guard stays on, since its next task may go well."""
-        if comes_from_signal_handler(error):
-            raise error
-        harmlessly(lambda: log.debug("The %s guard raised", self.name, exc_info=error))
         self.mark_failed(error, f"{BUG} The job goes on.")
+        harmlessly(lambda: log.debug("The %s guard raised", self.name, exc_info=error))
 
     def contain_internal_errors(self) -> contextlib.AbstractContextManager[None]:
         """Return a context manager that hands any Exception to `report_bug`, and keeps it from the program."""
@@ -113,36 +110,15 @@ def hide_own_frames(error: BaseException, package: str = PACKAGE) -> None:
     error.__traceback__ = entry
 
 
-def _is_filtered_out(message: str, frame: FrameType) -> bool:
-    """Return whether the program's warning filters would hide a GuardWarning that is issued at this frame."""
-
-    def matches(pattern: re.Pattern[str] | str | None, text: str) -> bool:
-        return pattern is None or bool(pattern == text if isinstance(pattern, str) else pattern.match(text))
-
-    module = frame.f_globals.get("__name__", "<string>")
-    for action, text_pattern, category, module_pattern, lineno in warnings.filters:
-        is_here = matches(module_pattern, module) and lineno in (0, frame.f_lineno)
-        if is_here and issubclass(GuardWarning, category) and matches(text_pattern, message):
-            return action == "ignore"
-    return False
-
-
-def warn(message: str, *, must_be_seen: bool = False) -> None:
-    """Warn at the line that called gpuguard. This never raises, because a guard must not kill the job.
-
-    With `must_be_seen`, a warning that the program's filters would hide is printed to stderr instead, and Python
-    does not drop it for having shown the same text at that line before.
-    """
+def warn(message: str) -> None:
+    """Warn at the line that called gpuguard. This never raises, because a guard must not kill the job."""
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
         frame = frame.f_back
-    if must_be_seen and _is_filtered_out(message, frame):
-        write_to_stderr(message)
-        return
+    place = (frame.f_code.co_filename, frame.f_lineno)
+    module = frame.f_globals.get("__name__", "<string>")
 
     def issue() -> None:
-        module = frame.f_globals.get("__name__", "<string>")
-        place = (frame.f_code.co_filename, frame.f_lineno)
         try:
             warnings.warn_explicit(message, GuardWarning, *place, module)
         except GuardWarning as warning:  # The program has made warnings errors.

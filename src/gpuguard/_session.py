@@ -1,10 +1,8 @@
 """The session, which holds the settings in force and turns guards on and off to match."""
 
 import os
-import threading
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from . import _settings
 from ._errors import OutOfRangeError
@@ -15,7 +13,7 @@ from ._settings import GROUPS, TORCH_GROUPS, Settings
 from ._status import Status
 from ._torch import clock
 from ._wiring import checks, cupy, nan, notes, record, setup
-from ._wiring.row import AnyGuard, Host, Part, Row
+from ._wiring.row import Host, Row
 
 #: The settings that an argument, a variable or a scope has given. The others have their defaults.
 Chosen = dict[str, Any]
@@ -34,52 +32,14 @@ class _Scope(NamedTuple):
     state: dict[object, Any]
 
 
-class Session:
+class Session(Host):
     def __init__(self) -> None:
-        self.settings: Settings | None = None
-        self.chosen: Chosen = {}
-        self.guards: dict[str, Guard] = {}
-
-        self._lock = threading.RLock()
+        super().__init__()
         self._installed: Chosen | None = None
         self._state_since_install: dict[object, Any] = {}
         self._scopes: list[_Scope] = []
-        self._could_not_start: set[str] = set()
         #: For each module that a guard waits for, whether it has been imported.
         self._is_imported: dict[str, bool] = {}
-        self._parts: dict[object, Any] = {}
-
-    # What the rows ask for. `Host` describes each.
-
-    @property
-    def in_scope(self) -> bool:
-        return bool(self._scopes)
-
-    @property
-    def scope_state(self) -> dict[object, Any]:
-        return self._scopes[-1].state if self._scopes else self._state_since_install
-
-    def started(self, row: Row[AnyGuard]) -> AnyGuard | None:
-        return None if row.name in self._could_not_start else cast("AnyGuard | None", self.guards.get(row.name))
-
-    def active(self, row: Row[AnyGuard]) -> AnyGuard | None:
-        guard = self.started(row)
-        return guard if guard and guard.settings else None
-
-    def could_not_start(self, row: Row[Guard]) -> bool:
-        return row.name in self._could_not_start
-
-    def shared(self, create: Callable[[Host], Part]) -> Part:
-        if create not in self._parts:
-            with self._lock:
-                if create not in self._parts:
-                    self._parts[create] = create(self)
-        return cast(Part, self._parts[create])
-
-    def existing(self, create: Callable[[Host], Part]) -> Part | None:
-        return self._parts.get(create)
-
-    # Changing the settings
 
     def install(self, arguments: Chosen) -> None:
         if _settings.disabled():
@@ -161,6 +121,8 @@ class Session:
             newest = self._scopes[-1]
             chosen = (newest.variables if chosen is None else chosen) | newest.chosen
         self.chosen = chosen or {}
+        self.in_scope = bool(self._scopes)
+        self.scope_state = self._scopes[-1].state if self._scopes else self._state_since_install
         self.settings = None if chosen is None else Settings.of(chosen)
         for row in _ROWS:
             try:
@@ -206,8 +168,6 @@ class Session:
             self._is_imported[module.__name__] = True
             self._apply()
 
-    # status()
-
     def status(self) -> Status:
         with self._lock:
             caches = self.started(setup.caches) or setup.caches.create(self)
@@ -225,12 +185,6 @@ class Session:
         if not row.is_wanted(self.settings):
             return GuardStatus("off", row.why_off)
         return guard.status() if guard else GuardStatus("waiting", f"{row.waits_for} has not been imported")
-
-    def after_fork(self) -> None:
-        self._lock = threading.RLock()
-        for part in dict.fromkeys([*self._parts.values(), *self.guards.values()]):
-            if hasattr(part, "after_fork"):
-                part.after_fork()
 
 
 session = Session()

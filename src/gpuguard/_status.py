@@ -23,7 +23,7 @@ class Status:
 
     guards: Mapping[str, GuardStatus]
     caches: Mapping[str, CacheStatus]
-    #: "checked", "watched" or "off".
+    #: "checked", "watched", "waiting" (until the program trains) or "off".
     groups: Mapping[str, str] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -9,9 +9,6 @@ import re
 import textwrap
 from collections.abc import Mapping
 
-from .._explain.markers import PREFIX
-from .._stderr import write_to_stderr
-
 _WIDTH = 110
 _LABEL_WIDTH = 9
 #: The rows that hold sentences. Any other stays on one line, so that a path or a shape can be copied.
@@ -36,8 +33,3 @@ def format_message(headline: str, rows: Mapping[str, str | None], closing: str |
     if closing:
         lines.append(closing)
     return "\n".join(lines)
-
-
-def print_to_stderr(message: str) -> None:
-    """Print a finding that there is no call to raise from."""
-    write_to_stderr(PREFIX + message)

@@ -1,8 +1,7 @@
 """Lets gpuguard run operators of its own without the user's program noticing."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -11,13 +10,6 @@ from .private.state import DisableTorchFunction, set_grad_enabled, without_autoc
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-
-
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """Hide our operators from the program's modes, subclasses and default device, from autocast and from autograd."""
-    with DisableTorchFunction(), without_dispatch_modes(), without_autocast(), torch.no_grad():
-        yield
 
 
 def runs_unobserved(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -1,8 +1,9 @@
 """One guard's row in the session's table, and what a row may ask of the session."""
 
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from .._guard import Guard
 from .._settings import Settings
@@ -27,41 +28,53 @@ class Row(Generic[AnyGuard]):
     waits_for: str | None
 
 
-class Host(Protocol):
-    """The session, as a row sees it."""
+class Host:
+    """The part of the session that a row may use: the settings, the other guards, and what they share."""
 
-    #: The settings in force, or None while gpuguard is off.
-    settings: Settings | None
-
-    @property
-    def chosen(self) -> Mapping[str, Any]:
-        """The settings that an argument, a variable or a scope gave."""
-
-    @property
-    def in_scope(self) -> bool:
-        """Whether a `guard()` block is open."""
-
-    @property
-    def guards(self) -> Mapping[str, Guard]:
-        """The guards that have been wanted so far, by name."""
-
-    @property
-    def scope_state(self) -> dict[object, Any]:
-        """A place for what lasts as long as the innermost scope, or else until the next `install()`."""
+    def __init__(self) -> None:
+        #: The settings in force, or None while gpuguard is off.
+        self.settings: Settings | None = None
+        #: Those of them that an argument, a variable or a scope gave.
+        self.chosen: dict[str, Any] = {}
+        #: Whether a `guard()` block is open.
+        self.in_scope = False
+        #: A place for what lasts as long as the innermost scope, or else until the next `install()`.
+        self.scope_state: dict[object, Any] = {}
+        #: The guards that have been wanted so far, by name.
+        self.guards: dict[str, Guard] = {}
+        self._could_not_start: set[str] = set()
+        self._parts: dict[object, Any] = {}
+        self._lock = threading.RLock()
 
     def started(self, row: Row[AnyGuard]) -> AnyGuard | None:
         """Return the row's guard if it has ever started."""
+        return None if self.could_not_start(row) else cast("AnyGuard | None", self.guards.get(row.name))
 
     def active(self, row: Row[AnyGuard]) -> AnyGuard | None:
         """Return the row's guard if it is on."""
+        guard = self.started(row)
+        return guard if guard and guard.settings else None
 
-    def could_not_start(self, row: Row[Guard]) -> bool: ...
+    def could_not_start(self, row: Row[Guard]) -> bool:
+        return row.name in self._could_not_start
 
     def shared(self, create: Callable[["Host"], Part]) -> Part:
         """Return the one object that `create` makes for this session. Its `after_fork`, if it has one, is called."""
+        if create not in self._parts:
+            with self._lock:
+                if create not in self._parts:  # Another thread may have made it meanwhile.
+                    self._parts[create] = create(self)
+        return cast(Part, self._parts[create])
 
     def existing(self, create: Callable[["Host"], Part]) -> Part | None:
         """Return that object only if it has been made."""
+        return self._parts.get(create)
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+        for part in dict.fromkeys([*self._parts.values(), *self.guards.values()]):
+            if hasattr(part, "after_fork"):
+                part.after_fork()
 
 
 def row(
