@@ -20,7 +20,7 @@ def error_of(action):
     return caught.value
 
 
-def check(error, value, line, through, module, hint):
+def check(error, value, line, through, module, hint=""):
     """`line` is a part of the user's line, and `through` a pattern for the library's file."""
     filename, lineno = error.caller
     with open(filename, encoding="utf-8") as file:
@@ -29,7 +29,7 @@ def check(error, value, line, through, module, hint):
     library = rf", through {through}\.py:\d+" if through else ""
     assert re.fullmatch(rf"test_ecosystem\.py:{lineno} in \S+{library}", rows["where"])
     assert (str(error.value), rows.get("module")) == (str(value), module)
-    assert hint in error.hint
+    assert hint in (error.hint or "")
 
 
 def fails_without_gpuguard(action):
@@ -56,7 +56,7 @@ def test_transformers():
         return roberta(torch.full((1, length), token, device="cuda"), **options).last_hidden_state
 
     source = "transformers/models/xlm_roberta/modeling_xlm_roberta"
-    check(error_of(lambda: encode(513)), 514, "roberta(", source, "embeddings", "too long: 512 tokens fit")
+    check(error_of(lambda: encode(513)), 514, "roberta(", source, "embeddings", "fits 512 tokens")
     error = error_of(lambda: encode(513, token_type_ids=torch.zeros(1, 513, dtype=torch.int64, device="cuda")))
     check(error, 514, "roberta(", source, "embeddings.position_embeddings", "fits 512 tokens")
     assert encode(512).isfinite().all()
@@ -72,10 +72,8 @@ def test_transformers():
         return llama.to(dtype).generate(torch.tensor([[3, 4]], device="cuda"), do_sample=True, max_new_tokens=1)
 
     error, source = error_of(lambda: generate(torch.float16)), "transformers/generation/utils"
-    check(error, "nan", ".generate(", source, "LlamaForCausalLM", "float16, which overflows above 65,504, and its par")
+    check(error, "nan", ".generate(", source, "LlamaForCausalLM", "overflow in float16")
     assert generate(torch.bfloat16).shape == (1, 3)
-    llama.model.norm.weight.data[0] = torch.nan
-    assert "model.norm.weight is already not finite" in error_of(lambda: generate(torch.bfloat16)).hint
 
     fails_without_gpuguard(lambda: encode(513))
 
@@ -116,7 +114,7 @@ def test_a_box_on_the_images_edge():
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="its import needs TorchScript")
 def test_pytorch_geometric():
     gpuguard.install()
-    from torch_geometric.nn import GCNConv, SAGEConv, global_add_pool
+    from torch_geometric.nn import GCNConv, SAGEConv
 
     class Network(nn.Module):
         def __init__(self, layer):
@@ -130,18 +128,16 @@ def test_pytorch_geometric():
         return Network(layer).cuda()(torch.ones(4, 2).cuda(), torch.tensor(edges).cuda())
 
     error = error_of(lambda: run(GCNConv, [[1, 2, 3], [2, 3, 4]]))
-    check(error, 4, "self.conv(", "torch_geometric/utils/_scatter", "conv", "edge list, it names node 4")
+    check(error, 4, "self.conv(", "torch_geometric/utils/_scatter", "conv", "count from 1")
     assert run(GCNConv, [[0, 1, 2], [1, 2, 3]]).isfinite().all()
     # This layer runs code that the library generates outside its package, and rewords what it catches.
     with pytest.raises(ValueError, match="dim_size") as caught:
         run(SAGEConv, [[0, 1], [1, 9]])
-    check(caught.value.__cause__, 9, "self.conv(", "torch_geometric/utils/_scatter", "conv.aggr_module", "edge list")
-    error = error_of(lambda: global_add_pool(torch.ones(2, 2).cuda(), torch.tensor([0, 2]).cuda(), size=2))
-    assert "edge list" not in error.hint
+    check(caught.value.__cause__, 9, "self.conv(", "torch_geometric/utils/_scatter", "conv.aggr_module")
 
-    gpuguard.install(watch="all")  # an edge's source is looked up with x[index]
+    torch.optim.SGD(nn.Linear(1, 1).parameters())  # An edge's source is looked up with x[index], as in training.
     error = error_of(lambda: run(GCNConv, [[0, 9], [1, 2]]))
-    check(error, 9, "self.conv(", "torch_geometric/nn/conv/gcn_conv", "conv", "edge list")
+    check(error, 9, "self.conv(", "torch_geometric/nn/conv/gcn_conv", "conv")
     fails_without_gpuguard(lambda: run(GCNConv, [[1, 2, 3], [2, 3, 4]]))
 
 

@@ -3,7 +3,6 @@
 The cure is the same program after doing what those words say.
 """
 
-import math
 import re
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases import evaluate
-from helpers import caught_warnings, flat, notes, sanitizes
+from helpers import flat, notes, sanitizes
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -19,7 +18,7 @@ from torch import nn
 import gpuguard
 from gpuguard import OutOfRangeError
 from gpuguard._diagnose import hints
-from gpuguard._diagnose.hints import hint_for, running_model
+from gpuguard._diagnose.hints import hint_for
 from gpuguard._diagnose.labels import label_hints
 from gpuguard._findings import kinds
 from gpuguard._findings.out_of_range import CallInfo, OutOfRangeFinding
@@ -67,24 +66,6 @@ def unpool(options=""):
     return f"F.max_unpool2d(*F.max_pool2d(R(25.).view(1,5,5), 2, return_indices=True), 2{options})"
 
 
-class Sampler(nn.Module):
-    def __init__(self, scale=1.0):
-        super().__init__()
-        self.inner, self.head = nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False)
-        nn.init.constant_(self.inner.weight, scale)
-        nn.init.constant_(self.head.weight, scale)
-
-    def forward(self, x):
-        return self.head(self.inner(x.to(self.head.weight.dtype))).float().softmax(-1)
-
-    def sample(self, first=1.0):
-        return torch.multinomial(self(torch.tensor([first, 1.0], device=self.head.weight.device)), 1)
-
-
-def sample(scale=1.0, dtype=torch.float32, first=1.0):
-    return lambda: Sampler(scale).to(dtype).sample(first)
-
-
 def late(kind, value, size, position=(1,), op="op", filename="train.py", ignored=None):
     shape = tuple(each + 1 for each in position)
     return OutOfRangeFinding(
@@ -112,10 +93,7 @@ def unseen_id(value):
 CASES = {
     "garbage": Case("uninitialised or corrupt memory", labels(5, [0, 2**40]), labels(5, [0, 9000])),
     "shifted marker": Case("leave the entries that hold 255 out of the loss", shifted(255, -1), shifted(11, -1)),
-    "shifted below 0": Case(
-        "only 1..10 fit, and this sample holds 0. Correct the sample, or", shifted(0, -1), shifted(11, -1)
-    ),
-    "shifted past the end": Case("this sample holds 11. Correct the sample. Only if", shifted(11, -1), shifted(11, 0)),
+    "shifted": Case("this sample holds 11. Correct the sample. Only if", shifted(11, -1), shifted(11, 0)),
     # Labels
     "stray folder": Case(
         "not at fault. dataset.classes has 3 names: '.git', 'a', 'b'. '.git' is a folder",
@@ -212,7 +190,7 @@ CASES = {
     "offset positions": Case(
         "fits 4 tokens. Truncate", ids(6, [2, 3, 4, 5, 6]), ids(6, [2, 4, 3, 5, 6]), ids(6, [2, 3, 4, 5])
     ),
-    "counting ids": Case("truncate it to 4", ids(4, [0, 1, 2, 3, 4]), ids(4, [0, 2, 1, 3, 4]), ids(4, [0, 1, 2, 3])),
+    "positions": Case("truncate it to 4", ids(4, [0, 1, 2, 3, 4]), ids(4, [0, 2, 1, 3, 4]), ids(4, [0, 1, 2, 3])),
     "added tokens": Case(
         "model.resize_token_embeddings(len(tokenizer))",
         ids(999, [[7, 1001]]),
@@ -224,29 +202,15 @@ CASES = {
         from_dataset(kinds.ID, 57, 40, key="input_ids"),
         from_dataset(kinds.ID, 57, 40, key="shop"),
     ),
-    "tokens or codes": Case("the table was not resized", ids(40, [[3, 57]]), ids(40, [3, 57]), ids(58, [[3, 57]])),
-    "one id at a time": Case("generate fewer tokens", ids(4, [[4]]), ids(4, [[9]]), ids(4, [[3]])),
-    "codes from 1": Case(
-        "A table of 452 rows holds both", ids(451, [17, 1, 451]), ids(451, [0, 451]), ids(452, [17, 1, 451])
-    ),
     "unseen category": Case(
         "size the table by the largest id plus 1", ids(451, [0, 451]), ids(451, [0, 900]), ids(452, [0, 451])
     ),
     "raw codes": Case("id 57 needs 58 rows", ids(40, [3, 57]), ids(40, [3, 41]), ids(58, [3, 57])),
     # Indices
     "pooling": Case("pass that size as output_size", unpool(), "Z(4)[T([18])]", unpool(", output_size=(5,5)")),
-    "edge list": Case(
-        "names node 3, but the graph has 3 nodes",
-        late(kinds.INDEX, 3, 3, filename="torch_geometric/a.py"),
-        late(kinds.INDEX, 3, 3),
-    ),
     "full cache": Case(
         "buffer of 4 may have been outgrown", "Z(4).index_copy(0, T([4]), Z(1))", "Z(4).index_copy(0, T([9]), Z(1))"
     ),
-    "indices as offset positions": Case(
-        "7 tokens fit. Truncate", "Z(9).gather(0, R(8)+2)", "Z(4).gather(0, R(3)+2)", "Z(9).gather(0, R(7)+2)"
-    ),
-    "indices as positions": Case("truncate it to 9", "Z(9)[R(12)]", "Z(9)[R(12).flip(0)]", "Z(9)[R(9)]"),
     "no wrapping": Case(
         "If -1 should, add 3", "Z(3).gather(0, T([-1]))", "Z(3)[T([-4])]", "Z(3).gather(0, T([-1]) + 3)"
     ),
@@ -263,12 +227,6 @@ CASES = {
         late(kinds.INDEX, 4, 4)._replace(in_label_position=True),
         late(kinds.INDEX, 4, 4),
     ),
-    "two-class table": Case(
-        "it needs 5 entries", "Z(2).gather(0, T([0,4]))", "Z(3).gather(0, T([0,4]))", "Z(5).gather(0, T([0,4]))"
-    ),
-    "indices from 1": Case(
-        "don't start at 0 and need 1 subtracted", "Z(3)[T([1,3])]", "Z(13)[T([1,13,6])]", "Z(3)[T([1,3]) - 1]"
-    ),
     "one past the end": Case(
         "far edge, as of an image, clamp it to 12",
         "Z(13)[T([1,13,6])]",
@@ -281,18 +239,6 @@ CASES = {
     # Probabilities
     "all filtered": Case("removed every choice", "torch.multinomial(Z(2), 1)", "torch.multinomial(T([0,nan]), 1)"),
     "missing target": Case("leave those entries out of the loss", bce(0.5, "nan"), bce("nan", 0.0)),
-    "broken parameter": Case(
-        "inner.weight is already not finite", sample(1e5, torch.float16), sample(300, torch.float16), sample(1e5)
-    ),
-    "float16": Case(
-        "Try bfloat16 or float32",
-        sample(300, torch.float16),
-        sample(1, torch.bfloat16, math.nan),
-        sample(300, torch.bfloat16),
-    ),
-    "nan in forward": Case(
-        "its parameters are finite. Look for NaN in the data", sample(first=math.nan), sample(math.nan), sample()
-    ),
     "nan": Case("Look for a diverging loss", bce("nan", 0.0), bce(2.0, 0.0)),
     "overflow": Case(
         "In place of exp(), use softmax",
@@ -347,7 +293,7 @@ def hint_of(program):
 def test_every_hint_has_a_case():
     tables = [module.HINTS for module in (hints, hints.class_labels, hints.ids, hints.indices, hints.floats)]
     tables += [label_hints.BY_CLASSES, label_hints.BY_VALUE, label_hints.BY_RANGE]
-    assert sorted(hint.name for table in tables for hint in table) == sorted(CASES)
+    assert {hint.name for table in tables for hint in table} == CASES.keys()
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -474,45 +420,6 @@ def test_in_record_mode_a_position_is_known_by_its_column():
     assert "longer than the position table allows: truncate it to 4" in flat(" ".join(notes(caught.value)))
 
 
-# The model's state
-
-
-def test_a_broken_parameter_is_named(device):
-    model = Sampler().to(device)
-    model.head.weight.data[1, 0] = math.nan
-    error = error_of(model.sample)
-    assert error.hint.startswith("In Sampler, which runs in float32, head.weight is already not finite.")
-    assert "  module   Sampler\n" in str(error)
-
-
-def test_autocast_counts_as_float16():
-    with torch.autocast("cpu", torch.float16):
-        assert "runs in float16, which overflows" in error_of(sample(300)).hint
-
-
-def test_parameters_that_cannot_be_read_are_not_called_finite():
-    model = Sampler(300).half()
-    assert "its parameters are finite" in error_of(model.sample).hint
-    model.register_buffer("mask", torch.tensor([0, -math.inf]))
-    assert "its parameters are finite" in error_of(model.sample).hint
-    model.sharded = nn.Parameter(torch.zeros(2**20))
-    model.sharded.untyped_storage().resize_(0)  # as FSDP does between uses
-    model.lazy, model.offloaded = nn.LazyLinear(1), nn.Linear(1, 1, device="meta")
-    hint = error_of(model.sample).hint
-    assert "float16" in hint and "finite" not in hint
-
-
-def test_a_correct_program_gathers_no_evidence_and_a_fault_there_costs_only_detail(monkeypatch, request):
-    request.node.add_marker("faults")
-    monkeypatch.setattr(running_model, "state", None)
-    with caught_warnings() as texts, gpuguard.guard():
-        sample()()
-    assert texts == []
-    with caught_warnings() as texts:
-        assert error_of(sample(math.nan)).hint.startswith("The NaN comes from upstream")
-    assert len(texts) == 1
-
-
 @sanitizes
 def test_a_tolerated_finding_keeps_none_of_the_training_loops_tensors_alive():
     class Loop:
@@ -534,7 +441,8 @@ def test_a_tolerated_finding_keeps_none_of_the_training_loops_tensors_alive():
         (ids(999, [[7, 1001]]), "for categories"),
         (late(kinds.TARGET, 255, 2, ignored=-100), "If the mask holds only 0 and 255"),
         (late(kinds.TARGET, -1, 3, ignored=-100), "leave out any split that has no labels"),
-        (late(kinds.INDEX, 7, 4, filename="torch_geometric/a.py"), "If this is the edge list"),
+        ("Z(9)[R(12)]", "If they number rows"),
+        (ids(4, [[4]]), "If it is a position"),
         ("Z(2)[T([0,255])]", "Map 255 to 1"),
         ("Z(9).gather(0, T([1,-100]))", "gather has no ignore_index"),
         (bce(".5,.5,.5", "1.,2.,255."), "If it holds labels"),

@@ -13,6 +13,7 @@ from helpers import caught_warnings, notes, run, script
 
 import gpuguard
 from gpuguard import OutOfRangeError
+from gpuguard._explain.markers import SUMMARY
 
 pytestmark = pytest.mark.gpu
 
@@ -58,7 +59,7 @@ def test_an_uncaught_error_has_the_value_position_line_and_hint(tmp_path, ending
 def test_a_swallowed_error_is_printed_once(tmp_path, ending, status):
     swallow = f"try: step()\nexcept RuntimeError: {ending}"
     stderr = run(sys.executable, script(tmp_path, BAD_STEP, swallow), status=status).stderr
-    assert stderr.count("cross_entropy got target 255") == 1
+    assert stderr.partition(SUMMARY)[0].count("cross_entropy got target 255") == 1
 
 
 def test_explain_false_does_not_hide_the_finding():

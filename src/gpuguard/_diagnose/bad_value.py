@@ -26,14 +26,6 @@ class Job(NamedTuple):
     find_origin: Callable[[Any], "NonFiniteFinding | None"]
 
 
-def _add_model(finding: OutOfRangeFinding, evidence: Evidence, job: Job) -> OutOfRangeFinding:
-    if evidence.tensor is None or math.isfinite(finding.value) or finding.kind.may_come_from_data:
-        return finding
-    from .hints import running_model
-
-    return finding._replace(model=running_model.state())
-
-
 def _add_origin(finding: OutOfRangeFinding, evidence: Evidence, job: Job) -> OutOfRangeFinding:
     if evidence.tensor is None or math.isfinite(finding.value) or evidence.tensor.grad_fn is None:
         return finding
@@ -60,7 +52,7 @@ def _add_lead(finding: OutOfRangeFinding, evidence: Evidence, job: Job) -> OutOf
 
 
 #: A step may use the answers of those before it.
-_STEPS = (_add_model, _add_origin, _add_sample, _add_lead)
+_STEPS = (_add_origin, _add_sample, _add_lead)
 
 
 def diagnose(job: Job, finding: OutOfRangeFinding, evidence: Evidence | None, guard: Guard) -> OutOfRangeFinding:

@@ -55,17 +55,6 @@ class ValueStats(NamedTuple):
     has_ignored: bool = False
 
 
-class ModelState(NamedTuple):
-    """The state of the model that made a value which is not finite."""
-
-    name: str
-    dtype: str
-    #: The name of the first parameter or buffer that is not finite.
-    not_finite: str | None
-    #: True only if every parameter could be read and is finite.
-    is_finite: bool
-
-
 class OutOfRangeFinding(NamedTuple):
     call: CallInfo
     kind: ValueKind
@@ -99,7 +88,6 @@ class OutOfRangeFinding(NamedTuple):
     sample: Sample | None = None
     #: What was unusual about the latest batches, where no sample matches.
     lead: str | None = None
-    model: ModelState | None = None
     #: Where a value that is not finite began.
     origin: str | None = None
     hint: str | None = None

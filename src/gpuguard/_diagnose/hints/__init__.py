@@ -36,17 +36,10 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
         "only the other values, and leave the entries that hold {held} out of the loss.",
     ),
     Hint(
-        "shifted below 0",
-        lambda finding: _shift(finding) and finding.value < 0,
-        "The program {shifts} each value, so only {lowest_held}..{highest_held} fit, and this sample holds {held}. "
-        "Correct the sample, or leave {held} out of the loss if it marks entries to skip. If the dataset's values do "
-        "start at {held}, change the shift.",
-    ),
-    Hint(
-        "shifted past the end",
+        "shifted",
         _shift,
         "The program {shifts} each value, so only {lowest_held}..{highest_held} fit, and this sample holds {held}. "
-        "Correct the sample. Only if {held} is meant to occur, the size of {size} is too small.",
+        "Correct the sample. Only if {held} is meant to occur, the shift or the size of {size} is wrong.",
     ),
 )
 
@@ -67,7 +60,11 @@ def hint_for(finding: OutOfRangeFinding) -> str | None:
     if finding.sample and not finding.sample.is_fact:
         # What is known of the dataset still holds, but no hint may blame or skip a sample that is only a guess.
         finding = finding._replace(sample=finding.sample._replace(index=None, key=None, shift=0))
-    for table in (class_labels, ids, indices, floats):
+    if finding.kind in class_labels.KINDS:
+        return _hint_for_any_kind(finding) or class_labels.hint_for(finding)
+    if finding.kind in indices.KINDS:
+        return _hint_for_any_kind(finding) or indices.hint_for(finding)
+    for table in (ids, floats):
         if finding.kind in table.KINDS:
-            return _hint_for_any_kind(finding) or table.hint_for(finding)
+            return _hint_for_any_kind(finding) or first_that_fits(table.HINTS, finding, fields_of(finding))
     return None

@@ -11,7 +11,6 @@ from .common import are_just_past_the_end, fields_of, holds_token_ids, is_one_pa
 from .earlier_batches import (
     advise_skipping,
     audit_call,
-    describe_clean_run,
     has_run_clean,
     looks_like_one_bad_sample,
     would_have_been_seen,
@@ -88,7 +87,7 @@ def _hint_by_place(finding: OutOfRangeFinding, labels: LabelFacts) -> str:
     """Return the causes that fit where the bad labels lie and how many they are, and show the dataset's classes."""
     hint = None
     if labels.bad[0] >= 0 and not labels.may_be_tokens:
-        fields = fields_of(finding) | labels.fields | {"were_clean": describe_clean_run(finding)}
+        fields = fields_of(finding) | labels.fields
         hint = first_that_fits(HINTS, finding, fields)
     hint = hint or hint_by_range(labels)
     if labels.classes:

@@ -1,9 +1,12 @@
-"""The questions that several tables of hints ask about a finding, and the fields that their texts share."""
+"""The questions that several tables of hints ask about a finding, and the fields and rows that they share."""
 
+from ..._findings import kinds
 from ..._findings.out_of_range import OutOfRangeFinding
-from .earlier_batches import advise_skipping
+from ..labels.hint import Hint
+from .earlier_batches import advise_skipping, advise_skipping_nan, describe_clean_run
 
 _LONG_ROW = 32
+_SHORTEST_SEQUENCE = 8
 
 
 def only_bad_value_is(finding: OutOfRangeFinding, value: float) -> bool:
@@ -21,8 +24,10 @@ def are_just_past_the_end(finding: OutOfRangeFinding) -> bool:
     return finding.bad[1] - finding.size < max(4, finding.size / 100)
 
 
-def counts_up_from(finding: OutOfRangeFinding) -> int | None:
+def _first_position(finding: OutOfRangeFinding) -> int | None:
     """Return `start` if the bad value's row runs start, start + 1, ... as positions in a sequence do."""
+    if holds_token_ids(finding) or (finding.kind is not kinds.ID and finding.size < _SHORTEST_SEQUENCE):
+        return None
     if finding.stats:
         return finding.stats.counts_up_from
     # Only one value is known. In a short row it could be near its column's number by chance, so it must equal it.
@@ -48,5 +53,25 @@ def fields_of(finding: OutOfRangeFinding) -> dict[str, object]:
         "size_minus_2": finding.size - 2,
         "largest": largest,
         "needed": largest + 1,
+        "column": finding.position[-1] if finding.position else 0,
+        "were_clean": describe_clean_run(finding),
         "skip_bad": advise_skipping(finding),
+        "skip_nan": advise_skipping_nan(finding),
     }
+
+
+#: For ids and indices alike.
+POSITIONS: tuple[Hint[OutOfRangeFinding], ...] = (
+    Hint(
+        "offset positions",
+        lambda finding: _first_position(finding) == 2,
+        "These look like positions that start at 2, as RoBERTa's do. If so, the sequence is too long: the position "
+        "table fits {size_minus_2} tokens. Truncate the input.",
+    ),
+    Hint(
+        "positions",
+        lambda finding: _first_position(finding) in (0, 1),
+        "The values seem to count up. If they are positions, the sequence is longer than the position table allows: "
+        "truncate it to {column}. If they number rows or categories, {largest} needs a size of {needed}.",
+    ),
+)

@@ -4,10 +4,8 @@ import math
 
 from ..._findings import kinds
 from ..._findings.out_of_range import OutOfRangeFinding
-from ..._text import printable
-from ..labels.hint import Hint, first_that_fits
-from .common import fields_of, only_bad_value_is
-from .earlier_batches import advise_skipping_nan
+from ..labels.hint import Hint
+from .common import only_bad_value_is
 
 KINDS = (kinds.PREDICTION, kinds.SOFT_TARGET, kinds.WEIGHT, kinds.ROW_SUM, kinds.PROBABILITY, kinds.RATE)
 
@@ -35,31 +33,11 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
         lambda finding: finding.kind is kinds.SOFT_TARGET and math.isnan(finding.value),
         "A NaN target is usually a missing value in the data. If so, leave those entries out of the loss. {skip_nan}",
     ),
-    # A finding has a model only if its value is not finite.
-    Hint(
-        "broken parameter",
-        lambda finding: finding.model and finding.model.not_finite,
-        "In {model}, which runs in {dtype}, {parameter} is already not finite. Unless that is "
-        "meant, the cause lies earlier: training diverged, or the weights were damaged or overflowed when they were "
-        "loaded. Go back to finite weights. Clamping here would only hide it.",
-    ),
-    Hint(
-        "float16",
-        lambda finding: finding.model and finding.model.dtype == "float16",
-        "{model} runs in float16, which overflows above 65,504{and_is_finite}. Try bfloat16 or float32. If the "
-        "{value} stays, look for it in the data, or for a mask that hides a whole row.",
-    ),
-    Hint(
-        "nan in forward",
-        lambda finding: finding.model and math.isnan(finding.value),
-        "{model} runs in {dtype}{and_is_finite}. Look for NaN in the data, a division by zero, or a mask "
-        "that hides a whole row. The NaN comes from upstream, and clamping would only hide it.",
-    ),
     Hint(
         "nan",
         lambda finding: math.isnan(finding.value),
         "The NaN comes from upstream, and clamping would only hide it. Look for a diverging loss, an overflow in "
-        "float16, a division by zero, or NaN in the data.",
+        "float16, a division by zero, or NaN in the data or the weights.",
     ),
     Hint(
         "overflow",
@@ -90,16 +68,3 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
         "Negative values suggest logits or log-probabilities. Turn them into probabilities first.",
     ),
 )
-
-
-def hint_for(finding: OutOfRangeFinding) -> str | None:
-    """Return the hint for probabilities or weights, if one fits."""
-    fields = fields_of(finding) | {"skip_nan": advise_skipping_nan(finding)}
-    if finding.model:
-        fields |= {
-            "model": printable(finding.model.name),
-            "dtype": finding.model.dtype,
-            "parameter": printable(finding.model.not_finite or ""),
-            "and_is_finite": ", and its parameters are finite" if finding.model.is_finite else "",
-        }
-    return first_that_fits(HINTS, finding, fields)

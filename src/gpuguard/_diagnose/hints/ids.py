@@ -2,29 +2,17 @@
 
 from ..._findings import kinds
 from ..._findings.out_of_range import OutOfRangeFinding
-from ..labels.hint import Hint, first_that_fits
-from .common import are_just_past_the_end, counts_up_from, fields_of, holds_token_ids, is_one_past_the_end
-from .earlier_batches import describe_clean_run, has_run_clean
+from ..labels.hint import Hint
+from .common import POSITIONS, are_just_past_the_end, holds_token_ids
+from .earlier_batches import has_run_clean
 
 KINDS = (kinds.ID,)
 
-# A smaller table is no vocabulary, not even one of single characters.
-_FEWEST_TOKENS = 28
-
 
 def _may_be_text(finding: OutOfRangeFinding) -> bool:
-    """Return True if a table that is large enough for a vocabulary got a batch of sequences."""
+    """Return True if the table got a batch of sequences. One of two rows holds token types, and no vocabulary."""
     is_batch_of_sequences = len(finding.shape) >= 2 and finding.shape[-1] > 1
-    return holds_token_ids(finding) or (is_batch_of_sequences and finding.size >= _FEWEST_TOKENS)
-
-
-def _may_be_generating(finding: OutOfRangeFinding) -> bool:
-    """Return True if the table got one id for each sequence, which is the first that it lacks."""
-    return finding.shape[-1:] == (1,) and is_one_past_the_end(finding)
-
-
-def _has_zero(finding: OutOfRangeFinding) -> bool:
-    return finding.good is not None and finding.good[0] == 0
+    return holds_token_ids(finding) or (is_batch_of_sequences and finding.size > 2)
 
 
 HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
@@ -53,18 +41,7 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
         "argument of nn.Embedding, must be above the largest id. Only a table of token types has one row on purpose, "
         "and then you must leave out token_type_ids.",
     ),
-    Hint(
-        "offset positions",
-        lambda finding: not holds_token_ids(finding) and counts_up_from(finding) == 2,
-        "These look like positions that start at 2, as RoBERTa's do, so the sequence is too long: the position table "
-        "fits {size_minus_2} tokens. Truncate the input.",
-    ),
-    Hint(
-        "counting ids",
-        lambda finding: not holds_token_ids(finding) and counts_up_from(finding) in (0, 1),
-        "The ids seem to count up. If they are positions, the sequence is longer than the position table allows: "
-        "truncate it to {column}. If they list every category, id {largest} needs {needed} rows.",
-    ),
+    *POSITIONS,
     Hint(
         "added tokens",
         lambda finding: _may_be_text(finding) and are_just_past_the_end(finding),
@@ -74,9 +51,9 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
     ),
     Hint(
         "larger vocabulary",
-        holds_token_ids,
-        "Id {largest} is far past the end, so check that the tokenizer belongs to this model. Resize the table only "
-        "if you added these tokens yourself, or train from scratch. {skip_bad}",
+        _may_be_text,
+        "Id {largest} is far past the end. If the ids are tokens, check that the tokenizer belongs to this model. "
+        "Resize the table only if you added these tokens yourself, or train from scratch. {skip_bad}",
     ),
     Hint(
         "corrupt id",
@@ -85,28 +62,10 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
         "tokenizer or list of categories. Enlarge the table only if it is real. {skip_bad}",
     ),
     Hint(
-        "tokens or codes",
-        _may_be_text,
-        "If these are tokens, the tokenizer is larger than the table: it is another model's, or tokens were added "
-        "and the table was not resized. If they are categories, they start above 0 or one is new.",
-    ),
-    Hint(
-        "one id at a time",
-        _may_be_generating,
-        "Id {value} is one past the end. If it is a position, generation has outrun the position table: generate fewer "
-        "tokens. If it is a token that was added or a new category, the table needs {needed} rows.",
-    ),
-    Hint(
-        "codes from 1",
-        lambda finding: is_one_past_the_end(finding) and not _has_zero(finding) and not has_run_clean(finding),
-        "Id {value} is one past the end. Either the codes start at 1, or this is a category that was unseen when the "
-        "table was sized. A table of {needed} rows holds both.",
-    ),
-    Hint(
         "unseen category",
         are_just_past_the_end,
-        "This may be a category that was unseen when the table was sized, or a corrupt id. If it is real, map unseen "
-        "ones to a row that is kept for them, or size the table by the largest id plus 1. {skip_bad}",
+        "Id {value} is just past the end. If it is a real category, or the ids count from 1, size the table by the "
+        "largest id plus 1. If it is a position, the sequence has outgrown the table. {skip_bad}",
     ),
     Hint(
         "raw codes",
@@ -115,10 +74,3 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
         "vocabulary: id {largest} needs {needed} rows.",
     ),
 )
-
-
-def hint_for(finding: OutOfRangeFinding) -> str | None:
-    """Return the hint for the ids of an embedding table."""
-    column = finding.position[-1] if finding.position else 0
-    fields = fields_of(finding) | {"column": column, "were_clean": describe_clean_run(finding)}
-    return first_that_fits(HINTS, finding, fields)

@@ -1,20 +1,18 @@
 """Hints for indices. An index can mean anything, so these name the meaning that each piece of advice is for."""
 
-import math
 import re
 
 from ..._findings import kinds
 from ..._findings.out_of_range import OutOfRangeFinding
 from ..labels.hint import Hint, first_that_fits
 from . import class_labels
-from .common import counts_up_from, fields_of, is_one_past_the_end
+from .common import POSITIONS, fields_of, is_one_past_the_end
 
 KINDS = (kinds.INDEX, kinds.FLAT_INDEX, kinds.POOL_INDEX)
 
 # Label smoothing, focal and Dice losses and metrics pass class labels to these operators as indices.
 _OPS_THAT_TAKE_LABELS = ("gather", "scatter", "scatter_")
 _MAY_BE_LABELS = "These indices may be class labels. {label_hint}"
-_SHORTEST_SEQUENCE = 8
 # Words in the name of a sample's field that holds labels, as in DETR's class_labels.
 _LABEL_WORDS = {"label", "labels", "target", "targets", "class", "classes", "cls", "category", "mask", "masks"}
 
@@ -32,41 +30,14 @@ def _are_labels(finding: OutOfRangeFinding) -> bool:
     return field is not None and finding.sample is not None and finding.sample.classes is not None
 
 
-def _sequence_starts_at(finding: OutOfRangeFinding) -> int | None:
-    """Return the first index, if the indices count up along a dimension that is long enough to be a sequence."""
-    if finding.size >= _SHORTEST_SEQUENCE and finding.kind is kinds.INDEX:
-        return counts_up_from(finding)
-    return None
-
-
-def _may_be_edge_list(finding: OutOfRangeFinding) -> bool:
-    """Return True if PyTorch Geometric made the call."""
-    return finding.call.line is not None and "torch_geometric" in finding.call.line.filename
-
-
-def _is_marker(finding: OutOfRangeFinding) -> bool:
-    return class_labels.label_facts(finding).only_marker_is_bad
-
-
 def _would_wrap_around(finding: OutOfRangeFinding) -> bool:
     """Return True if `x[index]` would accept the index and this operator does not. -100 is rather a label to skip."""
     return finding.low == 0 and -finding.size <= finding.value < 0 and finding.value != -100
 
 
-def _is_table_of_two(finding: OutOfRangeFinding) -> bool:
-    """Return True for a lookup in a vector of two entries, such as a focal loss's default class weights."""
-    is_vector_of_two = finding.call.op == "gather" and len(finding.shape) == 1 and finding.size == 2
-    return is_vector_of_two and finding.bad[0] > 0 and not _is_marker(finding)
-
-
-def _may_start_at_one(finding: OutOfRangeFinding) -> bool:
-    """Return True if 0 is missing from so many indices that it would probably have occurred."""
-    are_enough = 2 * math.prod(finding.shape) >= finding.size
-    return is_one_past_the_end(finding) and finding.good is not None and finding.good[0] == 1 and are_enough
-
-
 def _may_be_labels(finding: OutOfRangeFinding) -> bool:
-    return _is_marker(finding) or (finding.call.op in _OPS_THAT_TAKE_LABELS and finding.bad[0] > 0)
+    is_marker = class_labels.label_facts(finding).only_marker_is_bad
+    return is_marker or (finding.call.op in _OPS_THAT_TAKE_LABELS and finding.bad[0] > 0)
 
 
 HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
@@ -78,29 +49,11 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
     Hint("labels as indices", _are_labels, "The indices are the dataset's labels. {label_hint}"),
     Hint("label position", lambda finding: finding.in_label_position, _MAY_BE_LABELS),
     Hint(
-        "edge list",
-        _may_be_edge_list,
-        "If this is the edge list, it names node {value}, but the graph has {size} nodes, numbered from 0. Either the "
-        "edges use other numbers (from 1, or those of the graph that this one was cut from) and must be relabelled, "
-        "or the node features lack rows.",
-    ),
-    Hint(
         "full cache",
         lambda finding: finding.call.op.startswith("index_copy") and finding.bad[0] == finding.size,
         "This writes just past the end. A fixed-size cache or buffer of {size} may have been outgrown.",
     ),
-    Hint(
-        "indices as offset positions",
-        lambda finding: _sequence_starts_at(finding) == 2,
-        "These look like positions that start at 2, as RoBERTa's do. If so, the sequence is too long: {size_minus_2} "
-        "tokens fit. Truncate the input.",
-    ),
-    Hint(
-        "indices as positions",
-        lambda finding: _sequence_starts_at(finding) == 0,
-        "The indices seem to count up past the end. If they are positions, the sequence is too long: truncate it to "
-        "{size}. If they number the rows of a batch, take their count from this batch, which may be a short one.",
-    ),
+    *POSITIONS,
     Hint(
         "no wrapping",
         _would_wrap_around,
@@ -113,20 +66,6 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
         "A dimension of size {size} leaves nothing to choose between, so its size is probably wrong, or it is the "
         "wrong dimension, such as one that keepdim or unsqueeze left. If the indices are a 0/1 mask, it needs two "
         "output channels: give the model two, or use a binary loss.",
-    ),
-    Hint(
-        "two-class table",
-        _is_table_of_two,
-        "If this dimension has an entry for each of two classes, the targets have more. If {largest} is a real "
-        "class, it needs {needed} entries.",
-    ),
-    Hint(
-        "indices from 1",
-        _may_start_at_one,
-        "Index {value} is one past the end, and none here is 0. If the indices are class labels or ids, check their "
-        "count: either there are {needed}, or they don't start at 0 and need 1 subtracted. If they are lengths, "
-        "subtract 1. Only if one is computed from a coordinate that lies exactly on the far edge, clamp it to "
-        "{high}.",
     ),
     Hint(
         "one past the end",
