@@ -8,8 +8,7 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._explain.markers import PREFIX
 from .._findings import kinds, outcomes
@@ -22,21 +21,12 @@ from .reporter import Evidence, Reporter, finding_from_result
 
 if TYPE_CHECKING:
     from .._kernel.launcher import Launcher
+    from .deferred.pending import PendingChecks
 
 _POLL_SECONDS = 0.02
 # A job may survive a bad value at every step, so only so many different values are reported for each line.
 _MAX_REPORTED = 10
 _MAX_KEPT = 64
-
-
-class DeferredChecks(Protocol):
-    """Deferred mode's pending checks, whose findings must also be seen if no backward gets to raise them."""
-
-    def report_overdue(self, evidence: Evidence | None) -> None:
-        """Report the findings that have waited too long."""
-
-    def abandon(self) -> Iterable[tuple[OutOfRangeFinding, Hashable]]:
-        """Forget all checks, because the context is lost, and return their findings with the journal's keys."""
 
 
 class _Recorded(NamedTuple):
@@ -73,10 +63,8 @@ class AsyncFindings:
     def __init__(self, sites: CallSiteRegistry, reporter: Reporter) -> None:
         self._sites = sites
         self._reporter = reporter
-        #: Set when deferred mode is first used.
-        self.deferred: DeferredChecks | None = None
-        #: Adds to a finding's closing sentences. `tolerate` sets it, to say why it did not help.
-        self.complete_outcome: Callable[[OutOfRangeFinding, str], str] = lambda finding, outcome: outcome
+        #: Deferred mode's checks, once it is used. Their findings must be seen even if no backward raises them.
+        self.deferred: PendingChecks | None = None
         self.after_fork()
 
     def after_fork(self) -> None:
@@ -137,7 +125,7 @@ class AsyncFindings:
         key = (site.call, finding.kind, str(finding.value))  # As text, so that one NaN equals another.
         if not journal.has(key) and journal.count_in(site.call) < _MAX_REPORTED:
             finding = self._reporter.diagnose(finding, evidence)
-            self._reporter.report(finding, self.complete_outcome(finding, outcomes.RECORDED), key, site.call)
+            self._reporter.report(finding, outcomes.RECORDED, key, site.call)
         self._recorded.append(_Recorded(finding, device, result.launch, site.asserts))
 
     def adopt_deferred(self) -> None:
@@ -146,7 +134,7 @@ class AsyncFindings:
             for finding, key in self.deferred.abandon() if self.deferred else ():
                 finding = self._reporter.diagnose(finding, Evidence())
                 self._abandoned.append(finding)
-                self._reporter.report(finding, self.complete_outcome(finding, outcomes.REPLACED_BUT_FATAL), key)
+                self._reporter.report(finding, outcomes.REPLACED_BUT_FATAL, key)
 
     def notes_for_error(self, context_lost: bool, brief: bool = False) -> list[tuple[str, bool]]:
         """Return the findings that may lie behind an asynchronous error, each with whether it surely is the cause.
@@ -166,7 +154,7 @@ class AsyncFindings:
             finding = self._reporter.diagnose(finding, Evidence())
         if brief:
             return PREFIX + finding.follow_up(outcome)
-        return PREFIX + self._reporter.message(finding, self.complete_outcome(finding, outcome))
+        return PREFIX + self._reporter.message(finding, outcome)
 
     def _suspects(self, context_lost: bool) -> list[tuple[OutOfRangeFinding, str, bool]]:
         candidates = [entry for entry in self._recorded if entry.finding.kind is not kinds.FIRST_OFFSET]

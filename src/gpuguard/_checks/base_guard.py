@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .._cuda.driver import DriverError
 from .._explain import sticky
 from .._guard import Guard
 from .._settings import Settings
-from .._torch.hooks import Check, HookKey, Hooks
+from .._torch.hooks import HookKey, Hooks
 from .shared_state import SharedState
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class RangeGuard(Guard):
 
         return checker
 
-    def set_checks(self, checks: Mapping[HookKey, Sequence[Check]]) -> None:
+    def set_checks(self, checks: Mapping[HookKey, Sequence[Any]]) -> None:
         # Removing a hook is safe only while no other thread can enter it, and the polling thread may be diagnosing.
         with self.shared.async_findings.lock:
             self.hooks.set_checks(self, checks)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,9 +30,7 @@ _SKIPPED_IN_CAPTURE = (
 )
 
 
-class Detection(NamedTuple):
-    finding: OutOfRangeFinding
-    evidence: Evidence
+Detection = tuple[OutOfRangeFinding, Evidence]
 
 
 def _is_clean(check: RangeCheck, device: int) -> bool:
@@ -104,7 +101,7 @@ class Checker:
             if not self._record(call) and not policy.is_watched:
                 warn_once(_SKIPPED_IN_CAPTURE)
             return None
-        return self.shared.error(finding, call.outcome_if_raised) if finding else None
+        return self.shared.reporter.error(finding, call.outcome_if_raised) if finding else None
 
     def find(self, call: Call) -> OutOfRangeFinding | None:
         """Detect, and return any finding with its diagnosis."""
@@ -164,7 +161,7 @@ class Checker:
             if result is None:
                 raise
             self.shared.reporter.guard.report_bug(error)
-            return Detection(finding_from_result(result, call.site.call, call.device), Evidence())
+            return finding_from_result(result, call.site.call, call.device), Evidence()
         if failed is None or finding is None:
             if result and self._kernel:
                 self._kernel.disable("it reported a bad value where torch finds none")
@@ -172,7 +169,7 @@ class Checker:
         # A DataLoader's worker runs ahead of the training loop, and its clock stands still.
         step = clock.backward_passes + 1 if clock.is_running and not torch.utils.data.get_worker_info() else None
         finding = finding._replace(step=step, gradients_are_off=gradients_are_off())
-        return Detection(call.site.count_finding(finding), Evidence(values, failed.array))
+        return call.site.count_finding(finding), Evidence(values, failed.array)
 
     def _examine(self, call: Call, check: RangeCheck) -> tuple[OutOfRangeFinding | None, Tensor]:
         """Return the finding for a check that has failed, and its values on the host."""

@@ -16,11 +16,10 @@ from torch.overrides import has_torch_function
 from .._errors import OutOfRangeError
 from .._guard import hide_own_frames
 from .._signals import comes_from_signal_handler
-from .._torch.hooks import AlreadyRegistered, Hook, Threads, ThreadState
+from .._torch.hooks import Hook, Threads, ThreadState
 from .._torch.operators import Operator
 from .._torch.private.dispatcher import (
     DispatchKey,
-    has_kernel,
     keys_after,
     keyset_identity,
     name_of_next_key,
@@ -153,7 +152,7 @@ class OperatorCheck:
             if finding:
                 finding = finding._replace(torch_says=str(torch_error))
                 # Ours is an IndexError only if torch's was, because an IndexError silently ends `for x in dataset`.
-                return shared.error(finding, None, index_error=isinstance(torch_error, IndexError))
+                return shared.reporter.error(finding, None, index_error=isinstance(torch_error, IndexError))
         return None
 
 
@@ -185,8 +184,6 @@ class EagerHook(Hook):
         )
 
     def make_kernel(self, op: Operator, dispatch_key: Any, threads: Threads) -> Callable[..., Any]:
-        if has_kernel(op.qualified_name, dispatch_key):
-            raise AlreadyRegistered
         self._checks_by_backend: dict[int, Sequence[OperatorCheck]] = {}
 
         # A __del__ may call an operator while Python shuts down and has emptied this module. So all that a call needs

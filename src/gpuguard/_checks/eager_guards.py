@@ -81,7 +81,7 @@ class ChecksGuard(_EagerGuard):
             facts.append(f"{settings.mode} mode")
         else:
             facts.append(f"strict mode, since {settings.mode} mode needs the fused kernel")
-        tolerated = self.shared.tolerance.used if self.shared.tolerance else 0
+        tolerated = self.shared.reporter.budget.used if self.shared.reporter.budget else 0
         if settings.tolerate or tolerated:
             facts.append(f"tolerated {tolerated} of {settings.tolerate}")
         if self.hooks.unavailable:

@@ -135,8 +135,9 @@ def _check(loss: Loss, checker: "Checker", arguments: Mapping[Any, Any]) -> OutO
     if finding is None:
         return None
     *row, column = finding.position
-    finding = finding._replace(position=(*row, column + shift + columns_cut))
-    return checker.shared.error(finding, call.outcome_if_raised, why_not=outcomes.BECAUSE_NO_IGNORE_INDEX)
+    position = (*row, column + shift + columns_cut)
+    finding = finding._replace(position=position, why_not_tolerated=outcomes.BECAUSE_NO_IGNORE_INDEX)
+    return checker.shared.reporter.error(finding, call.outcome_if_raised)
 
 
 class FusedLosses:

@@ -4,15 +4,21 @@ A bug in any of these steps costs detail, and never the finding itself.
 """
 
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._errors import OutOfRangeError, error_class
 from .._findings import kinds
-from .._findings.finding import Outcome
+from .._findings.finding import Finding
 from .._findings.journal import journal
 from .._findings.out_of_range import CallInfo, OutOfRangeFinding
 from .._guard import Guard
 from .._kernel.layout import KernelResult
+
+if TYPE_CHECKING:
+    from .deferred.budget import ToleranceBudget
+
+#: What an error and its `Finding` both have.
+_SHARED_FIELDS = ("op", "value", "filename", "lineno", "hint", "sample", "source")
 
 
 class Evidence(NamedTuple):
@@ -45,6 +51,8 @@ class Reporter:
         #: `check_targets`.
         self.guard = Guard()
         self.guard.name = "checks"
+        #: Set when `tolerate` or deferred mode is first used.
+        self.budget: ToleranceBudget | None = None
         self._diagnose = diagnose
 
     def diagnose(self, finding: OutOfRangeFinding, evidence: Evidence | None = None) -> OutOfRangeFinding:
@@ -54,41 +62,28 @@ class Reporter:
         return finding
 
     def message(self, finding: OutOfRangeFinding, closing: str | None) -> str:
-        """Return the finding's text, closed by sentences from `outcomes`."""
+        """Return the finding's text, closed by sentences from `outcomes` and by why `tolerate` did not help."""
         with self.guard.contain_internal_errors():
-            return finding.message(closing)
+            return finding.message(self.budget.complete(finding, closing) if self.budget else closing)
         return f"{finding.call.op} got {finding.value} at {list(finding.position)}, which is out of range"
 
-    def deliver(
-        self, finding: OutOfRangeFinding, outcome: Outcome, message: str, key: Hashable = None, series: Hashable = None
-    ) -> None:
-        """Add the finding to the journal, which prints it unless it is raised."""
+    def deliver(self, finding: Finding, key: Hashable = None, series: Hashable = None) -> None:
         with self.guard.contain_internal_errors():
-            journal.add(finding.for_programs(outcome, message), key=key, series=series)
+            journal.add(finding, key=key, series=series)
 
-    def report(
-        self, finding: OutOfRangeFinding, closing: str | None, key: Hashable = None, series: Hashable = None
-    ) -> None:
-        """Deliver a finding that there is no call to raise from."""
-        self.deliver(finding, "reported", self.message(finding, closing), key, series)
+    def report(self, finding: OutOfRangeFinding, closing: str, key: Hashable, series: Hashable = None) -> None:
+        """Deliver a finding that there is no call to raise from. The journal prints it."""
+        self.deliver(finding.for_programs("reported", self.message(finding, closing)), key, series)
 
     def error(self, finding: OutOfRangeFinding, closing: str | None, *, index_error: bool = False) -> OutOfRangeError:
         """Deliver a finding, and return the error to raise for it. With `index_error` that is an IndexError too."""
-        message = self.message(finding, closing)
-        self.deliver(finding, "raised", message)
-        line = finding.call.line
+        public = finding.for_programs("raised", self.message(finding, closing))
+        self.deliver(public)
         caller = finding.call.caller
-        facts = finding.sample.facts() if finding.sample else {}
         return error_class(index_error)(
-            message,
-            op=finding.call.op,
-            value=finding.value,
+            public.message,
             position=finding.position,
             count=finding.stats.bad_count if finding.stats else None,
-            filename=line.filename if line else None,
-            lineno=line.lineno if line else None,
-            hint=finding.hint,
-            sample=facts.get("sample"),
-            source=facts.get("source"),
             caller=(caller.filename, caller.lineno) if caller else None,
+            **{name: getattr(public, name) for name in _SHARED_FIELDS},
         )

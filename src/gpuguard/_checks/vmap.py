@@ -14,9 +14,9 @@ from torch import Tensor
 
 from .._errors import OutOfRangeError
 from .._guard import hide_own_frames
-from .._torch.hooks import AlreadyRegistered, Hook, Threads
+from .._torch.hooks import Hook, Threads
 from .._torch.operators import Operator
-from .._torch.private.dispatcher import has_kernel, keys_after, redispatcher
+from .._torch.private.dispatcher import keys_after, redispatcher
 from .._torch.private.state import (
     DisableTorchFunction,
     functorch,
@@ -59,8 +59,6 @@ def _check_targets(check: OperatorCheck, frame: FrameType | None, args: Argument
 
 class VmapHook(Hook):
     def make_kernel(self, op: Operator, dispatch_key: Any, threads: Threads) -> Callable[..., Any]:
-        if has_kernel(op.qualified_name, dispatch_key):
-            raise AlreadyRegistered
         redispatch = redispatcher(op.overload)
         lower_keys = keys_after(dispatch_key)
 

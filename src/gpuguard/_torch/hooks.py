@@ -9,13 +9,13 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
 from .._fork import never_free
 from .._guard import WATCHER_THREAD, Guard, warn_once
 from .._signals import comes_from_signal_handler
 from .operators import Operator
-from .private.dispatcher import CAN_HOLD_KERNELS, FALLTHROUGH, dispatch_library, existing_kernel
+from .private.dispatcher import CAN_HOLD_KERNELS, FALLTHROUGH, dispatch_library, existing_kernel, has_kernel
 from .private.dynamo import hidden_from_dynamo
 from .private.state import in_backward
 from .torch_frames import find_callers
@@ -53,17 +53,11 @@ class Threads(threading.local):
             self.native.add(threading.get_ident())
 
 
-class Check(Protocol):
-    def release(self) -> None:
-        """Give up what the check has cached, since the hook calls it no more."""
-
-
-class AlreadyRegistered(Exception):
-    """Another library has a kernel for this operator at this dispatch key."""
-
-
 class Hook:
     """One operator's kernel at one dispatch key. While it has no checks, it only passes calls on."""
+
+    #: Whether its kernel calls the one that it replaces. If not, it must leave another library's kernel in place.
+    calls_replaced_kernel = False
 
     def __init__(self, op: Operator, dispatch_key: Any, threads: Threads) -> None:
         self.checks: Sequence[Any] = ()
@@ -135,13 +129,13 @@ class Hooks:
         #: The names of the operators that could not be hooked, because another library has done so.
         self.unavailable: set[str] = set()
         self._hooks: dict[HookKey, Hook] = {}
-        self._checks_by_guard: dict[Guard, Mapping[HookKey, Sequence[Check]]] = {}
+        self._checks_by_guard: dict[Guard, Mapping[HookKey, Sequence[Any]]] = {}
         # The session's lock would not do. When CUDA starts, torch calls us while it holds a lock of its own.
         self._lock = threading.RLock()
         _AfterExitHandlers(self._remove_at_exit)
 
-    def set_checks(self, guard: Guard, checks: Mapping[HookKey, Sequence[Check]]) -> None:
-        """Replace all of one guard's checks, and register or remove hooks to match."""
+    def set_checks(self, guard: Guard, checks: Mapping[HookKey, Sequence[Any]]) -> None:
+        """Replace all of one guard's checks, and register or remove hooks to match. Each check has `release()`."""
         with self._lock:
             replaced = self._checks_by_guard.get(guard, {})
             self._checks_by_guard[guard] = checks
@@ -159,9 +153,9 @@ class Hooks:
                     self._hooks.pop(key).remove()
 
     def _register(self, key: HookKey) -> None:
-        try:
+        if key.hook_class.calls_replaced_kernel or not has_kernel(key.op.qualified_name, key.dispatch_key):
             self._hooks[key] = key.hook_class(key.op, key.dispatch_key, self.threads)
-        except AlreadyRegistered:
+        else:
             self.unavailable.add(key.op.qualified_name)
             warn_once(f"gpuguard cannot check {key.op.qualified_name}, because another library already intercepts it.")
 

@@ -29,6 +29,7 @@ class BackwardSync:
     def __init__(self, sanitizer: Sanitizer, engine: SharedEngine, guard: Guard) -> None:
         self._sanitizer = sanitizer
         self._pending = sanitizer.pending
+        self._reporter = sanitizer.shared.reporter
         self._engine = engine
         self._guard = guard
         self._is_wanted = False
@@ -101,12 +102,11 @@ class BackwardSync:
             raise
 
     def _report_at_exit(self) -> None:
-        shared = self._sanitizer.shared
         with self._guard.contain_internal_errors():  # If the context is lost, `_wait` reports the findings and raises.
             failed = self._wait(self._record_events(everyone=True), ENDING_TIMEOUT_SECONDS) if self._can_flush() else []
             unreported = [(result, call) for result, call in failed if not journal.has(call.journal_key(result))]
-            for finding, why_not, key in self._not_tolerated(unreported):
-                shared.reporter.report(finding, shared.closing(finding, outcomes.WITHOUT_BACKWARD, why_not), key)
+            for finding, key in self._not_tolerated(unreported):
+                self._reporter.report(finding, outcomes.WITHOUT_BACKWARD, key)
             self._pending.report_all()
 
     # These are the steps of every flush.
@@ -154,8 +154,7 @@ class BackwardSync:
     def _raise_first(self, failed: list[FailedCall], outcome: str) -> None:
         """Raise the first finding that is not tolerated, if there is one, with the others as its notes."""
         __tracebackhide__ = True
-        shared = self._sanitizer.shared
-        errors = [shared.error(finding, outcome, why_not=why) for finding, why, _ in self._not_tolerated(failed)]
+        errors = [self._reporter.error(finding, outcome) for finding, _ in self._not_tolerated(failed)]
         others = [str(error).partition(f"\n{outcome}")[0] for error in errors[1:]]
         for text in others[:_MAX_NOTES]:
             errors[0].add_note(ALSO_FOUND + text)
@@ -164,8 +163,8 @@ class BackwardSync:
         if errors:
             raise errors.pop(0)  # If the list kept it, it would form a cycle with its traceback.
 
-    def _not_tolerated(self, failed: list[FailedCall]) -> Iterator[tuple[OutOfRangeFinding, str, Hashable]]:
-        """Tolerate what the budget allows. Yield the other findings, each with the reason and the journal's key."""
+    def _not_tolerated(self, failed: list[FailedCall]) -> Iterator[tuple[OutOfRangeFinding, Hashable]]:
+        """Tolerate what the budget allows. Yield the other findings, each with the journal's key."""
         for result, call in failed:
             finding = finding_from_result(result, call.pattern.site.call, call.pattern.launcher.device)
             values = None
@@ -173,7 +172,6 @@ class BackwardSync:
             with self._guard.contain_internal_errors(), DisableTorchFunction():
                 any_target_left = call.any_target_left()
                 finding, values = call.examine(result)
-            finding = self._sanitizer.shared.reporter.diagnose(call.with_history(finding), Evidence(values))
-            why_not = self._sanitizer.try_to_tolerate(finding, any_target_left)
-            if why_not:
-                yield finding, why_not, call.journal_key(result)
+            finding = self._reporter.diagnose(call.with_history(finding), Evidence(values))
+            if refused := self._sanitizer.try_to_tolerate(finding, any_target_left):
+                yield refused, call.journal_key(result)

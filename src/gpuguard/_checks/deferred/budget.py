@@ -4,7 +4,6 @@ import dataclasses
 
 from ..._findings import kinds, outcomes
 from ..._findings.format import format_message
-from ..._findings.journal import journal
 from ..._findings.out_of_range import OutOfRangeFinding
 from ..._findings.sample import Sample
 from ..reporter import Reporter
@@ -54,47 +53,40 @@ class ToleranceBudget:
             return outcomes.BECAUSE_LIMIT_REACHED.format(self.limit)
         return None if any_target_left else outcomes.BECAUSE_NO_TARGET_LEFT
 
-    def why_not_here(self, finding: OutOfRangeFinding) -> str:
-        """Return why a finding was not tolerated, for a call that got no sanitized copy."""
-        no_copy = outcomes.BECAUSE_NO_GRAD if finding.gradients_are_off else outcomes.BECAUSE_NOT_EAGER
-        return self.why_not(finding, any_target_left=finding.good is not None) or no_copy
-
-    def complete_outcome(self, finding: OutOfRangeFinding, outcome: str) -> str:
-        """Return the closing sentences of an asynchronous finding, with what a user of `tolerate` needs to know."""
-        if not self.limit:
-            return outcome
-        why_not = self.why_not(finding, any_target_left=True)
-        if outcome == outcomes.REPLACED_BUT_FATAL:
-            return outcome if why_not else f"{outcome}\n{outcomes.SKIP_BAD_INSTEAD}"
-        return f"{outcome}\n{outcomes.NOT_TOLERATED.format(why_not or outcomes.BECAUSE_NOT_EAGER)}"
+    def complete(self, finding: OutOfRangeFinding, closing: str | None) -> str | None:
+        """Return a message's closing sentences, with what a user of `tolerate` needs to know."""
+        if not self.limit or closing in (outcomes.TOLERATED, outcomes.STILL_PENDING):
+            return closing
+        may_have_target_left = finding.stats is None or finding.good is not None
+        why_not = finding.why_not_tolerated or self.why_not(finding, may_have_target_left)
+        if closing == outcomes.REPLACED_BUT_FATAL:
+            return closing if why_not else f"{closing}\n{outcomes.SKIP_BAD_INSTEAD}"
+        why_no_copy = outcomes.BECAUSE_NO_GRAD if finding.gradients_are_off else outcomes.BECAUSE_NOT_EAGER
+        not_tolerated = outcomes.NOT_TOLERATED.format(why_not or why_no_copy)
+        return f"{closing}\n{not_tolerated}" if closing else not_tolerated
 
     def spend(self, finding: OutOfRangeFinding) -> None:
         """Charge for a finding, and deliver it once for each of its samples that is new."""
         samples = _known_samples(finding)
         if not samples:
             self.charged.add(object())
-            self._reporter.deliver(finding, "tolerated", self._whole_message(finding))
+            self._deliver(finding, key=None)
         for identity, sample in samples.items():
-            if identity in self.charged:
-                continue
-            self.charged.add(identity)
-            key = ("tolerated", identity)
-            if finding.sample and finding.sample.identity == identity:
-                self._reporter.deliver(finding, "tolerated", self._whole_message(finding), key)
-            else:
-                self._deliver_other_sample(finding._replace(sample=sample), key)
+            if identity not in self.charged:
+                self.charged.add(identity)
+                holds_first_value = finding.sample is not None and finding.sample.identity == identity
+                self._deliver(finding, ("tolerated", identity), None if holds_first_value else sample)
 
-    def _count(self) -> str:
-        return f"tolerated bad targets ({self.used} of {self.limit}): "
-
-    def _whole_message(self, finding: OutOfRangeFinding) -> str:
-        return self._count() + self._reporter.message(finding, outcomes.TOLERATED)
-
-    def _deliver_other_sample(self, finding: OutOfRangeFinding, key: object) -> None:
-        """Deliver a sample that is not known to hold the batch's first bad value. Its own may be another."""
-        smallest, largest = finding.bad
-        value = smallest if smallest == largest else None
-        what = "a target that is out of range" if value is None else f"target {value}"
-        rows = {"sample": finding.sample_row(), "where": finding.call.location(), "rank": finding.call.rank}
-        message = format_message(f"{self._count()}{finding.call.op} got {what}", rows, outcomes.TOLERATED)
-        journal.add(dataclasses.replace(finding.for_programs("tolerated", message), value=value, hint=None), key=key)
+    def _deliver(self, finding: OutOfRangeFinding, key: object, other_sample: Sample | None = None) -> None:
+        """A finding describes the batch's first bad value. Another sample's may be a different one."""
+        count = f"tolerated bad targets ({self.used} of {self.limit}): "
+        if other_sample is None:
+            public = finding.for_programs("tolerated", count + self._reporter.message(finding, outcomes.TOLERATED))
+        else:
+            value = finding.value if finding.bad[0] == finding.bad[1] else None
+            what = "a target that is out of range" if value is None else f"target {value}"
+            rows = {"sample": other_sample.describe(), "where": finding.call.location(), "rank": finding.call.rank}
+            message = format_message(f"{count}{finding.call.op} got {what}", rows, outcomes.TOLERATED)
+            public = finding._replace(sample=other_sample, hint=None).for_programs("tolerated", message)
+            public = dataclasses.replace(public, value=value)
+        self._reporter.deliver(public, key)

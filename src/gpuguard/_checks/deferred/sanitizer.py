@@ -17,18 +17,18 @@ class Sanitizer:
         #: then get such a copy too, even after the settings have changed.
         self.has_changed_arguments = False
         self._latest_tolerated: OutOfRangeFinding | None = None
-        shared.tolerance = self.budget
+        shared.reporter.budget = self.budget
         shared.async_findings.deferred = self.pending
-        shared.async_findings.complete_outcome = self.budget.complete_outcome
 
-    def try_to_tolerate(self, finding: OutOfRangeFinding, any_target_left: bool) -> str | None:
-        """Tolerate a finding if the budget allows it. Otherwise, return why not."""
+    def try_to_tolerate(self, finding: OutOfRangeFinding, any_target_left: bool) -> OutOfRangeFinding | None:
+        """Tolerate a finding if the budget allows it. Otherwise, return it with the reason."""
         self.has_changed_arguments = True
         why_not = self.budget.why_not(finding, any_target_left)
-        if why_not is None:
-            self.budget.spend(finding)
-            self._latest_tolerated = finding
-        return why_not
+        if why_not:
+            return finding._replace(why_not_tolerated=why_not)
+        self.budget.spend(finding)
+        self._latest_tolerated = finding
+        return None
 
     def latest_tolerated(self) -> OutOfRangeFinding | None:
         """Return the latest finding that was tolerated. It makes no CUDA call.

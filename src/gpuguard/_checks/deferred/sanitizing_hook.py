@@ -138,14 +138,15 @@ class SanitizingCheck:
             return None
         if finding is None:
             return args
-        why_not = self._sanitizer.try_to_tolerate(finding, finding.good is not None)
-        if why_not is None:
+        refused = self._sanitizer.try_to_tolerate(finding, finding.good is not None)
+        if refused is None:
             return _with_sanitized_targets(args, ranges)
+        reporter = self._sanitizer.shared.reporter
         if device != NOT_CUDA:
-            return self._sanitizer.shared.error(finding, outcomes.NOT_RUN_ON_GPU, why_not=why_not)
+            return reporter.error(refused, outcomes.NOT_RUN_ON_GPU)
         # On the CPU, this error takes the place of torch's own IndexError.
-        finding = finding._replace(torch_says=f"Target {finding.value} is out of bounds.")
-        return self._sanitizer.shared.error(finding, None, why_not=why_not, index_error=True)
+        refused = refused._replace(torch_says=f"Target {finding.value} is out of bounds.")
+        return reporter.error(refused, None, index_error=True)
 
     def _sanitize_again(self, args: Arguments) -> Decision:
         """Give a checkpoint's recomputation the copy that its first run had. That run has been reported."""
@@ -165,6 +166,8 @@ class SanitizingCheck:
 
 
 class SanitizingHook(Hook):
+    calls_replaced_kernel = True
+
     def make_kernel(self, op: Operator, dispatch_key: Any, threads: Threads) -> Callable[..., Any]:
         # As in the eager hook, all that a call needs for being passed on is in the closure.
         autograd_kernel = existing_kernel(op.overload, dispatch_key)

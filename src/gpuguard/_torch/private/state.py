@@ -45,11 +45,6 @@ def base_of(tensor: Any) -> Any:
     return tensor._base
 
 
-def version_of(tensor: Any) -> int:
-    """Return how often a tensor has been changed in place. An inference tensor keeps no count."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def local_shard(tensor: Any) -> Any:
     """Return this rank's part of a DTensor, or any other tensor as it is."""
     if type(tensor).__name__ == "DTensor":
