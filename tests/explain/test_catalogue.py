@@ -26,7 +26,7 @@ from sample_logs import (
 import gpuguard
 from gpuguard import explain
 from gpuguard._caches.repair import CachesGuard
-from gpuguard._diagnose.notes import host
+from gpuguard._explain import python_headers as host
 from gpuguard._diagnose.notes.advise import explain_failure
 from gpuguard._explain.catalogue import ENTRIES, asserts
 from gpuguard._explain.error_evidence import Evidence

@@ -8,7 +8,7 @@ from helpers import INSTALL, flat, needs, python
 from sample_logs import PACKAGES, uncaught
 
 from gpuguard import explain
-from gpuguard._diagnose.notes import cupy_wheels
+from gpuguard._explain import cupy_wheels
 from gpuguard._diagnose.notes.advise import explain_failure
 from gpuguard._diagnose.notes.process import gather_facts
 from gpuguard._explain.catalogue import ENTRIES

@@ -8,7 +8,7 @@ from .. import _settings
 from .._caches.inventory import take_inventory
 from .._caches.repair import CachesGuard
 from .._cuda import watchdog
-from .._diagnose.notes import cupy_wheels
+from .._explain import cupy_wheels
 from .._status import table
 from .._text import printable
 from . import machine, problems

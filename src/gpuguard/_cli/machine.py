@@ -16,7 +16,7 @@ import sys
 from typing import Any
 
 from .._cuda import driver, watchdog
-from .._diagnose.notes import host
+from .._explain import python_headers as host
 from .._text import without_secrets
 
 _TIMEOUT_SECONDS = 120

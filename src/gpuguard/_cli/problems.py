@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._caches.damage import BY_HAND
-from .._diagnose.notes import cupy_wheels, host
+from .._explain import cupy_wheels
+from .._explain import python_headers as host
 from .._text import printable
 
 #: The document that `gpuguard doctor --json` prints.

@@ -9,7 +9,8 @@ from ..._cuda import blocking, watchdog
 from ..._explain.error_evidence import ProcessFacts
 from ..._guard import Guard
 from ..._settings import Settings
-from . import cupy_wheels, host
+from ..._explain import cupy_wheels
+from ..._explain import python_headers as host
 
 
 def misplaced_launch_blocking() -> list[str]:

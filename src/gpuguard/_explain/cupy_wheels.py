@@ -11,7 +11,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from ..._cuda import driver
+from .._cuda import driver
 
 _CUPY = re.compile(r"(amd[-_])?cupy([-_](cuda(?P<major>\d+)[\dx]|rocm[\w.-]{0,20}))?", re.IGNORECASE)
 #: CuPy compiles its kernels with NVRTC, so that library stands for the whole toolkit.
