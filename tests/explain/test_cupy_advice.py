@@ -1,6 +1,5 @@
 """Advice for programs that use CuPy, and the wheel that fits a machine."""
 
-import dataclasses
 import re
 
 import pytest
@@ -8,31 +7,33 @@ from helpers import INSTALL, flat, needs, python
 from sample_logs import PACKAGES, uncaught
 
 from gpuguard import explain
-from gpuguard._explain import cupy_wheels
 from gpuguard._diagnose.notes.advise import explain_failure
-from gpuguard._diagnose.notes.process import gather_facts
+from gpuguard._explain import cupy_wheels
 from gpuguard._explain.catalogue import ENTRIES
 from gpuguard._explain.error_evidence import Evidence
 from gpuguard._explain.failure import Failure
-from gpuguard._settings import Settings
+from gpuguard._session import session
 
 ABOUT_TORCH = re.compile(
-    r"torch|watch=|checks=|compiled=|batch|checkpointing|mixed precision|dataloader|autograd|tensor|label",
+    r"torch|watch=|checks=|compiled=|batch|checkpointing|mixed precision|dataloader|autograd|tensor|label"
+    r"|expandable",
     re.IGNORECASE,
 )
 #: Only torch and Triton word their errors in the ways that these entries look for.
 TORCHS_OWN = re.compile(
     r"torch|triton|index out of bounds:|worker|kernel cach|cuda driver error|per_process|compile\b|compiler"
-    r"|killed by signal|no gpus found|ninja|ijit|detected cuda version|watchdog caught|current cuda context|processgroup"
+    r"|killed by signal|no gpus found|ninja|ijit|detected cuda version|watchdog caught"
+    r"|current cuda context|processgroup"
 )
 
 
-def test_no_entry_speaks_of_torch_or_of_training_to_a_process_without_torch():
-    facts = dataclasses.replace(gather_facts(Settings(), {}, False, {}), has_torch=False, has_cupy=True)
+def test_no_entry_speaks_of_torch_or_of_training_to_a_process_without_torch(monkeypatch):
+    monkeypatch.setattr(Evidence, "is_without_torch", True)
     for entry in ENTRIES:
         if not all(TORCHS_OWN.search(phrase + entry.must_match) for phrase in entry.phrases.split("|")):
             for on_wsl in (False, True):
-                explanation = explain_failure(Failure(entry, Evidence("")), dataclasses.replace(facts, on_wsl=on_wsl))
+                monkeypatch.setattr(Evidence, "on_wsl", on_wsl)
+                explanation = explain_failure(Failure(entry, Evidence("")), session)
                 assert not ABOUT_TORCH.findall(str(explanation)) or "checkpoint" in entry.name, explanation
                 assert explanation.advice
 

@@ -8,6 +8,7 @@ import re
 import sys
 import threading
 import traceback
+from unittest import mock
 
 import pytest
 import torch
@@ -15,12 +16,10 @@ from helpers import INSTALL, QUICK, caught_warnings, flat, is_at_least, needs, n
 from sample_logs import ASSERT, CUBLAS, ILLEGAL, THREAD, prefixed, uncaught
 
 import gpuguard
+from gpuguard._diagnose.lead import lead
 from gpuguard._diagnose.notes import advise
-from gpuguard._diagnose.notes.annotate import Sources, annotate
-from gpuguard._diagnose.notes.process import gather_facts
-from gpuguard._guard import Guard
 from gpuguard._session import session
-from gpuguard._settings import Settings
+from gpuguard._wiring import checks, nan
 
 RAISE = "raise RuntimeError('CUDA error: an illegal memory access was encountered')"
 MARK = "gpuguard: illegal memory access"
@@ -345,13 +344,16 @@ def test_a_fault_while_explaining_is_told_and_hides_nothing(monkeypatch):
     assert gpuguard.status().guards["explain"].state == "failed"
 
 
-def note_for(text, findings=(), find_lead=None, **settings):
-    """The note of a guard whose session has these findings, each with whether it surely is the cause."""
-    leads = dict.fromkeys(["device-side assert", "illegal memory access"], find_lead) if find_lead else {}
-    makers = [lambda error: "gpuguard: a file" if "json" in str(error) else None]
-    sources = Sources(lambda: gather_facts(None, {}, False, {}), lambda *_: list(findings), leads, makers)
-    (guard := Guard()).name = "explain"
-    return annotate(guard, Settings(**settings), sources, RuntimeError(text), False)
+def note_for(text, findings=(), find_lead=lambda: None, **settings):
+    """The note in a process that has these findings, each with whether it surely is the cause."""
+    gpuguard.install(**settings)
+    with (
+        mock.patch.object(checks, "late_reports", lambda *_: list(findings)),
+        mock.patch.object(lead, "find_lead", lambda deliveries: find_lead()),
+        mock.patch.object(nan, "note_for", lambda _, error: "gpuguard: a file" if "json" in str(error) else None),
+    ):
+        session.annotate(error := RuntimeError(text))
+    return "".join(notes(error))
 
 
 def test_findings_and_other_notes_are_delivered():

@@ -189,7 +189,7 @@ def test_an_error_that_a_skip_or_the_summary_quotes_is_no_failure(capfd):
     log = capfd.readouterr().err
     assert log.count("PytorchStreamReader") >= 2
     (failure,) = log_files.read_text(iter([log]))
-    assert (failure.entry.name, failure.repeats) == ("skipped sample", 0)
+    assert (failure.entry.name, failure.also_at) == ("skipped sample", [])
 
 
 @sanitizes
@@ -214,4 +214,4 @@ def test_an_explanation_that_was_logged_and_printed_adds_no_failure():
     log = python(INSTALL, set_up, f"raise RuntimeError({ILLEGAL!r})", status=1).stderr
     assert log.count("gpuguard: illegal memory access") == 2
     (failure,) = log_files.read_text(iter([log]))
-    assert (failure.entry.name, failure.repeats) == ("illegal memory access", 0)
+    assert (failure.entry.name, failure.also_at) == ("illegal memory access", [])

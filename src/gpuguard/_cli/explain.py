@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from .._diagnose.notes.advise import explain_failure
 from .._explain import log_files
 from .._explain.failure import Failure
-from .._explain.failure_list import first_explainable
+from .._explain.failure_list import MOST_PLACES, first_explainable
 from .._explain.render import describe_briefly
 from .._stderr import write_to_stderr
 from .._text import printable
@@ -57,9 +57,9 @@ def _paragraphs(failures: list[Failure], explained: Failure) -> Iterator[str]:
         if failure.report and not is_explained and headline not in headlines:
             lines.append(rest if headline in failure.evidence.line else failure.report)
         headlines.add(headline)
-        if failure.repeats:
-            more = failure.repeats - len(failure.repeated_at)
-            lines.append(f"It is also at {'; '.join(failure.repeated_at)}" + (f"; and {more:,} more." if more else "."))
+        if failure.also_at:
+            more = ", and elsewhere" if len(failure.also_at) > MOST_PLACES else ""
+            lines.append(f"It is also at {'; '.join(failure.also_at[:MOST_PLACES])}{more}.")
         yield "\n".join(filter(None, lines))
         if is_explained:
             yield str(explain_failure(failure))

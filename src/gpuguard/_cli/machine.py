@@ -16,7 +16,7 @@ import sys
 from typing import Any
 
 from .._cuda import driver, watchdog
-from .._explain import python_headers as host
+from .._explain import python_headers
 from .._text import without_secrets
 
 _TIMEOUT_SECONDS = 120
@@ -113,7 +113,7 @@ def triton_facts() -> dict[str, str | None] | None:
         return None
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     compiler = next(filter(None, map(shutil.which, compilers)), None)
-    return {"compiler": compiler, "missing_header": host.missing_python_header()}
+    return {"compiler": compiler, "missing_header": python_headers.missing_path()}
 
 
 def shared_memory() -> dict[str, int] | None:

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._caches.damage import BY_HAND
-from .._explain import cupy_wheels
-from .._explain import python_headers as host
+from .._explain import cupy_wheels, python_headers
 from .._text import printable
 
 #: The document that `gpuguard doctor --json` prints.
@@ -105,10 +104,8 @@ def _library_problems(report: Report) -> Iterator[str]:
             reason = f"CC names {printable(repr(os.environ['CC']))}, which is not a program"
         yield f"Triton and torch.compile need a C compiler, and {reason}. Install gcc, or set CC to a compiler."
     if triton and triton["missing_header"]:
-        yield (
-            f"Triton and torch.compile need {printable(triton['missing_header'])}, which is missing. Install Python's "
-            f"headers: {host.PYTHON_HEADERS} on Debian and Ubuntu, python3-devel on Red Hat."
-        )
+        header = printable(triton["missing_header"])
+        yield f"Triton and torch.compile need {header}, which is missing. {python_headers.how_to_install()}"
 
 
 def _memory_problems(report: Report) -> Iterator[str]:

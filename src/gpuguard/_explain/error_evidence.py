@@ -1,12 +1,16 @@
 """What the catalogue can draw on: an error's line, the text around it, and facts about the process that raised it."""
 
+import os
+import platform
 import re
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
+from .._cuda import blocking
+from .._guard import Guard
 from .._settings import Settings
 
 #: A frame of a traceback, as Python and pytest print it, and as IPython does.
@@ -25,37 +29,17 @@ def normalize(text: str) -> str:
     return re.sub(r"\\+", "/", " ".join(text.lower().split()))
 
 
-@dataclass(frozen=True)
-class ProcessFacts:
-    """What is known of the process that raised an error. None of it is known of a log."""
+class Process(Protocol):
+    """gpuguard's session. `_wiring.row.Host` describes these."""
 
-    #: gpuguard's settings, or None if it is off.
     settings: Settings | None
-    #: The settings that an argument, a variable or a scope gave, and whether a `guard()` block is open.
-    chosen: Mapping[str, Any]
-    in_scope: bool
-    failed_guards: Collection[str]
-    environment: Mapping[str, str]
-    #: Whether the program has imported the library.
-    has_torch: bool
-    has_cupy: bool
-    on_wsl: bool
-    launch_blocking: bool
-    cudnn_enabled: bool
-    #: The path of Python.h if it is missing, and the Debian package that has it.
-    missing_python_header: str | None
-    python_headers_package: str
-    #: These two ask the driver, so they are called only if the advice needs them. Each returns None if it cannot tell.
-    watchdog: Callable[[], str | None]
-    cupy_wheel_advice: Callable[[], str | None]
 
     @property
-    def expandable_segments(self) -> str | None:
-        """The name of the variable that turns expandable segments on, or None."""
-        for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
-            if "expandable_segments:True" in self.environment.get(name, "").replace(" ", ""):
-                return name
-        return None
+    def chosen(self) -> Mapping[str, Any]: ...
+    @property
+    def in_scope(self) -> bool: ...
+    @property
+    def guards(self) -> Mapping[str, Guard]: ...
 
 
 @dataclass
@@ -67,7 +51,28 @@ class Evidence:
     traceback: str = ""
     #: The text that follows the line.
     after: str = ""
-    process: ProcessFacts | None = None
+    #: It is given only if this very process raised the error. Then its environment is evidence too.
+    process: Process | None = None
+
+    @property
+    def settings(self) -> Settings | None:
+        return self.process.settings if self.process else None
+
+    def variable(self, name: str) -> str:
+        """Return a variable of the environment, or "" if it is not set or this is a log."""
+        return os.environ.get(name, "") if self.process else ""
+
+    @property
+    def launches_block(self) -> bool:
+        # The driver reads the variable once, so launches stay blocking after a scope that set it has closed.
+        guard = self.process and self.process.guards.get("launch_blocking")
+        return getattr(guard, "driver_has_it", False) or self.variable(blocking.VARIABLE) == "1"
+
+    @property
+    def expandable_segments(self) -> str | None:
+        """The name of the variable that turns expandable segments on, or None."""
+        names = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+        return next((name for name in names if re.search("expandable_segments: *True", self.variable(name))), None)
 
     @cached_property
     def text(self) -> str:
@@ -82,10 +87,10 @@ class Evidence:
 
     @cached_property
     def package(self) -> str | None:
-        """The installed package that the line names, or else the one that raised it or called torch's operator."""
+        """The installed package, other than torch, that the line names, or that raised it or called an operator."""
         frames = [path for path in self.frames if not _TORCH_DISPATCH.search(path)]
         match = _PACKAGE.search(" ".join([self.text, *frames[:1]]))
-        return match[1] if match else None
+        return match[1] if match and match[1] != "torch" else None
 
     @property
     def was_raised_by_cupy(self) -> bool:
@@ -95,7 +100,7 @@ class Evidence:
     def is_without_torch(self) -> bool:
         """Whether the program uses CuPy, and no torch. Of a log, the text around the error decides."""
         if self.process:
-            return not self.process.has_torch and (self.process.has_cupy or self.was_raised_by_cupy)
+            return not sys.modules.get("torch") and ("cupy_backends" in sys.modules or self.was_raised_by_cupy)
         text = self.traceback + self.line + self.after
         return bool(_CUPY.search(text)) and not re.search(r"torch|\baten\b", text)
 
@@ -113,5 +118,5 @@ class Evidence:
     @property
     def on_wsl(self) -> bool:
         if self.process:
-            return self.process.on_wsl
+            return sys.platform == "linux" and "microsoft" in platform.release().lower()
         return bool(_WSL.search(self.traceback + self.line + self.after))

@@ -30,9 +30,8 @@ class Failure:
     report: str = ""
     #: What was unusual about the latest batches.
     lead: str = ""
-    #: How many more of its kind the log holds, and where the first few of them are.
-    repeats: int = 0
-    repeated_at: list[str] = field(default_factory=list)
+    #: Where the first few others of its kind are.
+    also_at: list[str] = field(default_factory=list)
 
     @property
     def known(self) -> bool:

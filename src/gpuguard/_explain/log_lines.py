@@ -95,11 +95,6 @@ def is_uncaught(line: str, traceback: str) -> bool:
     return bool(_TOP_OF_THE_PROGRAM.search(frames)) or "Error executing job" in introduction or "what(): " in line
 
 
-def is_chained(traceback: str) -> bool:
-    """Return True if Python introduces the traceback as following from the exception above it."""
-    return "above exception" in traceback.partition(_TRACEBACK)[0]
-
-
 def severity(entry: Entry, evidence: Evidence, phrase_end: int) -> Severity:
     """Return how serious the line's wording and its traceback make a known failure."""
     start = evidence.line[:phrase_end]

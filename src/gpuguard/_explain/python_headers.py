@@ -1,18 +1,17 @@
-"""Facts about this machine that both the notes and `gpuguard doctor` use."""
+"""Python's headers, which Triton and torch.compile need at run time."""
 
 import os
-import platform
 import sys
 import sysconfig
 
-PYTHON_HEADERS = f"python{sys.version_info.major}.{sys.version_info.minor}-dev"
+_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
-def is_wsl() -> bool:
-    return sys.platform == "linux" and "microsoft" in platform.release().lower()
+def how_to_install(version: str = _VERSION) -> str:
+    return f"Install Python's headers: python{version}-dev on Debian and Ubuntu, python3-devel on Red Hat."
 
 
-def missing_python_header() -> str | None:
+def missing_path() -> str | None:
     """Return the path at which Triton looks for Python.h, or None if the file is there."""
     # Debian's default scheme, posix_local, names a folder that never holds it.
     scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")

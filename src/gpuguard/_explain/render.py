@@ -32,10 +32,9 @@ def has_traceback(failure: Failure) -> bool:
 
 
 def _trust_in_the_traceback(failure: Failure) -> str:
-    process = failure.evidence.process
     if not failure.entry.asynchronous:
         return "The traceback's line can be trusted."
-    if process and process.launch_blocking:
+    if failure.evidence.launches_block:
         return "The traceback's line can be trusted if CUDA_LAUNCH_BLOCKING=1 was set before CUDA started."
     return "The traceback's line cannot be trusted, because the GPU reports errors asynchronously."
 

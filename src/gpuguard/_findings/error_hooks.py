@@ -18,13 +18,9 @@ _CONSOLES = {"IPython.core.interactiveshell": "InteractiveShell", "code": "Inter
 
 
 class ExplainGuard(Guard):
-    def __init__(
-        self,
-        add_note: Callable[[Guard, Settings, BaseException, bool], str],
-        on_uncaught: Callable[[BaseException], None],
-    ) -> None:
-        self._add_note = add_note
-        self._on_uncaught = on_uncaught
+    def __init__(self, handle_error: Callable[[BaseException, bool, bool], str]) -> None:
+        """`handle_error` takes the arguments of `annotate`, and does its work."""
+        self._handle_error = handle_error
         self._patches = Patches()
         self._awaits_consoles = False
 
@@ -54,24 +50,17 @@ class ExplainGuard(Guard):
             return GuardStatus("active", "CUDA errors that get through are given a note")
         return GuardStatus("off", "explain=False")
 
-    def annotate(self, error: BaseException | None, *, goes_to_stderr: bool = False) -> str:
-        """Add gpuguard's note to an error, and return it. This never raises, since that would hide the error."""
-        settings = self.settings
-        if settings and isinstance(error, Exception | BaseExceptionGroup):
+    def annotate(self, error: BaseException | None, goes_to_stderr: bool = False, is_uncaught: bool = False) -> str:
+        """Add gpuguard's note to an error, and return it. A bug is contained, since it would hide the error."""
+        if self.settings and isinstance(error, Exception | BaseExceptionGroup):
             with self.contain_internal_errors():
-                return self._add_note(self, settings, error, goes_to_stderr)
+                return self._handle_error(error, goes_to_stderr, is_uncaught)
         return ""
 
-    def _annotate_last_error(self, error: BaseException | None) -> str:
-        note = self.annotate(error, goes_to_stderr=True)
-        if self.settings and isinstance(error, Exception) and _has_ended_the_program(error):
-            with self.contain_internal_errors():
-                self._on_uncaught(error)
-        return note
-
     def _before_excepthook(self, original: Any, _: object, args: Any, kwargs: Any) -> object:
+        error = args[1] if len(args) > 1 else None
         try:
-            self._annotate_last_error(args[1] if len(args) > 1 else None)
+            self.annotate(error, goes_to_stderr=True, is_uncaught=_has_ended_the_program(error))
         finally:  # A signal's handler may raise meanwhile, as torch's does when a worker has died.
             result = original(*args, **kwargs)
         return result
@@ -94,13 +83,11 @@ class ExplainGuard(Guard):
     def _annotate_at_exit(self) -> None:
         """Print the note for a program that has replaced `sys.excepthook` with one that does not call ours."""
         error = getattr(sys, "last_value", None)
-        if isinstance(error, Exception) and _has_ended_the_program(error):
-            note = self._annotate_last_error(error)
-            if note:
-                write_to_stderr(note)
+        if _has_ended_the_program(error) and (note := self.annotate(error, goes_to_stderr=True, is_uncaught=True)):
+            write_to_stderr(note)
 
 
-def _has_ended_the_program(error: BaseException) -> bool:
+def _has_ended_the_program(error: object) -> bool:
     """Return False for an error that a console, a GUI or pytest has caught, and passed to the hook or kept."""
-    reached_the_top = error.__traceback__ is not None and error.__traceback__.tb_frame.f_back is None
-    return reached_the_top and not hasattr(sys, "ps1")
+    traceback = error.__traceback__ if isinstance(error, BaseException) else None
+    return traceback is not None and traceback.tb_frame.f_back is None and not hasattr(sys, "ps1")

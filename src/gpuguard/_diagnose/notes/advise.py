@@ -2,11 +2,11 @@
 
 import dataclasses
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ..._explain import exceptions, log_files
 from ..._explain.catalogue.cupy import fitted_to_cupy
-from ..._explain.error_evidence import ProcessFacts
+from ..._explain.error_evidence import Process
 from ..._explain.explanation import Explanation
 from ..._explain.failure import Failure
 from ..._explain.failure_list import first_explainable
@@ -14,21 +14,19 @@ from ..._explain.render import render
 from .install_call import rerun_advice
 
 
-def explain_failure(
-    failure: Failure, process: ProcessFacts | None = None, others: Sequence[Failure] = ()
-) -> Explanation:
-    """Explain a failure. Pass the facts about this process only if it raised the error."""
+def explain_failure(failure: Failure, process: Process | None = None, others: Sequence[Failure] = ()) -> Explanation:
+    """Explain a failure. Pass this process only if it raised the error."""
     evidence = dataclasses.replace(failure.evidence, process=process)
     entry = fitted_to_cupy(failure.entry, evidence)
     advice = rerun_advice(entry.rerun(evidence), evidence) if entry.rerun else ""
     return render(dataclasses.replace(failure, entry=entry, evidence=evidence), advice, others)
 
 
-def explain_error_or_log(error_or_text: object, gather_facts: Callable[[], ProcessFacts]) -> Explanation | None:
-    """Do the work of `gpuguard.explain`. A log may come from any process, so this one's facts are not used for it."""
+def explain_error_or_log(error_or_text: object, process: Process) -> Explanation | None:
+    """Do the work of `gpuguard.explain`. A log may come from any process, so this one is not used for it."""
     if isinstance(error_or_text, BaseException):
         failure = exceptions.find_failure(error_or_text)
-        return explain_failure(failure, gather_facts()) if failure else None
+        return explain_failure(failure, process) if failure else None
     if isinstance(error_or_text, str):
         failures = log_files.read_text(iter([error_or_text.removeprefix("\ufeff")]))
     elif isinstance(error_or_text, bytes):

@@ -3,9 +3,10 @@
 import re
 
 from ..._text import printable
+from .. import python_headers
 from ..error_evidence import Evidence
 from .entry import Entry, Kind, Text
-from .remedies import DRIVER_LIBRARY, FIND_THE_DRIVER, is_set
+from .remedies import DRIVER_LIBRARY, FIND_THE_DRIVER
 
 _NOT_FOUND = "no such file or directory|not open source file|cannot open include file|not found"
 _CUDA_HEADER = (
@@ -24,22 +25,14 @@ _ENTRY_OF_TORCH_EXTENSIONS = re.compile(
 def _python_headers(evidence: Evidence) -> str:
     if evidence.on_windows:
         return "Use a full Python. An embedded one needs the `include` and `libs` folders of the same version."
-    version = re.search(r"python(3\.\d+)", evidence.traceback + evidence.after)
-    package = f"python{version[1] if version else 3}-dev"
     if evidence.process:
-        package = evidence.process.python_headers_package
-    return f"Install Python's headers: the package {package} on Debian and Ubuntu, python3-devel on Red Hat."
-
-
-def _why_triton_failed(evidence: Evidence) -> str:
-    header = evidence.process and evidence.process.missing_python_header
-    if header:
-        return f"Triton could not compile its launcher. It needs {header}, which is missing."
-    return "Triton could not compile its launcher. Usually Python's headers or libcuda.so are missing."
+        return python_headers.how_to_install()
+    version = re.search(r"python(3\.\d+)", evidence.traceback + evidence.after)
+    return python_headers.how_to_install(version[1] if version else "3")
 
 
 def _let_triton_compile(evidence: Evidence) -> str:
-    if evidence.process and evidence.process.missing_python_header:
+    if evidence.process and python_headers.missing_path():
         return _python_headers(evidence)
     return "Read the compiler's own message, above the traceback. `gpuguard doctor` checks the headers."
 
@@ -63,42 +56,21 @@ def _unless_cached(usual_advice: Text) -> Text:
 def _find_the_library(evidence: Evidence) -> str:
     if re.search(DRIVER_LIBRARY, evidence.text):
         return FIND_THE_DRIVER
-    package = evidence.package if evidence.package not in (None, "torch") else None
     # With these words, transformers passes on the error of another package.
-    if package and "Failed to import" not in evidence.traceback:
-        return (
-            f"Install a build of {package} for your torch and its CUDA (torch.version.cuda). If the library is "
-            "installed, add its folder to {library_path}."
-        )
+    package = "Failed to import" not in evidence.traceback and evidence.package
     return (
-        "Reinstall the package that needs it, with its dependencies, for the CUDA version in the library's name. If "
-        "the library is installed, add its folder to {library_path}."
+        f"Install a build of {package or 'the package that needs it'} for your torch and its CUDA, with its "
+        "dependencies. If the library is installed, add its folder to {library_path}."
     )
 
 
-def _is_torchs_symbol(evidence: Evidence) -> bool:
-    return bool(re.search(r"symbol: _z\w*?(3c10|2at|5torch|6caffe2)", evidence.text))
-
-
-def _extension(evidence: Evidence) -> str:
-    return evidence.package if evidence.package and evidence.package != "torch" else "the extension"
-
-
-def _why_mismatched(evidence: Evidence) -> str:
-    if _is_torchs_symbol(evidence):
-        return f"The build of {_extension(evidence)} is for another version of torch than the installed one."
-    return "Two CUDA libraries of different versions were loaded together."
-
-
-def _match_the_versions(evidence: Evidence) -> str:
-    if _is_torchs_symbol(evidence):
-        return f"Install a build of {_extension(evidence)} for this torch, or rebuild it with no cached wheel."
-    return "Take other CUDA, cuDNN and NCCL versions out of {library_path}. Then reinstall torch with its dependencies."
+def _for_this_torch(evidence: Evidence) -> str:
+    return f"Install a build of {evidence.package or 'it'} for this torch, or rebuild it with no cached wheel."
 
 
 def _install_the_toolkit(evidence: Evidence) -> str:
     install = "Install the CUDA toolkit in the version of torch.version.cuda"
-    if is_set(evidence, "CUDA_HOME"):
+    if evidence.variable("CUDA_HOME"):
         return f"CUDA_HOME has no bin/nvcc here, or was set after torch had read it. {install}, if it is missing."
     return f"{install}, and point CUDA_HOME at it."
 
@@ -169,7 +141,7 @@ ENTRIES = (
     Entry(
         "Triton cannot compile",
         "returned non-zero exit status",
-        _why_triton_failed,
+        "Triton could not compile its launcher. Usually Python's headers or libcuda.so are missing.",
         _let_triton_compile,
         must_match=r"cuda_utils\.|__triton_launcher|triton/backends/nvidia/include",
         kind=Kind.SYMPTOM,
@@ -192,10 +164,19 @@ ENTRIES = (
     ),
     Entry(
         "library mismatch",
+        "undefined symbol",
+        lambda evidence: (
+            f"{evidence.package or 'An extension'} is for another version of torch than the installed one."
+        ),
+        _unless_cached(_for_this_torch),
+        must_match=r"symbol: _z\w*?(3c10|2at|5torch|6caffe2)",
+    ),
+    Entry(
+        "library mismatch",
         "undefined symbol|with link time reference|cudnn version incompatibility",
-        _why_mismatched,
-        _unless_cached(_match_the_versions),
-        must_match=rf"symbol: (_z\w*?(3c10|2at|5torch|6caffe2)|_*({_NVIDIA}))|({_NVIDIA})[\w-]*\.so|cudnn version",
+        "Two CUDA libraries of different versions were loaded together.",
+        "Take other CUDA, cuDNN and NCCL versions out of {library_path}. Then reinstall torch with its dependencies.",
+        must_match=rf"symbol: _*({_NVIDIA})|({_NVIDIA})[\w-]*\.so|cudnn version",
     ),
     Entry(
         "MKL too new",

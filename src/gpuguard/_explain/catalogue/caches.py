@@ -4,7 +4,7 @@ import re
 
 from ..error_evidence import Evidence
 from .entry import CUDA, Entry, Kind
-from .remedies import cache_remedy, is_set
+from .remedies import cache_remedy
 
 #: Parts of a cache's path, or of the path of the code that keeps it. A test holds them in step with the caches.
 _FRAGMENTS = """
@@ -26,7 +26,7 @@ _REDIRECT = cache_remedy(
 def _let_flashinfer_write(evidence: Evidence) -> str:
     # Older releases prefer the package to the variable: https://github.com/flashinfer-ai/flashinfer/issues/2976
     by_variable = ", or copy it and set FLASHINFER_CUBIN_DIR to the copy, which FlashInfer reads from 0.6.16 on"
-    if is_set(evidence, "FLASHINFER_CUBIN_DIR"):
+    if evidence.variable("FLASHINFER_CUBIN_DIR"):
         by_variable = ", or upgrade FlashInfer, which ignores FLASHINFER_CUBIN_DIR before 0.6.16"
     remedy = cache_remedy(
         "it gives FlashInfer a writable folder that links to the packaged kernels",

@@ -6,15 +6,9 @@ from .remedies import bind_the_context
 
 
 def _after_a_driver_call(evidence: Evidence) -> str:
-    if evidence.process is None:
-        return (
-            "If PYTORCH_CUDA_ALLOC_CONF or PYTORCH_ALLOC_CONF holds expandable_segments:True, unset it. If not, or to "
-            "keep it, update the NVIDIA driver."
-        )
-    variable = evidence.process.expandable_segments
-    if variable:
-        return f"{variable} holds expandable_segments:True here: unset it, or update the NVIDIA driver."
-    return "Unless your code turns expandable segments on, update the NVIDIA driver, and look for {system_log}."
+    if evidence.expandable_segments:
+        return f"{evidence.expandable_segments} holds expandable_segments:True: unset it, or update the NVIDIA driver."
+    return "Turn expandable segments off if the job uses them. Otherwise, update the driver, and look for {system_log}."
 
 
 # It counts as a symptom, since libraries also print it while a process that has failed shuts down.

@@ -2,6 +2,7 @@
 
 import re
 
+from .. import cupy_wheels
 from ..error_evidence import Evidence
 from .entry import Entry, Rerun, Text
 from .remedies import DRIVER_LIBRARY, FIND_THE_DRIVER
@@ -9,11 +10,10 @@ from .remedies import DRIVER_LIBRARY, FIND_THE_DRIVER
 _SYNCHRONIZE = "Call cupy.cuda.Device().synchronize() before it, to see whether an earlier kernel has failed."
 _OWN_KERNEL = "a RawKernel, an ElementwiseKernel or an extension"
 _FIT_CUDNN = "Install the cuDNN that this CuPy supports, and take any other out of {library_path}."
-_CHECK_CUDNN_CALL = "Check the arrays' shapes, dtypes, layout and device at that line, and the current stream."
 
 
 def _right_wheel(evidence: Evidence) -> str:
-    advice = evidence.process and evidence.process.cupy_wheel_advice()
+    advice = evidence.process and cupy_wheels.advice_for_this_process()
     return advice or "CuPy's wheel must be the one for the machine's CUDA. `gpuguard doctor`, run there, names it."
 
 
@@ -61,10 +61,7 @@ _WORDING: dict[str, tuple[Text | None, Text | None]] = {
         None,
     ),
     **dict.fromkeys(("mixed cuDNN installs", "cuDNN lacks this GPU", "cuDNN does not fit CUDA"), (None, _FIT_CUDNN)),
-    **dict.fromkeys(
-        ("unsupported by cuDNN", "wrong stream for cuDNN", "cuDNN called wrongly"), (None, _CHECK_CUDNN_CALL)
-    ),
-    "driver too old for cuDNN": (None, "Update the NVIDIA driver, or install a cuDNN for an older CUDA."),
+    "unsupported by cuDNN": (None, "Check the arrays' shapes, dtypes and layout at that line."),
     "ranks share a GPU": (None, "Call cupy.cuda.Device(local_rank).use() first. Start no more ranks than GPUs."),
     "library not found": ("A library that CuPy needs could not be loaded. The line names it.", _find_the_library),
     "library mismatch": ("CUDA libraries of different versions were loaded together.", _find_the_library),
@@ -82,6 +79,7 @@ _WORDING: dict[str, tuple[Text | None, Text | None]] = {
         ),
     ),
     "driver too old or missing": (None, _after_the_wheel("Check nvidia-smi. A container needs --gpus all.")),
+    "damaged cache entry": (None, "`gpuguard doctor` names truncated files, and the command that removes each."),
     "CUDA after fork": (None, "Use the 'spawn' start method, or keep CuPy out of the parent until it has forked."),
     "launch too large": (None, "Check the launch's grid and block. Neither may be 0, or beyond the device's limits."),
     "no context on this thread": (

@@ -1,8 +1,10 @@
 """The sticky errors other than asserts. Their phrases are the runtime's text, the runtime's name and the driver's."""
 
+import sys
+
+from ..._cuda import watchdog
 from ..error_evidence import Evidence
 from .entry import AT_START_UP, CUDA, OLD_UNKNOWN_ERROR, Entry, Rerun, Text
-from .remedies import cudnn_is_on
 
 _SANITIZE = "compute-sanitizer names the kernel."
 _HARDWARE = "look for {system_log}, try another GPU, and tell the administrator."
@@ -15,18 +17,23 @@ def _fault(name: str, phrases: str, cause: Text, advice: Text, must_match: str =
 
 
 def _watchdog(evidence: Evidence) -> str:
-    state = evidence.process and evidence.process.watchdog()
-    if state:
-        return f"The display watchdog is {state}."
+    watched = watchdog.watched_devices() if evidence.process else None
+    if watched is not None:
+        return f"The display watchdog is {watchdog.describe(watched)}."
     return "`gpuguard doctor`, on that machine, says whether a display watchdog is on."
+
+
+def _cudnn_is_on(evidence: Evidence) -> bool:
+    is_off = evidence.process and not getattr(sys.modules.get("torch.backends.cudnn"), "enabled", True)
+    return not (is_off or evidence.is_without_torch)
 
 
 def _what_has_helped_on_windows(evidence: Evidence) -> str:
     """List the workarounds that this process has not tried yet, with the best evidence first."""
     workarounds = ["update the NVIDIA driver, since Windows drivers from about 441 to 460 crashed in LSTMs"]
-    if cudnn_is_on(evidence):
+    if _cudnn_is_on(evidence):
         workarounds.append("set torch.backends.cudnn.enabled = False")
-    if not (evidence.process and evidence.process.launch_blocking):
+    if not evidence.launches_block:
         workarounds.append("CUDA_LAUNCH_BLOCKING=1, which hid it at a large slowdown")
     workarounds.append("a longer TdrDelay, with mixed results")
     return "; ".join(f"({number}) {workaround}" for number, workaround in enumerate(workarounds, 1))
@@ -43,7 +50,7 @@ def _after_a_launch_failure(evidence: Evidence) -> str:
         f"{opening} If it always comes at the same point, suspect a custom kernel: {_SANITIZE} If it comes "
         "at random, look for Xid lines in dmesg, update the NVIDIA driver, and try another GPU."
     )
-    if cudnn_is_on(evidence):
+    if _cudnn_is_on(evidence):
         advice += " For an RNN, torch.backends.cudnn.enabled = False has helped others."
     return advice
 

@@ -61,7 +61,7 @@ def _defragment(evidence: Evidence, sizes: _Sizes) -> str:
     if not _is_fragmented(sizes):
         return ""
     # Windows lacks expandable segments, and on WSL they can fail.
-    if evidence.on_windows or evidence.on_wsl or (evidence.process and evidence.process.expandable_segments):
+    if evidence.on_windows or evidence.on_wsl or evidence.expandable_segments:
         return ""
     exception = "" if evidence.process else ", except on WSL2"
     return f"Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True{exception}."

@@ -2,11 +2,10 @@
 
 from ..error_evidence import Evidence
 from .entry import Entry, Kind
-from .remedies import is_set
 
 
 def _enlarge_shared_memory(evidence: Evidence) -> str:
-    nccl = "" if is_set(evidence, "NCCL_SHM_DISABLE") else ", and so does NCCL with NCCL_SHM_DISABLE=1"
+    nccl = "" if evidence.variable("NCCL_SHM_DISABLE") else ", and so does NCCL with NCCL_SHM_DISABLE=1"
     return (
         "See `df -h /dev/shm`. Start Docker with --shm-size=8g or --ipc=host. In Kubernetes, mount an emptyDir with "
         f"medium: Memory there. Until then, a DataLoader with num_workers=0 does without it{nccl}, which is slower."

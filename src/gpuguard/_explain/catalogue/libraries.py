@@ -18,8 +18,7 @@ def _between_ranks(name: str, phrases: str, cause: str, advice: Text) -> Entry:
 
 
 def _find_the_first_failure(evidence: Evidence) -> str:
-    level = evidence.process.environment.get("NCCL_DEBUG", "") if evidence.process else ""
-    if level.upper() in ("WARN", "INFO", "TRACE"):
+    if evidence.variable("NCCL_DEBUG").upper() in ("WARN", "INFO", "TRACE"):
         return "Find the rank that failed first. If none did, read the first warning in NCCL's own output."
     return "Find the rank that failed first. If none did, rerun with NCCL_DEBUG=INFO, and read its first warning."
 
@@ -45,13 +44,6 @@ ENTRIES = (
         "cufft_internal_error|cufft_exec_failed|cufft_alloc_failed|cufft error:",
         "cuFFT could not plan or run.",
         "If there is none, the GPU's memory may be full, or this CUDA is too old for the GPU.",
-    ),
-    Entry(
-        "unsupported by cuDNN",
-        "cudnn_status_not_supported|cudnn_status_bad_param",
-        "cuDNN refuses this shape or layout. An RNN of more than 65,535 steps is one such case.",
-        "Make the input contiguous, split it, or set torch.backends.cudnn.enabled = False for this call.",
-        kind=Kind.SYMPTOM,
     ),
     Entry(
         "unsupported by cuBLAS",

@@ -12,11 +12,6 @@ FIND_THE_DRIVER = (
 )
 
 
-def is_set(evidence: Evidence, variable: str) -> bool:
-    """Return True if the process has this environment variable. Of a log, that is not known."""
-    return bool(evidence.process and evidence.process.environment.get(variable))
-
-
 def cache_remedy(cure: str, otherwise: str, cache: str | None = None) -> Callable[[Evidence], str]:
     """Return the advice on a failure that the caches guard prevents.
 
@@ -27,14 +22,9 @@ def cache_remedy(cure: str, otherwise: str, cache: str | None = None) -> Callabl
     """
 
     def advice(evidence: Evidence) -> str:
-        if evidence.process is None:
-            return (
-                f"If the program does not call gpuguard.install() before its other imports, add that: {cure}. "
-                f"Otherwise, {otherwise}."
-            )
-        settings = evidence.process.settings
+        settings = evidence.settings
         if settings is None:
-            return f"Call gpuguard.install() before the other imports: {cure}. Or else, {otherwise}."
+            return f"Call gpuguard.install() before the other imports: {cure}. If that does not help, {otherwise}."
         if not set(settings.caches).issuperset([cache] if cache else CACHES):
             return f'The `caches` setting leaves some caches out. With caches="all", {cure}. Or else, {otherwise}.'
         return f"gpuguard's cache repairs were on, and did not prevent this. So {otherwise}."
@@ -45,14 +35,7 @@ def cache_remedy(cure: str, otherwise: str, cache: str | None = None) -> Callabl
 def bind_the_context(evidence: Evidence) -> str:
     """Return the advice for a thread that has no CUDA context."""
     own_thread = "In a thread of your own, call gpuguard.bind_context(device) first."
-    settings = evidence.process.settings if evidence.process else None
-    if settings is None:
-        return f"gpuguard.install() prevents it on autograd's thread. {own_thread}"
-    if not settings.context:
-        return f"context=True prevents it on autograd's thread. {own_thread}"
-    return f"gpuguard binds a context on autograd's thread, so this was probably another one. {own_thread}"
-
-
-def cudnn_is_on(evidence: Evidence) -> bool:
-    """Return False if torch's switch for cuDNN is off, or there is no torch."""
-    return not evidence.is_without_torch and (evidence.process is None or evidence.process.cudnn_enabled)
+    if evidence.settings and evidence.settings.context:
+        return f"gpuguard binds a context on autograd's thread, so this was probably another one. {own_thread}"
+    cure = "context=True" if evidence.settings else "gpuguard.install()"
+    return f"{cure} prevents it on autograd's thread. {own_thread}"

@@ -1,45 +1,13 @@
 """CUDA cannot start, or the installed builds do not fit the driver or the GPU."""
 
-import re
-
 from ..error_evidence import Evidence
 from .entry import AT_START_UP, CUDA, Entry, Kind
 
-#: Packages that bring kernels of their own, as their folders and their sources are named.
-_WITH_KERNELS = (
-    r"\b(xformers|flash.attn|flash.attention|flashinfer|sageattention|bitsandbytes|vllm|sgl.kernel|apex|deepspeed|mmcv"
-    r"|detectron2|pytorch3d|spconv|mamba.ssm|causal.conv1d|transformer.engine|torch.(?:scatter|sparse|cluster)|cupy"
-    r"|torchvision(?=/(?:ops|csrc)))(?=[/\\_.])"
-)
-
-
-def _lacks_the_kernel(evidence: Evidence) -> str | None:
-    """Return the package whose own kernel could not be launched, or None if the kernel may be torch's."""
-    inside = next((path for path in evidence.frames if evidence.package and f"/{evidence.package}" in path), "")
-    if re.search(r"\btorch\.\w+\(", evidence.traceback.rpartition('File "')[2]):  # The package only called torch.
-        inside = ""
-    match = re.search(_WITH_KERNELS, evidence.text) or re.search(_WITH_KERNELS, inside.rpartition("-packages")[2])
-    return match[1] if match else None
-
-
-def _whose_build(evidence: Evidence) -> str:
-    package = _lacks_the_kernel(evidence)
-    if package:
-        return f"The error comes from {package}, whose build has no code for this GPU's architecture."
-    return "This build of torch, or of an extension, has no code for this GPU's architecture."
-
 
 def _which_build(evidence: Evidence) -> str:
-    package = _lacks_the_kernel(evidence)
-    if package:
-        return (
-            f"Install a build of {package} that covers this GPU, or build it from source for this GPU, as with "
-            "TORCH_CUDA_ARCH_LIST. Some packages support only certain GPUs."
-        )
-    suspect = evidence.package if evidence.package not in (None, "torch") else "the extension that was called"
     return (
-        "`gpuguard doctor` says whether torch's build covers this GPU. If not, install one that does. If so, the "
-        f"kernel belongs to another package, such as {suspect}: rebuild that."
+        "`gpuguard doctor` says whether torch's build covers this GPU. If not, install one that does. If so, install a "
+        f"build of {evidence.package or 'the extension'} that covers it, or build one with TORCH_CUDA_ARCH_LIST set."
     )
 
 
@@ -64,7 +32,7 @@ ENTRIES = (
     Entry(
         "no kernel for this GPU",
         "no kernel image is available|cudaerrornokernelimagefordevice|cuda_error_no_binary_for_gpu",
-        _whose_build,
+        "This build of torch, or of an extension, has no code for this GPU's architecture.",
         _which_build,
     ),
     Entry(

@@ -1,0 +1,109 @@
+"""Asks each guard what it knows of the program's own exception, adds that as one note, and tells the journal."""
+
+import traceback
+
+from .._caches import damaged_entry
+from .._diagnose.notes.advise import explain_failure
+from .._explain import exceptions, own_reports
+from .._explain.catalogue.asserts import ASSERT
+from .._explain.catalogue.entry import Kind
+from .._explain.error_notes import FindingNote, Note, add_note, has_note
+from .._explain.explanation import Explanation
+from .._explain.failure import Failure
+from .._explain.markers import PREFIX
+from .._explain.render import has_traceback
+from .._findings.finding import Finding
+from .._findings.journal import journal
+from .._findings.torchrun import claim_root_cause
+from .._guard import Guard
+from .._text import printable
+from . import checks, nan
+from .record import recorder
+from .row import Host
+
+
+class _OwnNote(Note):
+    """The one note that is added here."""
+
+
+def handle_error(host: Host, guard: Guard, error: BaseException, goes_to_stderr: bool, is_uncaught: bool) -> str:
+    """Return the note that has been added, if any. `guard` contains a bug in one part, so that the others are shown.
+
+    `goes_to_stderr` says that the error is about to be printed where asynchronous findings have been.
+    """
+    takes_note = isinstance(getattr(error, "__notes__", []), list) and not has_note(error, _OwnNote)
+    note = _annotate(host, guard, error, goes_to_stderr) if takes_note else ""
+    if is_uncaught and _has_been_noted(error, Note) and not exceptions.only_lost_its_peer(error):
+        claim_root_cause(error)
+    return note
+
+
+def _annotate(host: Host, guard: Guard, error: BaseException, goes_to_stderr: bool) -> str:
+    settings = guard.settings
+    failure = exceptions.find_failure(error)
+    if settings is None or (failure and own_reports.is_report(failure)):  # The message has a child process's report.
+        return ""
+    reports: list[tuple[str, bool]] = []
+    if failure and failure.entry.asynchronous:
+        with guard.contain_internal_errors():
+            # Under tolerate, a second report would read as a second value that was not tolerated.
+            reports = checks.late_reports(host, failure.entry.fatal, goes_to_stderr and settings.tolerate > 0)
+    has_its_finding = any(is_the_cause for _, is_the_cause in reports)
+
+    explanation = None
+    if failure and settings.explain:
+        with guard.contain_internal_errors():
+            explanation = _explain(host, guard, failure, has_its_finding)
+    parts = [str(explanation or "")]
+    for note_for in (lambda _, error: damaged_entry.note(error), checks.note_for, nan.note_for):
+        with guard.contain_internal_errors():
+            parts.append((settings.explain and note_for(host, error)) or "")
+
+    parts = _not_yet_printed(parts, error)
+    note = "\n".join([*_not_yet_printed([text for text, _ in reports], error), *parts])
+    if note:
+        add_note(error, _OwnNote(note))
+    if parts and not has_its_finding and not _has_been_noted(error, FindingNote):
+        journal.add(_as_finding(error, failure, "\n".join(parts), explanation))
+    return note
+
+
+def _explain(host: Host, guard: Guard, failure: Failure, has_its_finding: bool) -> Explanation | None:
+    entry = failure.entry
+    # A finding says all that can be said of the assert, and of whatever the assert broke.
+    if has_its_finding and (entry.name == ASSERT.name or entry.kind is Kind.SYMPTOM):
+        return None
+    record = host.active(recorder)
+    if record and not has_its_finding and entry.name in (ASSERT.name, "illegal memory access", "GPU memory exhausted"):
+        with guard.contain_internal_errors():
+            from .._diagnose.lead import lead
+
+            find_lead = lead.find_lead if entry.fatal else lead.find_memory_lead
+            failure.lead = " ".join((find_lead(record.deliveries()) or "").splitlines())
+    failure.report = ""  # A worker's note, which the error's message already holds.
+    return explain_failure(failure, host)
+
+
+def _not_yet_printed(parts: list[str], error: BaseException) -> list[str]:
+    """Leave out the parts that Python will print anyway, on a chained error or inside a worker's message."""
+    printed = exceptions.printed_text(error) if any(parts) else ""
+    return [part for part in parts if part and part.partition("\n")[0] not in printed]
+
+
+def _has_been_noted(error: BaseException, kind: type[Note]) -> bool:
+    """Return True if the error, or one in its chain, is gpuguard's own or has such a note."""
+    return any(exceptions.is_gpuguards(link) or has_note(link, kind) for link in exceptions.printed_errors(error))
+
+
+def _as_finding(error: BaseException, failure: Failure | None, note: str, explanation: Explanation | None) -> Finding:
+    # The message of an unknown error may quote a sample, so only its type is given.
+    quotation = failure.quotation if failure else printable(type(error).__name__)
+    headline, _, rows = note.removeprefix(PREFIX).partition("\n")
+    filename = lineno = None
+    if failure and has_traceback(failure) and not failure.entry.asynchronous:
+        for frame, number in traceback.walk_tb(error.__traceback__):
+            if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "gpuguard"):
+                filename, lineno = frame.f_code.co_filename, number
+    message = f"{headline}\n  error    {quotation}\n{rows}".rstrip()
+    hint = explanation.advice if explanation else None
+    return Finding(kind="error", outcome="raised", message=message, hint=hint, filename=filename, lineno=lineno)
