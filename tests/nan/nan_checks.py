@@ -68,7 +68,8 @@ def check_printed(fault, capfd, device="cpu"):
     assert in_journal.lineno in (fault.line[1] if fault.line else in_journal.lineno, None)
     assert fault.says in flat(finding), finding
     assert fault.op is None or re.search(rf" {re.escape(fault.op)}\b", finding.splitlines()[0])
-    assert fault.module is None or fault.module in re.split(r"[ \[\]]", rows(stderr)["module"]), stderr
+    if fault.module is not None and (HAS_LINES or in_journal.module):
+        assert fault.module in re.split(r"[ \[\]]", rows(stderr)["module"]), stderr
     if fault.sample is not None and not fault.in_gradient:
         assert rows(finding)["sample"] == f"{'' if fault.sample_is_fact else 'perhaps '}dataset[{fault.sample}]"
     if HAS_LINES and fault.line:

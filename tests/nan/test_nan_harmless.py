@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import gpuguard
-from gpuguard._diagnose.nan import forward_values, origin_search
+from gpuguard._diagnose.nan import forward_values
 from gpuguard._torch.private import autograd
 
 
@@ -276,10 +276,10 @@ def test_the_search_works_under_an_allocator_without_statistics():
 
 
 @pytest.mark.faults
-@pytest.mark.parametrize("method", ["run", pytest.param("run_after", marks=needs_unpack_hooks)])
+@pytest.mark.parametrize("method", ["bad_constants", pytest.param("add_recomputed", marks=needs_unpack_hooks)])
 def test_a_bug_in_the_search_neither_ends_the_job_nor_hides_the_loss(method, monkeypatch, capfd):
     stock = train(FAULTS["in_checkpoint"])
-    monkeypatch.setattr(origin_search.OriginSearch, method, lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr(forward_values.ForwardValues, method, lambda *args, **kwargs: 1 / 0)
     gpuguard.install()
     with caught_warnings() as texts:
         assert_same_bits(train(FAULTS["in_checkpoint"]), stock)

@@ -56,7 +56,7 @@ def test_a_job_without_the_node_hook_gets_the_operation_and_the_module(monkeypat
     gpuguard.install(nan="raise")
     error = error_of(lambda: train(FAULTS["masked_row"]))
     assert (error.op, error.module, error.lineno) == ("masked_fill", None, None)
-    assert rows(error)["module"].startswith("blocks.0")
+    assert rows(error)["module"] == "after blocks.0.qkv"
     gpuguard.install()
     train(FAULTS["float16_overflow"])
     stderr = capfd.readouterr().err
@@ -109,7 +109,7 @@ def test_a_tied_head_is_not_mistaken_for_the_embedding(capfd):
     model.head(model.embedding(torch.tensor([1]))).sum().backward()
     (finding,) = findings(capfd.readouterr().err)
     assert rows(finding)["module"] == "head"
-    assert "diverged" in finding
+    assert gpuguard.findings()[0].module == "head"
 
 
 def test_batch_norms_spoiled_statistics_are_named():

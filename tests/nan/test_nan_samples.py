@@ -53,11 +53,11 @@ def test_a_collate_function_may_reverse_the_rows():
 
 def test_several_bad_samples_are_all_named():
     error = first_error(lambda: DataLoader(dataset(bad=(12, 14)), 4))
-    assert (error.sample, rows(error)["sample"]) == (None, "dataset[12]; dataset[14]")
+    assert (error.sample, rows(error)["sample"]) == (None, "one of dataset[12], dataset[14]")
 
 
 def flipped_by_the_loop(model, x, y):
-    return F.cross_entropy(model(x.flip(0)), y.flip(0))
+    return F.cross_entropy(model(x.flip(0)).exp(), y.flip(0))
 
 
 def flipped_by_the_model(model, x, y):
@@ -65,14 +65,18 @@ def flipped_by_the_model(model, x, y):
     return F.cross_entropy(scores.flip(0).log(), y)
 
 
-THE_BATCH = "one of dataset[12], dataset[13], dataset[14], dataset[15]"
-THE_HOLDER = "probably dataset[13], which was loaded with a NaN"
+THE_BATCH = "perhaps one of dataset[12], dataset[13], dataset[14], dataset[15]"
 
 
-@pytest.mark.parametrize(("loss_of", "named"), [(flipped_by_the_loop, THE_HOLDER), (flipped_by_the_model, THE_BATCH)])
-def test_reordered_rows_give_no_certain_sample(loss_of, named):
-    error = first_error(lambda: DataLoader(dataset(), 4), loss_of)
-    assert (error.sample, rows(error)["sample"]) == (None, named)
+def assert_is_only_a_candidate(error):
+    finding = gpuguard.findings()[-1]
+    assert (error.sample, finding.sample) == (None, None), error
+    assert 13 in finding.candidates and rows(error)["sample"].startswith("perhaps ")
+
+
+def test_rows_that_the_model_reorders_give_only_the_batch():
+    error = first_error(lambda: DataLoader(dataset(), 4), flipped_by_the_model)
+    assert (error.sample, rows(error)["sample"]) == (None, THE_BATCH)
 
 
 def test_a_nan_that_marks_a_missing_value_does_not_make_its_sample_a_suspect():
@@ -84,12 +88,13 @@ def test_a_nan_that_marks_a_missing_value_does_not_make_its_sample_a_suspect():
         return F.cross_entropy(model((x / x.norm(dim=1, keepdim=True)).flip(0)), y.flip(0))
 
     error = first_error(lambda: DataLoader(TensorDataset(x, y, missing), 4), loss_of)
-    assert rows(error)["sample"] == f"probably {THE_BATCH}"
+    assert rows(error)["sample"] == THE_BATCH
 
 
 ORDER = [2, 0, 3, 1]
 # The data needs no gradient, so none of these leaves a node in the graph.
 REORDERING_LOOPS = {
+    "flipped": flipped_by_the_loop,
     "sorted by length": lambda model, x, y: model(x[ORDER]).exp().mean(),
     "only the inputs": lambda model, x, y: F.cross_entropy(model(x.roll(1, 0)).exp(), y),
     "cutmix": lambda model, x, y: sum(F.cross_entropy(model(x[ORDER] / 2).exp(), own) for own in (y, y[ORDER])),
@@ -100,13 +105,10 @@ REORDERING_LOOPS = {
 @pytest.mark.parametrize("loop", REORDERING_LOOPS)
 def test_a_loop_that_reorders_the_data_gets_no_innocent_sample(loop, value):
     error = first_error(lambda: DataLoader(dataset(value=value), 4), REORDERING_LOOPS[loop])
-    assert error.sample is None
-    assert (THE_BATCH if value == 1e4 else THE_HOLDER) in rows(error)["sample"]
-
-
-def test_a_nan_shows_the_new_order_of_rows_that_are_also_normalized():
-    error = first_error(lambda: DataLoader(dataset(), 4), lambda model, x, y: F.cross_entropy(model(x[ORDER] / 2), y))
-    assert rows(error)["sample"] == THE_HOLDER
+    if value == 1e4:
+        assert_is_only_a_candidate(error)
+    else:
+        assert (error.sample, rows(error)["sample"]) == (13, "dataset[13]")
 
 
 def test_a_flip_within_each_row_keeps_the_sample():
@@ -134,12 +136,20 @@ def summed_for_each_class(model, x, y):
     return F.cross_entropy(scores, y) + (scores[:, :4].sum(0) / counts).mean()
 
 
-@pytest.mark.parametrize("loss_of", [routed_to_an_expert, packed, summed_for_each_class])
+def sorted_by_score(model, x, y):
+    return F.cross_entropy(model(x).mean(1).sort(0).values.abs().exp(), y)
+
+
+def gathered(model, x, y):
+    return F.cross_entropy(model(x).mean(1).gather(0, torch.tensor(ORDER)[:, None].expand(4, 50)).abs().exp(), y)
+
+
+@pytest.mark.parametrize("loss_of", [routed_to_an_expert, packed, summed_for_each_class, sorted_by_score, gathered])
 def test_rows_that_fit_the_batchs_size_by_chance_are_no_samples(loss_of):
     x, y = dataset(bad=(), shape=(2, 6)).tensors
     x[13, 0] = 1e4
     error = first_error(lambda: DataLoader(TensorDataset(x, y), 4), loss_of)
-    assert rows(error)["sample"] == THE_BATCH
+    assert_is_only_a_candidate(error)
 
 
 def test_picking_each_sequences_last_token_keeps_the_sample():
@@ -178,21 +188,19 @@ def test_with_nothing_to_recognise_the_batch_by_the_sample_is_only_probable():
     def loss_of(model, x, _):
         return model(x * 2).square().mean()
 
-    error = first_error(lambda: DataLoader(dataset(value=torch.inf), 4), loss_of)
-    assert (error.sample, rows(error)["sample"]) == (None, "probably dataset[13], unless your loop reorders the batch")
+    assert_is_only_a_candidate(first_error(lambda: DataLoader(dataset(value=1e30), 4), loss_of))
 
 
 def test_nor_is_the_newest_batch_taken_for_the_current_one():
     def fetching_one_ahead():
-        batches = iter(DataLoader(dataset(value=torch.inf), 4))
+        batches = iter(DataLoader(dataset(value=1e30), 4))
         current = next(batches)
         for following in batches:
             yield current
             current = following
 
     error = first_error(fetching_one_ahead, lambda model, x, _: model(x * 2).square().mean())
-    assert error.sample is None
-    assert rows(error)["sample"].endswith("are 12, 13, 14, 15, 16, 17, 18, 19")
+    assert_is_only_a_candidate(error)
 
 
 def test_a_sequence_first_model_gets_its_sample():

@@ -1,54 +1,115 @@
-"""Watches the losses of deferred and record mode, which may not sync. It learns that a loss was bad, but not why."""
+"""Watches the losses of deferred and record mode, which may not sync. It learns that a loss was bad, but not why.
 
+Each loss is copied to a slot in pinned memory, and read from there once it has arrived.
+"""
+
+import ctypes
 import functools
 import math
-from typing import TYPE_CHECKING
+import struct
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._findings.journal import journal
+from .._cuda.devices import syncs_allowed
+from .._kernel.result_buffer import read_if_mapped
 from .._torch.engine import AfterBackward
-from .async_losses import AsyncLosses, Label
+from .._torch.private.state import local_shard
+from .._torch.unobserved import runs_unobserved
 from .loss_reading import model_of
 from .loss_scale import HOPELESS_SCALE, STEPS_BETWEEN_SCALE_READINGS
 
 if TYPE_CHECKING:
     from .nan_guard import NanGuard
 
+#: The launch queue is too short for the host to get this many steps ahead of the GPU.
+_SLOTS = 256
+#: What a slot holds until its number arrives. Its first bytes are a tiny number in every dtype, which no loss will be.
+_EMPTY = 0x0001_8001_8001_8001
+#: How to read each dtype from a slot. bfloat16 is the upper half of a float32.
+_FORMATS = {
+    torch.float64: ("d", b""),
+    torch.float32: ("f", b""),
+    torch.float16: ("e", b""),
+    torch.bfloat16: ("f", b"\0\0"),
+}
+
+
+class _Label(NamedTuple):
+    step: int
+    #: See `model_of`.
+    model: int | None = None
+    #: Whether a GradScaler may have scaled the loss, which can make it infinite in a correct program.
+    may_be_scaled: bool = False
+    #: Whether the number is a GradScaler's scale, and not a loss.
+    is_scale: bool = False
+
 
 class LateLosses:
+    @runs_unobserved
     def __init__(self, guard: "NanGuard", device: torch.device) -> None:
         self._guard = guard
-        self.ring = AsyncLosses(device)
-        journal.collect_with(guard.collect)
+        with syncs_allowed(device):
+            self._memory = torch.empty(_SLOTS, dtype=torch.int64, device="cpu", pin_memory=True)
+        # Freeing pinned memory calls CUDA, which aborts the process after an assert or in a forked child.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._memory))
+        self._words = (ctypes.c_int64 * _SLOTS).from_address(self._memory.data_ptr())
+        self._views: dict[torch.dtype, Sequence[Tensor]] = {}
+        #: The slot, the dtype and the label of each copy that has not been read.
+        self.pending: deque[tuple[int, torch.dtype, _Label]] = deque(maxlen=_SLOTS)
+        self._next_slot = 0
 
     def copy_after_backward(self, losses: list[Tensor], step: int) -> AfterBackward:
         """The copies wait for backward, which orders the current stream behind any other that made the loss."""
-        guard = self._guard
-        guard.finish_at_exit()
-        self.take_arrivals()
-        guard.history.last_good_step = step  # If it is bad, we shall hear of that before any search.
-        copies = [(loss, Label(step, model_of(loss), guard.scalers.may_have_scaled(loss))) for loss in losses]
-        if step % STEPS_BETWEEN_SCALE_READINGS == 0 and (scale := guard.scalers.scale_of(losses[0])) is not None:
-            copies.append((scale, Label(step, is_scale=True)))
+        self._take_arrivals()
+        scalers = self._guard.scalers
+        copies = [(loss, _Label(step, model_of(loss), scalers.may_have_scaled(loss))) for loss in losses]
+        if step % STEPS_BETWEEN_SCALE_READINGS == 0 and (scale := scalers.scale_of(losses[0])) is not None:
+            copies.append((scale, _Label(step, is_scale=True)))
         return functools.partial(self._send, copies)
 
-    def _send(self, copies: list[tuple[Tensor, Label]], backward_error: BaseException | None) -> None:
+    @runs_unobserved
+    def _send(self, copies: list[tuple[Tensor, _Label]], backward_error: BaseException | None) -> None:
         with self._guard.contain_internal_errors():
             for number, label in copies if backward_error is None else ():
-                self.ring.send(number, label)
+                if number.dtype not in self._views:  # A copy that converts would launch a kernel.
+                    self._views[number.dtype] = self._memory.view(number.dtype).reshape(_SLOTS, -1)[:, 0].unbind()
+                slot = self._next_slot
+                self._next_slot = (slot + 1) % _SLOTS
+                self._words[slot] = _EMPTY
+                self._views[number.dtype][slot].copy_(local_shard(number).detach().reshape(()), non_blocking=True)
+                self.pending.append((slot, number.dtype, label))
 
-    def take_arrivals(self, patience: float | None = None) -> None:
+    def wait(self, seconds: float) -> None:
+        """Take what arrives in time. It makes no CUDA call, since the GPU may be waiting for a dead rank."""
+        deadline = time.monotonic() + seconds
+        while self.pending:
+            try:
+                read_if_mapped(self._words)
+            except OSError:  # The program has closed its CUDA context, after which a read would crash.
+                return
+            self._take_arrivals()
+            if not self.pending or time.monotonic() >= deadline:
+                return
+            time.sleep(0.005)
+
+    def _take_arrivals(self) -> None:
         guard = self._guard
-        history = guard.history
-        for number, label in self.ring.arrived(patience):
+        while self.pending and self._words[self.pending[0][0]] != _EMPTY:
+            slot, dtype, label = self.pending.popleft()
+            code, padding = _FORMATS[dtype]
+            number = struct.unpack_from(code, padding + struct.pack("q", self._words[slot]))[0]
             if label.is_scale:
                 if number < HOPELESS_SCALE and not guard.has_reported_scale:
                     guard.has_reported_scale = True
                     guard.diagnosis.report_scale(number, label.step)
             elif math.isfinite(number):
-                history.finite_losses.append(number)
-                history.runs.pop(label.model, None)
-            elif label.model not in history.runs and (math.isnan(number) or not label.may_be_scaled):
-                guard.diagnosis.report_loss(history.describe(number, label.step, label.model), was_read_late=True)
+                guard.history.finite_losses.append(number)
+                guard.history.runs.pop(label.model, None)
+            elif label.model not in guard.history.runs and (math.isnan(number) or not label.may_be_scaled):
+                bad = guard.history.describe(number, label.step, label.model)
+                guard.diagnosis.report_loss(bad, was_read_late=True)

@@ -119,7 +119,7 @@ class NanGuard(Guard):
     def start_over(self) -> None:
         self._finish(patience=0)
         if self._late_losses:
-            self._late_losses.ring.forget()
+            self._late_losses.pending.clear()
         self._forget()
 
     def after_fork(self) -> None:
@@ -147,14 +147,14 @@ class NanGuard(Guard):
     def finish_at_exit(self) -> None:
         journal.at_exit(self._finish, os_exit_too=True)
 
-    def collect(self, patience: float = 0) -> None:
+    def _collect(self, patience: float = 0) -> None:
         """Report the bad losses that have arrived from the GPU. It never syncs."""
         with self.contain_internal_errors():
             if self._late_losses:
-                self._late_losses.take_arrivals(patience)
+                self._late_losses.wait(patience)
 
     def _finish(self, patience: float = _PATIENCE_SECONDS) -> None:
-        self.collect(patience)
+        self._collect(patience)
         with self.contain_internal_errors():
             if self._diagnosis:
                 self._diagnosis.finish()
@@ -208,11 +208,16 @@ class NanGuard(Guard):
         return None
 
     def _read_later(self, losses: list[Tensor], step: int) -> AfterBackward | None:
-        if losses and self._late_losses is None:
+        if not losses:
+            return None
+        if self._late_losses is None:
             from .late_losses import LateLosses
 
             self._late_losses = LateLosses(self, losses[0].device)
-        return self._late_losses.copy_after_backward(losses, step) if losses and self._late_losses else None
+            journal.collect_with(self._collect)
+        self.finish_at_exit()
+        self.history.last_good_step = step  # If it is bad, we shall hear of that before any search.
+        return self._late_losses.copy_after_backward(losses, step)
 
     # A loss that has been read
 

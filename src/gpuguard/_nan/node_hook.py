@@ -7,6 +7,7 @@ and the program's hooks are pushed and popped beneath it.
 
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -20,7 +21,7 @@ from .graph_nodes import Node
 Hook = Callable[[Node], None]
 
 
-def is_available() -> bool:
+def has_node_hooks() -> bool:
     return hasattr(torch.autograd.graph, "node_creation_hook")
 
 
@@ -47,8 +48,8 @@ class NodeHook:
 
     def __init__(self, hook: Hook) -> None:
         self._hook = hook
-        self._push = getattr(node_hooks_module, PUSH_NODE_HOOK)
-        self._pop = getattr(node_hooks_module, POP_NODE_HOOK)
+        self._push: Any = getattr(node_hooks_module, PUSH_NODE_HOOK, None)
+        self._pop: Any = getattr(node_hooks_module, POP_NODE_HOOK, None)
         self._threads = threading.local()
         self._threads_with_hook: set[int] = set()
         self._patches = Patches()
@@ -57,7 +58,7 @@ class NodeHook:
         return hasattr(self._threads, "pushed")
 
     def add(self) -> None:
-        if self._is_on_this_thread():
+        if self._is_on_this_thread() or not has_node_hooks():
             return
         self._patches.replace(node_hooks_module, PUSH_NODE_HOOK, self._beneath_ours)
         self._patches.replace(node_hooks_module, POP_NODE_HOOK, self._beneath_ours)

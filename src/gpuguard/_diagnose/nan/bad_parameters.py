@@ -29,7 +29,7 @@ def look_at_other_parameters(origin: Origin, step: Step, modules: ModuleTree) ->
     if origin.kind is OriginKind.OPERATION:
         candidates = [modules.shard_of(parameter) for parameter in origin.unread_parameters]
     elif origin.kind is OriginKind.DATA and all(sums.is_bad_in_every_row() for sums in origin.row_sums):
-        candidates = modules.frozen_beside(leaves_of(step.nodes))
+        candidates = [tensor for tensor in modules.parameters(leaves_of(step.nodes)) if not tensor.requires_grad]
     else:
         return
     if bad := bad_among(candidates, origin.level):
@@ -57,8 +57,9 @@ def parameter_finding(origin: Origin, step: Step, modules: ModuleTree, *, guesse
     others = f", and in {len(origin.parameters) - 1:,} more" if len(origin.parameters) > 1 else ""
     probably = "" if origin.is_complete else "probably "
     began = f"It was {probably}already in {modules.describe_tensor(first)}{others}."
-    finding = NonFiniteFinding(step.problem, step.number, began)
-    if owner := modules.owner_of(first):
+    finding = step.finding(began)
+    if slots := modules.slots_of(first):
+        owner = modules.name_of(slots[0].module)
         finding = finding._replace(parameters_module=owner.path, parameters_place=owner.text)
     origin.suspects = []
     if not guesses_cause:

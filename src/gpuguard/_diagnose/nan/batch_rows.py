@@ -10,7 +10,6 @@ from ..._nan.graph_nodes import (
     Node,
     has_constant_operand,
     inputs_of,
-    is_leaf,
     is_parameter,
     op_name,
     own_parameter,
@@ -21,9 +20,9 @@ from ..._nan.saved_tensors import TAKE_IDS, read_saved, saved_option
 
 Rows = frozenset[int]
 
-#: They put rows that were picked out back into their places.
-_PLACE_ROWS = ("index_add", "index_copy", "index_put", "scatter", "scatter_add", "masked_scatter")
-_REDUCTIONS = "sum nansum mean std var prod logsumexp max min amax amin linalg_vector_norm".split()
+_ALONG_AN_AXIS = (
+    "sum nansum mean std var prod logsumexp max min amax amin linalg_vector_norm flip roll sort gather".split()
+)
 
 
 def bad_rows(all_sums: Sequence[RowSums], batch_size: int, nodes: Sequence[Node]) -> Rows | None:
@@ -65,64 +64,31 @@ def _readings(sums: RowSums, batch_size: int, leading_axes: set[tuple[int, ...]]
 
 
 def keeps_row_order(node: Node, batch_size: int) -> bool:
-    """Return True if the operation's rows come from the batch's, in the same order as far as the graph shows."""
-    earlier_nodes = walk(node).nodes
-    if _has_rows_of_its_own(node, batch_size, set(earlier_nodes)):
+    """Return True if the operation's rows come from the batch's, and nothing in the graph before it may move them."""
+    earlier = walk(node)
+    if any(_may_move_rows(other, batch_size) for other in earlier.nodes):
         return False
-    takes_data = False
-    for earlier in earlier_nodes:
-        if _reorders(earlier, batch_size):
-            return False
-        leaves = (source.variable for source, _ in earlier.next_functions if is_leaf(source))
-        takes_data = takes_data or not all(map(is_parameter, leaves)) or _takes_data(earlier)
-    return takes_data
+    return not all(map(is_parameter, earlier.leaves)) or any(map(_takes_data, earlier.nodes))
 
 
-def _has_rows_of_its_own(node: Node, batch_size: int, unseen: set[Node]) -> bool:
-    """Return True if the operation's rows are classes or selected tokens, whose number fits the batch by chance."""
-    rows = (shape_of((node, 0)) or ())[:1]
-    if rows and rows[0] % batch_size:  # Nobody takes these for samples.
-        return False
-    # Follow that axis back, through the operations that pass it on, to those that made it.
-    waiting = [node]
-    for earlier in waiting:
-        if _picks_rows(earlier) or _reduces_the_batch(earlier, batch_size):
-            return True
-        if op_name(earlier) in _PLACE_ROWS:
-            continue
-        for edge in inputs_of(earlier):
-            if edge[0] in unseen and (shape_of(edge) or ())[:1] == rows:
-                unseen.remove(edge[0])
-                waiting.append(edge[0])
-    return False
-
-
-def _picks_rows(node: Node) -> bool:
-    """Return True for indexing that leaves rows out, repeats them or moves them, as a mixture of experts does."""
+def _may_move_rows(node: Node, batch_size: int) -> bool:
+    """Return True for an operation that picks rows, as a mixture of experts does, reorders them or sums over them."""
     op = op_name(node)
     if op in ("masked_select", "pack_padded_sequence"):
         return True
-    if op != "index" and not (op == "index_select" and saved_option(node, "dim") == 0):
+    if op in ("index", "index_select"):
+        tensors = read_saved(node).tensors
+        index = tensors.get("indices[0]", tensors.get("index") if saved_option(node, "dim") == 0 else None)
+        # Indexing a parameter looks up a table, with an id from each sample.
+        if index is None or not is_plain(index) or own_parameter(node) is not None:
+            return False
+        return not (index.all() if index.dtype is torch.bool else index.flatten().tolist() == [*range(index.numel())])
+    if op not in _ALONG_AN_AXIS:
         return False
-    if own_parameter(node) is not None:  # It looks up a table, with an id from each sample.
-        return False
-    tensors = read_saved(node).tensors
-    index = tensors.get("indices[0]", tensors.get("index"))
-    if index is None or not is_plain(index):
-        return False
-    if index.dtype is torch.bool:
-        return not index.all()
-    return index.dim() == 1 and index.tolist() != list(range(len(index)))
-
-
-def _reduces_the_batch(node: Node, batch_size: int) -> bool:
-    """Return True for a statistic over the batch's axis, such as a sum for each class."""
-    if op_name(node) not in _REDUCTIONS:
-        return False
-    shape = shape_of(inputs_of(node)[0]) or saved_option(node, "self_sym_sizes") or ()
-    axes = saved_option(node, "dim")
+    shape = shape_of(inputs_of(node)[0]) or saved_option(node, "self_sym_sizes") or (batch_size,)
+    axes = saved_option(node, "dims" if op in ("flip", "roll") else "dim")
     axes = axes if isinstance(axes, tuple) else (axes,)
-    return shape[:1] == (batch_size,) and (0 in axes or -len(shape) in axes)
+    return shape[0] == batch_size and (0 in axes or -len(shape) in axes)
 
 
 def _takes_data(node: Node) -> bool:
@@ -134,15 +100,3 @@ def _takes_data(node: Node) -> bool:
     saved = read_saved(node)
     constants = (tensor for tensor in saved.tensors.values() if not tensor.requires_grad)
     return not saved.is_complete or any(math.prod(tensor.shape) > 1 for tensor in constants)
-
-
-def _reorders(node: Node, batch_size: int) -> bool:
-    op = op_name(node)
-    if op in ("flip", "roll"):
-        return 0 in saved_option(node, "dims")
-    if op not in ("index", "index_select"):
-        return False
-    indices = (index for index in read_saved(node).tensors.values() if index.shape == (batch_size,))
-    permutations = (index.tolist() for index in indices if is_plain(index) and not index.is_floating_point())
-    in_order = list(range(batch_size))
-    return any(order != in_order and sorted(order) == in_order for order in permutations)

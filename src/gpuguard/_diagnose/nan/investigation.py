@@ -12,14 +12,14 @@ from ..._findings.non_finite import NonFiniteFinding
 from ..._nan.finiteness import Level, level_of
 from ..._nan.graph_nodes import Node, op_name
 from ..._nan.nan_guard import NanGuard
+from ..._nan.node_hook import has_node_hooks
 from ..._nan.saved_tensors import Checkpoint, call_when_recomputed, data_tensors, stop_calling
-from ..._torch.private.graph import creation_number, custom_function_of, running_node
-from ..._torch.ranks import rank
+from ..._torch.private.graph import custom_function_of, running_node
 from ..._torch.unobserved import runs_unobserved
 from .later_lines import LaterLines
 from .nan_hints import cause_of
 from .origin import MOST_SUSPECTS, Origin, OriginKind, Step
-from .origin_finding import make_finding
+from .origin_finding import finding_without_search, make_finding
 from .origin_search import OriginSearch
 
 #: Enough for a batch of 128 images, if the loss has no labels to recognise it by.
@@ -36,17 +36,40 @@ def result_of(origin: Origin, step: Step) -> Result:
     finding = make_finding(origin, step)
     suspects = origin.suspects[:MOST_SUSPECTS]
     lacks_lines = any(suspect.line is None for suspect in finding.suspects) and set(suspects) <= set(step.nodes)
-    return Result(finding, LaterLines(finding, suspects, step.nodes) if lacks_lines else None)
+    is_worth_a_look = lacks_lines and has_node_hooks() and not origin.reached_a_limit
+    return Result(finding, LaterLines(finding, suspects, step.nodes) if is_worth_a_look else None)
+
+
+def _part_of_the_search(part: Callable[..., Result | None]) -> Callable[..., None]:
+    """Deliver the result of a method of `Investigation`. If it fails, the user must still hear of the bad loss."""
+
+    @runs_unobserved
+    def run(self: "Investigation", *args: object, **options: object) -> None:
+        try:
+            with syncs_allowed(self._device):
+                result = part(self, *args, **options)
+        except BaseException as error:
+            self._close()
+            if not isinstance(error, Exception):
+                raise
+            if not isinstance(error, torch.cuda.OutOfMemoryError):
+                self._guard.report_bug(error)
+            result = Result(self._step.finding("The search for its origin failed."))
+        if result is not None:
+            self._close()
+            self._on_result(result)
+
+    return run
 
 
 class Investigation:
-    """Call `begin` before backward, and `end` after it if `is_open` was still true.
+    """Call `begin` before backward, and `go_on` after it if `is_open` was still true.
 
     A checkpoint has saved nothing for us to read. To recompute it ourselves would run the program's code once more,
     with its collectives and batch norms. So the search waits until backward recomputes it anyway.
     """
 
-    def __init__(self, step: Step, guard: NanGuard, on_result: Callable[[Result], None]) -> None:
+    def __init__(self, step: Step, device: torch.device, guard: NanGuard, on_result: Callable[[Result], None]) -> None:
         self._step = step
         self._guard = guard
         self._on_result = on_result
@@ -54,64 +77,34 @@ class Investigation:
         self._watched: set[Checkpoint] = set()
         #: The reentrant checkpoint that holds the origin. It will call backward on a graph of its own.
         self._reentrant: Node = None
-        self._device = torch.device("cpu")
+        self._device = device
 
     @property
     def is_open(self) -> bool:
         return self._search is not None
 
-    def give(self, make_finding: Callable[[Step], NonFiniteFinding]) -> None:
+    @_part_of_the_search
+    def give_up(self, why: str) -> Result:
         """Deliver a finding for which there can be no search. It makes no CUDA call."""
-        self._work(lambda: Result(make_finding(self._step)))
+        return Result(finding_without_search(self._step, why))
 
-    def begin(self, output: Tensor, *, backward_follows: bool) -> None:
-        self._device = output.device
-        self._work(functools.partial(self._begin, output, backward_follows))
-
-    def enter_inner_backward(self, outputs: Sequence[object]) -> None:
-        """Search the graph that a reentrant checkpoint has just rebuilt, if it is the one that we wait for."""
-        if self._reentrant is not None and running_node() is self._reentrant:
-            self._work(functools.partial(self._search_inner_graph, outputs))
-
-    def end(self) -> None:
-        """Give what we have, if backward has not shown the rest."""
-        if self._search is not None:
-            self._work(functools.partial(self._end, self._search))
-
-    def _after_recompute(self, checkpoint: Checkpoint) -> None:
-        if self._search is not None and self._search.origin is None:
-            self._work(functools.partial(self._go_on, self._search, checkpoint))
-
-    @runs_unobserved
-    def _work(self, task: Callable[[], Result | None]) -> None:
-        """Run one part of the search, and deliver its result. If we fail, the user must still hear of the bad loss."""
-        try:
-            with syncs_allowed(self._device):
-                result = task()
-        except BaseException as error:
-            self._close()
-            if not isinstance(error, Exception):
-                raise
-            if not isinstance(error, torch.cuda.OutOfMemoryError):
-                self._guard.report_bug(error)
-            failed = "The search for its origin failed."
-            result = Result(NonFiniteFinding(self._step.problem, self._step.number, failed, rank=rank()))
-        if result is not None:
-            self._close()
-            self._on_result(result)
-
-    def _begin(self, output: Tensor, backward_follows: bool) -> Result | None:
+    @_part_of_the_search
+    def begin(self, output: Tensor, *, backward_follows: bool) -> Result | None:
         search = self._search = OriginSearch(output)
         nodes = search.values.nodes
         data = [tensor.to("cpu", copy=True) for tensor in data_tensors(nodes, _MOST_DATA_VALUES)]
-        self._step = self._step._replace(nodes=nodes, data=data, sequence_number=creation_number(output.grad_fn))
+        self._step = self._step._replace(nodes=nodes, data=data)
         search.run(may_wait=backward_follows)
         if search.origin and self._guard.scalers.may_have_scaled(output) and _began_in_scaling(output, search.origin):
             self._close()
             return None
         return self._conclude_or_wait(search, may_wait=backward_follows)
 
-    def _search_inner_graph(self, outputs: Sequence[object]) -> Result | None:
+    @_part_of_the_search
+    def enter_inner_backward(self, outputs: Sequence[object]) -> Result | None:
+        """Search the graph that a reentrant checkpoint has just rebuilt, if it is the one that we wait for."""
+        if self._reentrant is None or running_node() is not self._reentrant:
+            return None
         tensors = [output for output in outputs if isinstance(output, Tensor) and output.grad_fn is not None]
         worst = max(tensors, key=lambda tensor: level_of(tensor) or Level.FINITE, default=None)
         if worst is None or not level_of(worst):
@@ -122,23 +115,23 @@ class Investigation:
         search.run(may_wait=True)
         return self._conclude_or_wait(search, may_wait=True)
 
-    def _go_on(self, search: OriginSearch, checkpoint: Checkpoint) -> Result | None:
-        search.values.resume()
-        search.run_after(checkpoint)
-        return self._conclude_or_wait(search, may_wait=True)
-
-    def _end(self, search: OriginSearch) -> Result | None:
+    @_part_of_the_search
+    def go_on(self, recomputed: Checkpoint = None) -> Result | None:
+        """Use what a checkpoint has just recomputed. Without one, backward has ended, so give what we have."""
+        search = self._search
+        if search is None or (recomputed is not None and search.origin is not None):
+            return None
         if search.origin is None:
             search.values.resume()
-            search.run(may_wait=False)
-        return self._conclude_or_wait(search, may_wait=False)
+            search.run(may_wait=recomputed is not None, recomputed=recomputed)
+        return self._conclude_or_wait(search, may_wait=recomputed is not None)
 
     def _conclude_or_wait(self, search: OriginSearch, *, may_wait: bool) -> Result | None:
         origin = search.origin
         if origin is None:
             for checkpoint in set(search.values.checkpoints.values()) - self._watched:
                 self._watched.add(checkpoint)
-                call_when_recomputed(checkpoint, functools.partial(self._after_recompute, checkpoint))
+                call_when_recomputed(checkpoint, functools.partial(self.go_on, checkpoint))
         elif may_wait and (reentrant := next(filter(_is_reentrant_checkpoint, origin.suspects), None)):
             self._reentrant = reentrant
             origin.operands = {}

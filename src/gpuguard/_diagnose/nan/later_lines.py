@@ -66,7 +66,7 @@ class LaterLines:
         fingerprint = _fingerprint(node, lambda source: source.metadata.get(_FINGERPRINT))
         node.metadata[_FINGERPRINT] = fingerprint
         if fingerprint.digest in self._seen:
-            self._seen[fingerprint.digest].append(site_at(frame))
+            self._seen[fingerprint.digest].append(site_at(node, frame))
 
     def end_pass(self) -> str | None:
         """Take in the forward pass that has just ended, and return a message if it has shown a new line."""
@@ -86,4 +86,4 @@ class LaterLines:
         seen = self._seen[digest]
         if len(seen) == self._counts[digest]:
             return seen[turn]
-        return seen[0] if seen and all(site.is_same_as(seen[0]) for site in seen) else None
+        return seen[0] if len({(site.line, site.caller) for site in seen}) == 1 else None

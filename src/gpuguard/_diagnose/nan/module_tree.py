@@ -15,10 +15,9 @@ from ..._nan.finiteness import Level, level_of
 from ..._nan.graph_nodes import Node, is_compiled, is_parameter, op_name, own_parameter
 from ..._nan.node_sites import NodeSite
 from ..._text import printable
-from ..._torch.frames import SourceLine
 from ..._torch.modules import ModuleName, name_in_model
-from ..._torch.private.graph import fsdp_parameter_classes, fsdp_parameter_forms, is_from_dynamo, members_of
-from .origin import COMPILED_CODE, name_op
+from ..._torch.private.graph import fsdp_parameter_classes, fsdp_parameter_forms, members_of
+from .origin import name_op
 
 _SECONDS_FOR_PARAMETERS = 1.0
 
@@ -26,8 +25,11 @@ _SECONDS_FOR_PARAMETERS = 1.0
 class _Slot(NamedTuple):
     """A parameter's or a buffer's place in a model."""
 
+    tensor: Tensor
+    #: As in the model's state_dict.
+    name: str
     module: nn.Module
-    attribute: str
+    root: nn.Module
 
 
 def _instances_of(classes: Sequence[type]) -> list[Any]:
@@ -62,117 +64,64 @@ class ModuleTree:
         modules = [instance for instance in instances if issubclass(type(instance), nn.Module)]
         forms = [fsdp_parameter_forms(other) for other in instances if not issubclass(type(other), nn.Module)]
         self._shards: dict[int, Tensor] = {id(whole): shard for whole, shard in forms if whole is not None}
-        self._paths: dict[int, str] = {}
-        self._roots: dict[int, nn.Module] = {}
+        self._names: dict[int, ModuleName] = {}
         self._slots: dict[int, list[_Slot]] = defaultdict(list)
-        self._by_path: dict[tuple[int, str], nn.Module] = {}
         children = {id(child) for module in modules for child in members_of(module)[0].values()}
         trees = [(root, list(_descendants(root))) for root in modules if id(root) not in children]
         # Two models may share a module, as a wrapper does with what it wraps. The larger one names it.
         for root, descendants in sorted(trees, key=lambda tree: -len(tree[1])):
             for path, module in descendants:
-                if id(module) not in self._paths:
-                    self._add(root, path, module)
+                if id(module) in self._names:
+                    continue
+                self._names[id(module)] = name_in_model(module, path, root)
+                for attribute, tensor in members_of(module)[1].items():
+                    self._slots[id(tensor)].append(_Slot(tensor, f"{path}.{attribute}".removeprefix("."), module, root))
 
-    def _add(self, root: nn.Module, path: str, module: nn.Module) -> None:
-        self._paths[id(module)] = path
-        self._roots[id(module)] = root
-        self._by_path[id(root), path] = module
-        for attribute, tensor in members_of(module)[1].items():
-            self._slots[id(tensor)].append(_Slot(module, attribute))
-
-    def _name_of(self, module: nn.Module) -> ModuleName:
-        return name_in_model(module, self._paths.get(id(module), ""), self._roots.get(id(module), module))
+    def name_of(self, module: nn.Module) -> ModuleName:
+        return self._names.get(id(module)) or name_in_model(module, "", module)
 
     def shard_of(self, parameter: Tensor) -> Tensor:
         """Return this rank's part of a parameter that FSDP2 has gathered, or any other parameter as it is."""
         return self._shards.get(id(parameter), parameter)
 
-    def _slots_of(self, tensor: Tensor) -> list[_Slot]:
+    def slots_of(self, tensor: Tensor) -> list[_Slot]:
         return self._slots.get(id(tensor)) or self._slots.get(id(self.shard_of(tensor)), [])
 
     def describe_tensor(self, tensor: Tensor) -> str:
-        """Return words such as "the parameter head.weight", with the name that a state_dict has."""
         noun = "parameter" if is_parameter(tensor) else "buffer"
-        for module, attribute in self._slots_of(tensor):
-            return printable(f"the {noun} " + f"{self._paths[id(module)]}.{attribute}".removeprefix("."))
-        return f"a {noun} of shape {list(tensor.shape)}"
+        slots = self.slots_of(tensor)
+        return printable(f"the {noun} {slots[0].name}") if slots else f"a {noun} of shape {list(tensor.shape)}"
 
-    def owner_of(self, tensor: Tensor) -> ModuleName | None:
-        return next((self._name_of(slot.module) for slot in self._slots_of(tensor)), None)
-
-    def _parameters(self, root_ids: set[int]) -> list[Tensor]:
-        modules = (module for (root_id, _), module in self._by_path.items() if root_id in root_ids)
-        return [tensor for module in modules for tensor in members_of(module)[1].values() if is_parameter(tensor)]
-
-    def frozen_beside(self, parameters: Sequence[Tensor]) -> list[Tensor]:
-        """Return the parameters that need no gradient, of the models that these belong to."""
-        root_ids = {id(self._roots[id(slot.module)]) for parameter in parameters for slot in self._slots_of(parameter)}
-        return [parameter for parameter in self._parameters(root_ids) if not parameter.requires_grad]
-
-    def nan_parameters(self) -> list[Tensor]:
-        """Return the parameters of any model that hold a NaN."""
-        parameters = self._parameters(set(map(id, self._roots.values())))
-        return bad_among((tensor for tensor in parameters if not nn.parameter.is_lazy(tensor)), Level.NAN)
+    def parameters(self, beside: Sequence[Tensor] | None = None) -> list[Tensor]:
+        """Return the parameters of the models that some others belong to, or else of all models."""
+        roots = {id(slot.root) for tensor in beside or () for slot in self.slots_of(tensor)}
+        tensors = (slot.tensor for slot, *_ in self._slots.values() if beside is None or id(slot.root) in roots)
+        return [tensor for tensor in tensors if is_parameter(tensor) and not nn.parameter.is_lazy(tensor)]
 
     def suspect(self, node: Node, nodes: Sequence[Node]) -> SuspectOp:
-        """Describe a node whose site is unknown, by its own parameter or else by those that were used around it.
-
-        Args:
-            nodes: The graph's operations, latest first.
-        """
+        """Describe a node by its own parameter, or else by the last layer before it. `nodes` are latest first."""
         if is_compiled(node):  # It takes the parameters of all its modules.
-            return SuspectOp(COMPILED_CODE)
-        own = self._user_of_parameter(node)
-        if own is None:
-            return SuspectOp(name_op(node), place=self._guess_place(node, nodes) if node in nodes else None)
-        name = self._name_of(own)
-        is_shared = len(self._slots_of(own_parameter(node))) > 1  # type: ignore[arg-type]
-        return SuspectOp(name_op(node), None if is_shared else name.path, name.text)
+            return SuspectOp(name_op(node))
+        if users := self._users_of_parameter(node):
+            return SuspectOp(name_op(node), users[0].path if len(users) == 1 else None, users[0].text)
+        earlier = itertools.dropwhile(lambda other: other is not node, nodes)
+        before = next(filter(None, map(self._users_of_parameter, earlier)), None)
+        return SuspectOp(name_op(node), place=f"after {before[0].text}" if before else None)
 
     def with_site(self, suspect: SuspectOp, site: NodeSite | None) -> SuspectOp:
         if site is None:
             return suspect
-        module = site.module() if site.module else None
-        if module is not None:
-            suspect = suspect._replace(module=self._name_of(module).path, place=self._name_of(module).text)
-        line, caller = site.line, site.caller
-        if suspect.op == COMPILED_CODE and site.code is not None and is_from_dynamo(site.code):
-            # Dynamo's code has the lines of no statement in particular, so only the function can be named.
-            line = SourceLine(site.code.co_filename, site.code.co_firstlineno, site.code.co_name)
-            caller = line if site.users_code is site.code else caller
-        return suspect._replace(line=line, caller=caller)
+        if site.module and (module := site.module()) is not None:
+            suspect = suspect._replace(module=self.name_of(module).path, place=self.name_of(module).text)
+        return suspect._replace(line=site.line, caller=site.caller)
 
-    def _guess_place(self, node: Node, nodes: Sequence[Node]) -> str | None:
-        position = nodes.index(node)
-        before = self._first_with_parameter(nodes[position + 1 :])
-        after = self._first_with_parameter(nodes[:position][::-1])
-        if before is None:
-            return None if after is None else f"before {self._name_of(after).text}"
-        around = None if after is None else self._around(before, after)
-        return f"after {self._name_of(before).text}" if around is None else self._name_of(around).text
-
-    def _first_with_parameter(self, nodes: Sequence[Node]) -> nn.Module | None:
-        modules = map(self._user_of_parameter, nodes)
-        return next((module for module in modules if module is not None), None)
-
-    def _user_of_parameter(self, node: Node) -> nn.Module | None:
+    def _users_of_parameter(self, node: Node) -> list[ModuleName]:
         parameter = own_parameter(node)
-        owners = [] if parameter is None else [slot.module for slot in self._slots_of(parameter)]
+        owners = [] if parameter is None else [slot.module for slot in self.slots_of(parameter)]
         # A language model's head often shares its weight with the embedding.
         is_lookup = op_name(node) == "embedding"
         fitting = [owner for owner in owners if issubclass(type(owner), nn.Embedding) == is_lookup]
-        return next(iter(fitting or owners), None)
-
-    def _around(self, before: nn.Module, after: nn.Module) -> nn.Module | None:
-        """Return the innermost module that runs both, unless that is the whole model."""
-        root = self._roots[id(before)]
-        if root is not self._roots[id(after)] or before is after:
-            return None
-        pairs = zip(self._paths[id(before)].split("."), self._paths[id(after)].split("."), strict=False)
-        path = ".".join(first for first, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
-        module = self._by_path.get((id(root), path)) if path else None
-        return None if issubclass(type(module), nn.ModuleList | nn.ModuleDict) else module
+        return list(map(self.name_of, fitting or owners))
 
 
 def _descendants(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:

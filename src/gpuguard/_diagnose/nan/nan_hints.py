@@ -6,15 +6,13 @@ from typing import NamedTuple
 import torch
 
 from ..._nan.finiteness import Level, extremes, is_plain
-from ..._nan.graph_nodes import dtype_of, op_name, own_parameter
+from ..._nan.graph_nodes import dtype_of, op_name
 from ..._nan.op_kinds import has_unsaved_constant, is_whole_power
 from ..._nan.saved_tensors import saved_option
 from .origin import Origin, OriginKind
 
 _LOGS = ("log", "log2", "log10")
 _SUMS_AND_PRODUCTS = ("mm", "addmm", "bmm", "convolution", "mul", "sum", "mean", "prod", "mse_loss")
-#: Far beyond any weight or activation of a healthy model in float32.
-_HUGE = 1e10
 
 #: For a bad gradient that no row explains.
 GRADIENT_HINT = (
@@ -55,194 +53,131 @@ class Facts:
         last = self.origin.first_bad if self.is_nan else self.origin.turned_nan_in
         return last is not None and "softmax" in op_name(last)
 
-    def has_masked_row(self) -> bool:
-        mask = self.origin.operands.get("attn_mask", self.origin.operands.get("attn_bias"))
-        return self.is_nan and mask is not None and is_plain(mask) and bool(mask.amax(-1).isneginf().any())
-
     def have_unsaved_constants(self) -> bool:
         return bool(self.origin.suspects) and all(map(has_unsaved_constant, self.origin.suspects))
-
-    def is_whole_power(self) -> bool:
-        return self.op == "pow" and is_whole_power(self.node)
 
     def is_float16(self) -> bool:
         dtypes = {dtype_of(node) for node in self.origin.suspects} - {None}
         return torch.float16 in (dtypes or {operand.dtype for operand in self.origin.operands.values()})
 
-    def has_huge_weight(self) -> bool:
-        weight = own_parameter(self.node)
-        low, high = (None if weight is None else extremes(weight)) or (0, 0)
-        return max(-low, high) > _HUGE
-
 
 class Cause(NamedTuple):
-    name: str
     fits: Callable[[Facts], bool]
-    #: What follows the operator's name in the headline.
-    clause: str
     hint: str
+    #: What follows the operator's name in the headline.
+    clause: str = ""
 
 
 _OPERATIONS = (
     Cause(
-        "all ignored",
         lambda facts: facts.has_zero("total_weight") and facts.ignores_all_targets(),
-        "whose targets are all ignore_index",
         "The mean over no targets is 0/0. The gradients are 0, so the weights are unharmed. Truncation may have cut "
         "off every label. Filter out such samples, or use reduction='sum' and divide by a count that is at least 1.",
+        "whose targets are all ignore_index",
     ),
     Cause(
-        "no class weight",
-        lambda facts: facts.has_zero("total_weight") and "weight" in facts.origin.operands,
-        "whose targets all have a class weight of 0",
-        "The mean is divided by the sum of the targets' weights. Use reduction='sum', and divide by a sum that you "
-        "have clamped above 0.",
-    ),
-    Cause(
-        "empty mean",
         lambda facts: facts.is_empty(),
-        "which got an empty tensor",
         "The mean of nothing is NaN. A mask has probably selected no element. Use sum(), and divide by a count that "
         "is at least 1.",
+        "which got an empty tensor",
     ),
     Cause(
-        "ctc",
         lambda facts: facts.op.endswith("ctc_loss") and not facts.is_nan,
-        "which found no alignment for a target",
         "The target is too long for its input: it needs a frame for each label, and one more between repeated labels. "
         "Filter out such samples or downsample less. zero_infinity=True ignores them.",
+        "which found no alignment for a target",
     ),
     Cause(
-        "log of a negative",
         lambda facts: facts.op in _LOGS and facts.range_of("self")[0] < 0,
-        "which got a negative number",
         "Check that it is given probabilities or variances, and not logits. If the value must be positive, make it so "
         "with softplus or exp.",
+        "which got a negative number",
     ),
     Cause(
-        "log of 0",
         lambda facts: facts.op in _LOGS and facts.range_of("self")[0] == 0,
-        "which got 0",
         "If that is a probability which has underflowed, use log_softmax or logsigmoid on the logits. Otherwise, "
         "clamp the value above 0 first.",
+        "which got 0",
     ),
     Cause(
-        "root of a negative",
         lambda facts: facts.op in ("sqrt", "rsqrt") and facts.is_nan,
-        "which got a negative number",
         "Rounding can take a variance or a squared distance just below 0. If so, clamp it to a small positive number "
         "first. A clamp to 0 would leave the gradient infinite.",
+        "which got a negative number",
     ),
     Cause(
-        "power of a negative",
         lambda facts: facts.op == "pow" and facts.is_nan and facts.range_of("self")[0] < 0,
-        "which got a negative number",
         "A negative number has no fractional power. If the base is 1 - p, check that p is a probability. If only "
         "rounding takes it below 0, clamp it to a small positive number first.",
+        "which got a negative number",
     ),
     Cause(
-        "division by zero",
         lambda facts: facts.op == "div" and facts.has_zero("other"),
-        "which divided by 0",
         "The divisor may be the size of an empty mask, or the norm of a vector of zeros. Clamp it above 0, or leave "
         "those entries out before dividing. F.normalize does that for a norm.",
+        "which divided by 0",
     ),
     Cause(
-        "reciprocal of 0",
         lambda facts: facts.op in ("reciprocal", "rsqrt") and not facts.is_nan,
-        "which got 0, or nearly",
         "Add a small constant first. In float16, 1e-8 rounds to 0, so use 1e-4 or compute this in float32.",
+        "which got 0, or nearly",
     ),
     Cause(
-        "beyond 1",
         lambda facts: facts.op in ("acos", "asin", "atanh"),
-        "which got a value that is not strictly between -1 and 1",
         "Rounding can take a cosine just past 1. Clamp it to (-1 + 1e-6, 1 - 1e-6), since the gradient is infinite "
         "at both ends.",
+        "which got a value that is not strictly between -1 and 1",
     ),
     Cause(
-        "exp",
         lambda facts: facts.op in ("exp", "expm1") and not facts.is_nan,
-        "which overflowed",
         "exp overflows above 88 in float32, and above 11 in float16. Use softmax, logsumexp or softplus if one fits. "
         "Bound a predicted log-variance or log-ratio with clamp.",
+        "which overflowed",
     ),
     Cause(
-        "variance of one",
         lambda facts: facts.op in ("std", "var", "std_mean", "var_mean") and facts.is_nan and not facts.is_float16(),
-        "which probably got a single value",
         "The variance of one value is 0/0. If the last batch has one sample, use drop_last=True. Or pass correction=0.",
+        "which probably got a single value",
     ),
     Cause(
-        "masked row",
         lambda facts: facts.have_unsaved_constants() and facts.feeds_softmax(),
-        "which seems to have masked a whole row before softmax",
         "softmax gives NaN for a row that is all -inf, as when a sequence is all padding. Filter out empty samples, "
         "or leave one position in each row unmasked. If no row is like that, the mask itself holds a NaN.",
+        "which seems to have masked a whole row before softmax",
     ),
     Cause(
-        "masked row in attention",
-        lambda facts: facts.op.startswith("scaled_dot_product") and facts.has_masked_row(),
-        "whose mask hides a whole row",
-        "Before torch 2.5, attention gives NaN for a row that is all masked, as when a sequence is all padding. Filter "
-        "out empty samples, or leave one position in each row unmasked.",
-    ),
-    Cause(
-        "masked value",
         lambda facts: facts.op == "masked_fill" or (facts.op == "where" and not facts.is_nan),
-        "which seems to have filled in an infinity",
         "A masked entry has reached the loss. A target may be one of the masked classes, or a whole row may be masked "
         "before a max. Or the -inf was multiplied by 0 or summed, as in an entropy or with label smoothing.",
+        "which seems to have filled in an infinity",
     ),
     Cause(
-        "float16",
         lambda facts: facts.is_float16() and not facts.have_unsaved_constants() and not facts.op.endswith(".apply"),
-        "which overflowed float16",
         "float16 holds nothing above 65,504, and GradScaler does not protect the forward pass. Use bfloat16, or run "
         "this part in float32.",
+        "which overflowed float16",
     ),
     Cause(
-        "diverged",
-        lambda facts: facts.has_huge_weight(),
-        "whose weight is huge",
-        "Training has probably diverged. Go back to an earlier checkpoint, and lower the learning rate or clip the "
-        "gradients.",
-    ),
-    Cause(
-        "overflow",
-        lambda facts: not facts.is_nan and (facts.op in _SUMS_AND_PRODUCTS or facts.is_whole_power()),
-        "which overflowed",
+        lambda facts: not facts.is_nan and (facts.op in _SUMS_AND_PRODUCTS or is_whole_power(facts.node)),
         "Its operands are finite, but too large. Look for huge values in its input, or lower the learning rate.",
+        "which overflowed",
     ),
 )
 
 _DERIVATIVES = (
     Cause(
-        "dropped value",
         lambda facts: facts.origin.drops_values,
-        "",
         "Leaving a bad value out of the loss with where() or a mask does not clear its gradient, since 0 times NaN is "
         "NaN. Mask the operands before this operation, and not its result.",
     ),
     Cause(
-        "root at 0",
         lambda facts: facts.op in ("sqrt", "pow"),
-        "",
         "A root has an infinite gradient at 0, as in the distance between two equal points. Use sqrt(x + 1e-12), or "
         "torch.linalg.vector_norm, whose gradient there is 0.",
     ),
     Cause(
-        "arc at 1",
         lambda facts: facts.op in ("acos", "asin"),
-        "",
         "Its gradient is infinite at -1 and 1. Clamp the operand to (-1 + 1e-6, 1 - 1e-6).",
-    ),
-    Cause(
-        "equal eigenvalues",
-        lambda facts: facts.op in ("linalg_svd", "linalg_eigh", "linalg_eig"),
-        "",
-        "The gradient of the vectors is infinite where two eigenvalues or singular values are equal. If you need only "
-        "the values, use eigvalsh or svdvals.",
     ),
 )
 

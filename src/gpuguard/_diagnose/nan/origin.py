@@ -3,20 +3,20 @@
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..._findings.non_finite import NonFiniteFinding
 from ..._nan.finiteness import Level, RowSums
 from ..._nan.graph_nodes import Node, is_compiled, op_name
 from ..._nan.loss_history import LastStep
 from ..._record.delivery import Delivery
 from ..._text import printable
+from ..._torch.ranks import rank
 
 #: More suspects than these are counted, and not listed.
 MOST_SUSPECTS = 4
-#: It stands in for an operator's name.
-COMPILED_CODE = "compiled code"
 
 
 class OriginKind(enum.Enum):
@@ -82,12 +82,13 @@ class Step(NamedTuple):
     nodes: Sequence[Node] = ()
     #: Copies on the CPU of tensors that the graph took from outside.
     data: Sequence[Tensor] = ()
-    #: Autograd's number for the loss's node.
-    sequence_number: int | None = None
+
+    def finding(self, began: str | None = None, **rows: Any) -> NonFiniteFinding:
+        return NonFiniteFinding(self.problem, self.number, began, rank=rank(), **rows)
 
 
 def name_op(node: Node) -> str:
-    return COMPILED_CODE if is_compiled(node) else printable(op_name(node))
+    return "compiled code" if is_compiled(node) else printable(op_name(node))
 
 
 def name_ops(nodes: Sequence[Node]) -> str:

@@ -7,13 +7,14 @@ from ..._nan.graph_nodes import is_compiled
 from ..._nan.loss_history import LastStep
 from ..._nan.node_sites import site_of
 from ..._nan.op_kinds import has_dropped_values, has_unsaved_constant, is_collective
-from ..._torch.private.graph import custom_function_of
+from ..._torch.private.graph import creation_number, custom_function_of
+from ..._torch.private.state import in_backward
 from ..._torch.ranks import rank, rank_number
 from ..._torch.torch_frames import in_pipeline_stage
 from ..samples.lookup import NanEvidence, batch_sizes, sample_of_nan
 from . import batch_rows, divergence
 from .bad_parameters import is_in_another_shard, look_at_other_parameters, parameter_finding, was_spoiled_by_a_peer
-from .module_tree import ModuleTree
+from .module_tree import ModuleTree, bad_among
 from .nan_hints import GRADIENT_HINT, cause_of
 from .origin import MOST_SUSPECTS, Origin, OriginKind, Step, name_op, name_ops
 
@@ -42,14 +43,14 @@ def make_finding(origin: Origin, step: Step) -> NonFiniteFinding:
         modules.with_site(modules.suspect(node, step.nodes), site_of(node)) for node in origin.suspects[:MOST_SUSPECTS]
     ]
     names_origin = finding.names_origin and len(origin.suspects) <= MOST_SUSPECTS
-    finding = finding._replace(suspects=tuple(suspects), names_origin=names_origin, rank=rank())
+    finding = finding._replace(suspects=tuple(suspects), names_origin=names_origin)
     return _with_divergence(finding, step) if has_diverged else finding
 
 
 def finding_without_search(step: Step, why: str) -> NonFiniteFinding:
     """Return what the record of batches and the earlier losses say of a loss whose graph cannot be read."""
     sample = sample_of_nan(step.deliveries, NanEvidence(step.number)) if step.deliveries else None
-    finding = NonFiniteFinding(step.problem, step.number, sample=sample, rank=rank(), hint=why)
+    finding = step.finding(sample=sample, hint=why)
     if _is_holder(sample):
         return finding._replace(began="It probably came in with the data.", hint=_DATA_HINT + _AUDIT_HINT)
     if rank() and not divergence.growing_losses(step.earlier_losses):
@@ -60,7 +61,7 @@ def finding_without_search(step: Step, why: str) -> NonFiniteFinding:
 
 def finding_without_graph(step: Step) -> NonFiniteFinding:
     """Return what can be said of a tensor that was computed without a gradient."""
-    parameters = ModuleTree().nan_parameters()
+    parameters = bad_among(ModuleTree().parameters(), Level.NAN)
     if parameters:
         finding = make_finding(
             Origin(OriginKind.PARAMETER, Level.NAN, parameters=parameters, has_hidden_tensors=True), step
@@ -71,7 +72,7 @@ def finding_without_graph(step: Step) -> NonFiniteFinding:
         "Look at the model's input, such as an observation, and at what is computed from its output, such as a mask "
         "that hides every action. If this part runs with gradients enabled, gpuguard names the operation."
     )
-    return NonFiniteFinding(step.problem, step.number, began, rank=rank(), hint=hint)
+    return step.finding(began, hint=hint)
 
 
 def _with_divergence(finding: NonFiniteFinding, step: Step) -> NonFiniteFinding:
@@ -132,7 +133,7 @@ def _value_finding(origin: Origin, step: Step) -> NonFiniteFinding:
     # Beside less likely operations a suspect is a guess, unless the value was first seen in its result.
     is_certain = origin.is_complete and (not unlikely or origin.suspects == [origin.first_bad])
     names_origin = is_certain and not any(map(is_compiled, origin.suspects))
-    finding = NonFiniteFinding(step.problem, step.number, began, names_origin=names_origin, unlikely=unlikely)
+    finding = step.finding(began, names_origin=names_origin, unlikely=unlikely)
     return finding._replace(position=_position(origin), sample=sample, hint=hint)
 
 
@@ -160,7 +161,9 @@ def _find_sample(origin: Origin, step: Step) -> Sample | None:
         keeps_order = is_input or (subject is not None and batch_rows.keeps_row_order(subject, size))
         if keeps_order and (rows := batch_rows.bad_rows(origin.row_sums, size, step.nodes)):
             bad_rows[size] = rows
-    evidence = NanEvidence(step.number, step.sequence_number, step.data, bad_rows, _began_in_graph(origin))
+    # Inside a reentrant checkpoint the nodes are those of backward's own thread, and their numbers say nothing.
+    sequence_number = creation_number(step.nodes[0]) if step.nodes and not in_backward() else None
+    evidence = NanEvidence(step.number, sequence_number, step.data, bad_rows, _began_in_graph(origin))
     return sample_of_nan(step.deliveries, evidence)
 
 

@@ -43,24 +43,18 @@ class OriginSearch:
         self._path = [self.values.root]
         self._turned_nan_in: Node = None
 
-    def run(self, *, may_wait: bool) -> None:
-        """Go as far as possible. With `may_wait`, stop short at a checkpoint that backward will recompute."""
+    def run(self, *, may_wait: bool, recomputed: Checkpoint = None) -> None:
+        """Go as far as possible. With `may_wait`, stop short at a checkpoint that backward has yet to recompute."""
         try:
+            if recomputed is not None:
+                self.values.add_recomputed(recomputed)
             self.origin = self._climb(may_wait)
-            if self.origin is None:
-                self.values.read_now(self.values.nodes)
+            if self.origin is None:  # Backward is about to free all this.
+                self.values.read_now(self.values.nodes if recomputed is None else ())
                 self._row_sums()
         except LimitReached:
-            self.origin = self._at_limit()
-
-    def run_after(self, checkpoint: Checkpoint) -> None:
-        """Go on, with the tensors that backward has just recomputed."""
-        try:
-            self.values.add_recomputed(checkpoint)
-            self.origin = self._climb(may_wait=True)
-            self._row_sums()
-        except LimitReached:
-            self.origin = self._at_limit()
+            last = self._path[-1][0]
+            self.origin = Origin(OriginKind.OPERATION, Level.NAN, [] if is_leaf(last) else [last], reached_a_limit=True)
 
     def _climb(self, may_wait: bool) -> Origin | None:
         values = self.values
@@ -145,10 +139,6 @@ class OriginSearch:
     def _row_sums(self) -> list[RowSums]:
         all_sums = (self.values.row_sums(edge) for edge in reversed(self._path[-_MOST_ROW_SUMS:]))
         return [sums for sums in all_sums if sums is not None]
-
-    def _at_limit(self) -> Origin:
-        first_bad = self._path[-1][0]
-        return Origin(OriginKind.OPERATION, Level.NAN, [] if is_leaf(first_bad) else [first_bad], reached_a_limit=True)
 
     def _blame_leaf(self, leaf: Tensor) -> Origin:
         if not is_parameter(leaf):

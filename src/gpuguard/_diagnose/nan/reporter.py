@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from ..._cuda.devices import syncs_allowed
@@ -23,13 +24,12 @@ from ..._stderr import write_to_stderr
 from ..._torch import clock
 from ..._torch.engine import Backward
 from ..._torch.private.dynamo import compiled_autograd_enabled
-from ..._torch.private.graph import creation_number
 from ..._torch.ranks import is_one_of_several, rank
 from ..._torch.unobserved import runs_unobserved
 from .investigation import Investigation, Result, result_of
 from .later_lines import LaterLines
 from .origin import Origin, OriginKind, Step
-from .origin_finding import finding_without_graph, finding_without_search
+from .origin_finding import finding_without_graph
 
 MOST_FINDINGS_FOR_A_MODEL = 3
 #: A program may build a new model at every step.
@@ -95,9 +95,11 @@ class NanReporter:
             else:
                 self._print(result, bad.model, key=_NO_TARGETS if is_harmless else None)
 
-        search = Investigation(self._step(bad), self._guard, deliver)
+        search = Investigation(
+            self._step(bad), torch.device("cpu") if loss is None else loss.device, self._guard, deliver
+        )
         if loss is None:
-            search.give(functools.partial(finding_without_search, why=_NO_SYNC if was_read_late else _BUSY))
+            search.give_up(_NO_SYNC if was_read_late else _BUSY)
         else:
             search.begin(loss, backward_follows=not compiled_autograd_enabled())
         # On several ranks backward must run, or the others would wait for ever in its collectives.
@@ -110,7 +112,7 @@ class NanReporter:
     def _after_backward(self, search: Investigation, errors: list[NonFiniteFinding], error: object) -> None:
         with self._guard.contain_internal_errors():
             self._waiting_searches = [other for other in self._waiting_searches if other is not search]
-            search.end()
+            search.go_on()
             self._guard.switch_sites()
             if errors and error is not None:  # The program must get its own error.
                 self._print(Result(errors.pop()), None)
@@ -123,7 +125,6 @@ class NanReporter:
         if bad.scale is not None:
             problem += f", although GradScaler has cut its scale to {bad.scale:.3g}"
         step = Step(problem, bad.step, self._deliveries(), nodes=bad.nodes, data=bad.data)
-        step = step._replace(sequence_number=creation_number(bad.nodes[0]))
         result = result_of(Origin(OriginKind.GRADIENT, bad.level, bad.suspects, row_sums=bad.row_sums), step)
         if self._guard.raises:
             return _error(result.finding, _HAS_RUN)
@@ -153,7 +154,7 @@ class NanReporter:
         step = self._running_step(tensor, subject) if tensor.grad_fn is not None else None
         results: list[Result] = []
         if step is not None:
-            Investigation(step, self._guard, results.append).begin(tensor, backward_follows=False)
+            Investigation(step, tensor.device, self._guard, results.append).begin(tensor, backward_follows=False)
         return results[0].finding if results else None
 
     @runs_unobserved
@@ -181,7 +182,7 @@ class NanReporter:
     def _print(self, result: Result, model: int | None, key: str | None = None) -> None:
         self.finish()
         closing = []
-        if result.later_lines is not None and self._guard.sites.is_available:
+        if result.later_lines is not None:
             self._await_lines(result.later_lines)
             closing.append(_LINE_FOLLOWS)
         self.printed += 1
