@@ -157,14 +157,14 @@ def test_the_faulty_sample_is_mostly_named():
         ("a centre in a row with its class", ": column 1 of batch has 1.09, where they had 0"),
         ("a stray pixel beside the void", ": batch has 38, where they had 0..18."),
         ("a NaN", ": batch has NaN, where they had only finite numbers."),
-        ("a long text", "a longer sequence than any of the 159 before it: ids has length 600, where they had at most"),
+        ("a long text", "ids has shape [4, 600]"),
     ],
 )
 def test_the_words(kind, words):
     torch.manual_seed(0)
     samples, collate = FAULTY[kind](640, 637)
     lead = lead_after(samples, collate=collate)
-    assert lead.startswith("The last batch held ") and words in lead and lead.endswith(". It is in dataset[637].")
+    assert lead.startswith("The last batch ") and words in lead and named(lead) == 637
 
 
 def test_a_value_that_the_job_has_outlived_is_no_lead_unless_it_was_only_fetched():
@@ -212,7 +212,7 @@ def memory_lead(samples, **options):
 def test_a_long_sample_is_the_lead_on_running_out_of_memory(fetched):
     torch.manual_seed(0)
     lead = memory_lead(with_value(lengths(64, 0.2), 62, torch.ones(600)), collate=pad, fetched=fetched)
-    assert "ids has shape [4, 600]" in lead and lead.endswith("dataset[62], with shape [600].")
+    assert "ids has shape [4, 600]" in lead and lead.endswith("dataset[62], which has shape [600].")
 
 
 @pytest.mark.parametrize(

@@ -194,6 +194,13 @@ def test_tokens(collate, late):
         assert sample.index == 22 and (sample.is_fact or is_lost), (name, sample)
 
 
+def test_the_same_label_in_two_samples_under_a_collate_function_that_keeps_the_order():
+    start()
+    labels = labelled(16, {3: 38, 9: 38}).tensors[1].tolist()
+    sample = trace(next(iter(DataLoader(labels, 16, collate_fn=torch.tensor))))
+    assert index_of(sample) == 3 and [bad.index for bad in sample.all_bad] == [3, 9]
+
+
 def test_the_same_token_in_several_samples():
     start()
     loader = DataLoader(texts([5, 6, 22, 31]), 4, collate_fn=COLLATE_TOKENS["padded"])

@@ -5,6 +5,7 @@ makes no CUDA call, and it does not matter which kernel asserted.
 """
 
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -12,18 +13,21 @@ from typing import NamedTuple
 
 from ..._findings.sample import Basis
 from ..._record.delivery import Delivery
-from ..._record.recorded_fields import Field
 from ..._torch.unobserved import runs_unobserved
 from ..samples.batch import Batch
+from ..samples.census import history_of
 from ..samples.flight import LAG, by_dataset, in_flight
-from ..samples.naming import Place, name
-from . import sizes
+from ..samples.naming import Place, distinct, name
+from . import growth
 from .novelty import TAIL, chance_of_jump
-from .series import Point, Series, fields_over_time, follow, name_of
+from .series import Point, Series, follow
 
 # The most that chance may explain a lead. Summed over fields and batches, it keeps false leads under 1 in 50.
 _MAX_CHANCE = 0.004
 _MAX_RANGES = 6
+
+#: How many batches came before a point, its new value, the chance of that, and what those batches had in its place.
+_NewValue = tuple[int, Point, float, float, str]
 
 
 class _Lead(NamedTuple):
@@ -31,11 +35,8 @@ class _Lead(NamedTuple):
     batch: Batch
     #: How many earlier batches it was compared with.
     earlier: int
-    #: Completes "The last batch held ".
-    fact: str
-    find_samples: Callable[[], list[Place]]
-    #: Whether any of a sample's files may hold it, and not only that of its label.
-    every_file: bool = False
+    #: Completes "The last batch ". It is called only for the best lead, since it looks for the sample.
+    describe: Callable[[], str]
 
 
 @runs_unobserved
@@ -43,12 +44,15 @@ def find_lead(deliveries: Sequence[Delivery]) -> str | None:
     """Return the lead on an assert, or None if the latest batches are like the others. They are newest first."""
     batches = list(map(Batch, deliveries))
     histories = list(_histories(batches, in_flight(batches, None)))
-    leads = [lead for history, first in histories for lead in _leads(history, history[first].delivery.number)]
-    if leads:
-        lead = min(leads, key=lambda lead: lead.chance)
-        places = lead.find_samples()
-        sample = f" It is in {_names(places, lead.every_file)}." if places else ""
-        return f"{_which(lead.batch, batches)} held {lead.fact}.{sample}"
+    leads = []
+    for history, first in histories:
+        for lead in itertools.chain(_new_values(history, first), _large_batches(history, first)):
+            # Any batch is as likely to set a record as any other, so being among the last is evidence too.
+            recency = max(LAG, len(history) - history.index(lead.batch)) / (lead.earlier + 1)
+            leads.append(lead._replace(chance=lead.chance * min(1, recency)))
+    best = min(leads, key=lambda lead: lead.chance, default=None)
+    if best and best.chance <= _MAX_CHANCE:
+        return _describe(best, batches)
     return next((_describe_ranges(history) for history, first in histories if first < TAIL), None)
 
 
@@ -59,11 +63,8 @@ def find_memory_lead(deliveries: Sequence[Delivery]) -> str | None:
     # The allocation fails at once, so the batch is one of the current step's.
     flying = in_flight(batches, deliveries[0].backward_passes + 1, whole_graph=True) if deliveries else []
     for history, first in _histories(batches, flying):
-        # A loop that builds no graph has all of its batches in flight, but has got through all except the latest.
-        first = first or max(1, len(history) - LAG)
-        for count in reversed(range(first, len(history))):
-            if growth := sizes.grown_field(history[count], history[:count]):
-                return _describe_growth(growth, history[count], history[:count], batches)
+        if leads := list(_large_batches(history, first)):
+            return _describe(leads[-1], batches)
     return None
 
 
@@ -74,103 +75,70 @@ def _histories(batches: Sequence[Batch], flying: Sequence[Batch]) -> Iterator[tu
             yield history[::-1], len(history) - count
 
 
-def _which(batch: Batch, batches: Sequence[Batch]) -> str:
-    age = batches[0].delivery.number - batch.delivery.number
-    return f"One of the last {age + 1} batches" if age else "The last batch"
+def _describe(lead: _Lead, batches: Sequence[Batch]) -> str:
+    age = batches.index(lead.batch)
+    return f"One of the last {age + 1} batches {lead.describe()}" if age else f"The last batch {lead.describe()}"
 
 
-def _names(places: Sequence[Place], every_file: bool) -> str:
-    return name(places, Basis.ONLY_HOLDER, every_file=every_file).describe()
+def _large_batches(history: list[Batch], first: int) -> Iterator[_Lead]:
+    # A loop that builds no graph has all of its batches in flight, but has got through all except the latest.
+    first = first or max(1, len(history) - LAG)
+    for count, batch in enumerate(history[first:], first):
+        earlier = history[:count]
+        if fields := growth.grown_field(batch, earlier):
+            sizes = [growth.size_of(field) for field in history_of(earlier, batch, fields[0])]
+            chance = chance_of_jump(growth.size_of(fields[0]), sizes, 0, None)
+            yield _Lead(chance, batch, count, functools.partial(growth.describe, batch, earlier, *fields))
 
 
-def _describe_growth(growth: sizes.Growth, batch: Batch, earlier: list[Batch], batches: Sequence[Batch]) -> str:
-    text = (
-        f"{_which(batch, batches)} was far larger than any of the {len(earlier)} before it: {name_of(growth.field)} "
-        f"has {_extent(growth.field)}, where the largest had {_extent(growth.largest_before)}."
-    )
-    places, field = sizes.grown_samples(batch, earlier)
-    if field is None:
-        return f"{text} It holds {_names(places, True)}." if len(places) == 1 else text
-    return f"{text} Its largest sample is {_names(places, True)}, with {_extent(field)}."
+def _new_values(history: list[Batch], first: int) -> Iterator[_Lead]:
+    suspects = set(history[first:])
+    for series in follow(history):
+        for count, point, value, chance, before in itertools.chain(
+            _non_finite(series), _new_extremes(series, suspects)
+        ):
+            if count >= TAIL and point.batch in suspects:
+                fact = f"none of the {count} before it did: {series.name} has {_number(value)}, where they had {before}"
+                describe = functools.partial(_describe_value, fact, series, point, value)
+                yield _Lead(chance * series.columns, point.batch, count, describe)
 
 
-def _extent(field: Field) -> str:
-    if field.text_length() or field.is_list:
-        return f"{sizes.size_of(field):,} {'values' if field.is_list else 'characters'}"
-    return f"shape {list(field.shape)}"
+def _describe_value(fact: str, series: Series, point: Point, value: float) -> str:
+    places = [
+        Place(point.batch, slot) for slot in point.batch.slots_of_value(point.field, series.position_of(point, value))
+    ]
+    if not places:  # The collate function made it.
+        return f"held a value that {fact}."
+    sample = name(distinct(places), Basis.ONLY_HOLDER, every_file=not math.isfinite(value))
+    return f"held a value that {fact}. It is in {sample.describe()}."
 
 
-def _leads(history: list[Batch], first_suspect: int) -> Iterator[_Lead]:
-    for field_history in fields_over_time(history):
-        candidates = [(lead, 1) for lead in _long_sequences(field_history, first_suspect)]
-        for series in follow(field_history):
-            finders = (_non_finite, _new_extremes)
-            candidates += [(lead, series.columns) for find in finders for lead in find(series, first_suspect)]
-        for lead, columns in candidates:
-            # Any batch is as likely to set a record as any other, so being among the last is evidence too.
-            recency = max(LAG, len(history) - history.index(lead.batch)) / (lead.earlier + 1)
-            chance = lead.chance * min(1, recency) * columns
-            if chance <= _MAX_CHANCE:
-                yield lead._replace(chance=chance)
-
-
-def _lead_at(series: Series, point: Point, value: float, earlier: int, chance: float, before: str) -> _Lead:
-    def find_samples() -> list[Place]:
-        slots = point.batch.slots_of_value(point.field, series.position_of(point, value))
-        return [Place(point.batch, slot) for slot in slots]
-
-    fact = f"a value that none of the {earlier} before it did: {series.name} has {_number(value)}, {before}"
-    return _Lead(chance, point.batch, earlier, fact, find_samples, every_file=not math.isfinite(value))
-
-
-def _non_finite(series: Series, first_suspect: int) -> Iterator[_Lead]:
-    for earlier, point in enumerate(series.points):
+def _non_finite(series: Series) -> Iterator[_NewValue]:
+    for count, point in enumerate(series.points if series.column is None else ()):
         if point.non_finite is not None:
-            if series.column is None and earlier >= TAIL and point.batch.delivery.number >= first_suspect:
-                yield _lead_at(series, point, point.non_finite, earlier, 0.0, "where they had only finite numbers")
+            yield count, point, point.non_finite, 0.0, "only finite numbers"
             return
 
 
-def _new_extremes(series: Series, first_suspect: int) -> Iterator[_Lead]:
+def _new_extremes(series: Series, suspects: set[Batch]) -> Iterator[_NewValue]:
     points = [point for point in series.points if point.values]
     seen: Counter[float] = Counter()
     lowest = math.inf
     highest = -math.inf
     for count, point in enumerate(points):
         # Other floats, such as features, have no bound that a kernel could rely on.
-        has_bounds = series.is_whole or 0 <= lowest <= highest <= 1
-        if count >= TAIL and point.batch.delivery.number >= first_suspect and has_bounds:
-            before = f"where they had {_number(lowest)}..{_number(highest)}"
-            ends = [(1, -1, highest, lowest), (-1, 0, lowest, highest)]
-            for sign, end, extreme, opposite in ends:
+        if count and point.batch in suspects and (series.is_whole or 0 <= lowest <= highest <= 1):
+            for sign, end, extreme, opposite in [(1, -1, highest, lowest), (-1, 0, lowest, highest)]:
                 value = point.values[end]
                 if sign * value > sign * extreme and (series.is_whole or not 0 <= value <= 1):
                     maxima = [sign * earlier.values[end] for earlier in points[:count]]
                     signed = Counter({sign * number: times for number, times in seen.items()})
                     chance = chance_of_jump(sign * value, maxima, sign * opposite, signed or None)
-                    yield _lead_at(series, point, value, count, chance, before)
+                    yield count, point, value, chance, f"{_number(lowest)}..{_number(highest)}"
         if series.is_whole:
             seen.update(point.values)
         lowest = min(lowest, point.values[0])
         highest = max(highest, point.values[-1])
-
-
-def _long_sequences(history: list[tuple[Batch, Field]], first_suspect: int) -> Iterator[_Lead]:
-    lengths = [sizes.sequence_length(batch, field) for batch, field in history]
-    for count, ((batch, field), length) in enumerate(zip(history, lengths, strict=True)):
-        longest = max(lengths[:count], default=0)
-        if longest and batch.delivery.number >= first_suspect and length >= sizes.FAR_LARGER * longest:
-            fact = (
-                f"a longer sequence than any of the {count} before it: {name_of(field)} has length {length:,}, "
-                f"where they had at most {longest:,}"
-            )
-            chance = chance_of_jump(length, lengths[:count], 0, None)
-            earlier = [other for other, _ in history[:count]]
-            yield _Lead(chance, batch, count, fact, functools.partial(_longest_samples, batch, earlier))
-
-
-def _longest_samples(batch: Batch, earlier: Sequence[Batch]) -> list[Place]:
-    return sizes.grown_samples(batch, earlier)[0]
 
 
 def _number(value: float) -> str:
@@ -185,10 +153,9 @@ def _number(value: float) -> str:
 def _describe_ranges(history: list[Batch]) -> str | None:
     """Return the ranges of the integer fields, which is often enough to see a wrong class count."""
     ranges = []
-    for field_history in fields_over_time(history):
-        series = next(follow(field_history), None)
-        values = [value for point in series.points for value in point.values[:1] + point.values[-1:]] if series else []
-        if series and values and not any(point.field.is_float for point in series.points):
+    for series in follow(history):
+        values = [value for point in series.points for value in point.values[:1] + point.values[-1:]]
+        if values and series.column is None and not series.points[0].field.is_float:
             ranges.append(f"{series.name} has {min(values)}..{max(values)}")
     if not ranges:
         return None

@@ -48,31 +48,22 @@ class Series(NamedTuple):
         return int(holds.reshape(-1).nonzero()[0])
 
 
-def fields_over_time(batches: Sequence[Batch]) -> Iterator[list[tuple[Batch, Field]]]:
-    """Yield each field of one dataset's batches, in every batch that has it."""
-    for path in dict.fromkeys(path for batch in batches for path in batch.fields):
-        yield [(batch, batch.fields[path]) for batch in batches if path in batch.fields]
-
-
 def name_of(field: Field) -> str:
     return printable(field.name, _MAX_NAME_LENGTH)
 
 
-def follow(history: list[tuple[Batch, Field]]) -> Iterator[Series]:
-    """Yield the series of a field's values. A narrow table, such as boxes, also has one for each column."""
-    rows = [
-        (batch, field, values)
-        for batch, field in history
-        if (values := field.tensor()) is not None and values.numel() and values.dtype is not torch.bool
-    ]
-    if not rows:
-        return
-    name = name_of(rows[0][1])
-    yield _series(name, rows)
-    widths = {values.shape[-1] if values.dim() > 1 else 1 for _, _, values in rows}
-    width = widths.pop()
-    if not widths and 1 < width <= _MAX_COLUMNS:
-        for column in range(width):
+def follow(batches: Sequence[Batch]) -> Iterator[Series]:
+    """Yield the series of each field's values. A narrow table, such as boxes, also has one for each column."""
+    histories: dict[object, list[tuple[Batch, Field, Tensor]]] = {}
+    for batch in batches:
+        for path, field in batch.fields.items():
+            if (values := field.tensor()) is not None and values.numel() and values.dtype is not torch.bool:
+                histories.setdefault(path, []).append((batch, field, values))
+    for rows in histories.values():
+        name = name_of(rows[0][1])
+        yield _series(name, rows)
+        width, *others = {values.shape[-1] if values.dim() > 1 else 1 for _, _, values in rows}
+        for column in range(width if not others and 1 < width <= _MAX_COLUMNS else 0):
             part = [(batch, field, values[..., column]) for batch, field, values in rows]
             yield _series(f"column {column} of {name}", part)._replace(column=column, columns=width)
 

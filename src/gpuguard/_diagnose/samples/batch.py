@@ -6,6 +6,7 @@ A sample's slot is its place among the indices that the loader asked for. A coll
 import functools
 import math
 
+import torch
 from torch import Tensor
 
 from ..._record.delivery import Delivery
@@ -14,7 +15,7 @@ from ..._record.snapshot import EACH, READY_BATCH, Path, unpack_samples
 from ..files import files
 from ..files.wrappers import delivered_indices
 from . import collation
-from .overlap import positions_of
+from .overlap import positions_of, recorded_values
 
 _MAX_POSITIONS = 256  # A value that stands in more places shows a mistake in the set-up, and tracing each is slow.
 
@@ -86,16 +87,12 @@ class Batch:
         return [row] if row is not None and field.row_count == self.size else everyone
 
     def slots_of_values(self, field: Field, is_wanted: Tensor) -> list[list[int]]:
-        """Return `slots_of_value` for each place at which a mask over the field is true."""
-        if self.size == 1:
-            positions = positions_of(is_wanted)[:1]
-        elif field.shape[:1] == (self.size,) and not field.is_list:
+        """Return `slots_of_value` for each place at which a mask over the field's recorded values is true."""
+        positions = positions_of(is_wanted) * recorded_values(field)[1]
+        if self.size == 1 or (field.shape[:1] == (self.size,) and not field.is_list):
             # A mask's bad region has thousands of positions, and the first in each row is enough.
-            has_any, first = is_wanted.reshape(self.size, -1).byte().max(1)
-            rows = positions_of(has_any)
-            positions = rows * math.prod(field.shape[1:]) + first[rows]
-        else:
-            positions = positions_of(is_wanted)
+            rows = positions // (math.prod(field.shape) // self.size)
+            positions = positions[rows != torch.cat([rows[:1] - 1, rows[:-1]])]
         if len(positions) > _MAX_POSITIONS:
             return [list(range(self.size))]
         return [self.slots_of_value(field, position) for position in positions.tolist()]

@@ -20,18 +20,18 @@ _MIN_GAP = 2
 _MIN_GAP_SHARE = 0.1
 
 
-def history_of(batches: Sequence[Batch], batch: Batch, field: Field) -> Iterator[tuple[Batch, Field]]:
+def history_of(batches: Sequence[Batch], batch: Batch, field: Field) -> Iterator[Field]:
     """Yield a batch's field as each of the batches of the same dataset had it."""
     for other in batches:
         if other.source.dataset_id == batch.source.dataset_id and field.path in other.fields:
-            yield other, other.fields[field.path]
+            yield other.fields[field.path]
 
 
 class Census:
     def __init__(self, history: Iterator[Tensor], value: Tensor, low: float, high: float) -> None:
         """Count the values of a field's flat tensors, newest first, for a bad value and the range that it is not in."""
         latest = list(itertools.islice(history, _MAX_BATCHES))
-        joined = torch.cat([flat[:: 1 + len(flat) // _MAX_VALUES_OF_A_BATCH] for flat in latest])
+        joined = torch.cat([value[:0], *(flat[:: 1 + len(flat) // _MAX_VALUES_OF_A_BATCH] for flat in latest)])
         self._values, self._counts = torch.cat([joined, value[: int(value not in joined)]]).unique(return_counts=True)
         #: How many values were counted.
         self.total = int(self._counts.sum())

@@ -12,16 +12,15 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ..._record import array_copies
 from ..._record.recorded_fields import Field
 from ..._record.snapshot import Path
-from .overlap import USUAL_IGNORE_INDEX, comparable, count_shared, positions_of
+from .overlap import USUAL_IGNORE_INDEX, comparable, count_shared, equals, positions_of
 
 Fields = Mapping[Path, Field]
 
 _MIN_SHARE = 0.8  # Truncation and masked language modelling change some of the tokens.
-_RUN_LENGTH = 128
-_MIN_ARRANGEMENTS = 100  # With fewer, a sorted batch too often looks as if it had kept its order.
+_MAX_STARTS = 64
+_MIN_ORDERS = 100  # If labels have fewer possible orders, a sorted batch too often looks as if it had kept its own.
 _MAX_REPEATS = 4  # How often a function may repeat a sample, as for several crops of it.
 
 
@@ -43,19 +42,18 @@ def slots_of_value(fields: Fields, samples: Sequence[Fields], field: Field, posi
 
     flat = comparable(values)
     holders = [slot for slot, own in enumerate(source) if flat[position] in own]
-    if len(holders) > 1 and len(flat) > len(samples) and _is_in_order(torch.cat(source), flat, position):
-        ends = torch.tensor([len(own) for own in source], device="cpu").cumsum(0)
-        return [int((ends <= position).sum())]
+    if len(holders) > 1:
+        holders = [slot for slot in holders if _lies_around(source[slot], flat, position)] or holders
     if len(holders) > 1 and row is not None and has_rows:
         return [slot for slot in slots_of_row(fields, samples, row, field.row_count) if slot in holders] or holders
     return holders
 
 
-def _is_in_order(joined: Tensor, flat: Tensor, position: int) -> bool:
-    """Return True if the batch's values are the samples' one after the other, though some may have been masked."""
-    if len(joined) != len(flat) or joined[position] != flat[position]:
-        return False
-    return bool(((joined == flat) | (flat == USUAL_IGNORE_INDEX)).all())
+def _lies_around(own: Tensor, flat: Tensor, position: int) -> bool:
+    """Return True if all of a sample's values lie in order around a position, though some may have been masked."""
+    starts = position - positions_of(own == flat[position])[:_MAX_STARTS]
+    parts = (flat[start : start + len(own)] for start in starts.tolist() if 0 <= start <= len(flat) - len(own))
+    return any(((part == own) | (part == USUAL_IGNORE_INDEX)).all() for part in parts)
 
 
 def _find_source(flat: Tensor, samples: Sequence[Fields]) -> list[Tensor] | None:
@@ -73,15 +71,11 @@ def _find_source(flat: Tensor, samples: Sequence[Fields]) -> list[Tensor] | None
         offered = joined[joined != USUAL_IGNORE_INDEX]
         shared = count_shared(offered, labels)
         score = shared / max(len(offered), len(labels), 1)
-        fewest = min(len(offered), len(labels))
-        if len(joined) <= len(samples):
-            # Each sample has one number. The function may drop or repeat samples, but makes no other number of them.
-            is_source = shared == fewest and len(flat) <= _MAX_REPEATS * len(samples)
-            is_source = is_source and bool(torch.isin(labels, joined).all())
-        else:
-            # A field with one number for each sample is not made of a mask or a text, which holds any by chance.
-            is_picked = len(flat) <= len(samples) and len(joined) > _MAX_REPEATS * len(samples)
-            is_source = shared >= _MIN_SHARE * fewest and not is_picked
+        fewer, more = sorted([len(joined), len(flat)])
+        # A mask or a text holds a few numbers by chance, so one number for each sample must be found exactly.
+        is_source = shared >= (_MIN_SHARE if fewer > len(samples) else 1) * min(len(offered), len(labels))
+        if fewer <= len(samples):
+            is_source = is_source and more <= _MAX_REPEATS * len(samples) and bool(torch.isin(labels, joined).all())
         if is_source and score > best_score:
             best = rows
             best_score = score
@@ -112,20 +106,19 @@ def slots_of_row(fields: Fields, samples: Sequence[Fields], row: int, row_count:
     """
     everyone = set(range(len(samples)))
     slots = everyone
-    keeps_order = False
     for field in fields.values():
         if field.row_count != row_count or _is_joined(field, samples):
             continue
         for column in _columns(samples):
-            labels = _match_labels(field, column)
-            if labels is not None:
+            if labels := _match_labels(field, column):
                 rows, own = labels
+                orders = math.factorial(len(rows)) // math.prod(map(math.factorial, Counter(rows).values()))
+                if rows == own and orders >= _MIN_ORDERS and row in slots:
+                    return [row]
                 slots = slots & {slot for slot, label in enumerate(own) if label == rows[row]}
-                keeps_order |= rows == own and _count_arrangements(rows) >= _MIN_ARRANGEMENTS
-            elif (fitting := _match_arrays(field, column, row)) is not None:
+            # A second row shows that the first did not fit by chance.
+            elif (fitting := _in_corner(field, column, row)) and _in_corner(field, column, row - 1):
                 slots = slots & fitting
-    if keeps_order and row in slots:
-        return [row]
     return sorted(slots or everyone)
 
 
@@ -142,43 +135,16 @@ def _match_labels(field: Field, column: list[Field | None]) -> tuple[list[object
     return (rows, own) if len(own) == field.row_count == len(column) and Counter(rows) == Counter(own) else None
 
 
-def _count_arrangements(labels: list[object]) -> int:
-    return math.factorial(len(labels)) // math.prod(map(math.factorial, Counter(labels).values()))
-
-
-def _match_arrays(field: Field, column: list[Field | None], row: int) -> set[int] | None:
-    """Return the samples whose array lies in the row. None unless the field is made of these arrays."""
+def _in_corner(field: Field, column: list[Field | None], row: int) -> set[int]:
+    """Return the samples whose array is a row of the field, which may have padded it at the ends."""
     values = field.tensor()
-    rows = field.rows()
-    if values is None or not row < len(rows) <= len(column) or len(rows[row]) < 2:
-        return None
-
-    def fitting(number: int) -> set[int]:
-        whole = comparable(rows[number] if field.is_list or values.dim() < 3 else values[number])
-        shape = (len(whole),) if field.is_list or values.dim() < 3 else values.shape[1:]
-        return {slot for slot, own in enumerate(column) if own and _lies_in(own, whole.reshape(shape))}
-
-    # A second row shows that the first did not fit by chance.
-    slots = fitting(row)
-    return slots if slots and fitting((row + 1) % len(rows)) else None
-
-
-def _lies_in(own: Field, row: Tensor) -> bool:
-    """Return True if a sample's array is in a row of the batch, which may have padded it or cut its end."""
-    values = own.tensor()
-    if values is not None and row.dim() == 1:
-        run = comparable(values, row)[: min(_RUN_LENGTH, len(row))]
-        if len(run) < 2:
-            return False
-        starts = positions_of(row[: len(row) - len(run) + 1] == run[0])
-        return bool((row.unfold(0, len(run), 1)[starts] == run).all(1).any())
-    probe = own.probe() if values is None else values.reshape(-1)[:: array_copies.probe_step(values.numel())]
-    shape = (1,) * (row.dim() - len(own.shape)) + own.shape
-    if (
-        probe is None
-        or len(shape) != row.dim()
-        or any(size > room for size, room in zip(shape, row.shape, strict=True))
-    ):
-        return False
-    corner = row[tuple(slice(size) for size in shape)].reshape(-1)
-    return torch.equal(corner[:: array_copies.probe_step(len(corner))], comparable(probe, row))
+    if values is None or not values.dim():
+        return set()
+    whole = field.rows()[row] if field.is_list else values[row]
+    slots = set()
+    for slot, own in enumerate(column):
+        if own and math.prod(own.shape) > 1:
+            shape = (math.prod(own.shape),) if field.is_list else (1,) * (whole.dim() - len(own.shape)) + own.shape
+            if len(shape) == whole.dim() and equals(whole[tuple(map(slice, shape))], own):
+                slots.add(slot)
+    return slots

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._findings.sample import Basis
-from .overlap import equals_probe, positions_of, rearrangements
+from .overlap import equals, positions_of, rearrangements, recorded_values
 from .search import MIN_VALUES, Holder, Match, Search
 
 _MIN_AGREEMENT = 0.5  # Masked language modelling replaces some tokens, and a loop may map some labels to others.
@@ -62,8 +62,9 @@ def by_probe(search: Search) -> list[Match]:
     matches = []
     for batch in search.flying:
         for field in batch.fields.values():
-            if equals_probe(search.checked, field) and (probe := search.read(field.probe())) is not None:
-                log_chance = search.census(batch, field).log_chance(probe.unique_consecutive())
+            if field.tensor() is None and equals(search.checked, field):
+                runs = search.checked[:: recorded_values(field)[1]].unique_consecutive()
+                log_chance = search.census(batch, field).log_chance(runs)
                 if search.is_strong(batch, log_chance, is_whole=True):
                     slots = batch.slots_of_value(field, search.position)
                     matches.append(Match(batch, field, slots, Basis.EQUAL_TENSOR))

@@ -7,13 +7,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..._findings.sample import Basis, Sample
-from ..._record import array_copies
 from ..._record.recorded_fields import Field
 from .batch import Batch
 from .census import history_of
 from .flight import by_dataset
 from .naming import Place, distinct, name, places_in, with_candidates
-from .overlap import is_made_of, positions_of
+from .overlap import is_made_of, recorded_values
 
 # A field that is not finite in a larger share of the earlier batches marks missing or masked values that way.
 _RARE = 0.1
@@ -77,28 +76,15 @@ def _loaded_with_it(batch: Batch, recorded: Sequence[Batch]) -> list[Place]:
     """Return the samples that the record shows with a value that is not finite, in a field where that is unusual."""
     slots: set[int] = set()
     for field in batch.fields.values():
-        is_bad = _is_not_finite(field)
-        if is_bad is None or _is_usual(batch, field, recorded):
-            continue
-        if field.tensor() is not None:
-            slots.update(*batch.slots_of_values(field, is_bad))
-        else:
-            positions = positions_of(is_bad) * array_copies.probe_step(math.prod(field.shape))
-            one_in_each_row = {field.row_at(position): position for position in positions.tolist()}
-            slots.update(*(batch.slots_of_value(field, position) for position in one_in_each_row.values()))
+        if (is_bad := _is_not_finite(field)) is not None:
+            history = history_of(recorded[recorded.index(batch) + 1 :], batch, field)
+            earlier = [_is_not_finite(own) is not None for own in history]
+            if sum(earlier) <= _RARE * len(earlier):
+                slots.update(*batch.slots_of_values(field, is_bad))
     return [Place(batch, slot) for slot in sorted(slots)]
 
 
 def _is_not_finite(field: Field) -> Tensor | None:
     """Return a mask over the field's recorded values, or None if they are all finite."""
-    values = field.probe() if field.tensor() is None else field.tensor()
+    values, _ = recorded_values(field)
     return None if values is None or values.isfinite().all() else ~values.isfinite()
-
-
-def _is_usual(batch: Batch, field: Field, recorded: Sequence[Batch]) -> bool:
-    """Return True if the field was not finite in many earlier batches."""
-    history = history_of(recorded, batch, field)
-    earlier = [
-        _is_not_finite(own) is not None for other, own in history if other.delivery.number < batch.delivery.number
-    ]
-    return sum(earlier) > _RARE * len(earlier)

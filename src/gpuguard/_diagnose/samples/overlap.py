@@ -63,12 +63,19 @@ def rearrangements(values: Tensor, count: int) -> Iterator[Tensor]:
             yield from values.T[:_MAX_COLUMNS]  # It is one column of a table of categories.
 
 
-def equals_probe(tensor: Tensor, field: Field) -> bool:
-    """Return True if the record has only some values of a large field, and the tensor has the same in their places."""
-    if math.prod(field.shape) != tensor.numel() or field.tensor() is not None or (probe := field.probe()) is None:
+def recorded_values(field: Field) -> tuple[Tensor | None, int]:
+    """Return a field's values and 1, or if the record has only a probe of a large field, that and its step."""
+    if (values := field.tensor()) is not None:
+        return values, 1
+    return field.probe(), array_copies.probe_step(math.prod(field.shape))
+
+
+def equals(tensor: Tensor, field: Field) -> bool:
+    """Return True if a tensor has a field's values in order, as far as those are recorded."""
+    values, step = recorded_values(field)
+    if values is None or math.prod(field.shape) != tensor.numel():
         return False
-    own = tensor.reshape(-1)[:: array_copies.probe_step(tensor.numel())]
-    return torch.equal(comparable(probe.to(own.dtype)), comparable(own))
+    return torch.equal(comparable(values.to(tensor.dtype)), comparable(tensor.reshape(-1)[::step]))
 
 
 def is_made_of(tensor: Tensor, field: Field) -> bool:
@@ -77,7 +84,7 @@ def is_made_of(tensor: Tensor, field: Field) -> bool:
     if not tensor.numel() or tensor.is_complex():
         return False
     if values is None:
-        return equals_probe(tensor, field)
+        return equals(tensor, field)
     if not values.numel() or (values.is_floating_point() and not tensor.is_floating_point()):
         return False
     for view in rearrangements(values, tensor.numel()):
