@@ -1,5 +1,6 @@
-"""What the record of batches costs: a loader's time, the wait for an answer, and memory. `data.py` runs this."""
+"""What the record of batches costs: a loader's time, the wait for an answer, and memory. `data.py` runs this too."""
 
+import argparse
 import collections
 import contextlib
 import gc
@@ -97,6 +98,32 @@ def loader_rows(rounds: int, folder: Path) -> Iterator[list[object]]:
         yield [name, f"{stock * 1e6:,.0f} us", f"{added * 1e6:+,.0f} us", f"{added / stock:+.1%}"]
 
 
+def step_rows(rounds: int) -> Iterator[list[object]]:
+    """Time whole steps of a tiny MLP. A step leaves the recorder's code cold, so it costs more here than above."""
+    loader = tiny_loader(100, 32, shuffle=True)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.ReLU(), torch.nn.Linear(32, CLASSES))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    setups = {
+        "stock": gpuguard.uninstall,
+        "`samples=False`": lambda: gpuguard.install(samples=False),
+        "`install()`": gpuguard.install,
+    }
+    times: dict[str, list[float]] = {name: [] for name in setups}
+    for _ in range(10 * rounds):
+        for name, set_up in setups.items():
+            set_up()
+            started = time.perf_counter()
+            for inputs, labels in loader:
+                optimizer.zero_grad()
+                F.cross_entropy(model(inputs), labels).backward()
+                optimizer.step()
+                ended = time.perf_counter()
+                times[name].append(ended - started)
+                started = ended
+    for name, seconds in times.items():
+        yield [name, f"{median(seconds) * 1e6:,.0f} us", f"{median(seconds) / median(times['stock']):.2f}"]
+
+
 def answer_rows(batches: int) -> Iterator[list[object]]:
     """Time a finding in the last batch of a full record, less the time that it takes with no record."""
     kinds = [("256 labels", (256,), CLASSES), ("16 x 1,024 tokens", (16, 1024), VOCABULARY)]
@@ -141,6 +168,16 @@ def print_recording_tables(rounds: int, batches: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         rows = list(loader_rows(rounds, Path(folder)))
     print_table("Recording, in CPU time with no workers", ["loader", "a batch, samples=False", "added", "share"], rows)
+    print_table("A whole step of a tiny MLP, on the CPU", ["", "median", "over stock"], step_rows(rounds))
     print_table("Naming the sample after a finding", ["batch", "CPU time"], answer_rows(batches))
     print_table("The record's memory", ["loader", "batches", "halfway", "at the end"], memory_rows(batches))
     gpuguard.uninstall()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--batches", type=int, default=10_000, help="how many batches fill the record")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    print_recording_tables(options.rounds, options.batches)

@@ -6,30 +6,27 @@ _ELLIPSIS = "..."
 
 # pathlib leaves only one of the two slashes of a URL.
 _SCHEME = r"(?:\w://|\b(?:https?|s?ftp|s3|gs):[/\\])"
-_URL = re.compile(_SCHEME, re.IGNORECASE)
 _QUERY = r"""[?#;]\S*[^\s'")\]>,]"""  # The quote or the bracket that closes the URL stays.
-_SECRETS = [
-    re.compile(pattern, re.IGNORECASE)
-    for pattern in (
-        # The user and the password. A password may hold a slash, but digits before a slash are a port.
-        rf"({_SCHEME})(?:[^\s/?#]*@|[^\s/?#:\[]*:(?!\d*[/?#])[^\s@]{{0,256}}@(?:[^\s/?#]*@)?)",
-        rf"((?:{_SCHEME}|\burl: /)[^\s?#;]{{0,2048}}+){_QUERY}",
-        # A signed query is known by its keys, also where an HTTP library has quoted it without the scheme.
-        rf"()(?=\?[^\s?]*?(?:sig|token|key|credential|passw|secret|auth)[\w-]{{0,32}}=){_QUERY}",
-        # This is how urllib refuses a URL with a password.
-        r"(nonnumeric port: ')\S{0,256}@",
-    )
-]
+# These are compiled at first use, which keeps `import gpuguard` fast.
+_SECRETS = (
+    # The user and the password. A password may hold a slash, but digits before a slash are a port.
+    rf"({_SCHEME})(?:[^\s/?#]*@|[^\s/?#:\[]*:(?!\d*[/?#])[^\s@]{{0,256}}@(?:[^\s/?#]*@)?)",
+    rf"((?:{_SCHEME}|\burl: /)[^\s?#;]{{0,2048}}+){_QUERY}",
+    # A signed query is known by its keys, also where an HTTP library has quoted it without the scheme.
+    rf"()(?=\?[^\s?]*?(?:sig|token|key|credential|passw|secret|auth)[\w-]{{0,32}}=){_QUERY}",
+    # This is how urllib refuses a URL with a password.
+    r"(nonnumeric port: ')\S{0,256}@",
+)
 
 
 def is_url(text: str) -> bool:
-    return _URL.search(text) is not None
+    return re.search(_SCHEME, text, re.IGNORECASE) is not None
 
 
 def without_secrets(text: str) -> str:
     """Return the text without the credentials, the query and the fragment of any URL in it."""
     for secret in _SECRETS:
-        text = secret.sub(r"\1", text)
+        text = re.sub(secret, r"\1", text, flags=re.IGNORECASE)
     return text
 
 

@@ -196,3 +196,11 @@ if __name__ == "__main__":
     print([finding.sample for finding in gpuguard.findings()])
 """)
     assert python(f"import runpy; runpy.run_path({str(tmp_path / 'job.py')!r}, run_name='__main__')").stdout == "[1]\n"
+
+
+def test_a_worker_that_dies_in_an_audit():
+    gpuguard.install()
+    with pytest.raises(RuntimeError, match="worker"):
+        gpuguard.audit(Unreadable(fail=die), num_workers=1)
+    (finding,) = gpuguard.findings()
+    assert 13 in finding.candidates and finding.dataset is None

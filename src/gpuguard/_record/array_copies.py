@@ -38,7 +38,6 @@ _is_cpu = inspect.getattr_static(Tensor, "is_cpu").__get__
 _shape = inspect.getattr_static(Tensor, "shape").__get__
 _is_contiguous = Tensor.is_contiguous
 _data_ptr = Tensor.data_ptr
-_storage = Tensor.untyped_storage
 _AnyMemory = ctypes.c_char * (sys.maxsize // 2)
 #: The process's memory, by address. Slicing it is quicker than `ctypes.string_at`.
 _MEMORY = memoryview(_AnyMemory.from_address(0)).cast("B")
@@ -95,8 +94,11 @@ def is_whole(dtype_name: str, shape: tuple[int, ...], data: bytes) -> bool:
     return len(data) == math.prod(shape) * _WIDTHS[dtype_name]
 
 
-def copy_tensor(tensor: Tensor, limits: Limits) -> Copy | None:
-    """Return None unless the values are sure to be in host memory. A tensor on a GPU is never touched."""
+def copy_tensor(tensor: Tensor, limits: Limits, is_new: bool = False) -> Copy | None:
+    """Return None unless the values are sure to be in host memory. A tensor on a GPU is never touched.
+
+    `is_new` says that torch has just made the tensor, so that its memory is there.
+    """
     facts = _DTYPES.get(_dtype(tensor))
     if facts is None or not _is_cpu(tensor):
         return None
@@ -105,19 +107,10 @@ def copy_tensor(tensor: Tensor, limits: Limits) -> Copy | None:
         shape = tuple(_shape(tensor))
         address = _data_ptr(tensor)
         is_dense = _is_contiguous(tensor)
-        storage = _storage(tensor)
-        start = storage.data_ptr()
+        size = math.prod(shape) * width
+        if size and not (address and (is_new or _has_memory(tensor, address, size if is_dense else None))):
+            return None
     except RuntimeError:  # It is sparse or nested, or a transform such as vmap has wrapped it.
-        return None
-    size = math.prod(shape) * width
-    if not size:
-        return name, shape, b"", True
-    extent = size if is_dense else width * (1 + sum(_reaches(shape, Tensor.stride(tensor))))
-    # A program may have freed the memory by resizing the storage.
-    if not start or address + extent > start + storage.nbytes():
-        return None
-    # Any other storage has borrowed its memory, as that of `torch.from_numpy` has.
-    if not (storage.resizable() or storage.is_shared() or is_readable(address, extent)):
         return None
     whole = size <= limits.most_bytes(len(shape), floats)
     if not is_dense:
@@ -127,6 +120,17 @@ def copy_tensor(tensor: Tensor, limits: Limits) -> Copy | None:
     if not whole:
         memory = memory.cast(_CODES_BY_WIDTH[width])[:: probe_step(size // width)]
     return name, shape, memory.tobytes(), whole
+
+
+def _has_memory(tensor: Tensor, address: int, dense_size: int | None) -> bool:
+    size = dense_size or Tensor.element_size(tensor) * (1 + sum(_reaches(_shape(tensor), Tensor.stride(tensor))))
+    storage = Tensor.untyped_storage(tensor)
+    # A program may have freed the memory by resizing the storage.
+    start = storage.data_ptr()
+    if not start or address + size > start + storage.nbytes():
+        return False
+    # Any other storage has borrowed its memory, as that of `torch.from_numpy` has.
+    return storage.resizable() or storage.is_shared() or is_readable(address, size)
 
 
 def copy_array(array: Any, limits: Limits) -> Copy | None:

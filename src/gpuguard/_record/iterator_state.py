@@ -33,6 +33,7 @@ class IteratorState:
         self._on_failure = on_failure
         self._has_workers = facts.has_workers
         self._knows_indices = not loader.overrides_next_index(iterator)
+        self._is_stacked = facts.collate_fn is default_collate and facts.collates
         self._has_sampled = False
         self.source = Source(
             facts.dataset,
@@ -73,7 +74,11 @@ class IteratorState:
                 self._notes.clear()
             elif len(self._indices) > len(pending) + _MAX_UNCLAIMED:  # A subclass delivers the batches in its own way.
                 self._take_finished(iterator)
-        self._indices[task] = pack_indices(indices, is_batch=self.source.collates) if self._knows_indices else b""
+        if self._knows_indices:
+            # The length is known only from torch's own samplers, whose indices need no checking.
+            self._indices[task] = pack_indices(indices, self.source.collates, self.source.length is not None)
+        else:
+            self._indices[task] = b""
 
     def _take_finished(self, iterator: object) -> tuple[bytes, bytes]:
         """Return the indices and the notes of the batch that has just been delivered, or has failed."""
@@ -93,7 +98,7 @@ class IteratorState:
         # Only a custom collate function makes lists with an item for each sample.
         asked = unpack_indices(indices) if self.source.has_custom_collate else None
         with DisableTorchFunction():
-            snapshot = Snapshot(batch, BATCH_LIMITS, len(asked) if type(asked) is list else -1)
+            snapshot = Snapshot(batch, BATCH_LIMITS, len(asked) if type(asked) is list else -1, self._is_stacked)
             large_fields = _copy_large_labels(snapshot) if snapshot.large else None
         delivery = Delivery(self.source, loader.batches_delivered(iterator), indices, snapshot, notes)
         self._record.add(delivery, large_fields)

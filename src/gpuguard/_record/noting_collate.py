@@ -4,7 +4,6 @@ A worker's notes travel with its batch, in an envelope that opens itself as it i
 workers' queue gets the bare batch, and no shared memory, descriptor or thread is needed on any platform.
 """
 
-import copy
 import os
 import sys
 from collections.abc import Callable
@@ -63,16 +62,11 @@ class NotingCollate(wrapt.ObjectProxy):  # type: ignore[type-arg]
         super().__init__(collate)
         self._self_state = (setup, guard)
 
-    # wrapt's proxies refuse to be pickled or copied, and a spawned worker is sent this one.
+    # wrapt's proxies refuse to be copied or pickled, and a spawned worker is sent this one.
+    __copy__ = __deepcopy__ = None  # type: ignore[assignment]
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return _rebuild, (self.__wrapped__, self._self_state[0])
-
-    def __copy__(self) -> "NotingCollate":
-        return NotingCollate(copy.copy(self.__wrapped__), *self._self_state)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "NotingCollate":
-        return NotingCollate(copy.deepcopy(self.__wrapped__, memo), *self._self_state)
 
     @skipped_by_dynamo
     def __call__(self, samples: Any) -> Any:

@@ -22,13 +22,12 @@ _MAX_BYTES = 2**20
 _MAX_LISTED = 64
 
 
-def pack_indices(indices: Any, *, is_batch: bool) -> bytes:
+def pack_indices(indices: Any, is_batch: bool, are_integers: bool) -> bytes:
     """Return what `copy_indices` does, packed. It is empty if there is too much."""
-    if type(indices) is list and 0 < len(indices) <= _MAX_INDICES:
-        # A stream's sampler yields None for each sample.
-        cls = type(indices[0])
-        if (cls is int or indices[0] is None) and are_all(indices, cls):
-            return pack(indices)
+    # A stream's sampler yields None for each sample.
+    is_list = type(indices) is list and len(indices) <= _MAX_INDICES
+    if is_list and (are_integers or are_all(indices, int) or are_all(indices, type(None))):
+        return pack(indices)
     return pack_unseen(copy_indices(indices, is_batch=is_batch), _MAX_BYTES) or b""
 
 

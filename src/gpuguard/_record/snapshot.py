@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from . import array_copies
-from .array_copies import Limits, copy_array, copy_tensor
+from .array_copies import Copy, Limits, copy_array, copy_tensor
 from .layouts import (
     ARRAY,
     DICT,
@@ -73,8 +73,11 @@ class Snapshot:
 
     __slots__ = ("_batch_size", "_limits", "cost", "large", "leaves", "values_left")
 
-    def __init__(self, value: object, limits: Limits, batch_size: int = -1) -> None:
-        """`batch_size` is given where a list of that length would have one item for each sample."""
+    def __init__(self, value: Any, limits: Limits, batch_size: int = -1, is_stacked: bool = False) -> None:
+        """`batch_size` is given where a list of that length would have one item for each sample.
+
+        `is_stacked` says that torch's `default_collate` has made the value.
+        """
         self.leaves: list[Leaf] = []
         #: The arrays of which only a probe was copied, by the position of their leaves.
         self.large: dict[int, object] = {}
@@ -83,11 +86,13 @@ class Snapshot:
         self.values_left = _MAX_VALUES if limits is BATCH_LIMITS else _MAX_VALUES_OF_SAMPLE
         self._limits = limits
         self._batch_size = batch_size
-        # Most batches are a pair of inputs and labels, which needs none of the questions about lists.
-        is_pair = type(value) is list and len(value) == 2 and type(value[0]) is Tensor
-        if is_pair and batch_size != 2:  # In a batch of two samples, each may have one item.
-            self._visit(value[0], (0,), 0)
-            self._visit(value[1], (1,), 0)
+        # Most batches are a few stacked fields, which need none of the questions about lists and about memory.
+        if is_stacked and type(value) is list and 0 < len(value) <= _MAX_POSITIONS and type(value[0]) is Tensor:
+            for position, field in enumerate(value):
+                if type(field) is Tensor:
+                    self._add_array(field, copy_tensor(field, limits, True), (position,), 0)
+                else:
+                    self._visit(field, (position,), 0)
         else:
             self._visit(value, (), 0)
 
@@ -100,12 +105,7 @@ class Snapshot:
         kind = TENSOR if type(value) is Tensor else kind_of(value)
         if kind is TENSOR or kind is ARRAY:
             copy = copy_tensor(value, self._limits) if kind is TENSOR else copy_array(value, self._limits)
-            if copy is not None:
-                dtype_name, shape, data, is_whole = copy
-                if not is_whole:
-                    self.large[len(self.leaves)] = value
-                self.leaves.append((path, item, dtype_name, shape, data))
-                self.cost += len(data)
+            self._add_array(value, copy, path, item)
         elif kind is LIST or kind is TUPLE:
             self._visit_sequence(value, path, item)
         elif kind is DICT:
@@ -118,6 +118,14 @@ class Snapshot:
             self._add_python(pack(str.__str__(text) if length <= MAX_TEXT else ""), path, item, (length,))
         elif kind is not OPAQUE:
             self._add_python(pack(value.item() if kind is NUMPY_NUMBER else value), path, item)
+
+    def _add_array(self, array: object, copy: Copy | None, path: Path, item: int) -> None:
+        if copy is not None:
+            dtype_name, shape, data, is_whole = copy
+            if not is_whole:
+                self.large[len(self.leaves)] = array
+            self.leaves.append((path, item, dtype_name, shape, data))
+            self.cost += len(data)
 
     def _add_python(self, data: bytes, path: Path, item: int, shape: tuple[int, ...] = ()) -> None:
         self.leaves.append((path, item, PYTHON, shape, data))

@@ -1,8 +1,10 @@
 """Puts the samples that a failed DataLoader had been asked for into a note on its error, and into a finding."""
 
+import contextlib
+
 from torch.utils.data import get_worker_info
 
-from ..._explain.error_notes import FindingNote, add_note, has_note
+from ..._explain.error_notes import FindingNote, has_note
 from ..._explain.markers import SAW
 from ..._findings.finding import Finding
 from ..._findings.journal import journal
@@ -23,6 +25,7 @@ _WORDS = {
     Cause.INTERRUPT: ("", "while the loop waited for"),
 }
 _MOST_WITH_FILES = 8
+_AUDIT = "gpuguard._datasets.scan"
 
 
 @runs_unobserved
@@ -33,9 +36,13 @@ def explain_failure(failure: Failure) -> None:
     # A limit of `skip_bad` is no one sample's fault, and gpuguard's other errors have their findings.
     if not indices or None in indices or type(error).__module__.partition(".")[0] == "gpuguard":
         return
-    finder = FileFinder(dataset, length)
     headline, when = _WORDS[cause]
     is_read = when is _READING
+    if type(dataset).__module__ == _AUDIT:
+        if is_read:
+            return
+        dataset = None  # The indices are those of the user's dataset, but this is only what reads it.
+    finder = FileFinder(dataset, length)
     samples = _describe(indices, finder, is_read)
     note = f"{SAW}this happen {when} {samples}"
     if cause is Cause.INTERRUPT or (cause is Cause.READ and _is_not_ours_to_report(error)):
@@ -95,4 +102,5 @@ def _add_once(error: BaseException, note: str) -> None:
         notes = vars(holder).get("__notes__") if holder is not None else None
         if type(notes) is list and note in notes:
             notes.remove(note)
-    add_note(error, note)
+    with contextlib.suppress(AttributeError, TypeError):  # A frozen dataclass takes no note.
+        BaseException.add_note(error, note)

@@ -115,7 +115,8 @@ def sampled_length(iterator: Any) -> int | None:
     if not is_known or sampler.data_source is not iterator._dataset:
         return None
     if type(running) is type(iter(range(0))):
-        return int(running.__reduce__()[1][0].stop)
+        rebuilt: Any = running.__reduce__()
+        return int(rebuilt[1][0].stop)
     length = _local_of(running, "n")
     return length if type(length) is int else None
 
