@@ -152,7 +152,7 @@ def test_a_tensor_can_still_be_resized_swapped_and_freed(shape):
     torch.utils.swap_tensors(tensor, torch.ones(3))
     loader = deliver(tensor := torch.zeros(shape, dtype=torch.int64))
     tensor.resize_(10**6)
-    assert trace(torch.tensor([1, 38])) is None
+    assert error_for(torch.tensor([1, 38])).sample is None
     loader = DataLoader(labelled(50, {1: 38}), 4)
     labels = next(iterator := iter(loader))[1]
     assert trace(labels).index == 1
