@@ -18,8 +18,8 @@ def test_it_passes_and_prints_a_table_with_the_hash():
     text = cli("selftest").stdout
     assert hashlib.sha256(PTX.read_bytes()).hexdigest() in text
     passed = {line.split()[0] for line in text.splitlines() if " pass " in line}
-    cases = "kernel survival sample watch indexing record deferred graph streams warm-up nan notes caches overhead"
-    assert passed == {*cases.split(), *(["cupy"] if importlib.util.find_spec("cupy") else [])}
+    cases = "kernel survival sample gather sampling indexing record deferred graph streams warm-up nan notes caches"
+    assert passed == {*cases.split(), "overhead", *(["cupy"] if importlib.util.find_spec("cupy") else [])}
     for call in ("cross_entropy", "backward", "x[index]"):
         assert re.search(rf"{re.escape(call)}: stock \d+ us, strict \d+ us", text)
     assert ("This GPU is simulated" in text) == ("SIMULATOR_LIBRARY" in os.environ)
@@ -36,7 +36,7 @@ def test_it_fails_when_the_kernel_is_sabotaged(tmp_path):
     )
     report = json.loads(done.stdout)
     assert not report["passed"]
-    assert {case["case"] for case in report["cases"] if case["passed"]} == {"warm-up", "notes", "caches"}
+    assert {case["case"] for case in report["cases"] if case["passed"]} == {"warm-up", "nan", "notes", "caches"}
 
 
 @pytest.mark.simulator
@@ -44,7 +44,7 @@ def test_it_fails_when_the_kernel_is_sabotaged(tmp_path):
 def test_a_case_fails_if_the_default_that_it_tests_is_off():
     program = """
         from gpuguard._cli import selftest, selftest_cases
-        off = {"sample": "samples", "watch": "watch", "indexing": "watch", "warm-up": "context", "notes": "explain"}
+        off = {"sample": "samples", "gather": "watch", "indexing": "watch", "warm-up": "context", "notes": "explain"}
         for name, setting in off.items():
             selftest_cases.CASES[name] = selftest_cases.CASES[name]._replace(settings={setting: False})
             print(selftest._run_case(name, 0)["passed"])

@@ -182,7 +182,7 @@ def test_a_call_that_is_wrong_in_another_way_keeps_cupys_own_error():
             action()
         assert not isinstance(raised.value, OutOfRangeError)
     with pytest.raises(TypeError, match="take"):
-        x.take(bad, unknown=1)
+        x.take(on_gpu([0]), unknown=1)
 
 
 @pytest.mark.simulator

@@ -158,7 +158,10 @@ def _show_file(cache: Cache, file: Path, place: Path) -> None:
     # Renaming replaces a link whose file has gone, and never shows half a copy to another rank.
     unfinished = place.with_name(f".gpuguard-{os.urandom(8).hex()}")
     try:
-        if _must_be_copied(cache, file) or not _link(file, unfinished):
+        if not _must_be_copied(cache, file):
+            with paths.ignoring(OSError):  # Some file systems have no links.
+                unfinished.symlink_to(file)
+        if not unfinished.is_symlink():
             _copy(file, unfinished)
         os.replace(unfinished, place)
     finally:
@@ -172,14 +175,6 @@ def _must_be_copied(cache: Cache, file: Path) -> bool:
     if paths.WINDOWS or cache.name == "cuda_driver" or file.suffix in _REWRITTEN:
         return True
     return file.suffix == ".so" and not probe.allows_exec(str(file))
-
-
-def _link(file: Path, link: Path) -> bool:
-    """Return False if the file system has no links."""
-    with paths.ignoring(OSError):
-        link.symlink_to(file)
-        return True
-    return False
 
 
 def _copy(file: Path, copy: Path) -> None:

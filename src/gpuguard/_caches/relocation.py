@@ -41,9 +41,9 @@ def redirect(cache: Cache, condition: Condition, cache_dir: str | None, as_writt
 
 
 def follow_temp_folder(cache: Cache) -> CacheStatus:
-    """Return the status of a working cache after the temp folder has moved, which takes Inductor's default along."""
+    """Return a cache's status after the temp folder has moved, which takes Inductor's default along."""
     old, new = cache.status.path, next(iter(cache.folders()), None)
-    if not old or not new or old == new:
+    if cache.status.state != "ok" or not new or not old or old == new:
         return cache.status
     old_entries.keep(cache, [old], new, chosen_by_user=False)
     return CacheStatus("redirected", new, "it lies in the temp folder, which has moved")
@@ -61,11 +61,3 @@ def give_up(cache: Cache, condition: Condition) -> CacheStatus:
         os.environ.setdefault(*cache.off_switch)
     state = "off" if cache.is_switched_off() else "broken"
     return CacheStatus(state, path, f"{condition.problem}, and no other folder can be used")
-
-
-def warn_of_no_folder(caches: list[Cache]) -> None:
-    names = [f"{cache.name} ({'switched off' if cache.status.state == 'off' else 'will fail'})" for cache in caches]
-    warn_once(
-        f"gpuguard found no usable folder for these caches: {', '.join(names)}. Set GPUGUARD_CACHE_DIR "
-        "to a writable folder that is not mounted noexec. `gpuguard doctor` has the details."
-    )

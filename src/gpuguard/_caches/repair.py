@@ -57,21 +57,15 @@ class CachesGuard(Guard):
         for cache in wanted:
             with self.contain_internal_errors():
                 cache.status = _repair(cache, settings.cache_dir, without_folder)
-        self._finish(wanted, without_folder)
         self._last_inputs = self._inputs(settings)
+        if any(cache.name == "temp" and cache.status.state == "redirected" for cache in wanted):
+            from .relocation import follow_temp_folder
 
-    def _finish(self, wanted: list[Cache], without_folder: list[Cache]) -> None:
-        temp_has_moved = any(cache.name == "temp" and cache.status.state == "redirected" for cache in wanted)
-        if not (temp_has_moved or without_folder):
-            return
-        from . import relocation
-
-        for cache in wanted:
-            if temp_has_moved and cache.status.state == "ok":
+            for cache in wanted:
                 with self.contain_internal_errors():
-                    cache.status = relocation.follow_temp_folder(cache)
+                    cache.status = follow_temp_folder(cache)
         if without_folder:
-            relocation.warn_of_no_folder(without_folder)
+            _warn_of_no_folder(without_folder)
 
     def _inputs(self, settings: Settings) -> object:
         """Return the settings and variables that decide where the caches are."""
@@ -108,6 +102,14 @@ def _warn_of_unexpanded_variables(caches: list[Cache]) -> None:
         value = os.environ.get(name, "")
         if paths.unexpanded_references(value):
             warn_once(f"{name} is {printable(repr(value))}, which no shell has expanded. Set it to the full path.")
+
+
+def _warn_of_no_folder(caches: list[Cache]) -> None:
+    names = [f"{cache.name} ({'switched off' if cache.status.state == 'off' else 'will fail'})" for cache in caches]
+    warn_once(
+        f"gpuguard found no usable folder for these caches: {', '.join(names)}. Set GPUGUARD_CACHE_DIR "
+        "to a writable folder that is not mounted noexec. `gpuguard doctor` has the details."
+    )
 
 
 def _repair(cache: Cache, cache_dir: str | None, without_folder: list[Cache]) -> CacheStatus:

@@ -13,7 +13,6 @@ from .._cuda import driver
 from .._kernel import layout
 from .._kernel.launcher import Capturing, ForeignContext
 from .._kernel.loader import KernelGuard
-from .._signals import comes_from_signal_handler
 from .range_check import RangeCheck
 
 _DEVICE_ORDINAL = 9  # CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
@@ -99,34 +98,24 @@ class DeviceArray:
 
 
 def are_surely_clean(checks: Sequence[RangeCheck], kernel: KernelGuard) -> bool:
-    """Return True if the fused kernel can read these `DeviceArray`s, each on its own stream, and finds no bad value.
+    """Return True if one launch of the fused kernel can read these `DeviceArray`s, and finds no bad value.
 
-    Up to eight arrays of one stream take one launch. During a graph capture nothing is launched.
+    It runs on their own device and stream. During a graph capture nothing is launched.
     """
-    by_stream: dict[tuple[int, int], list[RangeCheck]] = {}
-    for check in checks:
-        by_stream.setdefault((check.array.device, check.array.stream), []).append(check)
-    return not kernel.failure and all(
-        _launch_finds_nothing(group[start : start + layout.MAX_OPERANDS], kernel)
-        for group in by_stream.values()
-        for start in range(0, len(group), layout.MAX_OPERANDS)
-    )
-
-
-def _launch_finds_nothing(checks: Sequence[RangeCheck], kernel: KernelGuard) -> bool:
     first: DeviceArray = checks[0].array
     operands = [check.array.operand(check) for check in checks]
+    places = {(check.array.device, check.array.stream) for check in checks}
+    if kernel.failure or None in operands or len(operands) > layout.MAX_OPERANDS or len(places) > 1:
+        return False
     launcher = kernel.launchers.get(first.device)
     # Loading the kernel syncs, and would create the primary context for a program that works in another.
-    if None in operands or (not launcher and (driver.foreign_context(first.device) or first.is_being_captured())):
+    if not launcher and (driver.foreign_context(first.device) or first.is_being_captured()):
         return False
     try:
         return (launcher or kernel.load(first.device)).check(first.stream, operands) is None
     except (Capturing, ForeignContext):
         return False
     except Exception as error:
-        if comes_from_signal_handler(error):
-            raise
         # If the program had already lost its context, this raises, and the kernel is not to blame.
         with driver.inside(driver.primary_context(first.device)):
             driver.call("cuStreamSynchronize", c_void_p(first.stream))

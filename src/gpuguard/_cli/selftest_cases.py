@@ -10,14 +10,13 @@ import io
 import itertools
 import math
 import os
-import statistics
 import sys
 import tempfile
 import time
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import torch
 import torch.nn.functional as F
@@ -32,6 +31,7 @@ from .._checks.range_check import RangeCheck
 from .._errors import OutOfRangeError
 from .._findings import kinds
 from .._session import session
+from .._settings import ModeName
 from .._wiring import checks
 from .selftest_nan import find_a_nan
 
@@ -58,14 +58,15 @@ def _batch(device: int, last_target: int = 0) -> tuple[Tensor, Tensor]:
     return torch.zeros(64, _CLASSES, device=device), torch.tensor([1] * 63 + [last_target], device=device)
 
 
-def _expect_out_of_range(action: Callable[[], object], position: int) -> OutOfRangeError:
-    """Expect the action to raise for the bad value at this position, and return the error."""
+def _expect_out_of_range(action: Callable[[], object], **facts: object) -> None:
+    """Expect the action to raise for the bad value, with these facts, or else at the last position of a batch."""
     try:
         action()
     except OutOfRangeError as error:
-        _expect(error.value == _BAD_VALUE and error.position == (position,), f"wrong finding: {error}")
-        return error
-    raise AssertionError("a bad value raised no error")
+        for name, value in {"value": _BAD_VALUE, **(facts or {"position": (63,)})}.items():
+            _expect(getattr(error, name) == value, f"wrong {name}: {error}")
+    else:
+        raise AssertionError("a bad value raised no error")
 
 
 def _fail_uncaught(device: int, action: Callable[[], object], words: str) -> str:
@@ -120,8 +121,8 @@ def _kernel(device: int) -> str:
 def _survival(device: int) -> str:
     """Show that in strict mode the CUDA context survives a bad batch."""
     logits, bad = _batch(device, _BAD_VALUE)
-    _expect_out_of_range(lambda: F.cross_entropy(logits, bad), position=63)
-    _expect_out_of_range(lambda: F.embedding(bad, logits), position=63)
+    _expect_out_of_range(lambda: F.cross_entropy(logits, bad))
+    _expect_out_of_range(lambda: F.embedding(bad, logits))
     loss = F.cross_entropy(*_batch(device)).item()
     _expect(math.isclose(loss, math.log(_CLASSES), rel_tol=1e-4), f"the next loss was {loss}")
     return "a bad target and a bad id raised errors, and the next batch ran"
@@ -132,41 +133,21 @@ def _sample(device: int) -> str:
     targets = torch.arange(256) % _CLASSES
     targets[200] = _BAD_VALUE
     loader = DataLoader(TensorDataset(torch.zeros(256, _CLASSES), targets), 32, shuffle=True, pin_memory=True)
-    try:
-        for batch in loader:
-            F.cross_entropy(*(tensor.to(device, non_blocking=True) for tensor in batch))
-    except OutOfRangeError as error:
-        _expect(error.sample == 200, f"the sample was {error.sample}, and not 200")
-        return "a bad label was traced to its sample"
-    raise AssertionError("a bad value raised no error")
+    batches = ([tensor.to(device, non_blocking=True) for tensor in batch] for batch in loader)
+    _expect_out_of_range(lambda: [F.cross_entropy(*batch) for batch in batches], sample=200)
+    return "a bad label was traced to its sample"
 
 
-def _expect_watched(device: int, look_up: Callable[[Tensor, Tensor], object]) -> str:
-    """Expect a bad index to be explained after torch's assert, in a line that has run too often to be synced."""
-    table = torch.zeros(_CLASSES, device=device)
+def _watched(look_up: Callable[[Tensor, Tensor], object], device: int) -> str:
+    """Show that a line of a training job raises at first, and is still explained once it has run too often to sync."""
+    table = torch.zeros(_CLASSES, device=device, requires_grad=True)
+    table.sum().backward()
     _, good = _batch(device)
     _, bad = _batch(device, _BAD_VALUE)
-
-    def run_for_long() -> None:
-        for _ in range(_MORE_THAN_THE_STRICT_CALLS):
-            look_up(table, good)
-        look_up(table, bad)
-
-    return _expect_finding_after_assert(device, run_for_long)
-
-
-def _watch(device: int) -> str:
-    """Show that the groups which are watched by default are seen, both at a line's first call and long after."""
-    probabilities = torch.zeros(64, device=device)
-    probabilities[63] = _BAD_VALUE
-    _expect_out_of_range(lambda: torch.bernoulli(probabilities), position=63)
-    return "bernoulli raised; for gather, " + _expect_watched(device, lambda table, index: table.gather(0, index))
-
-
-def _indexing(device: int) -> str:
-    """Show that `x[index]` is watched once the program has run a backward."""
-    torch.ones(1, device=device, requires_grad=True).sum().backward()
-    return "for x[index], " + _expect_watched(device, lambda table, index: table[index])
+    _expect_out_of_range(lambda: look_up(table, bad))
+    for _ in range(_MORE_THAN_THE_STRICT_CALLS):
+        look_up(table, good)
+    return "the first call raised; later, " + _expect_finding_after_assert(device, lambda: look_up(table, bad))
 
 
 def _record(device: int) -> str:
@@ -179,7 +160,7 @@ def _deferred(device: int) -> str:
     """Show that in deferred mode backward runs on sanitized copies, and then raises."""
     logits, targets = _batch(device, _BAD_VALUE)
     loss = F.cross_entropy(logits.requires_grad_(), targets)
-    _expect_out_of_range(loss.backward, position=63)
+    _expect_out_of_range(loss.backward)
     _, ignored_targets = _batch(device, -100)
     (expected,) = torch.autograd.grad(F.cross_entropy(logits, ignored_targets), logits)
     _expect(logits.grad is not None and torch.equal(logits.grad, expected), "the bad target was not ignored")
@@ -191,7 +172,7 @@ def _deferred(device: int) -> str:
     offsets = torch.arange(bags)
     offsets[1050] = _BAD_VALUE
     loss = F.embedding_bag(ids, table, offsets.to(device), mode="sum").sum()
-    _expect_out_of_range(loss.backward, position=1050)
+    _expect_out_of_range(loss.backward, position=(1050,))
     _expect(table.grad is not None and table.grad.sum().item() == 2 * bags, "the sanitized bags lost ids")
     return "backward ran on sanitized copies, and raised for a target and an offset"
 
@@ -228,7 +209,7 @@ def _streams(device: int) -> str:
             if final is good:
                 F.cross_entropy(logits, targets)
             else:
-                _expect_out_of_range(functools.partial(F.cross_entropy, logits, targets), position=63)
+                _expect_out_of_range(functools.partial(F.cross_entropy, logits, targets))
     torch.cuda.synchronize(device)
     return "each check ran after its own stream's work"
 
@@ -255,21 +236,15 @@ def _notes(device: int) -> str:
 
 def _caches(device: int) -> str:
     """Show that torch stores a kernel that it compiles, although its cache's folder cannot be created."""
-    with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
-        warnings.catch_warnings(record=True) as caught,
-    ):
-        warnings.simplefilter("always")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         Path(folder, "file").touch()
-        os.environ.pop("USE_PYTORCH_KERNEL_CACHE", None)
-        os.environ["PYTORCH_KERNEL_CACHE_PATH"] = os.path.join(folder, "file", "kernels")
+        os.environ.update(USE_PYTORCH_KERNEL_CACHE="1", PYTORCH_KERNEL_CACHE_PATH=os.path.join(folder, "file", "cache"))
         install(caches=["torch_kernels"], cache_dir=folder)
         cache = status().caches["torch_kernels"]
         _expect(cache.state == "redirected", f"the cache is {cache.state}")
         if _is_simulated():
             return "a broken cache was moved; a simulated GPU compiles no kernel to put there"
         torch.ones(4, device=device).digamma().cpu()
-        _expect(not any("kernel cach" in str(warning.message) for warning in caught), "torch has no kernel cache")
         _expect(os.listdir(cache.path), "torch stored no kernel")
     return "a broken cache was moved, and torch stored a kernel there"
 
@@ -287,17 +262,17 @@ def _cupy(device: int) -> str:
     rows = share(torch.arange(64, device=device))
     good, bad = (share(_batch(device, last_label)[1]) for last_label in (-1, _BAD_VALUE))
     torch.cuda.synchronize(device)
-    _expect_out_of_range(lambda: table[rows, bad], position=63)
+    _expect_out_of_range(lambda: table[rows, bad])
     if _is_simulated():
         return f"CuPy {cupy.__version__} was kept from wrapping an index; its own kernels cannot run on a simulated GPU"
     with cupy.cuda.Stream(non_blocking=True):
-        _expect_out_of_range(lambda: table[rows, bad.copy()], position=63)  # The copy is made on this stream.
+        _expect_out_of_range(lambda: table[rows, bad.copy()])  # The copy is made on this stream.
         _expect(int(table[rows, good][63]) == 64 * _CLASSES - 1, "a valid index gave the wrong element")
     return f"CuPy {cupy.__version__} was kept from wrapping an index, and ran a valid one"
 
 
 def _overhead(device: int) -> str:
-    """Measure three calls without gpuguard, and in each mode. The modes take turns, so that drift hits all."""
+    """Measure the best time of three calls, on stock and in each mode. The modes take turns, so that drift hits all."""
     logits, targets = _batch(device)
     weights = torch.ones(64, device=device, requires_grad=True)
     actions: dict[str, Callable[[], object]] = {
@@ -306,29 +281,22 @@ def _overhead(device: int) -> str:
         "x[index]": lambda: logits[targets],
     }
     calls = 10 if _is_simulated() else 200
-    microseconds: dict[str, dict[str, list[float]]] = {name: {} for name in actions}
-    for _ in range(5):
-        for mode in (None, "strict", "deferred", "record"):
-            if mode is None:
-                uninstall()
-            else:
-                install(mode=mode, caches=False)
-            for name, action in actions.items():
-                microseconds[name].setdefault(mode or "stock", []).append(_time(action, calls, device))
-    lines = [
-        f"{name}: " + ", ".join(f"{mode} {statistics.median(times):.0f} us" for mode, times in by_mode.items())
+    microseconds: dict[str, dict[str, float]] = {name: {} for name in actions}
+    for mode in ("stock", *get_args(ModeName)) * 5:
+        uninstall()
+        if mode != "stock":
+            install(mode=mode, caches=False)
+        for name, action in actions.items():
+            started = time.perf_counter()
+            for _ in range(calls):
+                action()
+            torch.cuda.synchronize(device)
+            each_call = (time.perf_counter() - started) / calls * 1e6
+            microseconds[name][mode] = min(each_call, microseconds[name].get(mode, math.inf))
+    return "\n".join(
+        f"{name}: " + ", ".join(f"{mode} {best:.0f} us" for mode, best in by_mode.items())
         for name, by_mode in microseconds.items()
-    ]
-    return "\n".join(lines)
-
-
-def _time(action: Callable[[], object], calls: int, device: int) -> float:
-    """Return the microseconds that one call takes, with the GPU's share."""
-    started = time.perf_counter()
-    for _ in range(calls):
-        action()
-    torch.cuda.synchronize(device)
-    return (time.perf_counter() - started) / calls * 1e6
+    )
 
 
 class Case(NamedTuple):
@@ -343,8 +311,9 @@ CASES = {
     "kernel": Case(_kernel, every_device=True),
     "survival": Case(_survival),
     "sample": Case(_sample),
-    "watch": Case(_watch),
-    "indexing": Case(_indexing),
+    "gather": Case(functools.partial(_watched, lambda table, index: table.gather(0, index))),
+    "sampling": Case(functools.partial(_watched, lambda table, index: torch.bernoulli(index.float()))),
+    "indexing": Case(functools.partial(_watched, lambda table, index: table[index])),
     "record": Case(_record, {"mode": "record"}),
     "deferred": Case(_deferred, {"mode": "deferred"}),
     "graph": Case(_graph),

@@ -13,22 +13,26 @@ from ..._errors import OutOfRangeError
 from ..._findings.out_of_range import OutOfRangeFinding
 from ..._guard import Guard, GuardStatus, hide_own_frames
 from ..._kernel.loader import KernelGuard
-from ..._patch import Patches, Wrapper
+from ..._patch import Patches
 from ..._settings import Settings
 from . import indices, search
 from .indices import BASIC_TYPES, IndexArray
 
 Finder = Callable[..., list[IndexArray]]
 
+#: The owner and the name of each function, its name in a message, and what finds the indices among its arguments.
+_WRAPPED: tuple[tuple[Any, str, str, Finder], ...] = (
+    (cupy.ndarray, "take", "take", indices.of_take),
+    (cupy.ndarray, "put", "put", indices.of_put),
+    (cupy.ndarray, "_scatter_op", "ufunc.at", indices.of_subscript),
+    (cupy, "take_along_axis", "take_along_axis", indices.of_take_along_axis),
+    (cupy, "put_along_axis", "put_along_axis", indices.of_put_along_axis),
+)
 #: CuPy's own code may rely on wrapping.
 _CUPYS_PACKAGES = ("cupy", "cupyx", "cupy_backends")
 #: These functions of CuPy's only hand the user's indices to a method. Checking there also covers a function that the
 #: program imported by name before the guard started.
 _FORWARDERS = ("take", "put", "take_along_axis", "put_along_axis", "scatter_add", "scatter_max", "scatter_min")
-
-
-def _package_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 class CupyIndexingGuard(Guard):
@@ -40,17 +44,11 @@ class CupyIndexingGuard(Guard):
     def start(self, settings: Settings) -> None:
         if cupy.cuda.runtime.is_hip:
             raise RuntimeError("this CuPy is built for ROCm, and the check needs NVIDIA's driver")
-        self._patches.replace(cupy.ndarray, "__getitem__", self._checked_getitem)
-        self._patches.replace(cupy.ndarray, "__setitem__", self._checked_setitem)
-        for owner, name, op, find in (
-            (cupy.ndarray, "take", "take", indices.of_take),
-            (cupy.ndarray, "put", "put", indices.of_put),
-            (cupy.ndarray, "_scatter_op", "ufunc.at", indices.of_scatter),
-            (cupy, "take_along_axis", "take_along_axis", indices.of_take_along_axis),
-            (cupy, "put_along_axis", "put_along_axis", indices.of_put_along_axis),
-        ):
+        for name, op in (("__getitem__", "x[index]"), ("__setitem__", "x[index] = value")):
+            self._patches.replace(cupy.ndarray, name, functools.partial(self._checked_subscript, op))
+        for owner, name, op, find in _WRAPPED:
             if hasattr(owner, name):  # CuPy 13.0 has no put_along_axis.
-                self._patches.wrap(owner, name, self._wrapper(op, find))
+                self._patches.wrap(owner, name, functools.partial(self._checked_call, op, find))
         _set_default_mode(indices.DefaultMode)
 
     def stop(self) -> None:
@@ -60,81 +58,53 @@ class CupyIndexingGuard(Guard):
     def status(self) -> GuardStatus:
         return GuardStatus("active", "an index array that is out of range raises")
 
-    # These two run for every slice, which takes CuPy about a microsecond. wrapt's wrapper alone would nearly double
-    # that, so they are plain functions.
+    def _checked_subscript(self, op: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        """This runs for every slice, whose time wrapt's wrapper would nearly double. So it is a plain function."""
 
-    def _checked_getitem(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
-        def getitem(array: Any, key: Any, /) -> Any:
+        def subscript(array: Any, key: Any, /, *value: Any) -> Any:
             try:
                 kind = type(key)
                 if kind not in BASIC_TYPES and not (kind is tuple and BASIC_TYPES.issuperset(map(type, key))):
-                    self._check("x[index]", indices.of_subscript, (array, key), {})
-                return original(array, key)
+                    self._check(op, indices.of_subscript, (array, key), {})
+                return original(array, key, *value)
             except Exception as error:
                 hide_own_frames(error)
                 raise
 
-        return getitem
+        return subscript
 
-    def _checked_setitem(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def setitem(array: Any, key: Any, value: Any, /) -> Any:
-            try:
-                kind = type(key)
-                if kind not in BASIC_TYPES and not (kind is tuple and BASIC_TYPES.issuperset(map(type, key))):
-                    self._check("x[index] = value", indices.of_subscript, (array, key), {})
-                return original(array, key, value)
-            except Exception as error:
-                hide_own_frames(error)
-                raise
-
-        return setitem
-
-    def _wrapper(self, op: str, find: Finder) -> Wrapper:
-        def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-            try:
-                self._check(op, find, args if instance is None else (instance, *args), kwargs)
-                return wrapped(*args, **kwargs)
-            except Exception as error:
-                hide_own_frames(error)
-                raise
-
-        return wrapper
+    def _checked_call(self, op: str, find: Finder, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            self._check(op, find, args if instance is None else (instance, *args), kwargs)
+            return wrapped(*args, **kwargs)
+        except Exception as error:
+            hide_own_frames(error)
+            raise
 
     def _check(self, op: str, find: Finder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Raise if the call that a wrapper was given has an index that is out of range."""
         settings = self.settings
-        if settings is None:  # Another library has wrapped our wrapper, so it could not be removed.
+        op, caller = _users_call(op, sys._getframe(1))
+        if settings is None or caller is None:  # A wrapper outlives the guard if another library has wrapped it.
             return
         finding = None
         with self.contain_internal_errors():
-            op, caller = _users_call(op, sys._getframe(1))
-            if caller:
-                kernel = self._kernel if settings.kernel == "fused" else None
-                finding = _find_bad_index(op, find, args, kwargs, caller, kernel)
+            try:
+                found = find(*args, **kwargs)
+                if not search.are_surely_valid(found, self._kernel if settings.kernel == "fused" else None):
+                    finding = search.find_bad_index(
+                        op, args[0] if args else kwargs.get("a", kwargs.get("arr")), found, caller
+                    )
+            except DriverError as error:
+                if not error.is_sticky:  # Otherwise the program had already lost its context, which CuPy will say.
+                    raise
         if finding:
             raise self._make_error(finding)
 
 
-def _find_bad_index(
-    op: str, find: Finder, args: Any, kwargs: dict[str, Any], caller: FrameType, kernel: KernelGuard | None
-) -> OutOfRangeFinding | None:
-    try:
-        found = find(*args, **kwargs)
-    except TypeError as error:
-        if error.__traceback__ and error.__traceback__.tb_next:  # It came from inside the function.
-            raise
-        return None  # The arguments do not fit the function, which CuPy will say.
-    try:
-        if search.are_surely_valid(found, kernel):
-            return None
-        array = args[0] if args else kwargs.get("a", kwargs.get("arr"))
-        return search.find_bad_index(op, array, found, caller)
-    except DriverError as error:
-        if not error.is_sticky:
-            raise
-        return None  # The program had already lost its context, which CuPy will say.
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _users_call(op: str, wrapper: FrameType) -> tuple[str, FrameType | None]:
@@ -142,7 +112,7 @@ def _users_call(op: str, wrapper: FrameType) -> tuple[str, FrameType | None]:
     caller = wrapper.f_back
     while caller and _package_of(caller) == "wrapt":  # Without its C extension, wrapt has frames.
         caller = caller.f_back
-    if caller and caller.f_code.co_name in _FORWARDERS and _package_of(caller) in ("cupy", "cupyx"):
+    if caller and caller.f_code.co_name in _FORWARDERS and _package_of(caller) in _CUPYS_PACKAGES:
         return _users_call(caller.f_code.co_name, caller)
     # CuPy's compiled code has no frames. When its `x[index]` calls `take`, the caller seems to be our own wrapper.
     is_own = caller is None or caller.f_globals is globals() or _package_of(caller) in _CUPYS_PACKAGES

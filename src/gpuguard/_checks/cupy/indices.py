@@ -4,7 +4,6 @@ A call that is wrong in any other way, such as one with too many indices, gives 
 """
 
 import math
-import operator
 from collections.abc import Sequence
 from types import EllipsisType, NoneType
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from ..._signals import comes_from_signal_handler
 from ..device_array import DeviceArray, current_cupy_stream
 
 #: An index of one of these types gives a view, and CuPy checks it on the host.
-BASIC_TYPES = frozenset({slice, int, NoneType, EllipsisType, np.int64, np.int32})
+BASIC_TYPES = frozenset({slice, int, NoneType, EllipsisType, *(np.dtype(code).type for code in "bhilqBHILQ")})
 
 
 class DefaultMode(str):
@@ -52,11 +51,7 @@ def _as_array(index: Any, indexed: Any) -> Any:
     return array.astype(np.int64) if is_sequence and not array.size else array
 
 
-def _is_basic(index: object) -> bool:
-    return type(index) in BASIC_TYPES or (isinstance(index, int | np.integer) and not isinstance(index, bool))
-
-
-def of_subscript(array: Any, key: Any) -> list[IndexArray]:
+def of_subscript(array: Any, key: Any, *_: object) -> list[IndexArray]:
     """Return the integer arrays and the masks in `array[key]`."""
     # For each index that uses up axes: its values if it is an array, the number of axes, and whether it follows `...`.
     parts: list[tuple[Any, int, bool]] = []
@@ -66,7 +61,7 @@ def of_subscript(array: Any, key: Any) -> list[IndexArray]:
             if has_ellipsis:
                 return []
             has_ellipsis = True
-        elif _is_basic(index):
+        elif type(index) in BASIC_TYPES:
             parts.append((None, 0 if index is None else 1, has_ellipsis))
         else:
             values = _as_array(index, array)
@@ -74,7 +69,7 @@ def of_subscript(array: Any, key: Any) -> list[IndexArray]:
                 return []
             parts.append((values, len(values.shape) if values.dtype.kind == "b" else 1, has_ellipsis))
 
-    axes_in_ellipsis = array.ndim - sum(axes for _, axes, _ in parts)
+    axes_in_ellipsis = array.ndim - sum(axes for _values, axes, _follows in parts)
     if axes_in_ellipsis < 0:
         return []
     found = []
@@ -95,53 +90,45 @@ def _along(array: Any, indices: Any, axis: Any) -> list[IndexArray]:
         return [IndexArray(values, 0 if array.ndim == 1 else None, array.size)]
     if not isinstance(axis, int | np.integer) or not -array.ndim <= axis < array.ndim:
         return []
-    return [IndexArray(values, operator.index(axis) % array.ndim, array.shape[axis])]
+    return [IndexArray(values, int(axis) % array.ndim, array.shape[axis])]
 
 
-# These have the parameters of CuPy's own functions, so that they take the same arguments.
+# These take the arguments of CuPy's own functions. They accept wrong ones too, which CuPy will then refuse.
 
 
-def of_take(a: Any, indices: Any, axis: Any = None, out: object = None) -> list[IndexArray]:
+def of_take(a: Any, indices: Any = None, axis: Any = None, *_: object, **__: object) -> list[IndexArray]:
     # NumPy does not look at the indices if an axis before theirs is empty.
     return [index for index in _along(a, indices, axis) if math.prod(a.shape[: index.axis or 0])]
 
 
-def of_put(a: Any, indices: Any, values: Any, mode: object = "raise") -> list[IndexArray]:
-    if mode != "raise" and not isinstance(mode, DefaultMode):
-        return []
-    is_empty = not len(values) if isinstance(values, list | tuple) else getattr(values, "size", 1) == 0
-    return [] if is_empty else _along(a, indices, None)
+def of_put(
+    a: Any, indices: Any = None, values: Any = (), mode: object = "raise", *_: object, **__: object
+) -> list[IndexArray]:
+    is_empty = not values if isinstance(values, list | tuple) else getattr(values, "size", 1) == 0
+    return _along(a, indices, None) if not is_empty and (mode == "raise" or isinstance(mode, DefaultMode)) else []
 
 
-def of_take_along_axis(a: Any, indices: Any, axis: Any) -> list[IndexArray]:
+def of_take_along_axis(
+    a: Any = None, indices: Any = None, axis: Any = None, *_: object, **__: object
+) -> list[IndexArray]:
     if not isinstance(a, cupy.ndarray) or getattr(indices, "ndim", None) != (1 if axis is None else a.ndim):
         return []
-    return [index for index in _along(a, indices, axis) if index.axis is None or _fits_other_axes(a, index)]
+    found = _along(a, indices, axis)
+    if found and axis is not None:
+        other_axes = [1 if other == found[0].axis else size for other, size in enumerate(a.shape)]
+        return found if select_something([other_axes, indices.shape]) else []
+    return found
 
 
-def of_put_along_axis(arr: Any, indices: Any, values: object, axis: Any) -> list[IndexArray]:
+def of_put_along_axis(
+    arr: Any = None, indices: Any = None, values: object = None, axis: Any = None, *_: object, **__: object
+) -> list[IndexArray]:
     return of_take_along_axis(arr, indices, axis)
 
 
-def of_scatter(a: Any, slices: Any, value: object, op: object) -> list[IndexArray]:
-    return of_subscript(a, slices)
-
-
-def _fits_other_axes(array: Any, index: IndexArray) -> bool:
-    other_axes = [1 if axis == index.axis else size for axis, size in enumerate(array.shape)]
-    return _broadcast_to_something([other_axes, index.values.shape])
-
-
-def _broadcast_to_something(shapes: Sequence[Sequence[int]]) -> bool:
+def select_something(shapes: Sequence[Sequence[int]]) -> bool:
+    """Return whether index arrays of these shapes select anything together. If not, NumPy does not check them."""
     try:
         return 0 not in np.broadcast_shapes(*shapes)
     except ValueError:
         return False
-
-
-def are_used(indices: Sequence[IndexArray]) -> bool:
-    """Return whether index arrays on the host select anything together. If not, NumPy does not check their values."""
-    shapes = [
-        (int(np.count_nonzero(values)),) if values.dtype.kind == "b" else values.shape for values, _, _ in indices
-    ]
-    return _broadcast_to_something(shapes)

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
+import numpy as np
+
 from ..._findings import kinds
 from ..._findings.out_of_range import CallInfo, OutOfRangeFinding
 from ..._kernel.loader import KernelGuard
 from ..._torch import frames
-from .. import device_array, stats
-from ..device_array import DeviceArray
+from .. import stats
+from ..device_array import DeviceArray, are_surely_clean
 from ..range_check import RangeCheck
-from .indices import IndexArray, are_used
+from .indices import IndexArray, select_something
 
 
 def _range_of(index: IndexArray) -> RangeCheck:
@@ -27,23 +29,7 @@ def are_surely_valid(indices: Sequence[IndexArray], kernel: KernelGuard | None) 
             on_device.append(check)
         elif int(check.array.min()) < check.low or int(check.array.max()) > check.high:
             return False
-    return not on_device or (kernel is not None and device_array.are_surely_clean(on_device, kernel))
-
-
-def _widen(values: Any) -> Any:
-    return values if values.itemsize == 8 else values.astype("int64")
-
-
-def _describe(array: Any) -> str:
-    return f"{array.dtype.name} {list(array.shape)}"
-
-
-def _may_be_labels(finding: OutOfRangeFinding, shape: tuple[int, ...], index_count: int) -> bool:
-    """Return True for the places of `probabilities[rows, labels]`, `table[:, labels]` and `eye[labels]`."""
-    numbers_the_rows = finding.stats is not None and finding.stats.counts_up_from == 0
-    if finding.axis is None or numbers_the_rows:
-        return False
-    return index_count > 1 or finding.axis > 0 or len(set(shape)) == 1
+    return not on_device or (kernel is not None and are_surely_clean(on_device, kernel))
 
 
 def find_bad_index(op: str, array: Any, indices: Sequence[IndexArray], caller: FrameType) -> OutOfRangeFinding | None:
@@ -54,13 +40,23 @@ def find_bad_index(op: str, array: Any, indices: Sequence[IndexArray], caller: F
             on_host.append(index)
         elif not index.values.is_being_captured():
             on_host.append(index._replace(values=index.values.to_numpy()))
+    shapes = [(int(np.count_nonzero(each)),) if each.dtype.kind == "b" else each.shape for each, _, _ in on_host]
     call = CallInfo(op, frames.line_of(caller), frames.caller_of(caller))
     for index in on_host:
+        values = index.values
         # NumPy takes an array of no dimensions for a plain integer, which it always checks.
-        if index.values.dtype.kind == "b" or not (index.values.ndim == 0 or are_used(on_host)):
+        if values.dtype.kind == "b" or (values.ndim and not select_something(shapes)):
             continue
-        if finding := stats.examine(_range_of(index), call, _widen):
-            tensors = f"array {_describe(array)}, index {_describe(index.values)}, cuda:{array.data.device_id}"
-            finding = finding._replace(tensors=tensors, axis=index.axis)
-            return finding._replace(in_label_position=_may_be_labels(finding, array.shape, len(indices)))
+        if finding := stats.examine(
+            _range_of(index), call, lambda part: part if part.itemsize == 8 else part.astype("i8")
+        ):
+            tensors = f"array {array.dtype} {list(array.shape)}, index {values.dtype} {list(values.shape)}"
+            # Labels stand in `probabilities[rows, labels]`, `table[:, labels]` and `eye[labels]`.
+            is_their_place = index.axis is not None and (len(indices) > 1 or index.axis or len(set(array.shape)) == 1)
+            numbers_the_rows = finding.stats is not None and finding.stats.counts_up_from == 0
+            return finding._replace(
+                tensors=f"{tensors}, cuda:{array.data.device_id}",
+                axis=index.axis,
+                in_label_position=bool(is_their_place) and not numbers_the_rows,
+            )
     return None
