@@ -282,9 +282,9 @@ def _overhead(device: int) -> str:
     }
     calls = 10 if _is_simulated() else 200
     microseconds: dict[str, dict[str, float]] = {name: {} for name in actions}
-    for mode in ("stock", *get_args(ModeName)) * 5:
+    for mode in (None, *get_args(ModeName)) * 5:
         uninstall()
-        if mode != "stock":
+        if mode:
             install(mode=mode, caches=False)
         for name, action in actions.items():
             started = time.perf_counter()
@@ -292,7 +292,8 @@ def _overhead(device: int) -> str:
                 action()
             torch.cuda.synchronize(device)
             each_call = (time.perf_counter() - started) / calls * 1e6
-            microseconds[name][mode] = min(each_call, microseconds[name].get(mode, math.inf))
+            column = mode or "stock"
+            microseconds[name][column] = min(each_call, microseconds[name].get(column, math.inf))
     return "\n".join(
         f"{name}: " + ", ".join(f"{mode} {best:.0f} us" for mode, best in by_mode.items())
         for name, by_mode in microseconds.items()
