@@ -53,20 +53,6 @@ class Source:
 class Delivery:
     """What is copied of a batch as the loader delivers it. Nothing is decoded until there is a finding."""
 
-    __slots__ = (
-        "_indices",
-        "backward_passes",
-        "cost",
-        "earlier",
-        "graph_nodes",
-        "kept",
-        "leaves",
-        "number",
-        "position",
-        "samples",
-        "source",
-    )
-
     def __init__(self, source: Source, position: int, indices: bytes, snapshot: Snapshot, samples: bytes) -> None:
         self.source = source
         #: Its place in its epoch.

@@ -31,8 +31,7 @@ mailboxes: dict[int, dict[int | None, bytes]] = {}
 def _receive(iterator_id: int, task: int | None, notes: bytes, batch: object) -> object:
     mailbox = mailboxes.get(iterator_id)
     # Many workers may run ahead of one that is slow. The lists are copies, since the pinning thread calls this.
-    boxes = () if task is None else list(mailboxes.values())
-    waiting = sum(len(other) for box in boxes for other in list(box.values())) if boxes else 0
+    waiting = 0 if task is None else sum(sum(map(len, list(box.values()))) for box in list(mailboxes.values()))
     if mailbox is not None and waiting + len(notes) <= _MAX_WAITING_BYTES:
         mailbox[task] = notes
     return batch

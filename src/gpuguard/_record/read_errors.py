@@ -97,12 +97,9 @@ def _is_read_one_by_one(dataset: Any) -> bool:
 def _report(error: BaseException, fetcher: Any, indices: Any, seconds: float) -> None:
     listener = _listener
     is_interrupt = isinstance(error, KeyboardInterrupt)
-    # A worker ends in silence on Ctrl-C.
-    if (
-        listener is None
-        or isinstance(error, StopIteration)
-        or (is_interrupt and (seconds < LONG_WAIT or get_worker_info()))
-    ):
+    if listener is None or isinstance(error, StopIteration):
+        return
+    if is_interrupt and (seconds < LONG_WAIT or get_worker_info()):  # A worker ends in silence on Ctrl-C.
         return
     with listener.guard.contain_internal_errors():
         frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__) if is_fetch(frame))

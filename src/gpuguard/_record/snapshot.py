@@ -71,8 +71,6 @@ _SKIPPED_FIELDS = frozenset({"attention_mask", "special_tokens_mask"})
 class Snapshot:
     """Collects the leaves of one batch or sample. The caller must have disabled `__torch_function__`."""
 
-    __slots__ = ("_batch_size", "_limits", "cost", "large", "leaves", "values_left")
-
     def __init__(self, value: Any, limits: Limits, batch_size: int = -1, is_stacked: bool = False) -> None:
         """`batch_size` is given where a list of that length would have one item for each sample.
 

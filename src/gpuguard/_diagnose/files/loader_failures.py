@@ -20,7 +20,7 @@ _READING = "while the DataLoader read"
 _WORDS = {
     Cause.READ: ("{error} was raised", _READING),
     Cause.READ_IN_WORKER: ("{error} was raised", _READING),
-    Cause.DEATH: ("A DataLoader worker died", "after the worker had been asked for"),
+    Cause.DEATH: ("A DataLoader lost a worker", "while the worker had yet to deliver"),
     Cause.TIMEOUT: ("A DataLoader timed out", "while the loop waited for"),
     Cause.INTERRUPT: ("", "while the loop waited for"),
 }
