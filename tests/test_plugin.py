@@ -128,3 +128,12 @@ def test_the_test_that_kills_the_context_is_blamed_and_later_ones_are_skipped(se
     result.assert_outcomes(passed=2, failed=2, skipped=1)
     result.stdout.fnmatch_lines(["*_ test_killer _*", "*This test killed the CUDA context*", "SKIP*by *test_killer"])
     assert words in " ".join(result.stdout.str().replace("\nE ", " ").split())
+
+
+def test_pytest_does_not_parse_the_modules_that_gpuguard_imports_late(session):
+    source = """
+def test_a(pytestconfig):
+    from gpuguard._findings import summary
+    assert summary.__loader__ is not pytestconfig.pluginmanager.rewrite_hook
+"""
+    session(source).assert_outcomes(passed=1)

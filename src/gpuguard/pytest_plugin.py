@@ -27,6 +27,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """Open the whole run's scope. It cannot wait, because a conftest.py may import CuPy, which needs its cache."""
+    _stop_rewriting_our_asserts(early_config)
     if early_config.known_args_namespace.gpuguard or early_config.getini("gpuguard"):
         scope = contextlib.ExitStack()
         early_config.add_cleanup(scope.close)
@@ -34,6 +35,16 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
             scope.enter_context(guard())
         except ValueError as error:
             raise pytest.UsageError(str(error)) from None
+
+
+def _stop_rewriting_our_asserts(config: pytest.Config) -> None:
+    """pytest parses each module of a plugin's package as it is imported, and has no public way to decline that.
+
+    Our polling thread imports the diagnosis at a first finding, and on Python 3.11 two threads that parse at once can
+    fail with a SystemError.
+    """
+    marked: set[str] = getattr(config.pluginmanager.rewrite_hook, "_must_rewrite", set())
+    marked -= {name for name in marked if name.partition(".")[0] == "gpuguard"}
 
 
 def pytest_configure(config: pytest.Config) -> None:
