@@ -50,6 +50,8 @@ def _rebuild(kind: type[Shared], state: bytes, ring: Ring | None, position: int)
 
 
 class Channel:
+    _is_listening: bool
+
     def __init__(self) -> None:
         self._members: dict[bytes, weakref.ref[Shared]] = {}
         self._ring: Ring | None = None
@@ -184,7 +186,7 @@ class Channel:
         self._lock = threading.RLock()
         self._delivering = threading.RLock()
         self._undelivered: deque[tuple[Hashable, dict[str, Any]]] = deque()
-        self._is_listening: bool = False
+        self._is_listening = False
 
 
 def _release(lock: Any) -> None:
