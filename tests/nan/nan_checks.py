@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from helpers import flat
+from helpers import flat, is_at_least
 from nan_faults import BAD_STEP, assert_same_bits, train
 
 import gpuguard
@@ -33,11 +33,20 @@ def error_of(action):
     return caught.value
 
 
+def assert_op(error, op):
+    """torch 2.4 hides the graph's shapes, so some operations cannot be cleared. The origin is then only a guess."""
+    if not is_at_least("torch", "2.5") and error.op is None and op is not None:
+        assert f"It probably began in {op}" in str(error)
+    else:
+        assert error.op == op, error
+
+
 def check_raised(fault, device="cpu"):
     gpuguard.install(nan="raise")
     error = error_of(lambda: train(fault, device))
     assert fault.says in flat(error), error
-    assert (error.op, error.sample) == (fault.op, fault.sample if fault.sample_is_fact else None), error
+    assert_op(error, fault.op)
+    assert error.sample == (fault.sample if fault.sample_is_fact else None), error
     assert fault.sample is None or f"dataset[{fault.sample}]" in rows(error)["sample"], error
     if fault.module is not None and (HAS_LINES or error.module):
         assert error.module == fault.module, error

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from helpers import flat, needs_version
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from nan_checks import SHOWS_UNPACK_HOOKS, check_printed, check_raised, error_of, findings, rows
+from nan_checks import SHOWS_UNPACK_HOOKS, assert_op, check_printed, check_raised, error_of, findings, rows
 from nan_faults import HEALTHY, assert_same_bits, mlp, train
 from torch import nn
 
@@ -55,7 +55,8 @@ def test_a_job_without_the_node_hook_gets_the_operation_and_the_module(monkeypat
     monkeypatch.delattr(torch.autograd.graph, "node_creation_hook", raising=False)
     gpuguard.install(nan="raise")
     error = error_of(lambda: train(FAULTS["masked_row"]))
-    assert (error.op, error.module, error.lineno) == ("masked_fill", None, None)
+    assert_op(error, "masked_fill")
+    assert (error.module, error.lineno) == (None, None)
     assert rows(error)["module"] == "after blocks.0.qkv"
     gpuguard.install()
     train(FAULTS["float16_overflow"])
@@ -200,7 +201,7 @@ def test_one_failing_operation_is_found_in_any_chain_of_harmless_ones():
         for step in after:
             x = step(x)
         if x.isnan().any():
-            assert error_of(x.sum().backward).op == op
+            assert_op(error_of(x.sum().backward), op)
 
     gpuguard.install(nan="raise")
     check()

@@ -103,6 +103,7 @@ def test_float16_gradients_may_overflow_for_a_scaler_that_is_not_torchs():
     assert not model[0].weight.grad.isfinite().all()
 
 
+@needs_unpack_hooks
 def test_the_programs_own_error_in_backward_is_the_one_that_it_gets(capfd):
     gpuguard.install(nan="raise")
     loss = checkpoint(log_loss, mlp(), torch.zeros(2, 6), use_reentrant=False)

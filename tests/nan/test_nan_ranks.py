@@ -205,3 +205,24 @@ def test_no_kernel_is_launched_while_the_gpu_may_be_waiting_for_a_peer(nan, monk
     controls.set_stuck(False)
     gpuguard.install(nan="raise")
     assert error_of(lambda: (weight * bad).log().sum().backward()).op == "log"
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("with_gradient", [False, True])
+def test_a_rank_that_gathers_anothers_nan_names_none_of_its_samples(with_gradient, tmp_path):
+    from torch.distributed.nn.functional import all_gather
+
+    def job(rank):
+        gpuguard.install()
+        model = mlp()
+        for (x,) in halves((spoiled(features(), torch.nan),), rank):
+            own = model(x)
+            everyones = torch.cat(all_gather(own if with_gradient else own.detach()))
+            model.zero_grad()
+            (own @ everyones.T).logsumexp(1).mean().backward()
+
+    healthy_log, faulty_log = on_two_ranks(job, tmp_path)
+    (received,), (origin,) = findings(healthy_log), findings(faulty_log)
+    assert "dataset[" not in healthy_log and ("only received it" in received) == with_gradient
+    assert rows(origin)["sample"] == f"dataset[{BAD_SAMPLE}]"

@@ -60,6 +60,9 @@ BAD_DERIVATIVE_IF_DROPPED = SINGULAR_DERIVATIVE | _names(
     "log log2 log10 log1p rsqrt reciprocal div exp std logsumexp softmax mse_loss smooth_l1_loss huber_loss"
 )
 
+#: Parts of the names of operators and custom Functions that bring values from other ranks.
+_COLLECTIVES = ("allreduce", "allgather", "alltoall", "reducescatter", "waittensor", "syncbatchnorm")
+
 #: They draw no random numbers and keep no state, unlike dropout and batch norm, so they are safe to run again.
 REPLAYABLE = (HARMLESS - RESHAPES - {"as_strided"}) | _names(
     """add sub rsub mul div pow log log2 log10 log1p logit xlogy exp expm1 sqrt rsqrt reciprocal sinh cosh tan acos asin
@@ -78,7 +81,7 @@ def has_unsaved_constant(node: Node) -> bool:
 def is_collective(node: Node) -> bool:
     """Return True for an operation whose result has values from other ranks, going by its name."""
     name = op_name(node).lower().replace("_", "")
-    return any(word in name for word in ("allreduce", "allgather", "alltoall", "reducescatter", "waittensor"))
+    return any(word in name for word in _COLLECTIVES)
 
 
 def is_singular(node: Node, saved: Saved) -> bool:

@@ -85,10 +85,10 @@ def _may_move_rows(node: Node, batch_size: int) -> bool:
         return not (index.all() if index.dtype is torch.bool else index.flatten().tolist() == [*range(index.numel())])
     if op not in _ALONG_AN_AXIS:
         return False
-    shape = shape_of(inputs_of(node)[0]) or saved_option(node, "self_sym_sizes") or (batch_size,)
+    shape = shape_of(inputs_of(node)[0]) or saved_option(node, "self_sym_sizes")
     axes = saved_option(node, "dims" if op in ("flip", "roll") else "dim")
     axes = axes if isinstance(axes, tuple) else (axes,)
-    return shape[0] == batch_size and (0 in axes or -len(shape) in axes)
+    return shape[0] == batch_size and (0 in axes or -len(shape) in axes) if shape else 0 in axes
 
 
 def _takes_data(node: Node) -> bool:

@@ -63,10 +63,8 @@ def finding_without_graph(step: Step) -> NonFiniteFinding:
     """Return what can be said of a tensor that was computed without a gradient."""
     parameters = bad_among(ModuleTree().parameters(), Level.NAN)
     if parameters:
-        finding = make_finding(
-            Origin(OriginKind.PARAMETER, Level.NAN, parameters=parameters, has_hidden_tensors=True), step
-        )
-        return finding._replace(problem=f"{step.problem}, and has no graph")
+        origin = Origin(OriginKind.PARAMETER, Level.NAN, parameters=parameters, has_hidden_tensors=True)
+        return make_finding(origin, step)._replace(problem=f"{step.problem}, and has no graph")
     began = "It has no graph to search, and no parameter was found to hold it."
     hint = (
         "Look at the model's input, such as an observation, and at what is computed from its output, such as a mask "
@@ -130,6 +128,8 @@ def _value_finding(origin: Origin, step: Step) -> NonFiniteFinding:
         began, hint = _explain(origin, "probably " if unlikely else "")
         if hint is _NO_GRAPH_HINT and sample is not None:
             hint += _AUDIT_HINT
+    if rank() and sample is not None and sample.basis is Basis.TIMING and not _began_in_graph(origin):
+        sample = None  # An operand with no graph may have been gathered from another rank.
     # Beside less likely operations a suspect is a guess, unless the value was first seen in its result.
     is_certain = origin.is_complete and (not unlikely or origin.suspects == [origin.first_bad])
     names_origin = is_certain and not any(map(is_compiled, origin.suspects))
