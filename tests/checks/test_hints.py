@@ -441,6 +441,7 @@ def test_a_tolerated_finding_keeps_none_of_the_training_loops_tensors_alive():
         (ids(999, [[7, 1001]]), "for categories"),
         (late(kinds.TARGET, 255, 2, ignored=-100), "If the mask holds only 0 and 255"),
         (late(kinds.TARGET, -1, 3, ignored=-100), "leave out any split that has no labels"),
+        (from_dataset(kinds.INDEX, 9, 5, key=1), "may be class labels"),
         ("Z(9)[R(12)]", "If they number rows"),
         (ids(4, [[4]]), "If it is a position"),
         ("Z(2)[T([0,255])]", "Map 255 to 1"),

@@ -37,7 +37,8 @@ def _would_wrap_around(finding: OutOfRangeFinding) -> bool:
 
 def _may_be_labels(finding: OutOfRangeFinding) -> bool:
     is_marker = class_labels.label_facts(finding).only_marker_is_bad
-    return is_marker or (finding.call.op in _OPS_THAT_TAKE_LABELS and finding.bad[0] > 0)
+    is_second_field = _field(finding) == 1  # Most datasets return (input, label).
+    return is_marker or ((is_second_field or finding.call.op in _OPS_THAT_TAKE_LABELS) and finding.bad[0] > 0)
 
 
 HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
