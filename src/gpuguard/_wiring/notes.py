@@ -2,6 +2,7 @@
 
 from .._explain.explanation import Explanation
 from .._findings.error_hooks import ExplainGuard
+from . import checks
 from .row import Host, row
 
 
@@ -9,6 +10,10 @@ from .row import Host, row
 @row("explain", lambda s: True, "explain=False")
 def explain(host: Host) -> ExplainGuard:
     def handle(error: BaseException, goes_to_stderr: bool, is_uncaught: bool) -> str:
+        # The polling thread may be importing its diagnosis, so that is finished first. pytest parses what is
+        # imported, and on Python 3.11 two threads that parse at once can get a SystemError.
+        if shared := host.existing(checks.shared_state):
+            shared.async_findings.poll()
         from .write_note import handle_error
 
         return handle_error(host, guard, error, goes_to_stderr, is_uncaught)
