@@ -193,7 +193,7 @@ def test_the_module_is_named(device):
         def forward(self, ids):
             return self.tables["words"](ids) + self.tables["kinds"](ids)
 
-    with gpuguard.guard(), pytest.raises(OutOfRangeError, match=r"module +0\.tables\.kinds\n"):
+    with gpuguard.guard(), pytest.raises(OutOfRangeError, match=r"module +Sequential\[0\]\.tables\.kinds\n"):
         torch.nn.Sequential(Encoder()).to(device)(torch.tensor([5], device=device))
 
 

@@ -1,16 +1,16 @@
 """torch's private names for the graphs that torch.compile builds. Importing this imports Inductor."""
 
+import importlib
 import re
 from typing import Any
 
 import torch
-import torch._inductor.compile_fx
-import torch._inductor.virtualized
-import torch.fx.experimental.proxy_tensor
 
+# This file may be imported by a post-import hook, before Python has made compile_fx an attribute of its package.
+compile_fx_module = importlib.import_module("torch._inductor.compile_fx")
+proxy_tensor_module = importlib.import_module("torch.fx.experimental.proxy_tensor")
+_virtualized = importlib.import_module("torch._inductor.virtualized")
 HigherOrderOperator = torch._ops.HigherOrderOperator
-compile_fx_module = torch._inductor.compile_fx
-proxy_tensor_module = torch.fx.experimental.proxy_tensor
 tree_map_only = torch.utils._pytree.tree_map_only
 
 
@@ -26,7 +26,7 @@ INLINED_HIGHER_ORDER_OPERATORS = frozenset(
 
 def is_compiling_ahead_of_time() -> bool:
     """Return whether AOTInductor is compiling. While the flag is unset, some versions give a truthy placeholder."""
-    return torch._inductor.virtualized.V.aot_compilation is True
+    return _virtualized.V.aot_compilation is True
 
 
 def comes_from_dynamo(node: Any) -> bool:
