@@ -229,6 +229,14 @@ def test_inductor_is_not_imported_before_the_program_imports_it():
     )
 
 
+def test_it_starts_when_inductor_is_imported_later():
+    done = python(
+        "import gpuguard; gpuguard.install(compiled=True)",
+        "import torch._inductor.compile_fx; print(gpuguard.status().guards['compiled'].state)",
+    )
+    assert done.stdout == ("active\n" if SUPPORTED else "failed\n")
+
+
 def test_on_a_torch_that_is_too_old_it_warns_once():
     import torch._inductor.compile_fx
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._checks.reporter import Evidence
+from .._findings import kinds
 from .._findings.out_of_range import OutOfRangeFinding
 from .._guard import Guard
 from . import hints
@@ -43,6 +44,15 @@ def _add_sample(finding: OutOfRangeFinding, evidence: Evidence, job: Job) -> Out
     return finding._replace(sample=sample_of_bad_value(deliveries, finding, evidence.values, finding.step))
 
 
+def _add_classes(finding: OutOfRangeFinding, evidence: Evidence, job: Job) -> OutOfRangeFinding:
+    """In data that is sorted by class, a batch's labels are all alike and match no sample. Its classes still tell."""
+    if finding.kind is not kinds.TARGET or finding.sample is None or finding.sample.text:
+        return finding
+    from .files.files import class_names
+
+    return finding._replace(sample=finding.sample._replace(classes=class_names(job.deliveries()[0].source.dataset())))
+
+
 def _add_lead(finding: OutOfRangeFinding, evidence: Evidence, job: Job) -> OutOfRangeFinding:
     if not finding.job_has_dataset or not finding.kind.may_come_from_data or finding.sample_row():
         return finding
@@ -52,7 +62,7 @@ def _add_lead(finding: OutOfRangeFinding, evidence: Evidence, job: Job) -> OutOf
 
 
 #: A step may use the answers of those before it.
-_STEPS = (_add_origin, _add_sample, _add_lead)
+_STEPS = (_add_origin, _add_sample, _add_classes, _add_lead)
 
 
 def diagnose(job: Job, finding: OutOfRangeFinding, evidence: Evidence | None, guard: Guard) -> OutOfRangeFinding:
