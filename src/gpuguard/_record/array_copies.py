@@ -156,7 +156,9 @@ def copy_large(value: Any, dtype_name: str, most_bytes: int) -> LargeCopy | None
         return None
     dtype = array.dtype
     if not is_float(dtype_name) and dtype.itemsize > 1:
-        low, high = int(array.min()), int(array.max())
+        # Unless a value is negative, one pass over the memory shows how many bits the largest needs.
+        bits = int(sys.modules["numpy"].bitwise_or.reduce(array, axis=None))
+        low, high = (0, bits) if bits >= 0 else (int(array.min()), int(array.max()))
         fitting = (name for name, limits in _NARROW_INTEGERS.items() if limits.min <= low and high <= limits.max)
         dtype = dtype_name = min(dtype_name, next(fitting, dtype_name), key=_WIDTHS.__getitem__)
     if array.size * _WIDTHS[dtype_name] > most_bytes:
