@@ -10,7 +10,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import caught_warnings, python
+from helpers import caught_warnings, needs, python
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -24,6 +24,10 @@ ADD = """
     from gpuguard._findings.journal import journal
     def add(outcome="reported", message="the loss is NaN"):
         journal.add(gpuguard.Finding(kind="non_finite", outcome=outcome, message=message))
+"""
+RICH = """
+    import rich.console, rich.logging
+    logging.basicConfig(handlers=[rich.logging.RichHandler(console=rich.console.Console(stderr=True, width=200))])
 """
 
 
@@ -81,6 +85,7 @@ def test_the_list_keeps_both_ends_and_says_what_it_dropped(monkeypatch):
         "logging.basicConfig(); logging.getLogger('gpuguard').propagate = False",
         "logging.getLogger('gpuguard').addHandler(logging.NullHandler())",
         "import logging.config; logging.config.dictConfig({'version': 1})",
+        pytest.param(RICH, marks=needs("rich")),
     ],
 )
 def test_a_person_sees_a_finding_once_however_logging_is_configured(configuration):

@@ -225,8 +225,9 @@ def _handlers() -> list[logging.Handler]:
 
 
 def _writes_to_stderr(handler: logging.Handler, record: logging.LogRecord) -> bool:
-    is_stderr = isinstance(handler, logging.StreamHandler) and handler.stream in (sys.stderr, sys.__stderr__)
-    return is_stderr and record.levelno >= handler.level
+    # rich's handler has a console in place of a stream.
+    stream = getattr(handler, "stream", None) or getattr(getattr(handler, "console", None), "file", None)
+    return stream in (sys.stderr, sys.__stderr__) and record.levelno >= handler.level
 
 
 journal = Journal()
