@@ -9,22 +9,41 @@ import os
 import sys
 from errno import EFAULT
 
-_scratch = ctypes.create_string_buffer(2)
-
 if sys.platform == "win32":
+    _COMMITTED = 0x1000
+    _READABLE = 0xEE  # Every PAGE_ protection but PAGE_NOACCESS and PAGE_EXECUTE.
+    _GUARD_PAGE = 0x100
     _kernel32 = ctypes.WinDLL("kernel32")
-    _THIS_PROCESS = ctypes.c_void_p(-1)
+
+    class _Region(ctypes.Structure):
+        """MEMORY_BASIC_INFORMATION."""
+
+        _fields_ = (
+            ("start", ctypes.c_size_t),
+            ("allocation", ctypes.c_size_t * 2),
+            ("size", ctypes.c_size_t),
+            ("state", ctypes.c_uint32),
+            ("protection", ctypes.c_uint32),
+            ("type", ctypes.c_uint32),
+        )
 
     def is_readable(address: int, size: int) -> bool:
-        # Windows unmaps a file's view as a whole, so the two ends stand for the rest.
-        ends = map(ctypes.c_void_p, (address, address + size - 1))
-        return all(_kernel32.ReadProcessMemory(_THIS_PROCESS, end, _scratch, ctypes.c_size_t(1), None) for end in ends)
+        region = _Region()
+        end = address + size
+        while address < end:
+            if not _kernel32.VirtualQuery(ctypes.c_void_p(address), ctypes.byref(region), ctypes.sizeof(region)):
+                return False
+            if region.state != _COMMITTED or region.protection & _GUARD_PAGE or not region.protection & _READABLE:
+                return False
+            address = region.start + region.size
+        return True
 
 else:
     _libc = ctypes.CDLL(None, use_errno=True)
     _libc.msync.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
     _MS_ASYNC = 1
     _Spans = ctypes.c_size_t * 4
+    _scratch = ctypes.create_string_buffer(2)
     _into_scratch = _Spans(ctypes.addressof(_scratch), 2)
 
     def is_readable(address: int, size: int) -> bool:
