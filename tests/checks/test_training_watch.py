@@ -133,6 +133,16 @@ def test_starting_to_watch_causes_no_recompilation():
     assert len(graphs) == 1
 
 
+def test_the_first_optimizer_may_be_built_in_compiled_code():
+    @torch.compile(backend="eager")
+    def build(parameter):
+        return torch.optim.SGD([parameter]), parameter * 2
+
+    gpuguard.install()
+    optimizer, doubled = build(T([1.0]).requires_grad_())
+    assert (len(optimizer.param_groups), doubled.item(), is_hooked()) == (1, 2, True)
+
+
 @pytest.mark.simulator
 def test_in_steady_state_a_call_is_one_launch_that_reads_no_rule(monkeypatch):
     from simulator import controls

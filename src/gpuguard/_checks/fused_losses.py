@@ -20,7 +20,7 @@ from .._errors import OutOfRangeError
 from .._findings import kinds, outcomes
 from .._guard import Guard, warn_once
 from .._imports import when_imported
-from .._patch import Patches, Wrapper
+from .._patch import Patches
 from .._torch.frames import outward
 from .._torch.private.dynamo import hidden_from_dynamo, skipped_by_dynamo
 from .._torch.private.state import DisableTorchFunction, in_backward, without_dispatch_modes
@@ -190,12 +190,15 @@ class FusedLosses:
         except (AttributeError, TypeError, ValueError):
             is_recognised = False
         if is_recognised:
-            self._patches.wrap(owner, name, self._with_check(loss, inspect.signature(function)))
+            # Dynamo reads the function's defaults as it traces, and fails on one of wrapt's wrappers.
+            self._patches.replace(owner, name, functools.partial(self._with_check, loss))
         else:
             self.unrecognised.add(loss.name)
             warn_once(f"gpuguard cannot check this version of {loss.name}. Call check_targets() before it.")
 
-    def _with_check(self, loss: Loss, signature: inspect.Signature) -> Wrapper:
+    def _with_check(self, loss: Loss, function: Callable[..., Any]) -> Callable[..., Any]:
+        signature = inspect.signature(function)
+
         @hidden_from_dynamo
         def find_error(args: Any, kwargs: Any) -> OutOfRangeError | None:
             checker = self._checker
@@ -212,8 +215,9 @@ class FusedLosses:
             return None
 
         # torch.compile breaks its graph at these losses, and then runs this frame as it is.
+        @functools.wraps(function)
         @skipped_by_dynamo
-        def checked_loss(function: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+        def checked_loss(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             error = None if torch.compiler.is_compiling() else find_error(args, kwargs)
             if error:

@@ -64,7 +64,7 @@ def test_a_metric_that_fails_on_the_original_label(tmp_path, mode, device):
 def test_label_smoothing_by_gather_gets_one_report_with_the_line_and_the_reason(tmp_path):
     set_up = "import timm.loss; criterion = timm.loss.LabelSmoothingCrossEntropy(); metric = lambda *_: None"
     log = log_of(tmp_path, set_up, "strict", "cuda")
-    assert log.count("gather got index 38") == 1
+    assert log.partition(SUMMARY)[0].count("gather got index 38") == 1
     assert log.count("It was not tolerated, because only the class targets of cross_entropy") == 1
     report, _, note = log.partition("see the report above on the value 38 in gather")
     for part in (report, note):

@@ -18,6 +18,7 @@ from .earlier_batches import (
 
 KINDS = (kinds.TARGET, kinds.LABEL, kinds.CTC_LABEL, kinds.CLASS)
 
+_LOSSES_OF_TOKENS = ("liger_fused_linear_cross_entropy", "cut_cross_entropy", "trl_chunked_logprob")
 # Even a vocabulary of single characters has about this many.
 _FEWEST_TOKENS = 28
 
@@ -36,7 +37,7 @@ def label_facts(finding: OutOfRangeFinding) -> LabelFacts:
         has_ignored=stats is not None and stats.has_ignored,
         may_be_mask=len(finding.shape) >= 2,
         may_be_sequence=finding.size >= _FEWEST_TOKENS,  # A language model's loss gets its labels flattened.
-        is_language_model=holds_token_ids(finding),
+        is_language_model=holds_token_ids(finding) or finding.call.op in _LOSSES_OF_TOKENS,
         classes=(finding.sample and finding.sample.classes) or (),
         op_without_ignore_index=None if takes_ignore_index else finding.call.op,
         has_head=finding.kind not in (kinds.CLASS, kinds.LABEL),
