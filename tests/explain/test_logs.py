@@ -383,6 +383,16 @@ def test_a_file_beyond_the_limits_is_refused_before_its_end(monkeypatch, start, 
         log_files.read_file(io.BufferedReader(Endless(start, filler)))
 
 
+@pytest.mark.parametrize(
+    "noise",
+    [b"step 1\n" * 200 + random.Random(0).randbytes(50_000), b"\x1b[1mok\x1b[m\x0f\n" * 500],
+    ids=["raw", "tput"],
+)
+def test_a_log_with_some_bytes_that_are_no_text_is_read(command, noise):
+    status, text, _ = command(noise + f"\n{ASSERT}".encode())
+    assert (status, "device-side assert" in text) == (0, True)
+
+
 def test_no_secret_of_a_url_is_quoted(command):
     url = "https://me:hunter2@host/a.bin?X-Amz-Signature=hunter2"
     for log in (

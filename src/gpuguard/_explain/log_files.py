@@ -19,11 +19,13 @@ LARGEST_UNPACKED = 10 * 10**9
 #: logrotate leaves as many NULs at the start of a log as it has cut off. A file with more holds no text.
 _MOST_NULS = 10**9
 _CHUNK_BYTES = 2**16
-_BYTES_JUDGED = 2**22
-_FEWEST_BYTES_JUDGED = 1000
-#: Text has none of these bytes, unless it is in UTF-16, and about a tenth of a binary file consists of them.
-_CONTROL_BYTES = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
+#: Text has none of these bytes, unless it is in UTF-16, and about a twelfth of a binary file consists of them.
+_CONTROL_BYTES = bytes([*range(1, 7), *range(16, 27), *range(28, 32)])
 _MOST_CONTROL_SHARE = 0.03
+#: The share is judged over the first bytes, and again over many more, since weights may follow a header in JSON.
+#: So a log in which a job once printed some raw bytes is still read.
+_FIRST_BYTES = 1000
+_BYTES_JUDGED = 2**21
 
 #: Modules by the first bytes of their files. Each is imported when needed, since Python can be built without it.
 _DECOMPRESSORS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}
@@ -64,9 +66,13 @@ def _chunks(log: io.BufferedReader, caveats: list[str]) -> Iterator[bytes]:
         caveats.append("Ctrl-C stopped the reading.")
 
 
+def _count_controls(data: bytes) -> int:
+    return len(data) - len(data.translate(None, _CONTROL_BYTES))
+
+
 def _refusing_binary(chunks: Iterable[bytes]) -> Iterator[bytes]:
     """Pass on the chunks, from the first byte that is no NUL. Raise if they do not start as text does."""
-    nuls = judged = controls = 0
+    nuls = judged = controls = first_controls = 0
     for chunk in chunks:
         text = chunk.replace(b"\0", b"")
         nuls += 0 if text else len(chunk)
@@ -74,9 +80,10 @@ def _refusing_binary(chunks: Iterable[bytes]) -> Iterator[bytes]:
             chunk = chunk.lstrip(b"\0")
             judged = _BYTES_JUDGED if chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else 0
         if judged < _BYTES_JUDGED:
+            first_controls += _count_controls(text[: max(0, _FIRST_BYTES - judged)])
+            controls += _count_controls(text)
             judged += len(text)
-            controls += len(text) - len(text.translate(None, _CONTROL_BYTES))
-        if nuls > _MOST_NULS or controls > _MOST_CONTROL_SHARE * max(judged, _FEWEST_BYTES_JUDGED):
+        if nuls > _MOST_NULS or max(first_controls / _FIRST_BYTES, controls / _BYTES_JUDGED) > _MOST_CONTROL_SHARE:
             raise UnreadableLog("it is a binary file, and not text. Pass the file that has the job's output")
         if chunk:
             yield chunk
