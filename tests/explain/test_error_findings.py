@@ -121,8 +121,9 @@ FAIL = f"raise RuntimeError({OOM!r})"
         (f"def work(): {FAIL}\nthreading.Thread(target=work).start()", False),
         (f"import code; code.InteractiveConsole().push({FAIL!r})", False),
         (f"def f():\n try: {FAIL}\n except RuntimeError: sys.excepthook(*sys.exc_info())\nf()", False),
+        (f"try: {FAIL}\nexcept RuntimeError: sys.excepthook(*sys.exc_info())", False),
     ],
-    ids=["uncaught", "a scope", "their hook", "unknown", "a lost peer", "a thread", "a console", "survived"],
+    ids=["uncaught", "a scope", "their hook", "unknown", "a lost peer", "a thread", "a console", "survived", "at top"],
 )
 def test_torchruns_error_file(tmp_path, program, is_claimed):
     file = tmp_path / "error.json"

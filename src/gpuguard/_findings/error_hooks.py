@@ -88,6 +88,7 @@ class ExplainGuard(Guard):
 
 
 def _has_ended_the_program(error: object) -> bool:
-    """Return False for an error that a console, a GUI or pytest has caught, and passed to the hook or kept."""
-    traceback = error.__traceback__ if isinstance(error, BaseException) else None
+    """Return False for an error that the program, a console or pytest has caught, and passed to the hook or kept."""
+    is_last = error is getattr(sys, "last_value", None)  # Python sets this just before it shows an uncaught error.
+    traceback = error.__traceback__ if is_last and isinstance(error, BaseException) else None
     return traceback is not None and traceback.tb_frame.f_back is None and not hasattr(sys, "ps1")
