@@ -175,7 +175,7 @@ def test_other_kinds_of_index():
 
 
 def test_a_call_that_is_wrong_in_another_way_keeps_cupys_own_error():
-    _, on_gpu = start()
+    cupy, on_gpu = start()
     x, bad = on_gpu(np.zeros(5)), on_gpu([9])
     for action in (lambda: x[bad, bad], lambda: x[..., ..., bad], lambda: x[on_gpu([9.0])], lambda: x[9]):
         with pytest.raises(IndexError) as raised:
@@ -183,6 +183,12 @@ def test_a_call_that_is_wrong_in_another_way_keeps_cupys_own_error():
         assert not isinstance(raised.value, OutOfRangeError)
     with pytest.raises(TypeError, match="take"):
         x.take(on_gpu([0]), unknown=1)
+    with pytest.raises(TypeError, match="mode"):
+        x.take(bad, mode="wrap")
+    for action in (cupy.ndarray.take, lambda: cupy.ndarray.take(np.zeros(3), [9])):
+        with pytest.raises(TypeError):
+            action()
+    assert gpuguard.status().guards["cupy_indexing"].state == "active"
 
 
 @pytest.mark.simulator

@@ -88,14 +88,15 @@ class CupyIndexingGuard(Guard):
         op, caller = _users_call(op, sys._getframe(1))
         if settings is None or caller is None:  # A wrapper outlives the guard if another library has wrapped it.
             return
+        array = args[0] if args else kwargs.get("a", kwargs.get("arr"))
+        if not isinstance(array, cupy.ndarray):
+            return
         finding = None
         with self.contain_internal_errors():
             try:
                 found = find(*args, **kwargs)
                 if not search.are_surely_valid(found, self._kernel if settings.kernel == "fused" else None):
-                    finding = search.find_bad_index(
-                        op, args[0] if args else kwargs.get("a", kwargs.get("arr")), found, caller
-                    )
+                    finding = search.find_bad_index(op, array, found, caller)
             except DriverError as error:
                 if not error.is_sticky:  # Otherwise the program had already lost its context, which CuPy will say.
                     raise

@@ -96,7 +96,9 @@ def _along(array: Any, indices: Any, axis: Any) -> list[IndexArray]:
 # These take the arguments of CuPy's own functions. They accept wrong ones too, which CuPy will then refuse.
 
 
-def of_take(a: Any, indices: Any = None, axis: Any = None, *_: object, **__: object) -> list[IndexArray]:
+def of_take(a: Any, indices: Any = None, axis: Any = None, *_: object, **options: object) -> list[IndexArray]:
+    if options.get("mode") in ("wrap", "clip"):
+        return []
     # NumPy does not look at the indices if an axis before theirs is empty.
     return [index for index in _along(a, indices, axis) if math.prod(a.shape[: index.axis or 0])]
 
@@ -111,7 +113,7 @@ def of_put(
 def of_take_along_axis(
     a: Any = None, indices: Any = None, axis: Any = None, *_: object, **__: object
 ) -> list[IndexArray]:
-    if not isinstance(a, cupy.ndarray) or getattr(indices, "ndim", None) != (1 if axis is None else a.ndim):
+    if getattr(indices, "ndim", None) != (1 if axis is None else a.ndim):
         return []
     found = _along(a, indices, axis)
     if found and axis is not None:
