@@ -228,7 +228,8 @@ def _warm_up(device: int) -> str:
 
 def _notes(device: int) -> str:
     """Show that a real error of CUDA's, which no check can prevent, gets a note."""
-    too_much = 2 * torch.cuda.get_device_properties(device).total_memory
+    # On Windows, the driver serves a request from the host's memory if the GPU's is too small for it.
+    too_much = 1000 * torch.cuda.get_device_properties(device).total_memory
     text = _fail_uncaught(device, lambda: torch.empty(too_much, dtype=torch.uint8, device=device), "out of memory")
     _expect("gpuguard: " in text, "running out of memory got no note")
     return "running out of memory was explained"
