@@ -414,6 +414,20 @@ ADVICE = {
         "its .so and .o files",
         "/home/a/src",
     ),
+    "a project's own torch_extensions": (
+        uncaught(f"ImportError: /home/a/torch_extensions/src/op.so: {OLD_SYMBOL}"), "Install a build", "Remove"
+    ),
+    "a package's own torch_extensions": (
+        uncaught(f"ImportError: {PACKAGES}/foo/torch_extensions/op/op.so: {OLD_SYMBOL}"), "build of foo", "Remove"
+    ),
+    "a build_directory, which may hold sources": (
+        uncaught(f"ImportError: /a/torch_extensions/op/op.so: {OLD_SYMBOL}", "/env/torch/utils/cpp_extension.py"),
+        "`/a/torch_extensions/op/op.so` and the .o files",
+        "its entry",
+    ),
+    "a cached extension for another CUDA": (
+        f"ImportError: {CACHED}/op_v1.so: undefined symbol: __cudaRegisterFatBinaryEnd", f"`{CACHED}`", "reinstall"
+    ),
 }  # fmt: skip
 
 
@@ -423,6 +437,20 @@ def test_the_advice_fits_the_evidence(case):
     explanation = explain(text)
     assert wanted in f"{explanation.cause} {explanation.advice}"
     assert unwanted not in f"{explanation.cause} {explanation.advice}"
+
+
+def test_a_stale_extension_is_named_in_the_folder_that_the_variable_gives():
+    error = ImportError(f"/scratch/built/op/op.so: {OLD_SYMBOL}")
+    assert "Remove" not in explain(error).advice
+    os.environ["TORCH_EXTENSIONS_DIR"] = "/scratch/built"
+    assert "`/scratch/built/op`" in explain(error).advice
+
+
+def test_an_assert_async_that_inductor_compiled_is_no_bad_label():
+    start = f"/tmp/torchinductor_a/ab/c{'a2' * 25}b.py:31: unknown: block: [0,0,0], thread: [0,0,0] Assertion"
+    explanation = explain(f"{start} `the loss over n_classes is not finite` failed.")
+    assert "A call of torch._assert_async" in explanation.cause and "watch" not in explanation.advice
+    assert "compiled=True" in explain(f"{start} `index out of bounds: 0 <= tmp4 < 10` failed.").advice
 
 
 def test_in_this_process_the_environment_is_evidence_too():

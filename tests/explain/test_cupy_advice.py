@@ -4,7 +4,7 @@ import re
 
 import pytest
 from helpers import INSTALL, flat, needs, python
-from sample_logs import PACKAGES, uncaught
+from sample_logs import OOM, PACKAGES, uncaught
 
 from gpuguard import explain
 from gpuguard._diagnose.notes.advise import explain_failure
@@ -56,6 +56,25 @@ def test_a_log_of_a_cupy_program():
     error = "cupy_backends.cuda.api.runtime.CUDARuntimeError: cudaErrorAssert: device-side assert triggered"
     kernel = "kern.cu:3: scale: block: [0,0,0], thread: [0,0,0] Assertion `i < n` failed."
     assert not ABOUT_TORCH.findall(str(explain(f"{kernel}\n{uncaught(error, f'{PACKAGES}/cupy/cuda/stream.py')}")))
+
+
+@pytest.mark.parametrize(
+    ("error", "name"),
+    [
+        ("CuPy failed to load nvrtc64_112_0.dll: FileNotFoundError: Could not find module", "library not found"),
+        ('Failure finding "nvrtc*.dll": No such file: nvrtc*.dll', "library not found"),
+        ("Failed to auto-detect CUDA root directory. Please specify `CUDA_PATH`", "CUDA headers missing"),
+        ("Failed to find CUDA headers. Please install CUDA toolkit headers", "CUDA headers missing"),
+    ],
+)
+def test_cupy_finds_no_cuda_on_windows(error, name):
+    explanation = explain(uncaught(f"RuntimeError: {error}", r"C:\env\Lib\site-packages\cupy\cuda\compiler.py"))
+    assert (explanation.name, "CuPy's wheel" in explanation.advice) == (name, True)
+
+
+@pytest.mark.parametrize("file", ["/opt/conda/envs/cupy/lib/python3.12/site-packages/torch/a.py", "/my-cupy/model.py"])
+def test_torchs_error_in_a_folder_that_is_named_cupy(file):
+    assert "CuPy" not in str(explain(uncaught(OOM, file)))
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,11 @@ _STANDARD_LIBRARY = re.compile(r"<frozen |/lib(64)?/(python[\d.]+/)?(?!.*-packag
 _TORCH_DISPATCH = re.compile(r"/torch/(_ops\.py|_library/|_compile|_dynamo/)")
 _WINDOWS = re.compile(r"\b[a-z]:[\\/]+\w\w|\\aten\\|\.(dll|pyd|exe)\b|winerror", re.IGNORECASE)
 _POSIX = re.compile(r"(?<![\w:/\\])/(home|usr|opt|tmp|root|mnt|workspace|pytorch)/|/lib/python|aten/src|\.so\b|slurm")
-_CUPY = re.compile(r"\bcupy(_backends|x)?[./\\ ]|\bcuda(runtime|driver)error: |allocated so far", re.IGNORECASE)
+# Within a path only the package counts, since an environment or a project that uses torch may be named cupy.
+_CUPY = re.compile(
+    r"((?<![\w/\\-])|-packages[/\\])cupy(_backends|x)?[./\\ ]|\bcuda(runtime|driver)error: |allocated so far",
+    re.IGNORECASE,
+)
 _WSL = re.compile(r"\bwsl2?\b|/mnt/[a-z]/", re.IGNORECASE)
 
 

@@ -46,7 +46,8 @@ ASSERTIONS = (
 
 
 def _is_assert_async(evidence: Evidence) -> bool:
-    return "_assert_async" in evidence.text
+    """Recognise its own kernel, or a kernel into which Inductor has compiled it beside its own checks of indices."""
+    return bool(re.search(r"_assert_async|/c[a-z2-7]{51}\.py:\d(?!.*`index out of bounds: )", evidence.text))
 
 
 def matching_assertions(evidence: Evidence) -> list[Assertion]:

@@ -4,7 +4,7 @@ import re
 
 from ..._text import printable
 from .. import python_headers
-from ..error_evidence import Evidence
+from ..error_evidence import Evidence, normalize
 from .entry import Entry, Kind, Text
 from .remedies import DRIVER_LIBRARY, FIND_THE_DRIVER
 
@@ -15,11 +15,14 @@ _CUDA_HEADER = (
 )
 _NVIDIA = r"cuda|cublas|cudnn|cusparse|cusolver|curand|cufft|cufile|cupti|nccl|nvrtc|nvjitlink|nvshmem|nvtoolsext"
 _GPU_LIBRARY = rf"\b(lib)?({_NVIDIA}|torch_|c10)[\w-]*\.(so|dll)"
-#: The folder of one extension, which lies in the cache itself or in a folder such as py312_cu128.
-_ENTRY_OF_TORCH_EXTENSIONS = re.compile(
-    r"""(?:^|: |["'])((?:/|[A-Za-z]:\\)[^"':\n]*[/\\]torch_extensions[/\\][^"':\n]+)[/\\]\w+\.(?:so|pyd)\b""",
+#: torch gives each extension that it builds a folder of the same name.
+_BUILT_EXTENSION = re.compile(
+    r"""(?:^|: |["'])(?P<file>(?P<folder>(?P<parent>(?:/|[A-Za-z]:\\)[^"':\n]*)[/\\](?P<name>\w+))"""
+    r"[/\\](?P=name)(?:_v\d+)*\.(?:so|pyd))\b",
     re.MULTILINE,
 )
+#: A project may have a folder that is named torch_extensions too, but not with these levels around it.
+_TORCHS_OWN_FOLDER = re.compile(r"/\.cache/torch_extensions$|/torch_extensions/(cache/)?py3\d+t?_[\w.-]+$")
 
 
 def _python_headers(evidence: Evidence) -> str:
@@ -37,17 +40,28 @@ def _let_triton_compile(evidence: Evidence) -> str:
     return "Read the compiler's own message, above the traceback. `gpuguard doctor` checks the headers."
 
 
+def _stale_build(evidence: Evidence) -> str | None:
+    """Return what to remove if torch compiled the failing library. Only a folder in its cache may go as a whole."""
+    built = _BUILT_EXTENSION.search(f"{evidence.line}\n{evidence.traceback}")
+    if built:
+        parent = normalize(built["parent"])
+        if _TORCHS_OWN_FOLDER.search(parent) or parent == normalize(evidence.variable("TORCH_EXTENSIONS_DIR")):
+            return f"its entry of the torch_extensions cache, `{printable(built['folder'], 1000)}`"
+    if not any(path.endswith("utils/cpp_extension.py") for path in evidence.frames[:3]):
+        return None
+    # A build_directory may hold the user's sources too.
+    if built:
+        return f"`{printable(built['file'], 1000)}` and the .o files beside it"
+    return "its .so and .o files from torch_extensions, TORCH_EXTENSIONS_DIR or its build_directory"
+
+
 def _unless_cached(usual_advice: Text) -> Text:
     """Return the advice on a library that fails to load. If torch compiled it on this machine, pip is no help."""
 
     def advice(evidence: Evidence) -> str:
-        entries = _ENTRY_OF_TORCH_EXTENSIONS.findall(f"{evidence.traceback}\n{evidence.line}")
-        was_compiled_here = entries or any(path.endswith("utils/cpp_extension.py") for path in evidence.frames[:3])
-        if not was_compiled_here or re.search(DRIVER_LIBRARY, evidence.text):
+        stale = _stale_build(evidence)
+        if not stale or re.search(DRIVER_LIBRARY, evidence.text):
             return usual_advice if isinstance(usual_advice, str) else usual_advice(evidence)
-        # A build_directory may hold the user's sources too.
-        built = "its .so and .o files from torch_extensions, TORCH_EXTENSIONS_DIR or its build_directory"
-        stale = f"its entry of the cache, `{printable(entries[-1], 1000)}`" if entries else built
         return f"torch compiled this extension earlier, for other libraries. Remove {stale}, and it is built again."
 
     return advice
@@ -78,7 +92,7 @@ def _install_the_toolkit(evidence: Evidence) -> str:
 _MISSING_LIBRARY = Entry(
     "library not found",
     "cannot open shared object file|unable to load any of|could not load library|could not locate"
-    "|is not found or cannot be loaded|nvrtc: error: failed to open",
+    "|is not found or cannot be loaded|nvrtc: error: failed to open|cupy failed to load",
     "A library that torch or another GPU package needs could not be found. The line names it.",
     _unless_cached(_find_the_library),
     must_match=_GPU_LIBRARY,
@@ -94,6 +108,16 @@ _MISSING_TOOLKIT = Entry(
     must_match="cuda_home|not found|no such file",
 )
 
+_MISSING_HEADERS = Entry(
+    "CUDA headers missing",
+    _NOT_FOUND,
+    "A kernel is compiled at run time, and the CUDA headers that it includes cannot be found.",
+    "Install the CUDA toolkit in the version of your torch or CuPy build, as a container's `devel` image has it. "
+    "Point CUDA_HOME at it, or CUDA_PATH for CuPy.",
+    must_match=rf"(error|file)\W.*({_CUDA_HEADER})",
+    printed=True,
+)
+
 ENTRIES = (
     Entry(
         "Python headers missing",
@@ -103,14 +127,10 @@ ENTRIES = (
         must_match=r"\b(python|pyconfig)\.h\b",
         printed=True,
     ),
-    Entry(
-        "CUDA headers missing",
-        _NOT_FOUND,
-        "A kernel is compiled at run time, and the CUDA headers that it includes cannot be found.",
-        "Install the CUDA toolkit in the version of your torch or CuPy build, as a container's `devel` image has it. "
-        "Point CUDA_HOME at it, or CUDA_PATH for CuPy.",
-        must_match=rf"(error|file)\W.*({_CUDA_HEADER})",
-        printed=True,
+    _MISSING_HEADERS,
+    # CuPy raises these before it compiles.
+    _MISSING_HEADERS._replace(
+        phrases="failed to auto-detect cuda root directory|failed to find cuda headers", must_match="", printed=False
     ),
     _MISSING_TOOLKIT,
     # A build runs nvcc through /bin/sh, and fails without it. A batch script that asks for nvcc's version goes on.
@@ -149,7 +169,7 @@ ENTRIES = (
     _MISSING_LIBRARY,
     _MISSING_LIBRARY._replace(
         phrases="libcuda.so cannot found|cannot find -lcuda|not found in the system path|failure finding",
-        must_match=f"-lcuda|lib({_NVIDIA})",
+        must_match=rf"-lcuda|lib({_NVIDIA})|({_NVIDIA})[\w*]*\.dll",
         printed=True,
     ),
     _MISSING_LIBRARY._replace(
@@ -175,7 +195,10 @@ ENTRIES = (
         "library mismatch",
         "undefined symbol|with link time reference|cudnn version incompatibility",
         "Two CUDA libraries of different versions were loaded together.",
-        "Take other CUDA, cuDNN and NCCL versions out of {library_path}. Then reinstall torch with its dependencies.",
+        _unless_cached(
+            "Take other CUDA, cuDNN and NCCL versions out of {library_path}. Then reinstall torch with its "
+            "dependencies."
+        ),
         must_match=rf"symbol: _*({_NVIDIA})|({_NVIDIA})[\w-]*\.so|cudnn version",
     ),
     Entry(
