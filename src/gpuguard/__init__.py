@@ -14,7 +14,7 @@ from ._explain.explanation import Explanation
 from ._findings.finding import Finding
 from ._status import Status
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Audit",
