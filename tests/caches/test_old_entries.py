@@ -172,6 +172,20 @@ def test_a_folder_that_was_filled_under_its_unexpanded_name_keeps_its_entries(si
     assert (site.home / "kernels" / CUBIN).read_text() == "a kernel"
 
 
+def test_what_inductor_writes_in_place_does_not_reach_the_old_folder(site):
+    key = "c" + "d4e" * 17
+    site.env["TORCHINDUCTOR_CACHE_DIR"] = old = site.make("old")
+    names = [f"{key}/{key}.wrapper.cpp", f"d4/{key}.cu", f"d4/{key}.so.load_ok"]
+    sources = [write(old / name, "code") for name in names]
+    site.remount(old, "noexec")
+    _, new = site.install()["inductor"]
+    for source in sources:
+        (new / source.parent.name).mkdir(exist_ok=True)
+        with open(new / source.relative_to(old), "a") as file:  # AOTInductor appends its command like this.
+            file.write("// Compile cmd")
+        assert source.read_text() == "code"
+
+
 def test_inductors_entries_follow_it_when_the_temp_folder_moves(site):
     site.env |= {"TMPDIR": "/proc", "TEMP": site.temp, "LOGNAME": "me"}  # Python passes over the first.
     entry = write(site.temp / "torchinductor_me" / "d4" / ("c" + "d4e" * 17 + ".py"), "code")

@@ -61,13 +61,13 @@ _TRITON = (
 # A file of Inductor's is named after the hash of its source.
 # Its folder has two letters of such a hash, or under AOTInductor all.
 INDUCTOR_KEY = "c[a-z2-7]{51}"
-INDUCTOR_FOLDER = f"(?:[a-z2-7]{{2}}|{INDUCTOR_KEY})"
+_INDUCTOR_FOLDER = f"(?:[a-z2-7]{{2}}|{INDUCTOR_KEY})"
 #: vLLM keeps Inductor's entries inside its own cache too.
 _INDUCTOR = (
-    Rule(rf"{INDUCTOR_FOLDER}/{INDUCTOR_KEY}(\.\w+)?\.(so|pyd)", damage.library_is_whole, damage.BROKEN_LIBRARY),
-    Rule(rf"{INDUCTOR_FOLDER}/{INDUCTOR_KEY}\.cubin", damage.elf_is_whole, damage.TRUNCATED_KERNEL),
+    Rule(rf"{_INDUCTOR_FOLDER}/{INDUCTOR_KEY}(\.\w+)?\.(so|pyd)", damage.library_is_whole, damage.BROKEN_LIBRARY),
+    Rule(rf"{_INDUCTOR_FOLDER}/{INDUCTOR_KEY}\.cubin", damage.elf_is_whole, damage.TRUNCATED_KERNEL),
     Rule(
-        rf"{INDUCTOR_FOLDER}/({INDUCTOR_KEY}|[0-9a-f]{{64}})\.best_config",
+        rf"{_INDUCTOR_FOLDER}/({INDUCTOR_KEY}|[0-9a-f]{{64}})\.best_config",
         damage.json_is_whole,
         damage.TRUNCATED_TUNING,
     ),

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from . import damage, fallback, layouts, paths, probe
 from .cache import Cache
-from .layouts import ANY_TRITON_KEY, INDUCTOR_FOLDER, INDUCTOR_KEY
+from .layouts import ANY_TRITON_KEY, INDUCTOR_KEY
 
 _CUPY_CALLBACKS = r"(lib)?cupy_(callback|cufft)\w*\..+"
 #: Where each library keeps its entries, with one regular expression for each level. Nothing else is looked at, since a
@@ -29,7 +29,9 @@ _ENTRIES = {
     "flashinfer": ("cubins/[0-9a-f]{40}",),
     "flashinfer_cubins": (".+",),
     "inductor": (
-        rf"{INDUCTOR_FOLDER}/[a-z0-9]{{51,64}}(\..+)?",
+        # AOTInductor's folders, which have longer names, are left out. It builds a model again each time, and writes
+        # to the earlier files in place.
+        r"[a-z2-7]{2}/[a-z0-9]{51,64}(\..+)?",
         "(fxgraph|aotautograd)/[a-z0-9]{2}|[a-z0-9]{50,}/.+",
         "cache/[0-9a-f]{64}",
         r"dynamo/code_state.*|[0-9a-f]{64}",
@@ -44,7 +46,7 @@ _ENTRIES = {
 #: Inductor and vLLM keep their Triton kernels in these subfolders, but only while Triton's variable is not set.
 _NESTED_TRITON = {"inductor": "triton/[0-9]*", "vllm": "torch_compile_cache/*/*/triton_cache"}
 #: Libraries write such files again in place. Through a link, that would fail or change the old file.
-_REWRITTEN = (".py", ".json", ".best_config", ".kernel_perf", ".pkl")
+_REWRITTEN = (".py", ".cu", ".json", ".best_config", ".kernel_perf", ".load_ok", ".pkl")
 _LOCKS = re.compile(r"(.*\.)?lock")
 #: This file in the new folder records which entries it shows, so that a later run need not compare every file.
 _RECORD = ".gpuguard-entries"
