@@ -16,6 +16,9 @@ from gpuguard import explain
 from gpuguard._explain import log_files
 from gpuguard._findings import outcomes
 from gpuguard._findings.journal import journal
+from gpuguard._nan.node_hook import has_node_hooks
+
+needs_lines = pytest.mark.skipif(not has_node_hooks(), reason="needs torch.autograd.graph.node_creation_hook")
 
 NAN_JOB = """
 import torch
@@ -116,6 +119,7 @@ def test_a_recorded_value_is_shown_with_the_fault_that_followed():
         assert (explanation.name, explanation.fatal, rows in explanation.cause) == (name, True, True)
 
 
+@needs_lines
 @pytest.mark.parametrize(
     "log_format", [None, "%(levelname)s:%(name)s:%(message)s", "%(asctime)s %(name)s: %(message)s"]
 )
@@ -130,6 +134,7 @@ def test_a_nan_and_its_line_are_read_however_logging_prints_them(log_format):
     assert (crashed.name, "<string>:7" in crashed.cause) == ("GPU memory exhausted", True)
 
 
+@needs_lines
 def test_where_later_passes_differ_each_line_is_repeated():
     job = """
         import torch
