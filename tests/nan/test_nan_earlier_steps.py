@@ -40,6 +40,34 @@ def test_a_run_that_diverged_shows_its_losses_and_blames_no_sample(mode, device)
 def test_noisy_losses_have_not_diverged_and_nor_have_two_of_different_sizes(noise, size):
     assert not growing_losses(noise)
     assert not growing_losses([size, 0.01] * len(noise))
+    assert not growing_losses(noise + [size] * 6)  # The next task's loss is larger, and does not grow.
+
+
+def test_scaled_losses_are_shown_as_such():
+    gpuguard.install()
+    scaler = torch.amp.GradScaler("cpu")
+    weight = torch.nn.Parameter(torch.ones(()))
+    for size in (1, 1e3, 1e9, 1e30):
+        scaler.scale((weight * size).square()).backward()
+    (finding,) = gpuguard.findings()
+    assert "times GradScaler's scale" in rows(finding.message)["losses"]
+
+
+@pytest.mark.parametrize("accumulated", [1, 2, 4, 80])
+def test_with_accumulation_the_candidates_are_all_batches_of_the_update_or_none(accumulated):
+    gpuguard.install()
+    inputs = torch.ones(6 * accumulated, 3)
+    inputs[2 * accumulated] = 0  # The first sample of the second update.
+    model = torch.nn.Linear(3, 3, bias=False)
+    optimizer = torch.optim.SGD(model.parameters())
+    for step, (x,) in enumerate(DataLoader(TensorDataset(inputs), 2), 1):
+        model(x).square().sum(1).sqrt().mean().backward()
+        if step % accumulated == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+    (finding,) = gpuguard.findings()
+    assert finding.candidates == (None if accumulated == 80 else tuple(range(2 * accumulated, 4 * accumulated)))
+    assert f"{2 * accumulated} trained" in flat(finding.message)
 
 
 def test_a_spoiled_parameter_comes_with_the_batch_of_the_step_before_and_its_cause_is_only_a_guess():
@@ -51,6 +79,17 @@ def test_a_spoiled_parameter_comes_with_the_batch_of_the_step_before_and_its_cau
     assert f"step {BAD_STEP} trained" in rows(finding.message)["sample"]
     assert "likeliest cause is the gradient of sqrt" in finding.message
     assert (finding.op, finding.lineno, finding.sample) == (None, None, None)
+
+
+@pytest.mark.parametrize("frozen", [-torch.inf, torch.nan])
+def test_an_infinite_target_is_not_blamed_on_a_frozen_parameter_such_as_a_mask(frozen):
+    gpuguard.install()
+    model = torch.nn.Linear(2, 2)
+    model.mask = torch.nn.Parameter(torch.tensor([frozen]), requires_grad=False)
+    F.mse_loss(model(torch.ones(3, 2)), torch.full((3, 2), torch.inf)).backward()
+    (finding,) = gpuguard.findings()
+    assert "the target of mse_loss" in finding.message
+    assert finding.module is None
 
 
 def note_on(action):

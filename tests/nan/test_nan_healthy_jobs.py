@@ -15,7 +15,7 @@ from nan_faults import mlp
 from torch.autograd import Variable
 
 import gpuguard
-from gpuguard._nan import graph_nodes
+from gpuguard._nan import graph_nodes, idle_gpu
 
 #: Recursing through some 1,500 nodes overflows this, where a main thread's stack takes 50,000.
 SMALL_STACK = 256 << 10
@@ -170,9 +170,13 @@ def test_a_scaler_that_is_older_than_install_is_known_from_its_next_step(as_list
 
 @pytest.mark.simulator
 @pytest.mark.parametrize("settings", [{}, {"nan": "raise"}, {"mode": "record"}], ids=["strict", "raise", "record"])
-def test_a_loss_that_a_side_stream_has_yet_to_write_is_no_finding(settings):
+@pytest.mark.parametrize("may_wait_for_all_streams", [True, False])
+def test_a_loss_that_a_side_stream_has_yet_to_write_is_no_finding(settings, may_wait_for_all_streams, monkeypatch):
     from simulator import controls
 
+    if not may_wait_for_all_streams:
+        monkeypatch.setenv("WORLD_SIZE", "2")
+        monkeypatch.setattr(idle_gpu, "can_poll_all_streams", lambda: False)
     gpuguard.install(**settings)
     weight = torch.nn.Parameter(torch.ones(2, device="cuda"))
     side = torch.cuda.Stream()
@@ -184,6 +188,50 @@ def test_a_loss_that_a_side_stream_has_yet_to_write_is_no_finding(settings):
     torch.cuda.synchronize()
     assert loss.isfinite().item()
     assert not gpuguard.findings()
+
+
+@pytest.mark.simulator
+def test_a_bad_loss_does_not_break_another_threads_capture(monkeypatch):
+    def capture():
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            counter.add_(1)
+            barrier.wait()
+            barrier.wait()
+
+    gpuguard.install()
+    graph, counter = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    losses = [torch.zeros(2, device="cuda", requires_grad=True).log().sum() for _ in range(2)]
+    barrier = threading.Barrier(2, timeout=30)
+    thread = threading.Thread(target=capture)
+    thread.start()
+    barrier.wait()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "synchronize", lambda *_: pytest.fail("on a GPU this invalidates the capture"))
+        losses[0].backward()
+    barrier.wait()
+    thread.join()
+    graph.replay()
+    assert counter.item() == 1
+    assert "a CUDA graph is being captured" in gpuguard.findings()[0].hint
+    gpuguard.install(nan="raise")
+    assert error_of(losses[1].backward).op == "log"
+
+
+@pytest.mark.parametrize("nan", ["warn", "raise"])
+@pytest.mark.parametrize(
+    "combine", [lambda a, b: a, lambda a, b: a / 2, lambda a, b: a * 0.5, lambda a, b: a + b], ids=list("1/*+")
+)
+def test_a_loss_that_overflows_only_by_its_scale_is_no_finding(combine, nan):
+    gpuguard.install(nan=nan)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**126)
+    weight = torch.nn.Parameter(torch.full((2,), 9.0))
+    loss = combine(scaler.scale(weight.square().sum()), scaler.scale(weight.abs().sum()))
+    assert loss.isinf()
+    loss.backward()
+    assert not gpuguard.findings()
+    with contextlib.suppress(gpuguard.NonFiniteError):
+        combine(scaler.scale((weight * 99).exp().sum()), scaler.scale(weight.abs().sum())).backward()
+    assert "began in exp" in gpuguard.findings()[0].message
 
 
 def test_ctrl_c_at_any_call_of_ours_arrives_and_leaves_autograd_on(capfd):
@@ -227,4 +275,4 @@ def test_a_healthy_job_loads_no_diagnosis_and_nothing_that_reads_a_graph():
         print(*sorted(name for name in sys.modules if name.startswith(("gpuguard._nan.", "gpuguard._diagnose.nan"))))
     """
     loaded = [name.rpartition(".")[2] for name in python(INSTALL, job).stdout.split()]
-    assert loaded == ["finiteness", "loss_history", "loss_reading", "loss_scale", "nan_guard", "saved_hooks"]
+    assert loaded == "finiteness idle_gpu loss_history loss_reading loss_scale nan_guard saved_hooks".split()

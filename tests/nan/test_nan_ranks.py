@@ -178,7 +178,8 @@ def test_a_regression_on_two_gpu_ranks(wrapper, mode, tmp_path):
 
 @pytest.mark.simulator
 @pytest.mark.parametrize("nan", ["warn", "raise"])
-def test_no_kernel_is_launched_while_the_gpu_may_be_waiting_for_a_peer(nan, monkeypatch):
+@pytest.mark.parametrize("driver_can_poll", [True, False])
+def test_no_kernel_is_launched_while_the_gpu_may_be_waiting_for_a_peer(nan, driver_can_poll, monkeypatch):
     from simulator import controls
 
     def step(x):
@@ -199,12 +200,56 @@ def test_no_kernel_is_launched_while_the_gpu_may_be_waiting_for_a_peer(nan, monk
     monkeypatch.setattr(idle_gpu, "SECONDS_TO_WAIT", 0.01)
     gpuguard.install(nan=nan)
     controls.set_stuck(True)
-    assert step(bad) == stock
+    with monkeypatch.context() as patch:
+        patch.setattr(idle_gpu, "can_poll_all_streams", lambda: driver_can_poll)
+        patch.setattr(torch.cuda, "synchronize", lambda *_: pytest.fail("this wait would never end"))
+        assert step(bad) == stock
     (finding,) = gpuguard.findings()
     assert "may be waiting for another rank" in flat(finding.message)
     controls.set_stuck(False)
     gpuguard.install(nan="raise")
     assert error_of(lambda: (weight * bad).log().sum().backward()).op == "log"
+
+
+@pytest.mark.slow
+@pytest.mark.simulator
+def test_without_a_search_only_the_rank_with_finite_weights_lists_its_samples(tmp_path, monkeypatch):
+    monkeypatch.setattr(idle_gpu, "can_poll_all_streams", lambda: False)
+
+    def job(rank):
+        gpuguard.install()
+        model = torch.nn.parallel.DistributedDataParallel(mlp().cuda())
+        optimizer = torch.optim.SGD(model.parameters())
+        for (x,) in halves((spoiled(features().abs(), -99, 0),), rank):
+            optimizer.zero_grad()
+            (model(x.cuda()).exp() * x.cuda()[:, :1]).sqrt().mean().backward()
+            optimizer.step()
+
+    (received,), (own,) = map(findings, on_two_ranks(job, tmp_path))
+    assert "may only have received it" in received and len(received.splitlines()) == 1
+    assert "NaN at step 3." in own and f"dataset[{BAD_SAMPLE}]" in rows(own)["sample"]
+
+
+@pytest.mark.slow
+def test_a_nan_that_begins_in_one_ranks_gradient(tmp_path):
+    def job(rank):
+        for nan in ("raise", "warn"):
+            gpuguard.install(nan=nan)
+            model = torch.nn.parallel.DistributedDataParallel(mlp())
+            optimizer = torch.optim.SGD(model.parameters())
+            for factor in (1, torch.nan if rank else 1, 1):
+                outputs = model(torch.ones(2, 6))
+                outputs.register_hook(lambda gradient, factor=factor: gradient * factor)
+                try:
+                    outputs.sum().backward()
+                except gpuguard.NonFiniteError as error:
+                    assert ("began during backward" if rank else "only received it") in str(error)
+                    break
+                optimizer.step()
+        assert [finding.outcome for finding in gpuguard.findings()] == ["raised", "reported"]
+
+    for (finding,) in map(findings, on_two_ranks(job, tmp_path)):
+        assert "If no rank reports step 4, it began in a gradient" in finding
 
 
 @pytest.mark.slow

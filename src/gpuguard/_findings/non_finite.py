@@ -51,7 +51,7 @@ class NonFiniteFinding(NamedTuple):
     parameters_module: str | None = None
     parameters_place: str | None = None
     #: The last losses, if they grew.
-    losses: tuple[float, ...] = ()
+    losses: str | None = None
     #: Where the first bad tensor is bad.
     position: str | None = None
     sample: Sample | None = None
@@ -60,7 +60,7 @@ class NonFiniteFinding(NamedTuple):
 
     def text(self, closing: str | None = None) -> str:
         rows = {
-            "losses": self._describe_losses(),
+            "losses": self.losses,
             **self._site_rows(),
             "or else": ", ".join(self.unlikely),
             "found": self.position,
@@ -82,8 +82,8 @@ class NonFiniteFinding(NamedTuple):
     def summary(self) -> str:
         """Return the finding as a few sentences, for the `origin` row of another one."""
         sites = "; ".join(suspect.describe() for suspect in self.suspects if suspect.place or suspect.where)
-        losses = self.losses and f"The loss was {self._describe_losses()}."
-        return " ".join(filter(None, [self.began, losses or None, sites and f"See {sites}.", self.hint]))
+        losses = self.losses and f"The loss was {self.losses}."
+        return " ".join(filter(None, [self.began, losses, sites and f"See {sites}.", self.hint]))
 
     def as_finding(self, outcome: Outcome, closing: str | None = None) -> Finding:
         line = _agreed(suspect.line for suspect in self._facts)
@@ -110,9 +110,6 @@ class NonFiniteFinding(NamedTuple):
     @property
     def _facts(self) -> tuple[SuspectOp, ...]:
         return self.suspects if self.names_origin else ()
-
-    def _describe_losses(self) -> str | None:
-        return ", ".join(f"{loss:.3g}" for loss in self.losses) + " in the steps before" if self.losses else None
 
     def _site_rows(self) -> dict[str, str | None]:
         if len(self.suspects) > 1:

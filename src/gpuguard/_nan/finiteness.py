@@ -10,6 +10,7 @@ from torch import Tensor
 from .._torch.private.state import DispatchKey, dispatch_keys_of, functorch, local_shard
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+_MOST_VALUES_TO_COPY = 1 << 22
 
 
 class Level(enum.IntEnum):
@@ -84,6 +85,14 @@ def level_of(tensor: Tensor) -> Level | None:
     """Return how bad the tensor's worst value is, or None if it cannot be read."""
     pair = extremes(tensor)
     return None if pair is None else max(map(level_of_number, pair))
+
+
+def level_without_kernel(tensor: Tensor | None) -> Level | None:
+    """Return how bad the tensor's first values are. A copy is safe while the GPU waits for a peer."""
+    values = None if tensor is None else readable(tensor)
+    if values is None or not (values.is_cpu or values.is_contiguous()):
+        return None
+    return level_of(values if values.is_cpu else values.view(-1)[:_MOST_VALUES_TO_COPY].cpu())
 
 
 def row_sums_of(tensor: Tensor, most_sums: int = 1 << 18) -> RowSums | None:

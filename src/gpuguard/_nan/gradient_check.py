@@ -12,7 +12,8 @@ from torch import Tensor
 from .._cuda.devices import syncs_allowed
 from .._guard import Guard
 from .._torch.private.dynamo import hidden_from_dynamo
-from .._torch.private.graph import norms_of
+from .._torch.private.graph import creation_number, norms_of
+from .._torch.ranks import is_one_of_several
 from .._torch.unobserved import runs_unobserved
 from .finiteness import FLOATS, Level, RowSums, is_plain, level_of, row_sums_of
 from .graph_nodes import Node, dtype_of, is_leaf, is_parameter, latest_first, op_name, walk
@@ -39,6 +40,8 @@ class BadGradients(NamedTuple):
     data: list[Tensor]
     #: GradScaler's scale, if it has fallen so far that its overflows are no longer ordinary.
     scale: float | None
+    #: Whether a bad gradient was seen in this rank's own backward pass, before any was averaged with other ranks'.
+    is_own: bool
 
 
 class _Flow(NamedTuple):
@@ -65,6 +68,10 @@ class GradientCheck:
         # CUDA graph trees require each to die when it did in their recording.
         data = data_tensors(latest_first(self._graph.nodes), _MOST_DATA_VALUES) if self._traced else []
         self._data = [tensor.clone() for tensor in data]
+        # Nearly any bad gradient flows on to the first operation, which so tells the rank at fault from the others.
+        self._first = min(self._graph.nodes, key=creation_number) if is_one_of_several() else None
+        if self._first is not None and self._first not in self._traced:
+            self._traced = [*self._traced, self._first]
         self._flows: dict[int, _Flow] = {}
         self._hooks = [node.register_hook(functools.partial(self._note, i)) for i, node in enumerate(self._traced)]
 
@@ -99,9 +106,9 @@ class GradientCheck:
             level = max(level_of(leaf.grad) or Level.FINITE for leaf in bad_leaves if leaf.grad is not None)
             row_sums = [sums for node in suspects[:1] for sums in flows[node].passed_on if sums and _level(sums)]
             data = [tensor.cpu() for tensor in self._data]
-        return BadGradients(
-            self.step, level, latest_first(self._graph.nodes), suspects, row_sums[:1], data, self._scale
-        )
+            is_own = bool(suspects) or (self._first in flows and any(map(_level, flows[self._first].passed_on)))
+        nodes = latest_first(self._graph.nodes)
+        return BadGradients(self.step, level, nodes, suspects, row_sums[:1], data, self._scale, is_own)
 
     def _may_use_float16(self) -> bool:
         """Return True if some gradient may be float16. Then a scaler that is not torch's may expect overflows."""

@@ -111,5 +111,5 @@ class LateLosses:
                 guard.history.finite_losses.append(number)
                 guard.history.runs.pop(label.model, None)
             elif label.model not in guard.history.runs and (math.isnan(number) or not label.may_be_scaled):
-                bad = guard.history.describe(number, label.step, label.model)
-                guard.diagnosis.report_loss(bad, was_read_late=True)
+                bad = guard.history.describe(number, label.step, label.model, is_scaled=label.may_be_scaled)
+                guard.diagnosis.report_late_loss(bad)

@@ -2,9 +2,11 @@
 
 import enum
 from collections import deque
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from torch import Tensor
+from .._torch import clock
+from .._torch.private.dynamo import is_dynamo_tracing
 
 _LOSSES_REMEMBERED = 64
 _RUNS_REMEMBERED = 64
@@ -19,20 +21,26 @@ class LastStep(enum.Enum):
     LOSS_WAS_BAD = enum.auto()
 
 
-class BadLoss(NamedTuple):
-    """A loss that is not finite, and what came before it."""
+class Past(NamedTuple):
+    """What came before a bad value."""
 
+    last_step: LastStep = LastStep.UNKNOWN
+    #: The step that `last_step` describes, or all the finite ones whose gradients the last update had accumulated.
+    last_steps: range = range(0)
+    #: The finite losses since the last finding, oldest first.
+    losses: tuple[float, ...] = ()
+    #: Whether those seem to have been multiplied by a GradScaler's scale.
+    are_scaled: bool = False
+    #: As in `LossHistory`.
+    runs: Mapping[int | None, int] = {}
+
+
+class BadLoss(NamedTuple):
     value: float
     step: int
     #: See `model_of`.
     model: int | None
-    last_step: LastStep
-    #: The number of the step that `last_step` describes.
-    last_step_number: int
-    #: The finite losses since the last finding, oldest first.
-    earlier_losses: tuple[float, ...]
-    #: None if its graph cannot be searched.
-    tensor: Tensor | None = None
+    past: Past
 
 
 class LossHistory:
@@ -43,8 +51,14 @@ class LossHistory:
         self.last_step_with_finite_gradients = 0
         #: For each model that has not had a finite loss since its last finding, the step of that finding.
         self.runs: dict[int | None, int] = {}
+        #: The steps between the last two updates by any optimizer.
+        self._accumulated = range(clock.backward_passes + 1, clock.backward_passes + 1)
 
-    def describe(self, value: float, step: int, model: int | None) -> BadLoss:
+    def note_update(self) -> None:
+        if not is_dynamo_tracing() and clock.backward_passes >= self._accumulated.stop:
+            self._accumulated = range(self._accumulated.stop, clock.backward_passes + 1)
+
+    def describe(self, value: float, step: int, model: int | None, *, is_scaled: bool = False) -> BadLoss:
         if model in self.runs:
             last_step = LastStep.LOSS_WAS_BAD
         elif self.last_good_step <= max(self.runs.values(), default=0):  # Any good step was another model's.
@@ -54,7 +68,12 @@ class LossHistory:
         else:
             last_step = LastStep.LOSS_WAS_FINITE
         number = self.runs.get(model, self.last_good_step)
-        return BadLoss(value, step, model, last_step, number, tuple(self.finite_losses))
+        steps = (
+            self._accumulated if number in self._accumulated and model not in self.runs else range(number, number + 1)
+        )
+        return BadLoss(
+            value, step, model, Past(last_step, steps, tuple(self.finite_losses), is_scaled, dict(self.runs))
+        )
 
     def begin_run(self, bad: BadLoss) -> None:
         self.runs.setdefault(bad.model, bad.step)

@@ -1,26 +1,19 @@
 """Picks the losses among the roots of a backward pass, and reads them."""
 
-from collections.abc import Sequence
 from typing import TypeGuard
 
 import torch
 from torch import Tensor
-from torch.overrides import has_torch_function
 
 from .._cuda.devices import syncs_allowed
 from .._signals import comes_from_signal_handler
 from .._torch.private.autograd import AccumulateGrad, edges_of
-from .._torch.private.state import count_dispatch_modes, functorch, local_shard
+from .._torch.private.state import functorch, local_shard
 from .finiteness import FLOATS, is_plain
 
 _NODES_TO_FIND_A_PARAMETER = 200
 
 _is_transform_wrapper = functorch.is_functorch_wrapped_tensor
-
-
-def is_being_watched(outputs: Sequence[object]) -> bool:
-    """Return True if a mode or a subclass would see our calls. Hiding them costs as much as reading the loss."""
-    return has_torch_function(outputs) or count_dispatch_modes() > 0
 
 
 def is_loss(tensor: object) -> TypeGuard[Tensor]:

@@ -22,6 +22,10 @@ HOPELESS_SCALE = 2.0**-14
 STEPS_BETWEEN_SCALE_READINGS = 16
 
 
+def _multiplies_by_constant(node: Any) -> bool:
+    return node is not None and node.name() == "MulBackward0" and node.next_functions[1][0] is None
+
+
 class Scalers:
     """The program's GradScalers. A graph cannot tell their scale from any other factor, such as 1 / tokens."""
 
@@ -44,24 +48,24 @@ class Scalers:
 
         return note_and_call
 
-    def _scaling_node(self, loss: Tensor) -> Any:
-        """Return the loss's last operation, or the one before a division, if that may be a scaler's multiplication."""
+    def scaling_node(self, loss: Tensor) -> Any:
+        """Return the loss's last operation, or the one before a division, if that may be a scaler's multiplication.
+
+        This is enough to excuse an overflow. A scaler that is given a list multiplies by a copy of its scale.
+        """
         if not any(known() is not None for known in self._scalers):
             return None
         node: Any = loss.grad_fn
         if node.name().startswith("DivBackward"):  # by the number of steps to accumulate
             node = node.next_functions[0][0]
-        is_product = node is not None and node.name() == "MulBackward0"
-        return node if is_product and node.next_functions[1][0] is None else None
+        return node if _multiplies_by_constant(node) else None
 
     def may_have_scaled(self, loss: Tensor) -> bool:
-        """This is enough to excuse an overflow. A scaler that is given a list multiplies by a copy of its scale."""
-        return self._scaling_node(loss) is not None
+        return self.scaling_node(loss) is not None
 
-    def scale_of(self, loss: Tensor) -> Tensor | None:
-        """Return a scaler's own scale, if the loss was multiplied by that very tensor."""
-        node = self._scaling_node(loss)
-        if node is None or may_be_packed(getattr(node, RAW_SAVED_PREFIX + "other")):
+    def scale_in(self, node: Any) -> Tensor | None:
+        """Return a scaler's own scale, if the operation multiplied by that very tensor."""
+        if not _multiplies_by_constant(node) or may_be_packed(getattr(node, RAW_SAVED_PREFIX + "other")):
             return None
         try:
             factor: Tensor = getattr(node, SAVED_PREFIX + "other")
@@ -70,6 +74,9 @@ class Scalers:
                 raise
             return None
         return factor if any(scale_tensor_of(known()) is factor for known in self._scalers) else None
+
+    def scale_of(self, loss: Tensor) -> Tensor | None:
+        return self.scale_in(self.scaling_node(loss))
 
     def collapsing_scale(self, loss: Tensor) -> float | None:
         """Read the scale, and return it if it is below 1 and still falling.

@@ -6,6 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.overrides import has_torch_function
+from torch.utils.hooks import RemovableHandle
 
 from .._cuda.devices import syncs_allowed
 from .._errors import NonFiniteError
@@ -17,12 +20,13 @@ from .._settings import Settings
 from .._torch import clock
 from .._torch.engine import AfterBackward, Backward, SharedEngine
 from .._torch.private.dynamo import compiled_autograd_enabled
-from .._torch.private.state import DisableTorchFunction, without_dispatch_modes
+from .._torch.private.state import DisableTorchFunction, count_dispatch_modes, without_dispatch_modes
 from .._torch.unobserved import runs_unobserved
 from . import saved_hooks
-from .finiteness import level_of
+from .finiteness import Level, level_without_kernel
+from .idle_gpu import becomes_idle, watch_captures
 from .loss_history import BadLoss, LossHistory
-from .loss_reading import is_being_watched, is_loss, last_parameter, model_of, read_number
+from .loss_reading import is_loss, last_parameter, model_of, read_number
 from .loss_scale import STEPS_BETWEEN_SCALE_READINGS, Scalers
 
 if TYPE_CHECKING:
@@ -50,7 +54,12 @@ class Diagnosis(Protocol):
     def wants(self, model: int | None) -> bool:
         """Return False if it would print no more about this model."""
 
-    def report_loss(self, bad: BadLoss, *, was_read_late: bool = False) -> Verdict: ...
+    def report_loss(self, bad: BadLoss, loss: Tensor) -> Verdict: ...
+
+    def report_late_loss(self, bad: BadLoss) -> None: ...
+
+    def report_unsearched_loss(self, bad: BadLoss, *, is_own: bool, raises: bool) -> NonFiniteError | None:
+        """`is_own` says that the weights were seen to be finite, so that no other rank's gradient has spoiled them."""
 
     def report_gradients(self, bad: "BadGradients") -> NonFiniteError | None: ...
 
@@ -73,6 +82,7 @@ class NanGuard(Guard):
         self._may_sync = False
         self._sites: SiteRecorder | None = None
         self._late_losses: LateLosses | None = None
+        self._update_hook: RemovableHandle | None = None
         self.raises = False
         self.scalers = Scalers()
         self._forget()
@@ -82,8 +92,6 @@ class NanGuard(Guard):
         self._diagnosis: Diagnosis | None = None
         self._traces_all_gradients = False
         self.has_reported_scale = False
-        #: Set while a kernel of ours could wait for ever, because the GPU may be waiting for another rank.
-        self._gpu_is_busy = False
 
     @property
     def diagnosis(self) -> Diagnosis:
@@ -106,12 +114,17 @@ class NanGuard(Guard):
         self._engine.add(self)
         self.scalers.watch(self._patches)
         saved_hooks.watch(self._patches)
+        watch_captures(self._patches)
+        self._update_hook = self._update_hook or register_optimizer_step_post_hook(self._after_optimizer_step)
         self.switch_sites()
 
     def stop(self) -> None:
         """It forgets nothing, since a scope may end after every step."""
         self._engine.remove(self)
         self._patches.restore()
+        if self._update_hook:
+            self._update_hook.remove()
+            self._update_hook = None
         self.raises = False
         self._finish(patience=0)
         journal.cancel_at_exit(self._finish)
@@ -160,6 +173,9 @@ class NanGuard(Guard):
                 self._diagnosis.finish()
             self.switch_sites()
 
+    def _after_optimizer_step(self, *_: object) -> None:
+        self.history.note_update()
+
     # The engine calls these two.
 
     def is_interested(self) -> bool:
@@ -172,7 +188,8 @@ class NanGuard(Guard):
             if not backward.is_step or backward.is_direct:
                 return None
             roots = backward.roots
-            if is_being_watched(roots):
+            # A mode or a subclass must not see our calls, but hiding them costs as much as reading the loss.
+            if has_torch_function(roots) or count_dispatch_modes():
                 with DisableTorchFunction(), without_dispatch_modes():
                     verdict = self._judge(roots, backward)
             else:
@@ -225,19 +242,30 @@ class NanGuard(Guard):
         model = model_of(loss)
         if not self.raises and (model in self.history.runs or (self._diagnosis and not self._diagnosis.wants(model))):
             return None
-        is_searchable = self.can_search(loss)
-        value = read_number(loss)  # The first reading may have come before another stream had written it.
+        if not becomes_idle(loss.device):
+            return functools.partial(self._report_after_backward, loss, step)
+        bad = self._read_again(loss, step)
+        return None if bad is None else self.diagnosis.report_loss(bad, loss)
+
+    def _read_again(self, loss: Tensor, step: int) -> BadLoss | None:
+        """The first reading may have come before another stream had written the loss."""
+        value = read_number(loss)
         if value is None or math.isfinite(value):
             return None
-        bad = self.history.describe(value, step, model)
-        return self.diagnosis.report_loss(bad._replace(tensor=loss if is_searchable else None))
+        return self.history.describe(value, step, model_of(loss), is_scaled=self.scalers.may_have_scaled(loss))
 
-    def can_search(self, tensor: Tensor) -> bool:
-        """Wait for the tensor's GPU, and return whether new kernels may be launched on it."""
-        from .idle_gpu import becomes_idle
-
-        self._gpu_is_busy = not becomes_idle(tensor.device)
-        return not self._gpu_is_busy
+    @runs_unobserved
+    def _report_after_backward(self, loss: Tensor, step: int, backward_error: BaseException | None) -> None:
+        """There was no wait for all streams, but backward has put the current one behind that which made the loss."""
+        error = None
+        with self.contain_internal_errors(), syncs_allowed(loss.device):
+            bad = self._read_again(loss, step)
+            if bad is not None and (math.isnan(bad.value) or not bad.past.are_scaled):
+                is_own = level_without_kernel(last_parameter(loss)) is Level.FINITE
+                raises = self.raises and backward_error is None
+                error = self.diagnosis.report_unsearched_loss(bad, is_own=is_own, raises=raises)
+        if error is not None:
+            raise error
 
     @runs_unobserved
     def _end_run(self, finite_loss: Tensor) -> None:
@@ -245,9 +273,8 @@ class NanGuard(Guard):
         model = model_of(finite_loss)
         if model not in self.history.runs:
             return
-        gradient = None if self._gpu_is_busy else getattr(last_parameter(finite_loss), "grad", None)
         with syncs_allowed(finite_loss.device):
-            if gradient is None or not level_of(gradient):
+            if not level_without_kernel(getattr(last_parameter(finite_loss), "grad", None)):
                 del self.history.runs[model]
 
     # The gradients of a finite loss
@@ -260,7 +287,7 @@ class NanGuard(Guard):
         if self.scalers.may_have_scaled(loss):
             is_due = step % STEPS_BETWEEN_SCALE_READINGS == 0 and (self.raises or not self.has_reported_scale)
             scale = self.scalers.collapsing_scale(loss) if is_due else None
-            if scale is None or not self.can_search(loss):
+            if scale is None or not becomes_idle(loss.device):
                 return None
         elif not self.raises:
             return None

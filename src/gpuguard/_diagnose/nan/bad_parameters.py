@@ -1,21 +1,26 @@
 """Findings for a value that was already in a parameter when the forward pass began."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ..._findings.non_finite import NonFiniteFinding
-from ..._findings.sample import Sample
+from ..._findings.sample import Basis, Sample
 from ..._nan.finiteness import Level
 from ..._nan.graph_nodes import Node, has_constant_operand, inputs_of, is_leaf, is_parameter, leaves_of, op_name
 from ..._nan.loss_history import LastStep
 from ..._nan.op_kinds import has_dropped_values, has_unsaved_constant, is_singular, risky_nodes
 from ..._nan.saved_tensors import Saved
+from ..._record.sampler_indices import list_indices
 from ..samples.lookup import batch_of_step
 from .module_tree import ModuleTree, bad_among
 from .nan_hints import GRADIENT_HINT, cause_of
-from .origin import Origin, OriginKind, Step, name_ops
+from .origin import Origin, OriginKind, Step, name_ops, name_steps
+
+#: The record of batches does not go back further.
+_MOST_STEPS = 64
 
 _LOADED_HINT = "Look for a damaged checkpoint, weights that were never initialized, or a cast to float16."
 _ADAM_HINT = (
@@ -27,12 +32,13 @@ _ADAM_HINT = (
 def look_at_other_parameters(origin: Origin, step: Step, modules: ModuleTree) -> None:
     """Blame a parameter that the graph did not show: a shard of FSDP's, or a frozen one."""
     if origin.kind is OriginKind.OPERATION:
-        candidates = [modules.shard_of(parameter) for parameter in origin.unread_parameters]
+        bad = bad_among(map(modules.shard_of, origin.unread_parameters), origin.level)
     elif origin.kind is OriginKind.DATA and all(sums.is_bad_in_every_row() for sums in origin.row_sums):
-        candidates = [tensor for tensor in modules.parameters(leaves_of(step.nodes)) if not tensor.requires_grad]
+        frozen = [tensor for tensor in modules.parameters(leaves_of(step.nodes)) if not tensor.requires_grad]
+        bad = bad_among(frozen, Level.NAN) if origin.level is Level.NAN else []  # A frozen infinity is a mask's.
     else:
         return
-    if bad := bad_among(candidates, origin.level):
+    if bad:
         origin.kind = OriginKind.PARAMETER
         origin.parameters = bad
 
@@ -46,7 +52,7 @@ def is_in_another_shard(origin: Origin) -> bool:
 
 def was_spoiled_by_a_peer(origin: Origin, step: Step) -> bool:
     """One rank's bad loss spoils every rank's weights, so all the others find them bad one step later."""
-    if origin.kind is not OriginKind.PARAMETER or step.last_step is not LastStep.LOSS_WAS_FINITE:
+    if origin.kind is not OriginKind.PARAMETER or step.past.last_step is not LastStep.LOSS_WAS_FINITE:
         return False
     return origin.parameters[0].requires_grad and origin.parameters[0].dtype != torch.float16
 
@@ -60,24 +66,25 @@ def parameter_finding(origin: Origin, step: Step, modules: ModuleTree, *, guesse
     finding = step.finding(began)
     if slots := modules.slots_of(first):
         owner = modules.name_of(slots[0].module)
-        finding = finding._replace(parameters_module=owner.path, parameters_place=owner.text)
+        finding = finding._replace(parameters_module=None if probably else owner.path, parameters_place=owner.text)
     origin.suspects = []
     if not guesses_cause:
         return finding
     if not is_parameter(first):
         hint = "Batch norm keeps a NaN from any batch that it sees in training mode, even if that step is skipped."
         return finding._replace(hint=hint)
-    if not first.requires_grad or step.last_step is LastStep.UNKNOWN:
+    last_step, last_steps = step.past.last_step, step.past.last_steps
+    if not first.requires_grad or last_step is LastStep.UNKNOWN:
         return finding._replace(hint=f"No training step is known to have changed it. {_LOADED_HINT}")
-    may_be_gradient = step.last_step is LastStep.LOSS_WAS_FINITE
+    may_be_gradient = last_step is LastStep.LOSS_WAS_FINITE
     origin.suspects = _guess_gradients(step.nodes, origin.parameters) if may_be_gradient else []
     if origin.suspects:
         began += f" The last loss was finite, so the likeliest cause is the gradient of {name_ops(origin.suspects)}."
         origin.drops_values = has_dropped_values(origin.suspects[0], step.nodes)
         cause = cause_of(origin)
         hint = cause.hint if cause else GRADIENT_HINT
-    elif step.last_step is LastStep.LOSS_WAS_BAD:
-        hint = f"The loss of step {step.last_step_number:,} was bad too, and the optimizer has probably stepped on it."
+    elif last_step is LastStep.LOSS_WAS_BAD:
+        hint = f"The loss of {name_steps(last_steps)} was bad too, and the optimizer has probably stepped on it."
     elif first.dtype == torch.float16:
         return finding._replace(hint=_ADAM_HINT)
     elif may_be_gradient:
@@ -90,10 +97,21 @@ def parameter_finding(origin: Origin, step: Step, modules: ModuleTree, *, guesse
 
 
 def _batch_that_spoiled_it(step: Step) -> Sample | None:
-    batch = batch_of_step(step.deliveries, step.last_step_number) if step.deliveries else None
-    if batch is None or not batch.text:
-        return batch
-    return batch._replace(text=f"{batch.text}, on which step {step.last_step_number:,} trained")
+    """With gradient accumulation any batch of the last update may have done it, so all are candidates or none."""
+    steps = step.past.last_steps
+    trained = f"on which {name_steps(steps)} trained"
+    batches = list(dict.fromkeys(batch_of_step(step.deliveries, number) for number in steps[-_MOST_STEPS:]))
+    last = batches[-1]
+    if last is None or not last.text:
+        return None
+    if len(batches) == 1:
+        return last._replace(text=f"{last.text}, {trained}")
+    lists = [batch.facts()["candidates"] if batch and batch.dataset == last.dataset else () for batch in batches]
+    if not all(lists) or len(steps) > _MOST_STEPS:
+        return Sample(f"one of those {trained}", basis=Basis.TIMING)
+    indices = tuple(dict.fromkeys(itertools.chain(*lists)))
+    text = f"one of these indices of the dataset: {list_indices(indices)}, {trained}"
+    return Sample(text, basis=Basis.TIMING, dataset=last.dataset, candidates=indices)
 
 
 def _guess_gradients(nodes: Sequence[Node], bad_parameters: Sequence[Tensor]) -> list[Node]:

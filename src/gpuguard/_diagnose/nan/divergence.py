@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 
-HINT = (
+from ..._findings.non_finite import NonFiniteFinding
+from ..._nan.loss_history import Past
+
+_HINT = (
     "A loss that grows like this usually means that the learning rate is too high. Go back to an earlier checkpoint, "
     "and lower the learning rate, warm it up or clip the gradients."
 )
@@ -18,5 +21,16 @@ def growing_losses(losses: Sequence[float]) -> tuple[float, ...]:
         return ()
     # Two models that train in turn may have losses of quite different sizes, so the baseline includes both.
     baseline = losses[: min(max(2, len(losses) // 4), len(losses) - 1)]
-    has_grown = max(map(abs, losses[-2:])) > _GROWTH * max(1, *map(abs, baseline))
-    return tuple(losses[-_MOST_SHOWN:]) if has_grown else ()
+    latest = max(map(abs, losses[-2:]))
+    has_grown = latest > _GROWTH * max(1, *map(abs, baseline))
+    # A loss that jumped and then stayed level is that of another task, or of another model.
+    is_growing = latest > 2 * max(map(abs, losses[-2 * _MOST_SHOWN : -_MOST_SHOWN]), default=0)
+    return tuple(losses[-_MOST_SHOWN:]) if has_grown and is_growing else ()
+
+
+def with_divergence(finding: NonFiniteFinding, past: Past) -> NonFiniteFinding:
+    """Whichever batch came next would have overflowed, so the finding loses its sample."""
+    losses = ", ".join(f"{loss:.3g}" for loss in growing_losses(past.losses))
+    losses += " in the steps before, times GradScaler's scale" if past.are_scaled else " in the steps before"
+    began = " ".join(filter(None, ["The run diverged.", finding.began]))
+    return finding._replace(began=began, losses=losses, position=None, sample=None, hint=_HINT)

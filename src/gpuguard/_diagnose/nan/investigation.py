@@ -11,6 +11,7 @@ from ..._cuda.devices import syncs_allowed
 from ..._findings.non_finite import NonFiniteFinding
 from ..._nan.finiteness import Level, level_of
 from ..._nan.graph_nodes import Node, op_name
+from ..._nan.loss_scale import Scalers
 from ..._nan.nan_guard import NanGuard
 from ..._nan.node_hook import has_node_hooks
 from ..._nan.saved_tensors import Checkpoint, call_when_recomputed, data_tensors, stop_calling
@@ -19,7 +20,7 @@ from ..._torch.unobserved import runs_unobserved
 from .later_lines import LaterLines
 from .nan_hints import cause_of
 from .origin import MOST_SUSPECTS, Origin, OriginKind, Step
-from .origin_finding import finding_without_search, make_finding
+from .origin_finding import make_finding
 from .origin_search import OriginSearch
 
 #: Enough for a batch of 128 images, if the loss has no labels to recognise it by.
@@ -40,39 +41,36 @@ def result_of(origin: Origin, step: Step) -> Result:
     return Result(finding, LaterLines(finding, suspects, step.nodes) if is_worth_a_look else None)
 
 
-def _part_of_the_search(part: Callable[..., Result | None]) -> Callable[..., None]:
-    """Deliver the result of a method of `Investigation`. If it fails, the user must still hear of the bad loss."""
+def _part_of_the_search(part: Callable[..., None]) -> Callable[..., None]:
+    """Shield a method of `Investigation`. If it fails, the user must still hear of the bad loss."""
 
     @runs_unobserved
     def run(self: "Investigation", *args: object, **options: object) -> None:
         try:
             with syncs_allowed(self._device):
-                result = part(self, *args, **options)
+                part(self, *args, **options)
         except BaseException as error:
-            self._close()
+            self._close(Result(self._step.finding("The search for its origin failed.")))
             if not isinstance(error, Exception):
                 raise
             if not isinstance(error, torch.cuda.OutOfMemoryError):
                 self._guard.report_bug(error)
-            result = Result(self._step.finding("The search for its origin failed."))
-        if result is not None:
-            self._close()
-            self._on_result(result)
 
     return run
 
 
 class Investigation:
-    """Call `begin` before backward, and `go_on` after it if `is_open` was still true.
+    """Call `begin` before backward, and `go_on` after it if `is_open` was still true. Then read `result`.
 
     A checkpoint has saved nothing for us to read. To recompute it ourselves would run the program's code once more,
     with its collectives and batch norms. So the search waits until backward recomputes it anyway.
     """
 
-    def __init__(self, step: Step, device: torch.device, guard: NanGuard, on_result: Callable[[Result], None]) -> None:
+    def __init__(self, step: Step, device: torch.device, guard: NanGuard) -> None:
+        #: It stays None if the loss only overflowed by a GradScaler's scale.
+        self.result: Result | None = None
         self._step = step
         self._guard = guard
-        self._on_result = on_result
         self._search: OriginSearch | None = None
         self._watched: set[Checkpoint] = set()
         #: The reentrant checkpoint that holds the origin. It will call backward on a graph of its own.
@@ -84,49 +82,44 @@ class Investigation:
         return self._search is not None
 
     @_part_of_the_search
-    def give_up(self, why: str) -> Result:
-        """Deliver a finding for which there can be no search. It makes no CUDA call."""
-        return Result(finding_without_search(self._step, why))
-
-    @_part_of_the_search
-    def begin(self, output: Tensor, *, backward_follows: bool) -> Result | None:
+    def begin(self, output: Tensor, *, backward_follows: bool) -> None:
         search = self._search = OriginSearch(output)
         nodes = search.values.nodes
         data = [tensor.to("cpu", copy=True) for tensor in data_tensors(nodes, _MOST_DATA_VALUES)]
         self._step = self._step._replace(nodes=nodes, data=data)
         search.run(may_wait=backward_follows)
-        if search.origin and self._guard.scalers.may_have_scaled(output) and _began_in_scaling(output, search.origin):
-            self._close()
-            return None
-        return self._conclude_or_wait(search, may_wait=backward_follows)
+        if search.origin and _began_in_scaling(output, search.origin, self._guard.scalers):
+            self._close(None)
+        else:
+            self._conclude_or_wait(search, may_wait=backward_follows)
 
     @_part_of_the_search
-    def enter_inner_backward(self, outputs: Sequence[object]) -> Result | None:
+    def enter_inner_backward(self, outputs: Sequence[object]) -> None:
         """Search the graph that a reentrant checkpoint has just rebuilt, if it is the one that we wait for."""
         if self._reentrant is None or running_node() is not self._reentrant:
-            return None
+            return
         tensors = [output for output in outputs if isinstance(output, Tensor) and output.grad_fn is not None]
         worst = max(tensors, key=lambda tensor: level_of(tensor) or Level.FINITE, default=None)
         if worst is None or not level_of(worst):
-            return None
+            return
         self._reentrant = None
         search = self._search = OriginSearch(worst)
         self._step = self._step._replace(nodes=search.values.nodes)
         search.run(may_wait=True)
-        return self._conclude_or_wait(search, may_wait=True)
+        self._conclude_or_wait(search, may_wait=True)
 
     @_part_of_the_search
-    def go_on(self, recomputed: Checkpoint = None) -> Result | None:
+    def go_on(self, recomputed: Checkpoint = None) -> None:
         """Use what a checkpoint has just recomputed. Without one, backward has ended, so give what we have."""
         search = self._search
         if search is None or (recomputed is not None and search.origin is not None):
-            return None
+            return
         if search.origin is None:
             search.values.resume()
             search.run(may_wait=recomputed is not None, recomputed=recomputed)
-        return self._conclude_or_wait(search, may_wait=recomputed is not None)
+        self._conclude_or_wait(search, may_wait=recomputed is not None)
 
-    def _conclude_or_wait(self, search: OriginSearch, *, may_wait: bool) -> Result | None:
+    def _conclude_or_wait(self, search: OriginSearch, *, may_wait: bool) -> None:
         origin = search.origin
         if origin is None:
             for checkpoint in set(search.values.checkpoints.values()) - self._watched:
@@ -136,11 +129,11 @@ class Investigation:
             self._reentrant = reentrant
             origin.operands = {}
         else:
-            return result_of(origin, self._step)
+            self._close(result_of(origin, self._step))
         search.values.pause()
-        return None
 
-    def _close(self) -> None:
+    def _close(self, result: Result | None) -> None:
+        self.result = result
         for checkpoint in self._watched:
             stop_calling(checkpoint)
         self._watched.clear()
@@ -153,8 +146,11 @@ def _is_reentrant_checkpoint(node: Node) -> bool:
     return custom_function_of(node) is not None and "Checkpoint" in op_name(node)
 
 
-def _began_in_scaling(loss: Tensor, origin: Origin) -> bool:
+def _began_in_scaling(loss: Tensor, origin: Origin, scalers: Scalers) -> bool:
     """Return True if a scaled loss may have been finite until it was scaled."""
     if origin.kind is not OriginKind.OPERATION or origin.level is Level.NAN:
         return False
-    return origin.first_bad is loss.grad_fn and (loss.grad_fn in origin.suspects or cause_of(origin) is None)
+    node = origin.first_bad
+    is_last = scalers.may_have_scaled(loss) and node in (loss.grad_fn, scalers.scaling_node(loss))
+    is_scaling = is_last or any(scalers.scale_in(other) is not None for other in (node, *origin.suspects))
+    return is_scaling and (node in origin.suspects or cause_of(origin) is None)

@@ -1,7 +1,7 @@
 """Where a search ended. It holds nodes and tensors, so it lives only until it has become a finding."""
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,10 +10,10 @@ from torch import Tensor
 from ..._findings.non_finite import NonFiniteFinding
 from ..._nan.finiteness import Level, RowSums
 from ..._nan.graph_nodes import Node, is_compiled, op_name
-from ..._nan.loss_history import LastStep
+from ..._nan.loss_history import Past
 from ..._record.delivery import Delivery
 from ..._text import printable
-from ..._torch.ranks import rank
+from ..._torch.ranks import rank, rank_number
 
 #: More suspects than these are counted, and not listed.
 MOST_SUSPECTS = 4
@@ -72,12 +72,7 @@ class Step(NamedTuple):
     number: int
     #: The recorded batches, newest first.
     deliveries: Sequence[Delivery]
-    #: These three are as in `BadLoss`.
-    last_step: LastStep = LastStep.UNKNOWN
-    last_step_number: int = 0
-    earlier_losses: Sequence[float] = ()
-    #: As in `LossHistory`. Each key is the id of one of a model's parameters.
-    runs: Mapping[int | None, int] = {}
+    past: Past = Past()
     #: The graph's operations, latest first.
     nodes: Sequence[Node] = ()
     #: Copies on the CPU of tensors that the graph took from outside.
@@ -85,6 +80,14 @@ class Step(NamedTuple):
 
     def finding(self, began: str | None = None, **rows: Any) -> NonFiniteFinding:
         return NonFiniteFinding(self.problem, self.number, began, rank=rank(), **rows)
+
+    def received(self, way: str) -> NonFiniteFinding:
+        """Return a finding of one line. Every rank but one may print it, and none of their samples is at fault."""
+        return NonFiniteFinding(self.problem, self.number, f"Rank {rank_number()} probably only received it: {way}.")
+
+
+def name_steps(steps: range) -> str:
+    return f"step {steps[0]:,}" if len(steps) == 1 else f"steps {steps[0]:,} to {steps[-1]:,}"
 
 
 def name_op(node: Node) -> str:

@@ -12,11 +12,12 @@ from ..._torch.private.state import in_backward
 from ..._torch.ranks import rank, rank_number
 from ..._torch.torch_frames import in_pipeline_stage
 from ..samples.lookup import NanEvidence, batch_sizes, sample_of_nan
-from . import batch_rows, divergence
+from . import batch_rows
 from .bad_parameters import is_in_another_shard, look_at_other_parameters, parameter_finding, was_spoiled_by_a_peer
+from .divergence import growing_losses, with_divergence
 from .module_tree import ModuleTree, bad_among
 from .nan_hints import GRADIENT_HINT, cause_of
-from .origin import MOST_SUSPECTS, Origin, OriginKind, Step, name_op, name_ops
+from .origin import MOST_SUSPECTS, Origin, OriginKind, Step, name_op, name_ops, name_steps
 
 _DATA_HINT = "Look for a missing value, a log of 0 or a division by 0 in the dataset and its transforms."
 _NO_GRAPH_HINT = (
@@ -30,11 +31,13 @@ def make_finding(origin: Origin, step: Step) -> NonFiniteFinding:
     """Return the finding. `origin.suspects` is left as the nodes of the finding's suspects."""
     modules = ModuleTree()
     look_at_other_parameters(origin, step, modules)
-    if bad_steps := [step.runs[id(parameter)] for parameter in origin.parameters if id(parameter) in step.runs]:
-        step = step._replace(last_step=LastStep.LOSS_WAS_BAD, last_step_number=min(bad_steps))
-    has_diverged = origin.kind is not OriginKind.DATA and bool(divergence.growing_losses(step.earlier_losses))
+    runs = step.past.runs
+    if bad_steps := [runs[id(parameter)] for parameter in origin.parameters if id(parameter) in runs]:
+        first = range(min(bad_steps), min(bad_steps) + 1)
+        step = step._replace(past=step.past._replace(last_step=LastStep.LOSS_WAS_BAD, last_steps=first))
+    has_diverged = origin.kind is not OriginKind.DATA and bool(growing_losses(step.past.losses))
     if not has_diverged and (way := _way_from_another_rank(origin, step, modules)):
-        return _received(step, way)
+        return step.received(way)
     if origin.kind is OriginKind.PARAMETER:
         finding = parameter_finding(origin, step, modules, guesses_cause=not has_diverged)
     else:
@@ -44,19 +47,21 @@ def make_finding(origin: Origin, step: Step) -> NonFiniteFinding:
     ]
     names_origin = finding.names_origin and len(origin.suspects) <= MOST_SUSPECTS
     finding = finding._replace(suspects=tuple(suspects), names_origin=names_origin)
-    return _with_divergence(finding, step) if has_diverged else finding
+    return with_divergence(finding, step.past) if has_diverged and not _is_holder(finding.sample) else finding
 
 
-def finding_without_search(step: Step, why: str) -> NonFiniteFinding:
+def finding_without_search(step: Step, why: str, *, is_own: bool = False) -> NonFiniteFinding:
     """Return what the record of batches and the earlier losses say of a loss whose graph cannot be read."""
     sample = sample_of_nan(step.deliveries, NanEvidence(step.number)) if step.deliveries else None
     finding = step.finding(sample=sample, hint=why)
     if _is_holder(sample):
         return finding._replace(began="It probably came in with the data.", hint=_DATA_HINT + _AUDIT_HINT)
-    if rank() and not divergence.growing_losses(step.earlier_losses):
+    if growing_losses(step.past.losses):
+        return with_divergence(finding, step.past)
+    if rank() and not is_own:
         # One rank's NaN reaches all the others a step later, and they must not list their own clean files.
         return NonFiniteFinding(step.problem, step.number, f"Rank {rank_number()} may only have received it. {why}")
-    return _with_divergence(finding, step)
+    return finding
 
 
 def finding_without_graph(step: Step) -> NonFiniteFinding:
@@ -73,41 +78,21 @@ def finding_without_graph(step: Step) -> NonFiniteFinding:
     return step.finding(began, hint=hint)
 
 
-def _with_divergence(finding: NonFiniteFinding, step: Step) -> NonFiniteFinding:
-    losses = divergence.growing_losses(step.earlier_losses)
-    if not losses or _is_holder(finding.sample):
-        return finding
-    # Whichever batch came next would have overflowed, so this one is not to blame.
-    began = " ".join(filter(None, ["The run diverged.", finding.began]))
-    return finding._replace(began=began, losses=losses, position=None, sample=None, hint=divergence.HINT)
-
-
-# A rank that only received the value
-
-
 def _way_from_another_rank(origin: Origin, step: Step, modules: ModuleTree) -> str | None:
     """Return how the value reached this rank, if it seems to have begun on another."""
     if not rank():
         return None
     if was_spoiled_by_a_peer(origin, step):
-        advice = 'If no rank names an origin, try nan="raise"'
+        # Gradients are averaged, so a rank cannot tell its own bad one from a peer's once the step is over.
+        steps = name_steps(step.past.last_steps)
+        advice = f'If no rank reports {steps}, it began in a gradient or an update: try nan="raise"'
         return f"it was already in {modules.describe_tensor(origin.parameters[0])}. {advice}"
     if is_in_another_shard(origin):
         return f"it is in another rank's shard of {modules.describe_tensor(origin.unread_parameters[0])}"
-    if origin.kind is OriginKind.GRADIENT and not origin.suspects:
-        return "its own loss was finite"
     if origin.kind is OriginKind.DATA and origin.bad_operand is None and in_pipeline_stage():
         return "it was already in the output of the stage before"
     collectives = list(filter(is_collective, origin.suspects))
     return f"it came out of {name_ops(collectives)}" if collectives else None
-
-
-def _received(step: Step, way: str) -> NonFiniteFinding:
-    """Return a finding of one line. Every rank but one may print it, and none of their samples is at fault."""
-    return NonFiniteFinding(step.problem, step.number, f"Rank {rank_number()} probably only received it: {way}.")
-
-
-# A value that an operation made or let in
 
 
 def _value_finding(origin: Origin, step: Step) -> NonFiniteFinding:

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from ..._cuda.devices import syncs_allowed
@@ -14,6 +13,7 @@ from ..._findings.non_finite import NonFiniteFinding
 from ..._nan.finiteness import Level, level_of, level_of_number
 from ..._nan.gradient_check import BadGradients
 from ..._nan.graph_nodes import walk
+from ..._nan.idle_gpu import becomes_idle
 from ..._nan.loss_history import BadLoss
 from ..._nan.loss_reading import model_of
 from ..._nan.nan_guard import NanGuard, Verdict
@@ -29,7 +29,7 @@ from ..._torch.unobserved import runs_unobserved
 from .investigation import Investigation, Result, result_of
 from .later_lines import LaterLines
 from .origin import Origin, OriginKind, Step
-from .origin_finding import finding_without_graph
+from .origin_finding import finding_without_graph, finding_without_search
 
 MOST_FINDINGS_FOR_A_MODEL = 3
 #: A program may build a new model at every step.
@@ -47,7 +47,10 @@ _NO_SYNC = (
     "The default strict mode would say where it began. That needs a GPU sync before each backward(), which this mode "
     'does not add. nan="raise" adds it in any mode.'
 )
-_BUSY = "gpuguard did not look for its origin, because this GPU is busy and may be waiting for another rank."
+_BUSY = (
+    "gpuguard did not look for its origin, because this GPU may be waiting for another rank, or a CUDA graph is being "
+    "captured."
+)
 
 
 def _describe(level: Level) -> str:
@@ -73,51 +76,50 @@ class NanReporter:
 
     def _step(self, bad: BadLoss, subject: str = "the loss") -> Step:
         problem = f"{subject} is {_describe(level_of_number(bad.value))} at step {bad.step:,}"
-        past = (bad.last_step, bad.last_step_number, bad.earlier_losses, dict(self._guard.history.runs))
-        return Step(problem, bad.step, self._deliveries(), *past)
+        return Step(problem, bad.step, self._deliveries(), bad.past)
 
     # What the guard reports
 
-    def report_loss(self, bad: BadLoss, *, was_read_late: bool = False) -> Verdict:
+    def report_loss(self, bad: BadLoss, loss: Tensor) -> Verdict:
         # A batch without targets does the weights no harm, so it begins no run, and must not use up the findings.
-        is_harmless = bad.tensor is not None and _has_no_targets(bad.tensor)
-        raises = self._guard.raises and not was_read_late
-        if not raises and (not self.wants(bad.model) or (is_harmless and journal.has(_NO_TARGETS))):
+        is_harmless = _has_no_targets(loss)
+        if is_harmless and not self._guard.raises and journal.has(_NO_TARGETS):
             return None
-        errors: list[NonFiniteFinding] = []
-        loss, bad = bad.tensor, bad._replace(tensor=None)
-
-        def deliver(result: Result) -> None:
-            if not is_harmless:
-                self._guard.history.begin_run(bad)
-            if raises:
-                errors.append(result.finding)
-            else:
-                self._print(result, bad.model, key=_NO_TARGETS if is_harmless else None)
-
-        search = Investigation(
-            self._step(bad), torch.device("cpu") if loss is None else loss.device, self._guard, deliver
-        )
-        if loss is None:
-            search.give_up(_NO_SYNC if was_read_late else _BUSY)
-        else:
-            search.begin(loss, backward_follows=not compiled_autograd_enabled())
-        # On several ranks backward must run, or the others would wait for ever in its collectives.
-        if errors and not is_one_of_several():
-            return _error(errors[0], _NOT_RUN)
-        if search.is_open:
+        search = Investigation(self._step(bad), loss.device, self._guard)
+        search.begin(loss, backward_follows=not compiled_autograd_enabled())
+        # On several ranks backward must run before an error, or the others would wait for ever in its collectives.
+        if search.is_open or (self._guard.raises and is_one_of_several()):
             self._waiting_searches.append(search)
-        return functools.partial(self._after_backward, search, errors) if search.is_open or errors else None
+            return functools.partial(self._after_backward, search, bad, is_harmless)
+        return self._conclude(search.result, bad, _NOT_RUN if self._guard.raises else None, is_harmless)
 
-    def _after_backward(self, search: Investigation, errors: list[NonFiniteFinding], error: object) -> None:
+    def _after_backward(self, search: Investigation, bad: BadLoss, is_harmless: bool, its_error: object) -> None:
+        error = None
         with self._guard.contain_internal_errors():
-            self._waiting_searches = [other for other in self._waiting_searches if other is not search]
+            self._waiting_searches.remove(search)
             search.go_on()
+            raises = self._guard.raises and its_error is None  # The program must get its own error.
+            error = self._conclude(search.result, bad, _HAS_RUN if raises else None, is_harmless)
             self._guard.switch_sites()
-            if errors and error is not None:  # The program must get its own error.
-                self._print(Result(errors.pop()), None)
-        if errors:
-            raise _error(errors[0], _HAS_RUN)
+        if error is not None:
+            raise error
+
+    def _conclude(
+        self, result: Result | None, bad: BadLoss, raise_with: str | None = None, is_harmless: bool = False
+    ) -> NonFiniteError | None:
+        if result is None:
+            return None
+        if not is_harmless:
+            self._guard.history.begin_run(bad)
+        return self._deliver(result, raise_with, bad.model, key=_NO_TARGETS if is_harmless else None)
+
+    def report_late_loss(self, bad: BadLoss) -> None:
+        if self.wants(bad.model):
+            self._conclude(Result(finding_without_search(self._step(bad), _NO_SYNC)), bad)
+
+    def report_unsearched_loss(self, bad: BadLoss, *, is_own: bool, raises: bool) -> NonFiniteError | None:
+        result = Result(finding_without_search(self._step(bad), _BUSY, is_own=is_own))
+        return self._conclude(result, bad, _HAS_RUN if raises else None)
 
     @runs_unobserved
     def report_gradients(self, bad: BadGradients) -> NonFiniteError | None:
@@ -125,15 +127,15 @@ class NanReporter:
         if bad.scale is not None:
             problem += f", although GradScaler has cut its scale to {bad.scale:.3g}"
         step = Step(problem, bad.step, self._deliveries(), nodes=bad.nodes, data=bad.data)
-        result = result_of(Origin(OriginKind.GRADIENT, bad.level, bad.suspects, row_sums=bad.row_sums), step)
-        if self._guard.raises:
-            return _error(result.finding, _HAS_RUN)
-        self._print(result, None)
-        return None
+        if rank() and not bad.is_own:
+            result = Result(step.received("its own loss was finite"))
+        else:
+            result = result_of(Origin(OriginKind.GRADIENT, bad.level, bad.suspects, row_sums=bad.row_sums), step)
+        return self._deliver(result, _HAS_RUN if self._guard.raises else None)
 
     def report_scale(self, scale: float, step: int) -> None:
         problem = f"the gradients are NaN or infinite at every step. By step {step:,}, GradScaler has cut its scale to"
-        self._print(Result(NonFiniteFinding(f"{problem} {scale:.3g}", step, rank=rank(), hint=_NO_SYNC)), None)
+        self._deliver(Result(NonFiniteFinding(f"{problem} {scale:.3g}", step, rank=rank(), hint=_NO_SYNC)))
 
     def note_backward(self, backward: Backward) -> None:
         if backward.is_nested:
@@ -152,10 +154,11 @@ class NanReporter:
         """Return where the tensor's bad values began, if it has a graph."""
         self.finish()
         step = self._running_step(tensor, subject) if tensor.grad_fn is not None else None
-        results: list[Result] = []
-        if step is not None:
-            Investigation(step, tensor.device, self._guard, results.append).begin(tensor, backward_follows=False)
-        return results[0].finding if results else None
+        if step is None:
+            return None
+        search = Investigation(step, tensor.device, self._guard)
+        search.begin(tensor, backward_follows=False)
+        return search.result.finding if search.result else None
 
     @runs_unobserved
     def note_on(self, subject: str, tensor: Tensor) -> str | None:
@@ -167,7 +170,7 @@ class NanReporter:
         return PREFIX + finding.text() if finding else None
 
     def _running_step(self, tensor: Tensor, subject: str) -> Step | None:
-        if not self._guard.can_search(tensor):
+        if not becomes_idle(tensor.device):
             return None
         with syncs_allowed(tensor.device):
             level = level_of(tensor)
@@ -177,9 +180,17 @@ class NanReporter:
         value = float("nan" if level is Level.NAN else "inf")
         return self._step(self._guard.history.describe(value, clock.backward_passes + 1, model), subject)
 
-    # Printing
+    # Delivery
 
-    def _print(self, result: Result, model: int | None, key: str | None = None) -> None:
+    def _deliver(
+        self, result: Result, raise_with: str | None = None, model: int | None = None, key: str | None = None
+    ) -> NonFiniteError | None:
+        """Print a finding. With `raise_with`, return an error that ends in those words instead."""
+        if raise_with:
+            if raise_with is _HAS_RUN and is_one_of_several():
+                raise_with += _OTHER_RANKS
+            journal.add(result.finding.as_finding("raised", raise_with))
+            return result.finding.error(raise_with)
         self.finish()
         closing = []
         if result.later_lines is not None:
@@ -190,6 +201,7 @@ class NanReporter:
         if self.printed == _MOST_FINDINGS or journal.count_in(series) + 1 == MOST_FINDINGS_FOR_A_MODEL:
             closing.append(_LAST)
         journal.add(result.finding.as_finding("reported", "\n".join(closing)), key=key, series=series)
+        return None
 
     def _await_lines(self, later_lines: LaterLines | None) -> None:
         self._later_lines = later_lines
@@ -205,13 +217,6 @@ class NanReporter:
             self._await_lines(None)
         if message := later_lines.end_pass():
             write_to_stderr(PREFIX + message)
-
-
-def _error(finding: NonFiniteFinding, closing: str) -> NonFiniteError:
-    if closing is _HAS_RUN and is_one_of_several():
-        closing += _OTHER_RANKS
-    journal.add(finding.as_finding("raised", closing))
-    return finding.error(closing)
 
 
 @runs_unobserved
