@@ -1,4 +1,8 @@
+import copy
 import inspect
+import pickle
+
+import pytest
 
 from gpuguard._patch import Patches
 
@@ -54,3 +58,19 @@ def test_a_wrapped_method_gets_its_instance_and_keeps_its_signature():
     assert str(inspect.signature(owner.inherited)) == "(self)"
     patches.restore()
     assert dict(vars(owner)) == before
+
+
+class Numbers(list):
+    def total(self):
+        return sum(self)
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_wrapped_method_can_still_be_copied_and_pickled(clone):
+    patches = Patches()
+    for name in ("total", "__len__"):
+        patches.wrap(Numbers, name, lambda wrapped, _, args, kwargs: wrapped(*args, **kwargs))
+    numbers = Numbers([3, 4])
+    assert (clone(numbers.total)(), clone(Numbers.total)(numbers)) == (7, 7)
+    assert (clone(numbers.__len__)(), clone(Numbers.__len__)(numbers)) == (2, 2)
+    patches.restore()

@@ -72,3 +72,10 @@ def test_an_error_file_that_is_there_stays(tmp_path):
     path.write_text("{}")
     python("import torch, gpuguard.auto", BAD_LABEL, status=1, env={"TORCHELASTIC_ERROR_FILE": path})
     assert path.read_text() == "{}"
+
+
+def test_the_error_file_holds_no_secret_of_a_url(tmp_path):
+    path = tmp_path / "error.json"
+    ending = "raise RuntimeError('CUDA error: unknown error at https://me:hunter2@example.com/a?sig=abc')"
+    python("import torch, gpuguard.auto", ending, status=1, env={"TORCHELASTIC_ERROR_FILE": path})
+    assert "example.com/a" in path.read_text() and not any(word in path.read_text() for word in ("hunter2", "sig="))

@@ -187,7 +187,7 @@ class Journal:
         for callback in self._exit_callbacks.copy():
             callback()
         self._collect()
-        if self._counts["raised"] and hasattr(sys, "last_value"):
+        if self._counts["raised"] and hasattr(sys, "last_value"):  # `skip_bad` may raise with no `install()`.
             from .torchrun import claim_if_raised_by_gpuguard
 
             claim_if_raised_by_gpuguard(sys.last_value)

@@ -13,6 +13,7 @@ import time
 import traceback
 
 from .._errors import NonFiniteError, OutOfRangeError
+from .._text import without_secrets
 
 _VARIABLE = "TORCHELASTIC_ERROR_FILE"
 
@@ -23,9 +24,12 @@ def claim_root_cause(error: BaseException) -> None:
     is_worker = multiprocessing.parent_process() is not None  # A DataLoader's workers inherit the variable.
     if not path or is_worker or os.path.exists(path):
         return
-    # Timestamps are whole seconds, and a rank that only lost its peer must not win a tie.
-    details = {"py_callstack": "".join(traceback.format_exception(error)), "timestamp": str(int(time.time()) - 1)}
-    message = "".join(traceback.format_exception_only(error)).strip()
+    message = without_secrets("".join(traceback.format_exception_only(error)).strip())
+    details = {
+        "py_callstack": without_secrets("".join(traceback.format_exception(error))),
+        # Timestamps are whole seconds, and a rank that only lost its peer must not win a tie.
+        "timestamp": str(int(time.time()) - 1),
+    }
     draft = f"{path}.{os.getpid()}"
     try:
         with open(draft, "w", encoding="utf-8") as file:
