@@ -4,7 +4,6 @@ The kernel writes them to a ring in host memory. Reading that makes no CUDA call
 """
 
 import collections
-import contextlib
 import sys
 import threading
 import time
@@ -17,6 +16,7 @@ from .._findings.out_of_range import OutOfRangeFinding
 from .._guard import WATCHER_THREAD
 from .._kernel.layout import KernelResult
 from .call_sites import CallSite, CallSiteRegistry
+from .interrupts import pass_on_signal
 from .reporter import Evidence, Reporter, finding_from_result
 
 if TYPE_CHECKING:
@@ -86,9 +86,10 @@ class AsyncFindings:
         with self.lock:
             if not self.polled:
                 journal.collect_with(self.poll)
-                # If no thread can be started, the findings still come out with an error, or at exit.
-                with contextlib.suppress(RuntimeError):
+                try:
                     threading.Thread(target=self._poll_forever, name=WATCHER_THREAD, daemon=True).start()
+                except RuntimeError as error:  # Without a thread, findings still come out with an error, or at exit.
+                    pass_on_signal(error)
             self.polled.setdefault(launcher, -1)
 
     def _poll_forever(self) -> None:
