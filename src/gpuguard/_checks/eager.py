@@ -211,13 +211,14 @@ class EagerHook(Hook):
 
         def guarded_operator(keys: Any, *args: Any, **kwargs: Any) -> Any:
             keys_below, backend = routes.get(identity(keys)) or learn_route(keys)
-            checks = checks_by_backend.get(backend)
             thread = threads.state
-            was_inside_hook = thread.inside_hook
+            if thread.inside_hook:  # A nested call is covered by the outer one's check.
+                return redispatch(keys_below, *args, **kwargs)
+            checks = checks_by_backend.get(backend)
             site_or_error = None
             try:
-                # A nested call is covered by the outer one's check, and backward repeats what forward has checked.
-                if was_inside_hook or not checks or current_backward() != -1 or is_finalizing():
+                # Backward only repeats what forward has checked.
+                if not checks or current_backward() != -1 or is_finalizing():
                     return redispatch(keys_below, *args, **kwargs)
 
                 thread.inside_hook = True
@@ -239,7 +240,7 @@ class EagerHook(Hook):
                 hide_frames(error)
                 raise
             finally:
-                thread.inside_hook = was_inside_hook
+                thread.inside_hook = False
                 site_or_error = None  # An error and its traceback would form a cycle that keeps tensors alive.
 
         return guarded_operator

@@ -71,18 +71,17 @@ class CachedLaunch:
 
     def launch_and_check(self, args: Arguments) -> bool:
         """Launch the check for these arguments, and return True if the operator may run."""
-        launcher = self.launcher
         site = self.site
         try:
             state = self.states.pop()
         except IndexError:
-            state = launcher.pack(self.operands, None if self.syncs else launcher.ring, site.number)
+            state = self.launcher.pack(self.operands, None if self.syncs else self.launcher.ring, site.number)
         arrays = args if self._list_arg is None else args[self._list_arg]
         for place, word in self.address_words:
             state.argument_words[word] = arrays[place].data_ptr()
         stream = self.current_stream()
         try:
-            has_passed = launcher.run(state, stream, self.syncs)
+            has_passed = self.launcher.run(state, stream, self.syncs)
         except (Capturing, ForeignContext, DriverError):
             has_passed = False
         site.calls += has_passed  # Otherwise the ordinary path counts the call.
@@ -110,6 +109,8 @@ class LaunchCache(Generic[Launch]):
         self._checker = checker
         self._make_launch = make_launch
         self._launches: dict[object, Launch] = {}
+        self._latest: tuple[object, Launch | None] = (None, None)
+        self._only_array = rule.array_args[0] if len(rule.array_args) == 1 else None
 
     def get(self, frame: FrameType | None, args: Arguments) -> Launch | None:
         """Return the launch for the call that this frame makes, or None if it must take the ordinary path."""
@@ -127,17 +128,30 @@ class LaunchCache(Generic[Launch]):
             caller = outer
             code = outer.f_code
 
-        key = [id(code), caller.f_lasti, function_name, args[0].shape, args[rule.scalar_args]]
-        for array in map(args.__getitem__, rule.array_args) if rule.list_arg is None else args[rule.list_arg]:
-            if array is None:  # It stands for a slice, as in `x[:, index]`.
-                key.append(None)
-            else:
-                key += (array.dtype, array.shape, array.is_contiguous() or array.stride(), array.get_device())
+        if self._only_array is None:
+            key = (id(code), caller.f_lasti, function_name, args[0].shape, args[rule.scalar_args], *self._layouts(args))
+        else:  # This is the usual case, in which building one flat tuple saves a tenth of the check's time.
+            array = args[self._only_array]
+            key = (
+                id(code), caller.f_lasti, function_name, args[0].shape, args[rule.scalar_args],
+                array.dtype, array.shape, array.is_contiguous() or array.stride(), array.get_device(),
+            )  # fmt: skip
 
-        launch = self._launches.get(tuple(key))
+        latest_key, launch = self._latest
+        if key != latest_key:  # Comparing is quicker than hashing the shapes.
+            launch = self._launches.get(key)
+            self._latest = (launch and key, launch)
         if launch and self._checker.launchers:  # There are none once the kernel has been disabled.
             return launch
-        return self._add(tuple(key), frame, caller, args)
+        return self._add(key, frame, caller, args)
+
+    def _layouts(self, args: Arguments) -> list[object]:
+        """In a list of indices, None stands for a slice, as in `x[:, index]`."""
+        rule = self._rule
+        layouts: list[object] = []
+        for array in map(args.__getitem__, rule.array_args) if rule.list_arg is None else args[rule.list_arg]:
+            layouts += [None] if array is None else (array.dtype, array.shape, array.stride(), array.get_device())
+        return layouts
 
     def _add(self, key: object, frame: FrameType, caller: FrameType, args: Arguments) -> Launch | None:
         array_count = len(self._rule.array_places(args))
@@ -168,5 +182,6 @@ class LaunchCache(Generic[Launch]):
 
     def clear(self) -> None:
         launches, self._launches = self._launches, {}
+        self._latest = (None, None)
         for launch in list(launches.values()):
             launch.release()
