@@ -9,8 +9,8 @@ import torch
 
 from .._settings import integer
 from .._signals import comes_from_signal_handler
-from .._text import without_secrets
 from .bad_sample import BadSample
+from .error_text import describe_error
 from .keys import MissingLabelError, find_label, show_key, validate_key
 from .labels import Labels, extremes, locate_out_of_range, to_labels
 from .non_finite import Place, find_non_finite
@@ -133,8 +133,8 @@ class Judge:
         """Judge a sample that raised an exception, or raise that again if the sample is not at fault."""
         if is_fault_of_the_process(error):
             raise error
-        kind = "ValueError" if isinstance(error, MissingLabelError) else type(error).__name__
-        return Judgement(BadSample(index, error=without_secrets(f"{kind}: {error}")), error=error)
+        text = f"ValueError: {error}" if isinstance(error, MissingLabelError) else describe_error(error)
+        return Judgement(BadSample(index, error=text), error=error)
 
 
 def _describe(index: int, place: Place) -> BadSample:

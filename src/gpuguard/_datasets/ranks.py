@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from .._signals import comes_from_signal_handler
-from .._text import printable, without_secrets
+from .._text import printable
+from .error_text import describe_error
 
 Part = TypeVar("Part")
 
@@ -34,7 +35,7 @@ def gather(read_part: Callable[[], Part], group: Any, *, size: int | None) -> li
         part = read_part()
     except Exception as error:
         if not comes_from_signal_handler(error):  # The program's handler must not wait for the other ranks.
-            _all_gather((None, without_secrets(f"{type(error).__name__}: {error}")), group)
+            _all_gather((None, describe_error(error)), group)
         raise
     outcomes = _all_gather((part, None), group)
     for rank, (_, failure) in enumerate(outcomes):

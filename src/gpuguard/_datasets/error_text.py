@@ -1,0 +1,77 @@
+"""Words the exception of a failed read without the sample's text, which is private.
+
+`float(text)` and `vocabulary[word]` quote what they were given, and a dataset's own message may hold a whole row.
+"""
+
+import re
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+
+from .._diagnose.files.filenames import Naming, find_paths
+from .._text import is_url, without_secrets
+
+_HIDDEN = "..."
+# `int` cuts a long text short, and with it the closing quote.
+_QUOTED = re.compile(r"""(?<!\w)(b?(['"]))((?:\\.|.)*?)(\2(?!\w)|\Z)""", re.DOTALL)
+_SHAPE = re.compile(r"\[[\d, -]*\]")
+_NAME_OF_A_MESSAGE = re.compile(r"msg|message|err|reason")
+_SHORTEST_TEXT = 16
+_MOST_FIELDS = 256
+
+
+def describe_error(error: BaseException) -> str:
+    return f"{type(error).__name__}: {_public_text(error)}"
+
+
+def is_public(error: BaseException) -> bool:
+    """Return whether the error's traceback may be printed as it is, with those of the errors that led to it."""
+    link: BaseException | None = error
+    seen = set()
+    while link is not None and id(link) not in seen:
+        if _public_text(link) != str(link):
+            return False
+        seen.add(id(link))
+        link = link.__cause__ or link.__context__
+    return True
+
+
+def _public_text(error: BaseException) -> str:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    # The names that the code itself spells out, such as that of a missing field, are no data.
+    known = {word for frame in frames for word in frame.f_code.co_consts if type(word) is str and word.isidentifier()}
+    known.update(str(getattr(error, name, None)) for name in ("filename", "filename2", "encoding"))
+    quotes_types = isinstance(error, TypeError | AttributeError)
+
+    def hide(match: re.Match[str]) -> str:
+        opening, _, quoted, closing = match.groups()
+        value = quoted.replace("\\\\", "\\")
+        is_type = quotes_types and len(value.split()) == 1
+        if is_type or value in known or _SHAPE.fullmatch(value) or _is_file(value):
+            return match[0]
+        return opening + _HIDDEN + closing
+
+    text = str(error)
+    for held in sorted(_held_texts(frames), key=len, reverse=True):
+        if held in text and held not in known and not _is_file(held):
+            text = text.replace(held, _HIDDEN)
+    return _QUOTED.sub(hide, without_secrets(text))
+
+
+def _is_file(text: str) -> bool:
+    return (is_url(text) and len(text.split()) == 1) or any(find_paths(text, "", Naming("path")))
+
+
+def _held_texts(frames: list[FrameType]) -> Iterator[str]:
+    """Yield the texts of several words that the failing code held in a variable, or in a field of one."""
+    for frame in frames:
+        for name, value in list(frame.f_locals.items()):
+            if type(value) is dict and len(value) <= _MOST_FIELDS:
+                parts = list(value.values())
+            else:
+                parts = [] if _NAME_OF_A_MESSAGE.search(name) else [value]
+            yield from (part.strip() for part in parts if type(part) is str and _is_prose(part.strip()))
+
+
+def _is_prose(text: str) -> bool:
+    return len(text) >= _SHORTEST_TEXT and (" " in text or not text.isascii())

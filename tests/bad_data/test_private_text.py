@@ -1,0 +1,90 @@
+"""The error of a failed read is shown without the sample's text, and with all that helps to find the fault."""
+
+import json
+import traceback
+
+import pytest
+import torch
+from PIL import Image
+
+import gpuguard
+
+NOTE = 'The patient\'s result was SECRET, as "feared".\nA second visit is due.'
+
+
+class Notes(torch.utils.data.Dataset):
+    def __init__(self, read, size=40, bad=(7,)):
+        self.read, self.size, self.bad = read, size, bad
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return self.read(NOTE) if index in self.bad else 0
+
+
+def refuse(text):
+    raise ValueError(f"cannot parse {text} at all")
+
+
+def refuse_a_field(text):
+    row, text = {"message": text}, None
+    raise ValueError(f"cannot parse {row['message']}")
+
+
+def refuse_a_row(text):
+    raise ValueError(f"cannot parse { {'note': text} }")
+
+
+def reword(text):
+    try:
+        float(text)
+    except ValueError as error:
+        raise OSError("no number") from error
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        float,
+        lambda text: int(text * 9),
+        lambda text: int(text.encode()),
+        lambda text: {}[text.split()[4].strip(",")],
+        lambda text: [].index(text) and 0,
+        refuse,
+        refuse_a_field,
+        refuse_a_row,
+        reword,
+    ],
+)
+def test_no_text_of_a_sample_is_shown(read, caplog):
+    report = gpuguard.audit(Notes(read))
+    for training in (True, False):
+        list(gpuguard.skip_bad(Notes(read), training=training))
+    with pytest.raises(RuntimeError) as raised:
+        gpuguard.skip_bad(Notes(read, bad=range(40)), training=True)[0]
+    texts = [str(report), repr(report.bad), *traceback.format_exception(raised.value), repr(gpuguard.findings())]
+    assert len(caplog.messages) == 3
+    assert [text for text in texts + caplog.messages if "SECRET" in text] == []
+
+
+def test_a_key_function_that_quotes_the_sample():
+    report = gpuguard.audit([{"label": "1"}, {"label": NOTE}], 2, key=lambda row: int(row["label"]))
+    assert report.bad[0].error == "ValueError: invalid literal for int() with base 10: '...'"
+
+
+def test_files_fields_types_and_shapes_are_still_named(tmp_path):
+    (broken := tmp_path / "my photo of a cat.jpg").write_bytes(b"no image")
+    for read in [
+        lambda _: Image.open(broken),
+        lambda _: (tmp_path / "no such folder" / "a b").read_bytes(),
+        lambda _: {}["boxes"],
+        lambda _: None.shape,
+        lambda _: 1 < None,
+        lambda _: torch.zeros(5).view(-1, 3),
+        lambda _: b"\xff".decode(),
+        json.loads,
+    ]:
+        with pytest.raises(Exception, match=r".") as raised:
+            read(NOTE)
+        assert gpuguard.audit(Notes(read)).bad[0].error == f"{raised.typename}: {raised.value}"
