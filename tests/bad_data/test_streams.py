@@ -198,3 +198,10 @@ def test_an_audit_reads_a_stream_with_workers_as_a_loader_does(workers):
 def test_a_stream_that_every_worker_reads_whole_is_counted_once():
     report = gpuguard.audit(Stream([(row, row % 4) for row in range(8)]), 3, num_workers=2)
     assert str(report).startswith("2 of 8 samples") and "does not split itself" in flat(report)
+
+
+def test_workers_whose_samples_begin_alike_are_not_taken_for_repeats():
+    rows = [0.0] * 40
+    rows[31] = torch.nan
+    report = gpuguard.audit(ShardedStream(rows), num_workers=2)
+    assert str(report).startswith("0 of 40 samples") and [each.sample for each in report.non_finite] == [31]

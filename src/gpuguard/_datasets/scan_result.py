@@ -61,7 +61,7 @@ def join(parts: Sequence[ScanResult]) -> ScanResult:
 
 def join_streams(parts: Sequence[ScanResult], readers: str) -> ScanResult:
     """Join what several workers or ranks have read of a stream, in the order in which they would take turns."""
-    first, *others = [(part.size, part.checksum, part.counts.to_dict(), part.bad) for part in parts]
+    first, *others = [(part.size, part.checksum, part.counts.to_dict(), part.bad, part.non_finite) for part in parts]
     if others and parts[0].size and all(other == first for other in others):
         remark = f"All {len(parts)} {readers} read the same samples, so the stream does not split itself among them."
         parts[0].remarks.append(f"{remark} Each is counted once here, but training would get it {len(parts)} times.")
