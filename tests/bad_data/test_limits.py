@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import random
 
 import pytest
 import torch
@@ -138,3 +139,63 @@ def test_a_stream_counts_the_reads_of_workers_that_meet_no_bad_sample():
     assert epoch(gpuguard.skip_bad(ShardedStream(rows), 3, training=True), num_workers=4) == 24_000
     with pytest.raises(RuntimeError, match="far more than limit"):
         epoch(gpuguard.skip_bad(Stream(rows[::4]), 3, training=True))
+
+
+@pytest.mark.parametrize(
+    "bad", [range(20), range(99), [*range(5, 95), *range(150, 1200, 130)]], ids=["20", "99", "with strays"]
+)
+@pytest.mark.parametrize(("batch_size", "workers"), [(32, 0), (1, 0), (4, 4)])
+def test_a_block_of_bad_files_at_the_very_start_does_not_stop_a_job(bad, batch_size, workers):
+    dataset = gpuguard.skip_bad(Files(50_000, dict.fromkeys(bad, OSError())), 3, training=True)
+    part = Subset(dataset, range(40_000))
+    assert epoch(part, batch_size, sampler=range(1200), num_workers=workers) == 1200
+    assert sorted(finding.sample for finding in skipped()) == list(bad)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_small_part_stops_even_if_its_bad_files_are_one_block(workers):
+    gc.disable()
+
+    def dataset():
+        return gpuguard.skip_bad(Files(50_000, dict.fromkeys(range(40), 38)), 3, training=True)
+
+    with pytest.raises(RuntimeError, match="far more than limit"):
+        epoch(Subset(dataset(), range(100)), num_workers=workers)
+    with pytest.raises(RuntimeError, match="far more than limit"):
+        epoch(dataset(), sampler=random.Random(0).sample(range(100), 100), num_workers=workers)
+    # An ordered sampler looks like the start of a whole epoch, until the same files keep coming round.
+    same = dataset()
+    with pytest.raises(RuntimeError, match="far more than limit"):
+        for _ in range(3):
+            epoch(same, sampler=range(100), num_workers=workers)
+
+
+def test_scattered_bad_files_stop_an_ordered_sampler_in_its_first_epoch():
+    raw = Files(50_000, {index: 38 for index in range(100) if index % 5 < 2})
+    with pytest.raises(RuntimeError, match="11 bad samples among the 26 read so far"):
+        epoch(gpuguard.skip_bad(raw, 3, training=True), 10, sampler=range(100))
+
+
+def test_chunks_that_share_an_id_do_not_clear_each_others_faults():
+    chunks = [{"id": f"video{row // 20}", "label": 1 + row % 10} for row in range(4000)]
+    with pytest.raises(RuntimeError, match="start at 1"):
+        list(gpuguard.skip_bad(Stream(chunks), 10, training=True))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_block_at_the_start_of_a_stream_is_judged_by_what_follows(workers):
+    gc.disable()
+
+    def stream(labels):
+        return gpuguard.skip_bad(ShardedStream(labels), 3, training=False)
+
+    assert epoch(stream([38] * 40 + [0] * 5000), num_workers=workers) == 5000
+    with pytest.raises(RuntimeError, match="far more than limit"):
+        epoch(stream([38] * 40 + [0] * 60), num_workers=workers)
+
+
+def test_block_after_block_stops_a_job_early():
+    raw = Files(200_000, {index: 38 for index in range(5000) if index % 400 < 80})
+    for dataset in (raw, Stream(map(raw.__getitem__, itertools.cycle(range(400))))):
+        with pytest.raises(RuntimeError, match="far more than limit"):
+            list(itertools.islice(gpuguard.skip_bad(dataset, 3, training=True), 5000))

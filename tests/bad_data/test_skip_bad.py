@@ -77,6 +77,34 @@ def test_no_sample_crosses_a_split_or_a_shard():
         assert rows(DataLoader(wrapped, 10, sampler=shard)) == set(shard) - bad
 
 
+@pytest.mark.parametrize("batch_size", [None, 1, 2])
+def test_no_sample_crosses_a_subset_where_its_batch_has_no_good_one(batch_size):
+    bad = set(range(8, 2000, 250)) | set(range(9, 2000, 250))
+    dataset = gpuguard.skip_bad(Files(2000, dict.fromkeys(bad, 38)), 3, training=True)
+    generator = torch.Generator().manual_seed(0)
+    for part in [
+        *random_split(dataset, [0.7, 0.3], generator),
+        *random_split(ConcatDataset([[(-1, 0)] * 500, dataset]), [0.7, 0.3], generator),
+        Subset(Subset(dataset, np.arange(1000)), torch.arange(300)),
+        ConcatDataset([Subset(dataset, range(-1000, -700))]),
+    ]:
+        batches = DataLoader(part, batch_size, collate_fn=lambda batch: batch if batch_size else [batch])
+        rows = [index for batch in batches for index, _ in batch]
+        asked = [find_row_number(part, position) for position in range(len(part))]
+        assert set(rows) == set(asked) - bad and rows.count(-1) == asked.count(-1)
+
+
+def find_row_number(dataset, position):
+    if isinstance(dataset, Subset):
+        return find_row_number(dataset.dataset, int(dataset.indices[position]))
+    if isinstance(dataset, ConcatDataset):
+        for member in dataset.datasets:
+            if position < len(member):
+                return find_row_number(member, position)
+            position -= len(member)
+    return -1 if isinstance(dataset, list) else position % len(dataset)
+
+
 class Boxes:
     def __init__(self, owner):
         self.corners, self.owner = torch.zeros(4), owner

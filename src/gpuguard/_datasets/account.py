@@ -10,11 +10,12 @@ from .._diagnose.labels.conclusion import conclude
 from .bad_sample import BadSample
 from .channel import channel
 from .judge import Judgement
-from .limits import Fault, SkipRules, advise_unless_labels, report_skip, stop_error
+from .limits import LONGEST_RUN, Fault, SkipRules, advise_unless_labels, report_skip, stop_error
 from .tally import Tally
 
 _MOST_UNCOUNTED_READS = 256
 _SUSPICIOUS_RUN = 6  # Stray bad files hardly ever come so many in a row.
+_RUNS_IN_A_BLOCK = 3  # This leaves room for a stray bad file near the block, or for a first look at one batch.
 
 
 class Account:
@@ -29,18 +30,17 @@ class Account:
         self._next_count = 0
         self._uncounted_extremes: list[int] = []
         self._run: set[Hashable] = set()  # The bad samples that were asked for since the last good one.
+        self._runs = 0
         self._errors_in_a_row = 0  # This counts the samples that were tried as replacements too.
         self._has_seen_label = False
         self._unreported: list[tuple[Hashable, str, BadSample]] = []
 
-    def add_good(self, identity: Hashable, judgement: Judgement, *, is_replacement: bool = False) -> None:
+    def add_good(self, judgement: Judgement, *, is_replacement: bool = False) -> None:
         self._good_reads += 1
         self._uncounted_extremes += judgement.extremes
         self._errors_in_a_row = 0
         if self._run and not is_replacement:
             self._run.clear()
-        if self._tally.faults.get(identity) is not None:
-            channel.call(self._tally.forgive, identity)
         if self._good_reads > self._next_count:
             self._count_good_reads()
 
@@ -52,25 +52,55 @@ class Account:
         channel.call(self._tally.add_good, reads, dict(Counter(extremes)))
 
     def add_bad(
-        self, identity: Hashable, bad: BadSample, name: str, judgement: Judgement, *, is_replacement: bool = False
+        self,
+        identity: Hashable,
+        bad: BadSample,
+        name: str,
+        judgement: Judgement,
+        *,
+        is_replacement: bool = False,
+        ordered_length: int = 0,
     ) -> None:
-        """Count a bad sample, which the messages call `name`, and raise if there are too many."""
+        """Count a bad sample, which the messages call `name`, and raise if there are too many.
+
+        `ordered_length` is the length of the dataset or the Subset that is being read, or 0 if that is shuffled.
+        """
         text = bad.describe(name)
         self._uncounted_extremes += judgement.extremes
         if bad.value is not None and bad.value not in judgement.extremes:
             self._uncounted_extremes.append(bad.value)
         self._count_good_reads()
-        identity = channel.call(self._tally.add_bad, identity, self._rules.kind_of(bad), text)
+        is_in_run = len(self._run) >= _SUSPICIOUS_RUN
+        identity = channel.call(self._tally.add_bad, identity, self._rules.kind_of(bad), text, is_in_run)
         if identity is not None:
             self._unreported.append((identity, text, bad))
         if not is_replacement:
+            self._runs += not self._run
             self._run.add(bad.sample)
         self._errors_in_a_row = 0 if judgement.error is None else self._errors_in_a_row + 1
         self._has_seen_label |= not judgement.lacks_label
+        self._stop_if_too_many(judgement, ordered_length)
 
-        run, read = len(self._run), self._distinct_reads
-        if headline := self._rules.reason_to_stop(self._tally.counts.copy(), run=run, read=read, size=self._size):
-            raise self.error(headline, judgement)
+    def end_pass(self) -> None:
+        """Raise if a stream had too many bad samples. No good ones can now follow and outweigh a block of them."""
+        if self._runs:
+            self._count_good_reads()
+            self._stop_if_too_many(Judgement(), ordered_length=0)
+
+    def _stop_if_too_many(self, latest: Judgement, ordered_length: int) -> None:
+        counts = self._tally.counts.copy()
+        share = self._outside_blocks(counts.total(), ordered_length), self._distinct_reads
+        if headline := self._rules.reason_to_stop(counts, run=len(self._run), size=self._size, share=share):
+            raise self.error(headline, latest)
+
+    def _outside_blocks(self, bad: int, ordered_length: int) -> int:
+        """Return how many bad samples lie outside blocks of neighbours, which say nothing about the rest.
+
+        If they keep coming round, a sampler has chosen a small part of the dataset, and there is no rest.
+        """
+        if bad > self._rules.limit * ordered_length or self._tally.bad_reads > 2 * bad:
+            return bad
+        return 0 if self._runs <= _RUNS_IN_A_BLOCK else bad - min(self._tally.in_long_runs, LONGEST_RUN)
 
     def report(self) -> None:
         """Deliver the new bad samples. Call it once they are skipped, so that a wrong `key` gives its error alone."""

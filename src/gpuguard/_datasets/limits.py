@@ -2,13 +2,12 @@
 
 import enum
 import math
-import traceback
 from collections import Counter
 from typing import NamedTuple
 
-from .._text import without_secrets
 from .bad_sample import BadSample
 from .channel import channel
+from .error_text import is_public
 from .judge import Judge, Judgement, TooManyBadSamplesError
 from .report import format_rows, wrap_row
 
@@ -48,8 +47,13 @@ class SkipRules(NamedTuple):
             return Fault.UNREADABLE if bad.count is None else Fault.NOT_FINITE
         return Fault.JUST_PAST_THE_END if bad.value == self.judge.num_classes else Fault.OUT_OF_RANGE
 
-    def reason_to_stop(self, counts: Counter[Fault], *, run: int, read: int, size: int | None) -> str | None:
-        """Return the error's headline, or None if the job may go on. The numbers are those of distinct samples."""
+    def reason_to_stop(
+        self, counts: Counter[Fault], *, run: int, size: int | None, share: tuple[int, int] | None = None
+    ) -> str | None:
+        """Return the error's headline, or None if the job may go on. The numbers are those of distinct samples.
+
+        `share` is the evidence about the samples still to come: so many were bad, among so many that were read.
+        """
         bad, just_past_the_end = counts.total(), counts[Fault.JUST_PAST_THE_END]
         if run >= LONGEST_RUN:
             return f"skip_bad found {run:,} bad samples in a row"
@@ -58,16 +62,20 @@ class SkipRules(NamedTuple):
         found, allows = f"skip_bad found {bad:,} bad samples among the", f"than limit={self.limit:g} allows"
         if size is not None and bad > self.limit * size:
             return f"{found} {size:,} of the dataset, which is more {allows}"
-        may_be_cluster = size is not None and bad < LONGEST_RUN and bad <= _FACTOR_FOR_A_CLUSTER * self.limit * read
-        far_above = min(2 * self.limit, (1 + self.limit) / 2)
-        if not may_be_cluster and _is_surely_above(bad / read, far_above, read):
-            return f"{found} {read:,} read so far, which is far more {allows}"
+        if share is not None and self._is_far_above_limit(*share, may_be_cluster=size is not None):
+            return f"{found} {share[1]:,} read so far, which is far more {allows}"
         if just_past_the_end > ALWAYS_ALLOWED:
             return (
                 f"skip_bad found label {self.judge.num_classes} in {just_past_the_end:,} samples. That is just past "
                 "the last class, so it is a class and not damage, and no limit allows it"
             )
         return None
+
+    def _is_far_above_limit(self, bad: int, read: int, *, may_be_cluster: bool) -> bool:
+        is_cluster = may_be_cluster and bad < LONGEST_RUN and bad <= _FACTOR_FOR_A_CLUSTER * self.limit * read
+        if bad <= ALWAYS_ALLOWED or is_cluster:
+            return False
+        return _is_surely_above(bad / read, min(2 * self.limit, (1 + self.limit) / 2), read)
 
 
 def _is_surely_above(share: float, other: float, samples: int) -> bool:
@@ -121,6 +129,5 @@ def stop_error(
     channel.report(key, outcome="raised", message=message, hint=conclusion, dataset=dataset)
     error = TooManyBadSamplesError(message)
     # The traceback of the latest failed read helps if the dataset's code is at fault, but it is printed as it is.
-    text = "".join(traceback.format_exception(cause)) if cause else ""
-    error.__cause__ = cause if without_secrets(text) == text else None
+    error.__cause__ = cause if cause is not None and is_public(cause) else None
     return error

@@ -4,12 +4,14 @@ import functools
 import itertools
 import math
 import operator
+import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, Subset
 
-from .._diagnose.files.wrappers import delivered_indices
+from .._diagnose.files.wrappers import delivered_indices, inner_datasets, step_inside
 from .account import Account
 from .channel import channel
 from .fields import copy_sample
@@ -37,7 +39,7 @@ class SkipBadDataset(SkipBad, Dataset[Any]):
         sample, judgement = judged = self._reader.read(index)
         channel.catch_up()
         if self._rules.fault(judgement) is None and index not in self._tally.faults:  # This is by far the usual case.
-            self._own_account(is_stream=False).add_good(index, judgement)
+            self._own_account(is_stream=False).add_good(judgement)
             return sample
         return self._refill([index], [judged], as_batch=False)[0]
 
@@ -69,21 +71,53 @@ class SkipBadDataset(SkipBad, Dataset[Any]):
         index, (sample, judgement) = indices[slot], judged
         bad = self._rules.fault(judgement)
         if bad is None:
-            account.add_good(index, judgement, is_replacement=is_spare)
+            account.add_good(judgement, is_replacement=is_spare)
+            if self._tally.faults.get(index) is not None:
+                channel.call(self._tally.forgive, index)
         elif delivered_indices(self._dataset, indices)[slot] == index:  # If not, an inner `skip_bad` put it here.
             (bad,) = name_by_dataset([name_by_sample(bad, sample)], self._dataset)
-            account.add_bad(index, bad, f"dataset[{index}]", judgement, is_replacement=is_spare)
+            ordered_length = len(self._split_being_read()) if indices == sorted(indices) else 0
+            name = f"dataset[{index}]"
+            account.add_bad(index, bad, name, judgement, is_replacement=is_spare, ordered_length=ordered_length)
         return bad is None
 
     def _find_elsewhere(self, account: Account, index: int, judged: Judged, *, as_batch: bool) -> tuple[int, Any]:
-        """Return any good sample with its index, for a sample that is read alone or a batch that has no good one."""
-        size = len(self._dataset)
-        for other in _spread_out(index, size):
-            judged = self._reader.read(other, as_batch=as_batch)
-            if self._count(account, [other], 0, judged, is_spare=True):
-                return other, judged[0]
-        found = "a bad sample" if size == 1 else f"{min(size, LONGEST_RUN):,} bad samples in a row"
+        """Return a good sample with its index, for a sample that is read alone or a batch that has no good one."""
+        tried = {index}
+        for other in itertools.chain(self._indices_in(self._split_being_read(), index), self._indices_in(self, index)):
+            if len(tried) == LONGEST_RUN:
+                break
+            if other not in tried:
+                tried.add(other)
+                judged = self._reader.read(other, as_batch=as_batch)
+                if self._count(account, [other], 0, judged, is_spare=True):
+                    return other, judged[0]
+        found = "a bad sample" if len(tried) == 1 else f"{len(tried)} bad samples in a row"
         raise account.error(f"skip_bad found {found}, and no good one to give in its place", judged[1])
+
+    def _split_being_read(self) -> Any:
+        """Return the outermost `Subset` through which this read came, or else this dataset.
+
+        A Subset tells its dataset nothing, so only the call stack shows which part of `random_split` is being read.
+        """
+        split: object = self
+        inner: object = self
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            owner = frame.f_locals.get("self") if frame.f_code.co_name in ("__getitem__", "__getitems__") else None
+            if any(member is inner for member in inner_datasets(owner)):
+                inner = owner
+                split = owner if isinstance(owner, Subset) else split
+        return split
+
+    def _indices_in(self, split: Any, start: int) -> Iterator[int]:
+        """Yield the indices of this dataset that a split holds. It may hold those of other datasets too."""
+        position: int | None
+        for position in _spread_out(start, len(split)):
+            dataset = split
+            while dataset is not self and position is not None and inner_datasets(dataset):
+                dataset, position, _ = step_inside(dataset, position)
+            if dataset is self and position is not None:
+                yield position % len(self)
 
 
 def _normalize_index(index: Any, size: int) -> int:
@@ -106,4 +140,4 @@ def _spread_out(index: int, size: int) -> Iterator[int]:
     Bad files often lie side by side. Steps of the golden ratio leave such a block at once, and spread out evenly.
     """
     step = next(step for step in itertools.count(round(size * _GOLDEN_RATIO)) if math.gcd(step, size) == 1)
-    return ((index + attempt * step) % size for attempt in range(1, min(size, LONGEST_RUN)))
+    return ((index + attempt * step) % size for attempt in range(1, size + 1))

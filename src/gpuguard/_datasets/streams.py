@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import sys
 from collections import deque
 from collections.abc import Hashable, Iterator
 from typing import Any, Self
@@ -72,7 +73,8 @@ class _Cursor:
             latest = sample, judgement = judged
             bad = self._rules.fault(judgement)
             if bad is None:
-                self._account.add_good(_identity(sample) if self._tally.faults else None, judgement)
+                # It clears no earlier fault, since one id may serve all the chunks of a text or a video.
+                self._account.add_good(judgement)
                 if self._spare is None and self._rules.training:
                     self._spare = copy_sample(sample)
                 if not skipped:
@@ -85,6 +87,7 @@ class _Cursor:
         if latest is not None:
             self._make_up_for(skipped, latest[1])
         if not self._waiting:
+            self._account.end_pass()
             raise StopIteration
         return self._waiting.popleft()
 
@@ -121,15 +124,12 @@ class _Cursor:
         if note not in vars(error).setdefault("__notes__", []):
             vars(error)["__notes__"].append(note)
 
-    def _add_bad(self, bad: BadSample, sample: object, judgement: Judgement) -> None:
-        identity = _identity(sample) or Unnamed(bad.source, bad.value)
-        self._account.add_bad(identity, bad, f"sample {bad.sample} of {self._name}", judgement)
-
-
-def _identity(sample: Any) -> Hashable:
-    """Return what tells a sample from all others, if it has an id. A webdataset's keys may repeat in each shard."""
-    sample_id = own_id(sample)
-    return None if sample_id is None else (sample_id, without_secrets(str(sample.get("__url__"))))
+    def _add_bad(self, bad: BadSample, sample: Any, judgement: Judgement) -> None:
+        identity: Hashable = Unnamed(bad.source, bad.value)
+        if (sample_id := own_id(sample)) is not None:  # A webdataset's keys may repeat in each shard.
+            identity = sample_id, without_secrets(str(sample.get("__url__")))
+        name = f"sample {bad.sample} of {self._name}"
+        self._account.add_bad(identity, bad, name, judgement, ordered_length=sys.maxsize)
 
 
 class _ResumableCursor(_Cursor):

@@ -32,33 +32,29 @@ def find_row(dataset: object, index: object) -> Row | None:
     route = ""
     position = as_integer(index)
     while position is not None:
-        name = getitem_name(dataset)
-        attributes = attributes_of(dataset)
-        if name == _SUBSET:
-            dataset = attributes["dataset"]
-            position = as_integer(read_row(attributes["indices"], position))
-            route += ".dataset"
-        elif name == _CONCAT:
-            member, position = _find_member(attributes["cumulative_sizes"], position)
-            dataset = attributes["datasets"][member]
-            route += f".datasets[{member}]"
-        elif name in _INNER_ATTRIBUTE:
-            dataset = attributes[_INNER_ATTRIBUTE[name]]
-            route += f".{_INNER_ATTRIBUTE[name]}"
-        elif is_skip_bad(dataset):
-            if attributes["_tally"].is_replaced(position):
-                return None  # A worker gave another sample in its place.
-            dataset = attributes["_dataset"]  # The route is the same, since attributes are passed through.
-        else:
+        if not inner_datasets(dataset):
             return Row(dataset, position, route)
+        if is_skip_bad(dataset) and attributes_of(dataset)["_tally"].is_replaced(position):
+            return None  # A worker gave another sample in its place.
+        dataset, position, step = step_inside(dataset, position)
+        route += step
     return None
 
 
-def _find_member(ends: Sequence[int], position: int) -> tuple[int, int]:
-    """Return the member of a ConcatDataset that holds a position, and the position in that member."""
-    position += ends[-1] if position < 0 else 0
-    member = bisect.bisect_right(ends, position)
-    return member, position - (ends[member - 1] if member else 0)
+def step_inside(wrapper: object, position: int) -> tuple[object, int | None, str]:
+    """Return the dataset that a known wrapper reads at a position, the index there, and the attribute that holds it."""
+    name = getitem_name(wrapper)
+    attributes = attributes_of(wrapper)
+    if name == _SUBSET:
+        return attributes["dataset"], as_integer(read_row(attributes["indices"], position)), ".dataset"
+    if name == _CONCAT:
+        ends = attributes["cumulative_sizes"]
+        position += ends[-1] if position < 0 else 0
+        member = bisect.bisect_right(ends, position)
+        return attributes["datasets"][member], position - (ends[member - 1] if member else 0), f".datasets[{member}]"
+    if is_skip_bad(wrapper):
+        return attributes["_dataset"], position, ""  # The route is the same, since attributes are passed through.
+    return attributes[_INNER_ATTRIBUTE[name]], position, f".{_INNER_ATTRIBUTE[name]}"
 
 
 def delivered_indices(dataset: object, indices: Sequence[Any]) -> list[Any]:
@@ -88,10 +84,8 @@ def delivered_indices(dataset: object, indices: Sequence[Any]) -> list[Any]:
 
 def _delivered_alone(dataset: object, position: int) -> int | None:
     """Do the same for a wrapper that reads one sample at a time."""
-    member, asked = 0, position
-    if getitem_name(dataset) == _CONCAT:
-        member, asked = _find_member(attributes_of(dataset)["cumulative_sizes"], position)
-    (index,) = delivered_indices(inner_datasets(dataset)[member], [asked])
+    inner, asked, _ = step_inside(dataset, position)
+    (index,) = delivered_indices(inner, [asked])
     return None if index is None else position + index - asked
 
 
