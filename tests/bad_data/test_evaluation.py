@@ -7,7 +7,7 @@ import pytest
 import torch
 from bad_datasets import NAN, Files, skipped
 from helpers import needs
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import ChainDataset, DataLoader, StackDataset, Subset, TensorDataset
 
 import gpuguard
 
@@ -24,6 +24,12 @@ def test_it_holds_each_good_sample_once(workers):
         (index, value, "Files (length 50)") for index, value in [(7, 38), (8, None), (49, None)]
     ]
     assert skipped()[0].message.startswith("skip_bad left out dataset[7]")
+
+
+def test_after_two_calls_the_indices_are_those_of_the_original():
+    rows = [{"row": row, "ids": 99 if row == 3 else 0, "label": 38 if row == 7 else 0} for row in range(10)]
+    dataset = gpuguard.skip_bad(gpuguard.skip_bad(rows, 50, key="ids", training=False), 3, training=False)
+    assert dataset.dataset is rows and dataset.indices == [each["row"] for each in dataset] == [0, 1, 2, 4, 5, 6, 8, 9]
 
 
 def test_allow_nan_keeps_what_is_not_finite():
@@ -64,7 +70,8 @@ def test_it_passes_on_nothing_that_is_out_of_step():
 
 def test_it_refuses_a_dataset_that_repeats_samples():
     for_training = gpuguard.skip_bad(Files(20, {7: 38}), 3, training=True)
-    for dataset in (Subset(for_training, range(10)), gpuguard.skip_bad(iter([0]), 3, training=True)):
+    stream = gpuguard.skip_bad(iter([0]), 3, training=True)
+    for dataset in (Subset(for_training, range(10)), StackDataset(image=for_training), stream, ChainDataset([stream])):
         with pytest.raises(ValueError, match="Split the original dataset first"):
             gpuguard.skip_bad(dataset, 3, training=False)
     assert list(gpuguard.skip_bad(gpuguard.skip_bad(iter([0, 9]), training=False), 3, training=False)) == [0]
@@ -91,3 +98,5 @@ def test_a_hugging_face_dataset_stays_one_and_no_file_is_written(tmp_path):
     assert set(tmp_path.iterdir()) == files and not hasattr(raw, "indices")
     assert not any(hasattr(other, "indices") for other in (dataset.select([3, 1]), dataset.shuffle(seed=0)))
     assert skipped()[0].message == "skip_bad left out dataset[7], id 7: label 38"
+    twice = gpuguard.skip_bad(dataset, 45, key="id", training=False)
+    assert twice.indices == list(twice["id"]) == GOOD[:-4]

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import ChainDataset, Dataset, StackDataset, Subset
 
 from .._diagnose.files.files import describe_dataset
 from .._diagnose.files.introspect import is_hugging_face
@@ -29,8 +29,10 @@ def refuse_repeats(dataset: Any) -> None:
             "This dataset already comes from skip_bad(training=True), which repeats samples, so an evaluation on it "
             "cannot be exact. Split the original dataset first, and then call skip_bad on each part."
         )
-    for inner in inner_datasets(dataset):
-        refuse_repeats(inner)
+    members = dataset.datasets if isinstance(dataset, ChainDataset | StackDataset) else inner_datasets(dataset)
+    if isinstance(members, Sized):  # A ChainDataset may hold a generator, which this would use up.
+        for member in members.values() if isinstance(members, dict) else members:
+            refuse_repeats(member)
 
 
 def keep_good(dataset: Any, report: Audit, rules: SkipRules) -> Any:
@@ -40,7 +42,7 @@ def keep_good(dataset: Any, report: Audit, rules: SkipRules) -> Any:
     size = len(dataset)
     name = describe_dataset(dataset, size)
     counts = Counter(map(rules.kind_of, skipped))
-    headline = rules.reason_to_stop(counts, run=_longest_run(skipped), read=size, size=size)
+    headline = rules.reason_to_stop(counts, run=_longest_run(skipped), size=size)
     if skipped and len(skipped) == size:
         headline = headline or "skip_bad found no good sample"
     if headline is not None:
@@ -51,11 +53,14 @@ def keep_good(dataset: Any, report: Audit, rules: SkipRules) -> Any:
         report_skip(None, str(bad), bad, name, rules)
 
     indices = [index for index in range(size) if index not in by_index]
+    # Checking two fields takes two calls, and `indices` must still lead to the user's own files.
+    if isinstance(dataset, GoodSamples):
+        return GoodSamples(dataset.dataset, [dataset.indices[index] for index in indices])
     if not is_hugging_face(dataset):
         return GoodSamples(dataset, indices)
     # Trainer and TRL need the real class, whose own `select` keeps every column in step.
     selected = dataset.select(indices, keep_in_memory=True) if skipped else copy.copy(dataset)
-    selected.indices = indices
+    selected.indices = [dataset.indices[index] for index in indices] if hasattr(dataset, "indices") else indices
     return selected
 
 
