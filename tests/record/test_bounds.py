@@ -137,10 +137,20 @@ def test_any_batch_arrives_unchanged_and_within_the_bounds(data):
         [{"words": ["w"] * 100_000 + [None]}] * 8,
         [{"text": "short"}] + [{"text": "x" * 10 * MB}] * 7,
         [{"ids": [1]}] + [{"ids": [size] * 10**6} for size in range(1000, 1007)],
+        [{"ids": [0] * 999 + ["x" * 30 * MB, 0]}] * 8,
+        [[0, "é" * 30 * MB, *range(20)]] * 8,
         [holding_itself([0] * 10)] * 8,
         [(0, 1)] * 200_000,
     ],
-    ids=["a mixed list", "long texts", "long lists", "a list that holds itself", "many samples"],
+    ids=[
+        "a mixed list",
+        "long texts",
+        "long lists",
+        "a text in ids",
+        "a row",
+        "a list that holds itself",
+        "many samples",
+    ],
 )
 def test_the_notes_on_samples_keep_to_their_budget(samples):
     def load():
@@ -174,6 +184,18 @@ def test_the_copies_of_large_fields_go_when_the_loop_ends():
         next(batches)
     assert with_copies() == [5, 4, 3, 2]
     assert not list(batches) and with_copies() == [5]
+
+
+@pytest.mark.parametrize(("side", "left"), [(400, [5, 4]), (3000, [5])])
+def test_the_copies_of_large_fields_go_when_the_loop_is_left_early(side, left):
+    gpuguard.install()
+    mask = torch.zeros(2, side, side // 2, dtype=torch.int16)
+    loader = DataLoader(Computed(9, lambda _: mask), batch_size=None)
+    for position, _ in enumerate(loader):
+        if position == 5:
+            assert sum(bool(delivery.kept) for delivery in recorder().deliveries()) > len(left)
+            break
+    assert [delivery.position for delivery in recorder().deliveries() if delivery.kept] == left
 
 
 @pytest.mark.parametrize("values", [(0, 255), (-1, 127), (-100, 150), (0, 2**15), (-(2**40), 1)])
@@ -230,7 +252,7 @@ if sys.platform == "linux":
 for size in (0, 8):
     gone.append(torch.arange(10**6)[-500:])
     gone[-1].untyped_storage().resize_(size)
-gone = dict(enumerate([*gone, [0, closed, *range(9)]]))
+gone = dict(enumerate([*gone, [0, closed, *range(99)]]))
 closed._mmap.close()
 list(batches)
 print([leaf[0] for leaf in session.guards["samples"].deliveries()[0].leaves])

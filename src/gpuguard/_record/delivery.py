@@ -14,6 +14,13 @@ from .snapshot import Snapshot
 _BYTES_FOR_A_LEAF = 400  # What Python spends on the tuples around the data.
 
 
+class LargeFields(dict[int, LargeCopy]):
+    """The copies of a batch's large arrays, by the position of their leaves. A plain dict takes no weak reference."""
+
+    def size(self) -> int:
+        return sum(len(copy.data) for copy in self.values())
+
+
 class Source:
     """Where the batches of one DataLoader iterator come from. It keeps nothing of the user's alive."""
 
@@ -61,8 +68,8 @@ class Delivery:
         self.leaves = snapshot.leaves
         #: The notes on the samples, if a custom collate function made the batch.
         self.samples = samples
-        #: The copies of its large arrays, by the position of their leaves. Only the latest batches have them.
-        self.kept: dict[int, LargeCopy] = {}
+        #: Its iterator owns these copies, so that they go when the loop is left, and no code of ours has to run then.
+        self.large_fields: weakref.ref[LargeFields] | None = None
         #: Its place among the batches of all loaders.
         self.number = 0
         #: How many batches of the same dataset came before it.
@@ -73,6 +80,11 @@ class Delivery:
         self.backward_passes = clock.backward_passes
         #: About how many bytes it takes.
         self.cost = snapshot.cost + _BYTES_FOR_A_LEAF * len(self.leaves) + len(indices) + len(samples)
+
+    @property
+    def kept(self) -> LargeFields:
+        """Return the copies of its large arrays. Only the latest batches have any."""
+        return (self.large_fields and self.large_fields()) or LargeFields()
 
     @property
     def indices(self) -> object:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,12 +11,12 @@ from torch.utils.data import default_collate, default_convert
 from .._guard import Guard
 from .._torch.private import loader
 from .._torch.private.state import DisableTorchFunction
-from .array_copies import LargeCopy, copy_large, is_float
-from .delivery import Delivery, Source
+from .array_copies import copy_large, is_float
+from .delivery import Delivery, LargeFields, Source
 from .failures import LONG_WAIT, Cause, Failure, OnFailure
 from .layouts import reference_that_removes
 from .noting_collate import CollateSetup, NotingCollate, mailboxes
-from .record import MAX_LARGE_BYTES, Record
+from .record import BATCHES_WITH_LARGE_FIELDS, MAX_LARGE_BYTES, Record
 from .sampler_indices import pack_indices, unpack_indices
 from .snapshot import BATCH_LIMITS, EACH, Snapshot
 
@@ -45,6 +46,7 @@ class IteratorState:
         # Of the batches that are on their way, by task. Without workers, the one task is None.
         self._indices: dict[int | None, bytes] = {}
         self._notes: dict[int | None, bytes] = {}
+        self._large_fields: deque[LargeFields] = deque(maxlen=BATCHES_WITH_LARGE_FIELDS)
         self._mailbox_remover = reference_that_removes(iterator, mailboxes)
         mailboxes[id(iterator)] = self._notes
 
@@ -100,6 +102,8 @@ class IteratorState:
         with DisableTorchFunction():
             snapshot = Snapshot(batch, BATCH_LIMITS, len(asked) if type(asked) is list else -1, self._is_stacked)
             large_fields = _copy_large_labels(snapshot) if snapshot.large else None
+        if large_fields:
+            self._large_fields.append(large_fields)
         delivery = Delivery(self.source, loader.batches_delivered(iterator), indices, snapshot, notes)
         self._record.add(delivery, large_fields)
 
@@ -108,8 +112,8 @@ class IteratorState:
         error, seconds = error_and_wait
         indices, _ = self._take_finished(iterator)
         if isinstance(error, StopIteration):
-            # A trainer that reads ahead has yet to use the last batch.
-            self._record.release_large_fields(but=1)
+            self._large_fields.clear()
+            self._record.end_epoch()
         elif not self._has_workers:
             return  # The fetcher has seen the error, and knows more.
         elif isinstance(error, KeyboardInterrupt):
@@ -139,7 +143,7 @@ class IteratorState:
         self._on_failure(Failure(error, cause, self.source.dataset(), self.source.length, indices))
 
 
-def _copy_large_labels(snapshot: Snapshot) -> dict[int, LargeCopy]:
+def _copy_large_labels(snapshot: Snapshot) -> LargeFields:
     """Copy the large fields that may be labels. Images are left out, or else the largest float field, as the input."""
     labels: list[tuple[int, int, str]] = []  # the number of values, the position and the dtype of each
     floats: list[tuple[int, int, str]] = []
@@ -152,7 +156,7 @@ def _copy_large_labels(snapshot: Snapshot) -> dict[int, LargeCopy]:
         elif EACH not in path:
             (floats if is_float(dtype_name) else labels).append((math.prod(shape), position, dtype_name))
     labels += floats if has_images else sorted(floats)[:-1]
-    copies = {}
+    copies = LargeFields()
     room = MAX_LARGE_BYTES
     for _, position, dtype_name in labels[:_MAX_LARGE_FIELDS]:
         if copy := copy_large(snapshot.large[position], dtype_name, room):

@@ -2,10 +2,13 @@
 
 import marshal
 import pickle
+import struct
 from typing import Any, NoReturn
 
 # This version writes no back-references, which makes it the quickest.
 _MARSHAL_VERSION = 2
+_FRAME_HEADER = struct.Struct("<xQ")
+_STRING_HEADER_SIZE = 5
 
 
 class _Output(list[bytes]):
@@ -13,7 +16,11 @@ class _Output(list[bytes]):
 
     def write(self, chunk: bytes) -> None:
         self.room -= len(chunk)
-        if self.room < 0:
+        # A pickler writes whole frames, except that it sends a long string's header ahead, before it copies the string.
+        end = 0 if self else len(pickle.PROTO) + 1
+        if chunk.startswith(pickle.FRAME, end):
+            end += _FRAME_HEADER.size + _FRAME_HEADER.unpack_from(chunk, end)[0]
+        if self.room < 0 or len(chunk) - end >= _STRING_HEADER_SIZE:
             raise pickle.PicklingError
         self.append(chunk)
 

@@ -1,10 +1,10 @@
 """The latest batches of each dataset, within a fixed budget of memory."""
 
 import threading
+import weakref
 from collections import OrderedDict, deque
 
-from .array_copies import LargeCopy
-from .delivery import Delivery, Source
+from .delivery import Delivery, LargeFields, Source
 
 # A trainer fetches a whole gradient accumulation ahead, and an asynchronous finding comes later still.
 _MAX_BATCHES = 256
@@ -16,7 +16,7 @@ _USUAL_DATASETS = 8
 _MAX_DATASETS = 512
 #: What may be copied of one batch's large fields. Two such batches fit, since trainers read one ahead.
 MAX_LARGE_BYTES = 12 * 2**20
-_BATCHES_WITH_LARGE_FIELDS = 4
+BATCHES_WITH_LARGE_FIELDS = 4
 
 
 class _History:
@@ -39,9 +39,10 @@ class Record:
         self._cost = 0
         self._with_large_fields: deque[Delivery] = deque()
         self._large_cost = 0
+        self._outliving_the_loop: list[LargeFields] = []
         self._lock = threading.RLock()
 
-    def add(self, delivery: Delivery, large_fields: dict[int, LargeCopy] | None) -> None:
+    def add(self, delivery: Delivery, large_fields: LargeFields | None) -> None:
         with self._lock:
             history = self._latest
             if history is None or history.source is not delivery.source:
@@ -57,15 +58,14 @@ class Record:
             if len(history.deliveries) > _MAX_BATCHES:
                 self._drop_oldest(history)
             if large_fields:
-                delivery.kept = large_fields
-                self._with_large_fields.append(delivery)
-                self.release_large_fields(but=_BATCHES_WITH_LARGE_FIELDS)
+                self._add_large_fields(delivery, large_fields)
             # The largest history gives way, so that a long validation does not push out the training batches.
             while self._cost + self._large_cost > _MAX_BYTES:
                 self._drop_oldest(max(self._histories.values(), key=lambda other: other.cost))
 
     def _history_of(self, source: Source) -> _History:
         self._latest = None
+        self._trim_large_fields()  # An earlier loop may have ended.
         history = self._histories.get(source.dataset_id)
         # A new dataset may have been given the id of one that is gone.
         if history is not None and history.source is not source and history.source.dataset() is None:
@@ -90,16 +90,27 @@ class Record:
         self._cost -= cost
         del history.deliveries[0]
 
-    def release_large_fields(self, *, but: int) -> None:
+    def _add_large_fields(self, delivery: Delivery, large_fields: LargeFields) -> None:
+        delivery.large_fields = weakref.ref(large_fields)
+        self._with_large_fields.append(delivery)
+        # A GPU's assert is raised a batch late, and is explained after it has unwound the loop.
+        before = [other for other in self._outliving_the_loop if other.size() + large_fields.size() <= MAX_LARGE_BYTES]
+        self._outliving_the_loop = [*before[-1:], large_fields]
+        self._trim_large_fields()
+
+    def _trim_large_fields(self) -> None:
         """Let go of the copies of large fields, except those of the latest few batches, as far as they fit."""
-        with self._lock:
-            holders = self._with_large_fields
-            while True:
-                self._large_cost = sum(len(copy.data) for holder in holders for copy in holder.kept.values())
-                if len(holders) <= but and self._large_cost <= 2 * MAX_LARGE_BYTES:
-                    return
-                holders[0].kept = {}
-                del holders[0]
+        holders = self._with_large_fields
+        while True:
+            self._large_cost = sum(holder.kept.size() for holder in holders)
+            if len(holders) <= BATCHES_WITH_LARGE_FIELDS and self._large_cost <= 2 * MAX_LARGE_BYTES:
+                return
+            holders[0].kept.clear()
+            del holders[0]
+
+    def end_epoch(self) -> None:
+        """Keep the large fields of the last batch only, which a trainer that reads ahead has yet to use."""
+        del self._outliving_the_loop[:-1]
 
     def deliveries(self) -> list[Delivery]:
         """Return the recorded batches of all loaders, newest first."""

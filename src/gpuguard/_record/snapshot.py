@@ -217,8 +217,8 @@ def _size_of_numbers(items: Any, limits: Limits) -> int:
         count = sum(map(len, items)) + count if count <= _MAX_VALUES and are_all(items, list) else count * len(first)
         first = first[0]
         last = last[-1]
-    elif count <= _MAX_POSITIONS and not all(kind_of(number) is NUMBER for number in items):
-        return 0  # It may be a sample such as `[index, image, label]`.
+    elif count <= _MAX_FIELDS and not are_all(items, int) and not all(kind_of(number) is NUMBER for number in items):
+        return 0  # It may be a sample such as `[index, image, label]`, or a table's row.
     is_float = type(first) is float
     size = count * (8 if is_float else 4)
     are_numbers = kind_of(first) is NUMBER and kind_of(last) is NUMBER
