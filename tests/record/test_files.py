@@ -7,7 +7,7 @@ import pathlib
 import numpy as np
 import pytest
 import torch
-from helpers import is_at_least, needs
+from helpers import needs
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from recorded import recorder
@@ -68,7 +68,7 @@ def test_a_path_that_the_sample_carries_is_a_fact():
     assert file_in_sample({"image": "1.jpg", "mask": "1.png"}, every_file=True).text == "1.jpg, 1.png"
     assert file_in_sample({"author": "me@mail.com"}) is None
     assert carried_id({"text": "...", "id": "a\nb"}) == r"a\nb"
-    assert carried_id({"text": "..."}) is None
+    assert carried_id({"text": "..."}) is carried_id({"id": "What the patient said"}) is None
 
 
 def test_a_list_that_cannot_go_with_the_samples_is_not_shown():
@@ -131,8 +131,7 @@ def test_a_length_is_given_only_where_it_is_a_fact():
     assert [lengths(**options) for options in samplers] == stock
     for options, length in zip(samplers, [7, 7, 7, None], strict=True):
         lengths(**options)
-        # Before torch 2.6, a batch sampler keeps its sampler's iterator in no variable.
-        assert recorder().deliveries()[0].source.length in ([length] if is_at_least("torch", "2.6") else [length, None])
+        assert recorder().deliveries()[0].source.length == length
 
 
 def test_only_a_known_type_is_trusted_to_keep_the_order_of_a_batch():
@@ -144,6 +143,13 @@ def test_only_a_known_type_is_trusted_to_keep_the_order_of_a_batch():
     assert has_unknown_order(StackDataset(a=Listed(), b=Batched())) and has_unknown_order(Listed(), "__getitem__")
     assert not any(map(has_unknown_order, [Listed(), Subset(Listed(), [0]), StackDataset(Listed(), Listed())]))
     assert not has_unknown_order(TensorDataset(torch.ones(2)), "__getitem__")
+    assert not has_unknown_order(Batched(__getitems__=None))
+
+    class Forwarding(Wrapper):
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+    assert has_unknown_order(Forwarding(Forwarding(Batched()))) and not has_unknown_order(Forwarding(Listed()))
 
 
 class Wrapper(Dataset):

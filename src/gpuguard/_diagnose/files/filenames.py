@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..._text import is_url, without_secrets
@@ -66,6 +66,16 @@ def find_paths(value: Any, expression: str, naming: Naming, depth: int = _MAX_DE
         for accessor, name, part in _parts(value):
             inner = Naming(name, is_field=True) if type(name) is str and not name.isdigit() else naming
             yield from find_paths(part, expression + accessor, inner, depth - 1)
+
+
+def paths_in_row(row: Any, others: Sequence[Any], expression: str, naming: Naming) -> list[tuple[str, str]]:
+    """Return what `find_paths` yields, without a string that is alone of its kind in its column.
+
+    In a column of texts, one may look like a file's name. In a column of files, the `others` do too.
+    """
+    columns = {column for other in others for _, column in find_paths(other, expression, naming)}
+    found = find_paths(row, expression, naming)
+    return [(path, column) for path, column in found if not others or column in columns or os.path.exists(path)]
 
 
 def _parts(value: Any) -> list[tuple[str, object, Any]]:

@@ -7,11 +7,11 @@ user's own class is a guess, and is shown as the lookup that it is: `dataset.pat
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..._text import is_url, printable, without_secrets
-from .filenames import ListedFile, Naming, find_paths, likeliest_to_hold_label
+from .filenames import ListedFile, Naming, likeliest_to_hold_label, paths_in_row
 from .introspect import (
     as_integer,
     attributes_of,
@@ -53,6 +53,7 @@ _ORDER_WORD = re.compile(r"index|indices|(?<![a-z])(idxs?|inds|order|perm|permut
 
 _MAX_FILES = 4
 _MAX_ID_LENGTH = 80
+_MAX_SPACES_IN_ID = 2
 _MAX_NESTING = 4  # of the user's own wrappers around a dataset
 
 # An attribute can be missing or hold anything, and a sample's index is still worth showing without its file.
@@ -80,17 +81,20 @@ def describe_dataset(dataset: object, length: int | None = None) -> str | None:
     return name if length is None else f"{name} (length {length})"
 
 
-def has_unknown_order(dataset: object, method: str = "__getitems__") -> bool:
+def has_unknown_order(dataset: object, method: str = "__getitems__", depth: int = _MAX_NESTING) -> bool:
     """Return True if the dataset takes a batch's indices at once, and nothing shows that it keeps to their order.
 
     HDF5 and many databases want their indices sorted, and a dataset that leaves its samples so trains just as well.
     """
-    if method not in attributes_of(dataset) or count_rows(dataset) is not None:
+    attributes = attributes_of(dataset)
+    if method not in attributes and "__getattr__" in attributes and depth:  # It may pass on an inner dataset's method.
+        return any(has_unknown_order(value, method, depth - 1) for value in attributes.values())
+    if attributes.get(method) is None or count_rows(dataset) is not None:
         return False
     if inner := inner_datasets(dataset):
         return any(has_unknown_order(member, method) for member in inner)
     if getitem_name(dataset) == "torch.utils.data.dataset.StackDataset":
-        members = attributes_of(dataset)["datasets"]
+        members = attributes["datasets"]
         return any(
             has_unknown_order(member, method) for member in (members.values() if type(members) is dict else members)
         )
@@ -106,16 +110,18 @@ def find_file(dataset: object, index: object, *, every_file: bool = False, lengt
     return FileFinder(dataset, length).find(index, every_file=every_file)
 
 
-def file_in_sample(sample: object, *, every_file: bool = False) -> File | None:
-    """Return the file that a sample names, anywhere in its small containers."""
-    return _describe([ListedFile(*found, is_certain=True) for found in find_paths(sample, "", Naming())], every_file)
+def file_in_sample(sample: object, others: Sequence[object] = (), *, every_file: bool = False) -> File | None:
+    """Return the file that a sample names, anywhere in its small containers. `others` are samples like it."""
+    paths = paths_in_row(sample, others, "", Naming())
+    return _describe([ListedFile(*found, is_certain=True) for found in paths], every_file)
 
 
 def carried_id(fields: Mapping[str, object]) -> str | None:
     """Return the printable value of a sample's `id` field, or of one with a similar name."""
     for name in _ID_FIELDS:
         value = fields.get(name)
-        if type(value) in (str, int):
+        # A sentence is the sample's text, whatever its field is called.
+        if type(value) is int or (type(value) is str and value.count(" ") <= _MAX_SPACES_IN_ID):
             return printable(str(value), _MAX_ID_LENGTH)
     return None
 
@@ -217,7 +223,9 @@ def _files_in_row(rows: Any, position: int, expression: str, naming: Naming, *, 
         return []
     position %= size
     expression += f".iloc[{position}]" if is_pandas(rows) else f"[{position}]"
-    return [ListedFile(*found, is_certain) for found in find_paths(read_row(rows, position), expression, naming)]
+    others = [read_row(rows, other) for other in (position - 1, position + 1) if 0 <= other < size]
+    paths = paths_in_row(read_row(rows, position), others, expression, naming)
+    return [ListedFile(*found, is_certain) for found in paths]
 
 
 def _coco_image(dataset: object, position: int, expression: str) -> Iterator[ListedFile]:

@@ -123,8 +123,8 @@ def _batch_label(batch: Batch) -> str:
 
 
 def _file(place: Place, every_file: bool) -> files.File | None:
-    source = place.batch.source
-    texts = {key: value for key, value in place.batch.carried(place.slot).items() if isinstance(value, str)}
-    return files.file_in_sample(texts, every_file=every_file) or files.find_file(
-        source.dataset(), place.index_in_dataset, every_file=every_file, length=source.length
+    batch, slot = place
+    others = [batch.carried(other) for other in (slot - 1, slot + 1) if 0 <= other < batch.size]
+    return files.file_in_sample(batch.carried(slot), others, every_file=every_file) or files.find_file(
+        batch.source.dataset(), place.index_in_dataset, every_file=every_file, length=batch.source.length
     )

@@ -1,5 +1,6 @@
 """torch's private names for the DataLoader, and for torchdata's copy of it."""
 
+import gc
 import re
 from collections.abc import Collection
 from types import FrameType, GeneratorType, ModuleType
@@ -23,6 +24,7 @@ NEXT_DATA = "_next_data"
 COLLATE_FN = "_collate_fn"
 DATASET = "_dataset"
 _WORKER_CHECK = "_error_if_any_worker_fails"
+_RANGE_ITERATOR = type(iter(range(0)))
 _DEAD_WORKERS = re.compile(r"DataLoader worker \(pid(?:\(s\))? ([\d, ]+)\)")
 
 
@@ -108,22 +110,20 @@ def is_timeout(error: BaseException) -> bool:
 def sampled_length(iterator: Any) -> int | None:
     """Return the length of the dataset as torch's own sampler has obtained it, once that has begun to yield."""
     data = torch.utils.data
-    sampler, running = vars(iterator).get("_index_sampler"), vars(iterator).get("_sampler_iter")
+    sampler = vars(iterator).get("_index_sampler")
+    running: Any = vars(iterator).get("_sampler_iter")
     if type(sampler) is data.BatchSampler:
-        sampler, running = sampler.sampler, _local_of(running, "sampler_iter")
+        # Before torch 2.6, the inner iterator is in no variable.
+        inner = (held for held in gc.get_referents(running) if type(held) in (GeneratorType, _RANGE_ITERATOR))
+        sampler, running = sampler.sampler, next(inner, None)
     is_known = type(sampler) is data.SequentialSampler or type(sampler) is data.RandomSampler
     if not is_known or sampler.data_source is not iterator._dataset:
         return None
-    if type(running) is type(iter(range(0))):
-        rebuilt: Any = running.__reduce__()
-        return int(rebuilt[1][0].stop)
-    length = _local_of(running, "n")
+    if type(running) is _RANGE_ITERATOR:
+        return int(running.__reduce__()[1][0].stop)
+    frame = running.gi_frame if type(running) is GeneratorType else None
+    length = frame and frame.f_locals.get("n")
     return length if type(length) is int else None
-
-
-def _local_of(generator: object, name: str) -> Any:
-    frame = generator.gi_frame if type(generator) is GeneratorType else None
-    return frame and frame.f_locals.get(name)
 
 
 def batches_delivered(iterator: Any) -> int:
