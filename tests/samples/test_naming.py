@@ -103,6 +103,23 @@ def test_a_wrong_entry_in_a_table_of_labels_blames_no_sample(batch_size):
             assert facts["dataset"] == "TensorDataset (length 200)"
 
 
+@pytest.mark.parametrize("is_shuffled", [False, True])
+@pytest.mark.parametrize("others", [[3, 5], range(8, 70)], ids=["few", "many"])
+def test_a_table_that_swaps_two_ids_blames_no_sample(others, is_shuffled):
+    """The loss is given just the batch's own values."""
+    table = torch.arange(101)
+    table[7], table[100] = 100, 7
+    start()
+    labels = next(iter(DataLoader([7, 100, *others], 64)))
+    facts = trace(table[labels.flip(0) if is_shuffled else labels], 100).facts()
+    assert facts["sample"] is None and 0 in facts["candidates"]
+
+
+def test_a_label_just_past_the_range_is_named_in_any_order_once_the_others_have_passed():
+    start()
+    assert indices(y.flip(0) for y in trained_on(labels_of(DataLoader(labelled(200, {137: 10}), 8)))) == [137]
+
+
 @pytest.mark.parametrize(("fetched", "expected"), [(1, range(60, 64)), (4, range(48, 64))])
 def test_the_candidates_are_the_batches_in_flight(fetched, expected):
     start()
@@ -419,6 +436,15 @@ def test_a_late_finding_in_another_place_is_only_a_perhaps():
     assert index_of(sample) is None and sample.describe().startswith("perhaps dataset[1],")
 
 
+@pytest.mark.parametrize(("value", "expected"), [(38, 5), (10, None)])
+def test_a_late_finding_from_far_behind_a_loop_that_never_waits(value, expected):
+    start()
+    first, *_ = trained_on(labels_of(DataLoader(labelled(200, {5: value}), 16)))
+    list(DataLoader(labelled(64, {}), 16))
+    sample = trace(first, late=True)
+    assert index_of(sample) == expected and "dataset[5]" in sample.describe()
+
+
 def test_one_column_of_a_table_of_categories():
     start()
     table = torch.stack([torch.randint(size, (64,)) for size in (1000, 10, 50)], 1)
@@ -543,6 +569,16 @@ def test_a_stream_gives_the_batch_the_row_and_the_id(workers, order):
     assert (error.sample, error.source) == (None, "rows/29.npy")
 
 
+@pytest.mark.parametrize("collate", [None, by_label])
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_one_text_that_looks_like_a_file_among_others_that_do_not(collate, is_listed):
+    start()
+    rows = [("SECRET.png", 38) if index == 5 else (f"word{index}", index) for index in range(8)]
+    loader = DataLoader(rows if is_listed else Computed(8, rows.__getitem__), 8, collate_fn=collate)
+    error = error_for(next(labels_of(loader)))
+    assert (error.sample, error.source) == (5, None) and "SECRET" not in str(error)
+
+
 def test_a_file_is_a_fact_only_if_the_sample_carries_it():
     class Files(Computed):
         def __getitem__(self, index):
@@ -637,3 +673,15 @@ def test_a_sample_that_two_datasets_hold_is_one_suspect():
     # Equal labels alone do not make two samples the same.
     _, labels = labels_of(DataLoader(twin, 8))
     assert row_of(error_for(labels)) == "one of dataset[11], dataset[3]"
+
+
+@pytest.mark.parametrize("width", [6, 20_000], ids=["recorded whole", "by a probe"])
+def test_an_input_row_that_the_loop_moves_without_its_label(width):
+    gpuguard.install(nan="raise")
+    torch.manual_seed(0)
+    inputs, model = torch.rand(4, width), torch.nn.Linear(width, 10)
+    inputs[1] = 1e6
+    inputs, labels = next(iter(DataLoader(TensorDataset(inputs, torch.arange(4)), 4)))
+    with pytest.raises(gpuguard.NonFiniteError) as caught:
+        F.cross_entropy(model(inputs.roll(1, 0)).exp(), labels).backward()
+    assert (row_of(caught.value), gpuguard.findings()[-1].candidates[0]) == ("perhaps dataset[1]", 1)

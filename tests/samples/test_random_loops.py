@@ -19,6 +19,7 @@ LOOPS = ["plain", "mixup", "filter", "two loaders", "joined loaders", "replay", 
 TABLES = [
     lambda chance: [0, 1, 2, 3, 4, 5, 6, 11, 8, 9, 7, 0],
     lambda chance: chance.sample([*range(10), 0, chance.choice([10, 11])], 12),
+    lambda chance: [0, 1, 2, 3, 4, 5, 6, 11, 8, 9, 0, 7],
     lambda chance: [0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 10, 9][::-1],
 ]
 

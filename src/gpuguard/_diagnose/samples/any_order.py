@@ -1,11 +1,10 @@
 """Traces a bad value whose tensor has lost the batch's order, as under mixup, a filter or a detector's matching."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from ..._findings.sample import Basis
+from .census import history_of
 from .naming import Place, distinct
 from .overlap import count_shared, rearrangements
 from .search import MIN_VALUES, Holder, Match, Search
@@ -13,29 +12,13 @@ from .search import MIN_VALUES, Holder, Match, Search
 _MIN_SHARE_OF_TOKENS = 0.8  # Masked language modelling replaces some.
 
 
-def permuted(search: Search) -> list[Match]:
-    """Find a field with one label for each sample, which are just the tensor's values."""
-    if search.checked is None or search.count < MIN_VALUES:
-        return []
-    checked = search.checked[search.is_counted(search.checked)]
-    matches = []
-    for holder in search.holders_in_flight:
-        offered = holder.values[search.is_counted(holder.values)]
-        has_the_same = len(offered) == len(checked) == count_shared(offered, checked)
-        if not has_the_same or holder.values.numel() > holder.batch.size:
-            continue
-        repeats = checked.unique(return_counts=True)[1]
-        log_orders = math.lgamma(len(checked) + 1) - float((repeats + 1).double().lgamma().sum())
-        log_chance = search.census(holder.batch, holder.field).log_chance(checked) + log_orders
-        is_evidence = len(repeats) >= MIN_VALUES and search.is_strong(holder.batch, log_chance, is_whole=True)
-        if is_evidence and not search.was_rewritten(holder.batch):
-            matches.append(Match(holder.batch, holder.field, search.slots_holding(holder), Basis.EQUAL_TENSOR))
-    return matches
-
-
 def only_holder(search: Search) -> list[Match]:
     """Find the only batch in flight that holds a value which is foreign to its field, if the tensor fits that field."""
     holders = [holder for holder in search.holders_in_flight if search.census(holder.batch, holder.field).has_labels]
+    if not holders and search.is_of_unknown_step:
+        # A loop that never waits for the GPU may be any way ahead. Only a value that no label resembles shows how far.
+        older = search.holders(search.recorded)
+        holders = [holder for holder in older if search.census(holder.batch, holder.field).is_far]
     source = next((holder for holder in holders if _may_be_source(search, holder)), None)
     if search.count < MIN_VALUES or source is None:
         return []
@@ -56,6 +39,8 @@ def _may_be_source(search: Search, holder: Holder) -> bool:
         return any(search.value in view[search.position : search.position + 1] for view in views)
     checked = search.checked[search.is_counted(search.checked)]
     offered = holder.values[search.is_counted(holder.values)]
+    if (has_one_label_each or holder.values.dim() > 2) and _may_be_mapped(search, holder):
+        return False
     if has_one_label_each:
         # If the tensor has the value more often, the first may be from somewhere else.
         has_enough = _occurrences(search, offered) >= _occurrences(search, checked)
@@ -63,6 +48,21 @@ def _may_be_source(search: Search, holder: Holder) -> bool:
     else:
         fits = torch.isin(checked, offered).float().mean().item() >= _MIN_SHARE_OF_TOKENS
     return fits and not search.was_rewritten(holder.batch)
+
+
+def _may_be_mapped(search: Search, holder: Holder) -> bool:
+    """Return True if a table of classes may have made the value of another one. With no order, that cannot be seen.
+
+    A label of an earlier batch is ruled out, since it would have failed there.
+    """
+    if search.census(holder.batch, holder.field).is_far:
+        return False
+    history = history_of(search.recorded[search.recorded.index(holder.batch) + 1 :], holder.batch, holder.field)
+    untried = holder.values[holder.values != search.value].unique()
+    for field in history:
+        if len(untried) and (earlier := search.read(field.tensor())) is not None:
+            untried = untried[~torch.isin(untried, earlier)]
+    return len(untried) > 0
 
 
 def _occurrences(search: Search, values: Tensor) -> int:

@@ -12,7 +12,6 @@ _WAYS = (
     in_order.in_flight,
     in_order.by_probe,
     in_order.shifted_by_one,
-    any_order.permuted,
     in_order.in_older_batch,
     any_order.only_holder,
 )
@@ -71,7 +70,8 @@ def _guess(search: Search) -> Sample | None:
         census = search.census(holder.batch, holder.field)
         places = [Place(holder.batch, slot) for slot in search.slots_holding(holder)] if census.has_labels else []
         is_the_only_batch = len(search.flying) == 1 and holder.values.numel() == search.count < MIN_VALUES
-        is_likely = holder.batch in search.flying and (census.is_stray or is_the_only_batch)
+        may_be_in_use = holder.batch in search.flying or search.is_of_unknown_step
+        is_likely = may_be_in_use and (census.is_stray or is_the_only_batch)
         (likely if is_likely and not search.was_rewritten(holder.batch) else holding).extend(places)
     candidates = likely + places_in(search.flying) + holding
     sizes = (math.prod(field.shape) for batch in search.flying for field in batch.fields.values())

@@ -41,12 +41,13 @@ class Census:
         outside = int(self._counts[(self._values < low) | (self._values > high)].sum())
         others = [low, high, *self._values[self._values != value].tolist()]
         gap = min(abs(value.item() - other) for other in others)
-        is_far = gap > max(_MIN_GAP, _MIN_GAP_SHARE * (high + 1))
         is_rare = outside <= _RARE_SHARE * self.total and self.holding_batches <= _RARE_BATCHES
         #: False for a field that holds the value by chance.
         self.has_labels = outside <= max(1, _MAX_SHARE_OUTSIDE * self.total)
+        #: Whether the value lies far from the range, and from all others in the field.
+        self.is_far = gap > max(_MIN_GAP, _MIN_GAP_SHARE * (high + 1))
         #: Whether the value is foreign to the field, so that a batch does not hold it by chance.
-        self.is_stray = self.has_labels and (is_far or is_rare)
+        self.is_stray = self.has_labels and (self.is_far or is_rare)
 
     def log_chance(self, values: Tensor) -> float:
         """Return the log of the chance that as many values, drawn from the field, are these."""

@@ -65,6 +65,7 @@ class Search:
         self.value = comparable(torch.tensor(finding.value, dtype=dtype, device="cpu"))
         #: The checked tensor, flattened. It is None for an asynchronous finding, whose tensor is gone.
         self.checked = None if tensor is None else comparable(tensor, self.value)
+        self.is_of_unknown_step = tensor is None and finding.step is None
         self._dtype = dtype if tensor is None else tensor.dtype
         # A gather by label gets its labels clamped, and knows nothing of the -100 in the dataset.
         self._ignored = {finding.ignored, USUAL_IGNORE_INDEX} - {None, finding.value}
@@ -129,6 +130,7 @@ class Search:
                 continue
             # Two arrangements of a mask agree on its background, so that does not count.
             is_telling = self.checked != self.checked.mode().values
+            is_telling |= int((~is_telling).sum()) == 1  # All values differ, so none is a background.
             if 2 * int((values.reshape(-1) == self.checked)[is_telling].sum()) >= max(1, int(is_telling.sum())):
                 return True
         return False
