@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._cuda.devices import syncs_allowed
 from .._torch.private.state import DispatchKey, dispatch_keys_of, functorch, local_shard
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
@@ -92,7 +93,8 @@ def level_without_kernel(tensor: Tensor | None) -> Level | None:
     values = None if tensor is None else readable(tensor)
     if values is None or not (values.is_cpu or values.is_contiguous()):
         return None
-    return level_of(values if values.is_cpu else values.view(-1)[:_MOST_VALUES_TO_COPY].cpu())
+    with syncs_allowed(values.device):
+        return level_of(values if values.is_cpu else values.view(-1)[:_MOST_VALUES_TO_COPY].cpu())
 
 
 def row_sums_of(tensor: Tensor, most_sums: int = 1 << 18) -> RowSums | None:

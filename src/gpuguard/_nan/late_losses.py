@@ -6,7 +6,6 @@ Each loss is copied to a slot in pinned memory, and read from there once it has 
 import ctypes
 import functools
 import math
-import struct
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -30,13 +29,6 @@ if TYPE_CHECKING:
 _SLOTS = 256
 #: What a slot holds until its number arrives. Its first bytes are a tiny number in every dtype, which no loss will be.
 _EMPTY = 0x0001_8001_8001_8001
-#: How to read each dtype from a slot. bfloat16 is the upper half of a float32.
-_FORMATS = {
-    torch.float64: ("d", b""),
-    torch.float32: ("f", b""),
-    torch.float16: ("e", b""),
-    torch.bfloat16: ("f", b"\0\0"),
-}
 
 
 class _Label(NamedTuple):
@@ -59,8 +51,8 @@ class LateLosses:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._memory))
         self._words = (ctypes.c_int64 * _SLOTS).from_address(self._memory.data_ptr())
         self._views: dict[torch.dtype, Sequence[Tensor]] = {}
-        #: The slot, the dtype and the label of each copy that has not been read.
-        self.pending: deque[tuple[int, torch.dtype, _Label]] = deque(maxlen=_SLOTS)
+        #: The slot, a view of it and the label of each copy that has not been read.
+        self.pending: deque[tuple[int, Tensor, _Label]] = deque(maxlen=_SLOTS)
         self._next_slot = 0
 
     def copy_after_backward(self, losses: list[Tensor], step: int) -> AfterBackward:
@@ -74,16 +66,17 @@ class LateLosses:
 
     @runs_unobserved
     def _send(self, copies: list[tuple[Tensor, _Label]], backward_error: BaseException | None) -> None:
-        with self._guard.contain_internal_errors():
-            for number, label in copies if backward_error is None else ():
-                if number.dtype not in self._views:  # A copy that converts would launch a kernel.
-                    self._views[number.dtype] = self._memory.view(number.dtype).reshape(_SLOTS, -1)[:, 0].unbind()
-                slot = self._next_slot
-                self._next_slot = (slot + 1) % _SLOTS
-                self._words[slot] = _EMPTY
-                self._views[number.dtype][slot].copy_(local_shard(number).detach().reshape(()), non_blocking=True)
-                self.pending.append((slot, number.dtype, label))
+        for number, label in copies if backward_error is None else ():
+            if number.dtype not in self._views:  # A copy that converts would launch a kernel.
+                self._views[number.dtype] = self._memory.view(number.dtype).reshape(_SLOTS, -1)[:, 0].unbind()
+            slot = self._next_slot
+            self._next_slot = (slot + 1) % _SLOTS
+            self._words[slot] = _EMPTY
+            view = self._views[number.dtype][slot]
+            view.copy_(local_shard(number).detach().reshape(()), non_blocking=True)
+            self.pending.append((slot, view, label))
 
+    @runs_unobserved
     def wait(self, seconds: float) -> None:
         """Take what arrives in time. It makes no CUDA call, since the GPU may be waiting for a dead rank."""
         deadline = time.monotonic() + seconds
@@ -100,9 +93,8 @@ class LateLosses:
     def _take_arrivals(self) -> None:
         guard = self._guard
         while self.pending and self._words[self.pending[0][0]] != _EMPTY:
-            slot, dtype, label = self.pending.popleft()
-            code, padding = _FORMATS[dtype]
-            number = struct.unpack_from(code, padding + struct.pack("q", self._words[slot]))[0]
+            _, view, label = self.pending.popleft()
+            number = view.item()
             if label.is_scale:
                 if number < HOPELESS_SCALE and not guard.has_reported_scale:
                     guard.has_reported_scale = True
@@ -112,4 +104,4 @@ class LateLosses:
                 guard.history.runs.pop(label.model, None)
             elif label.model not in guard.history.runs and (math.isnan(number) or not label.may_be_scaled):
                 bad = guard.history.describe(number, label.step, label.model, is_scaled=label.may_be_scaled)
-                guard.diagnosis.report_late_loss(bad)
+                guard.diagnosis.report_unsearched_loss(bad, is_late=True)

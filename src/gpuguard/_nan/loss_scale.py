@@ -10,11 +10,9 @@ import torch
 from torch import Tensor
 
 from .._patch import Patches
-from .._signals import comes_from_signal_handler
-from .._torch.private.autograd import RAW_SAVED_PREFIX, SAVED_PREFIX, SCALER_METHODS, scale_tensor_of
+from .._torch.private.autograd import SCALER_METHODS, scale_tensor_of
 from .._torch.private.dynamo import is_dynamo_tracing
 from .loss_reading import read_number
-from .saved_hooks import may_be_packed
 
 #: A model with huge gradients may need a scale somewhat below 1. At this one, float16 loses all ordinary gradients.
 HOPELESS_SCALE = 2.0**-14
@@ -65,14 +63,11 @@ class Scalers:
 
     def scale_in(self, node: Any) -> Tensor | None:
         """Return a scaler's own scale, if the operation multiplied by that very tensor."""
-        if not _multiplies_by_constant(node) or may_be_packed(getattr(node, RAW_SAVED_PREFIX + "other")):
+        if not _multiplies_by_constant(node):
             return None
-        try:
-            factor: Tensor = getattr(node, SAVED_PREFIX + "other")
-        except RuntimeError as error:  # It has been freed or changed, and backward is about to say so.
-            if comes_from_signal_handler(error):
-                raise
-            return None
+        from .saved_tensors import read_saved
+
+        factor = read_saved(node).tensors.get("other")
         return factor if any(scale_tensor_of(known()) is factor for known in self._scalers) else None
 
     def scale_of(self, loss: Tensor) -> Tensor | None:

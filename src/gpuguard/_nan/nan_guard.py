@@ -10,7 +10,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import has_torch_function
 from torch.utils.hooks import RemovableHandle
 
-from .._cuda.devices import syncs_allowed
 from .._errors import NonFiniteError
 from .._explain.sticky import is_sticky_error
 from .._findings.journal import journal
@@ -37,8 +36,10 @@ if TYPE_CHECKING:
 #: How long a job that is ending waits for its last losses to arrive from the GPU.
 _PATIENCE_SECONDS = 0.25
 
+#: It is called after a backward pass with that pass's own error, if any, and may return one to raise.
+FollowUp = Callable[[BaseException | None], NonFiniteError | None]
 #: What becomes of a backward pass: it is refused, or something is called after it, or it just runs.
-Verdict = NonFiniteError | AfterBackward | None
+Verdict = NonFiniteError | FollowUp | None
 
 
 class Diagnosis(Protocol):
@@ -56,9 +57,9 @@ class Diagnosis(Protocol):
 
     def report_loss(self, bad: BadLoss, loss: Tensor) -> Verdict: ...
 
-    def report_late_loss(self, bad: BadLoss) -> None: ...
-
-    def report_unsearched_loss(self, bad: BadLoss, *, is_own: bool, raises: bool) -> NonFiniteError | None:
+    def report_unsearched_loss(
+        self, bad: BadLoss, *, is_late: bool = False, is_own: bool = False, raises: bool = False
+    ) -> NonFiniteError | None:
         """`is_own` says that the weights were seen to be finite, so that no other rank's gradient has spoiled them."""
 
     def report_gradients(self, bad: "BadGradients") -> NonFiniteError | None: ...
@@ -201,7 +202,15 @@ class NanGuard(Guard):
             return None
         if isinstance(verdict, NonFiniteError):
             raise verdict
-        return verdict
+        return verdict and functools.partial(self._after_backward, verdict)
+
+    def _after_backward(self, follow_up: FollowUp, backward_error: BaseException | None) -> None:
+        error = None
+        with self.contain_internal_errors():
+            error = follow_up(backward_error)
+            self.switch_sites()
+        if error is not None:
+            raise error
 
     def _judge(self, roots: Sequence[object], backward: Backward) -> Verdict:
         losses = list(filter(is_loss, roots))
@@ -224,7 +233,7 @@ class NanGuard(Guard):
             return self._check_gradients(losses[0], step, backward)
         return None
 
-    def _read_later(self, losses: list[Tensor], step: int) -> AfterBackward | None:
+    def _read_later(self, losses: list[Tensor], step: int) -> FollowUp | None:
         if not losses:
             return None
         if self._late_losses is None:
@@ -243,7 +252,7 @@ class NanGuard(Guard):
         if not self.raises and (model in self.history.runs or (self._diagnosis and not self._diagnosis.wants(model))):
             return None
         if not becomes_idle(loss.device):
-            return functools.partial(self._report_after_backward, loss, step)
+            return functools.partial(self._report_unsearched, loss, step)
         bad = self._read_again(loss, step)
         return None if bad is None else self.diagnosis.report_loss(bad, loss)
 
@@ -255,31 +264,24 @@ class NanGuard(Guard):
         return self.history.describe(value, step, model_of(loss), is_scaled=self.scalers.may_have_scaled(loss))
 
     @runs_unobserved
-    def _report_after_backward(self, loss: Tensor, step: int, backward_error: BaseException | None) -> None:
+    def _report_unsearched(self, loss: Tensor, step: int, error: BaseException | None) -> NonFiniteError | None:
         """There was no wait for all streams, but backward has put the current one behind that which made the loss."""
-        error = None
-        with self.contain_internal_errors(), syncs_allowed(loss.device):
-            bad = self._read_again(loss, step)
-            if bad is not None and (math.isnan(bad.value) or not bad.past.are_scaled):
-                is_own = level_without_kernel(last_parameter(loss)) is Level.FINITE
-                raises = self.raises and backward_error is None
-                error = self.diagnosis.report_unsearched_loss(bad, is_own=is_own, raises=raises)
-        if error is not None:
-            raise error
+        bad = self._read_again(loss, step)
+        if bad is None or (math.isinf(bad.value) and bad.past.are_scaled):
+            return None
+        is_own = level_without_kernel(last_parameter(loss)) is Level.FINITE
+        return self.diagnosis.report_unsearched_loss(bad, is_own=is_own, raises=self.raises and error is None)
 
     @runs_unobserved
     def _end_run(self, finite_loss: Tensor) -> None:
         """A run goes on while its NaN is still in the gradients, as it is for the rest of an accumulation."""
         model = model_of(finite_loss)
-        if model not in self.history.runs:
-            return
-        with syncs_allowed(finite_loss.device):
-            if not level_without_kernel(getattr(last_parameter(finite_loss), "grad", None)):
-                del self.history.runs[model]
+        if model in self.history.runs and not level_without_kernel(getattr(last_parameter(finite_loss), "grad", None)):
+            del self.history.runs[model]
 
     # The gradients of a finite loss
 
-    def _check_gradients(self, loss: Tensor, step: int, backward: Backward) -> AfterBackward | None:
+    def _check_gradients(self, loss: Tensor, step: int, backward: Backward) -> FollowUp | None:
         """Check them at every step with nan="raise". Under a scaler, do so only once its scale is collapsing."""
         if backward.is_grad or compiled_autograd_enabled():  # Compiled autograd would trace our hooks.
             return None
@@ -296,17 +298,13 @@ class NanGuard(Guard):
         check = GradientCheck(loss, step, self, scale, trace_all=self._traces_all_gradients or scale is not None)
         return functools.partial(self._end_gradient_check, check)
 
-    def _end_gradient_check(self, check: "GradientCheck", backward_error: BaseException | None) -> None:
-        error = None
-        with self.contain_internal_errors():
-            check.remove_hooks()
-            bad = None if backward_error else check.result()
-            self._traces_all_gradients = bad is not None and not bad.suspects
-            if check.found_all_finite:
-                self.history.last_step_with_finite_gradients = check.step
-            if bad is not None:
-                self.has_reported_scale |= bad.scale is not None
-                error = self.diagnosis.report_gradients(bad)
-                self.switch_sites()
-        if error is not None:
-            raise error
+    def _end_gradient_check(self, check: "GradientCheck", error: BaseException | None) -> NonFiniteError | None:
+        check.remove_hooks()
+        bad = None if error else check.result()
+        self._traces_all_gradients = bad is not None and not bad.suspects
+        if check.found_all_finite:
+            self.history.last_step_with_finite_gradients = check.step
+        if bad is None:
+            return None
+        self.has_reported_scale |= bad.scale is not None
+        return self.diagnosis.report_gradients(bad)

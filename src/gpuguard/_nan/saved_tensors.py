@@ -41,13 +41,6 @@ class Saved:
     checkpoint: Checkpoint = None
 
 
-class _Packed(Exception):
-    """A saved tensor has an unpack hook."""
-
-    def __init__(self, checkpoint: Checkpoint = None) -> None:
-        self.checkpoint = checkpoint
-
-
 def saved_option(node: Node, name: str) -> Any:
     """Return an argument that is not a tensor, such as `dim`, or None if the node did not save it."""
     if not has_saved_option(node, name):
@@ -82,12 +75,15 @@ def read_saved(node: Node, *, recomputed: bool = False) -> Saved:
         return Saved(is_complete=False)
     node_class: type = type(node)
     for name in _tensor_names(node_class) if function is None else ["tensors"]:
-        attribute = SAVED_PREFIX + name if function is None else "saved_tensors"
         try:
-            value = _read(node, name, attribute, recomputed)
-        except _Packed as packed:
-            saved.is_complete = False
-            saved.checkpoint = packed.checkpoint
+            raw = getattr(node, RAW_SAVED_PREFIX + name)
+            slots = raw if type(raw) is tuple else [raw]
+            packers = [checkpoint_frame(slot) for slot in slots if slot is not None and may_be_packed(slot)]
+            if packers and (not recomputed or None in packers):
+                saved.is_complete = False
+                saved.checkpoint = packers[0]
+                continue
+            value = getattr(node, SAVED_PREFIX + name if function is None else "saved_tensors")
         except RuntimeError as error:  # It has been freed, or changed in place since.
             if comes_from_signal_handler(error):
                 raise
@@ -96,16 +92,6 @@ def read_saved(node: Node, *, recomputed: bool = False) -> Saved:
             items = {f"{name}[{i}]": item for i, item in enumerate(value)} if type(value) is tuple else {name: value}
             saved.tensors |= {label: item for label, item in items.items() if isinstance(item, Tensor)}
     return saved
-
-
-def _read(node: Node, name: str, attribute: str, recomputed: bool) -> Any:
-    raw = getattr(node, RAW_SAVED_PREFIX + name)
-    for slot in raw if type(raw) is tuple else [raw]:
-        if slot is not None and may_be_packed(slot):
-            checkpoint = checkpoint_frame(slot)
-            if checkpoint is None or not recomputed:
-                raise _Packed(checkpoint)
-    return getattr(node, attribute)
 
 
 def data_tensors(nodes: Sequence[Node], most_values: int) -> list[Tensor]:

@@ -22,6 +22,7 @@ from .torch_frames import is_inferring_pipeline_shapes
 
 #: Called when the engine has finished, with the exception that is on its way out, if there is one.
 AfterBackward = Callable[[BaseException | None], None]
+_BeforeBackward = Callable[["Backward"], AfterBackward | None]
 
 _ACCUMULATE_GRAD = 6  # The position of that argument in the engine's run_backward.
 
@@ -65,18 +66,6 @@ class BackwardListener(Protocol):
         """Act before the engine runs, and return what to call after it."""
 
 
-class _AfterOnly(NamedTuple):
-    """Takes the place of a listener that has already acted."""
-
-    after: AfterBackward
-
-    def is_interested(self) -> bool:
-        return True
-
-    def before_backward(self, backward: Backward) -> AfterBackward:
-        return self.after
-
-
 @hidden_from_dynamo
 def _call_hidden(callback: Callable[[Any], Any], argument: object) -> Any:
     return callback(argument)
@@ -84,12 +73,12 @@ def _call_hidden(callback: Callable[[Any], Any], argument: object) -> Any:
 
 @skipped_by_dynamo
 def _run_backward(
-    run: Callable[..., Any], listeners: Sequence[BackwardListener], facts: tuple[bool, bool], *args: Any, **kwargs: Any
+    run: Callable[..., Any], listeners: Sequence[_BeforeBackward], facts: tuple[bool, bool], *args: Any, **kwargs: Any
 ) -> Any:
     """Run the engine between the listeners' callbacks, which nest as `with` blocks do."""
     __tracebackhide__ = True
     try:
-        after = _call_hidden(listeners[0].before_backward, Backward(args, kwargs, *facts))
+        after = _call_hidden(listeners[0], Backward(args, kwargs, *facts))
         try:
             if len(listeners) > 1:
                 gradients = _run_backward(run, listeners[1:], facts, *args, **kwargs)
@@ -113,13 +102,14 @@ def _choose_run_backward(proxy: "EngineProxy", caller: FrameType) -> Callable[..
     is_step = not (in_backward() or is_being_traced() or is_inferring_pipeline_shapes())
     clock.backward_passes += is_step
     facts = (is_step, caller.f_globals.get("__name__") not in ("torch.autograd", "torch.autograd.graph"))
-    interested = [listener for listener in proxy.shared.listeners if listener.is_interested()]
+    interested: list[_BeforeBackward]
+    interested = [listener.before_backward for listener in proxy.shared.listeners if listener.is_interested()]
     arguments = pending_backward(caller) if len(interested) == 1 else None
     if arguments is not None:
         # torch's warnings from backward name the innermost Python frame, and filters match its module. So a lone
         # listener acts now, and if it has nothing to do afterwards, the engine runs with no frame of ours around it.
-        after = interested[0].before_backward(Backward(*arguments, *facts))
-        interested = [_AfterOnly(after)] if after else []
+        after = interested[0](Backward(*arguments, *facts))
+        interested = [lambda _: after] if after else []
     return functools.partial(_run_backward, run, interested, facts) if interested else run
 
 

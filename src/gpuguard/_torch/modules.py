@@ -10,16 +10,16 @@ from .._text import printable
 from .frames import outward
 
 
-def _module_class_names() -> set[str]:
-    """Return the names of all classes from which a module may have a method, mixins included."""
-    subclasses: set[type] = set()
-    unvisited: list[type] = [Module]
-    while unvisited:
-        subclass = unvisited.pop()
-        if subclass not in subclasses:
-            subclasses.add(subclass)
-            unvisited += type.__subclasses__(subclass)
-    return {base.__qualname__ for subclass in subclasses for base in subclass.__mro__}
+def with_subclasses(*classes: type) -> dict[int, type]:
+    """Return the classes and all that derive from them, by id, so that no metaclass's code runs."""
+    family: dict[int, type] = {}
+    waiting = list(classes)
+    while waiting:
+        subclass = waiting.pop()
+        if id(subclass) not in family:
+            family[id(subclass)] = subclass
+            waiting += type.__subclasses__(subclass)
+    return family
 
 
 def running_modules(frame: FrameType | None) -> list[Module]:
@@ -28,7 +28,8 @@ def running_modules(frame: FrameType | None) -> list[Module]:
     Any method counts, because `generate` and `training_step` run outside every forward. Other frames are not looked
     into: before Python 3.13, reading a frame's variables keeps their values alive, such as a training loop's batch.
     """
-    class_names = _module_class_names()
+    # A module may have its method from a mixin.
+    class_names = {base.__qualname__ for subclass in with_subclasses(Module).values() for base in subclass.__mro__}
     modules: dict[int, Module] = {}
     for outer in outward(frame):
         code = outer.f_code

@@ -3,6 +3,7 @@
 import functools
 from typing import TYPE_CHECKING, Any, cast
 
+from .._explain.markers import PREFIX
 from .record import recorder
 from .row import Host, engine, row
 
@@ -30,12 +31,12 @@ def _make_reporter(host: Host, guard: "NanGuard") -> "NanReporter":
     return NanReporter(guard, deliveries)
 
 
-def find_origin(host: Host, tensor: Any) -> "NonFiniteFinding | None":
+def find_origin(host: Host, tensor: Any, subject: str = "it", *, needs_graph: bool = True) -> "NonFiniteFinding | None":
     """Return where the NaN or the infinity in a tensor of the running forward pass began."""
     guard = host.active(nan)
     if guard:
         with guard.contain_internal_errors():
-            return cast("NanReporter", guard.diagnosis).find_origin(tensor)
+            return cast("NanReporter", guard.diagnosis).find_origin(tensor, subject, needs_graph=needs_graph)
     return None
 
 
@@ -47,7 +48,8 @@ def note_for(host: Host, error: BaseException) -> str | None:
 
         with guard.contain_internal_errors():
             refused = refused_by_distribution(error)
-            return cast("NanReporter", guard.diagnosis).note_on(*refused) if refused else None
+            finding = refused and find_origin(host, *refused, needs_graph=False)  # A rollout has none.
+            return PREFIX + finding.text() if finding else None
     return None
 
 

@@ -8,8 +8,8 @@ from ..._text import printable
 from ..._torch.private.graph import DISTRIBUTION_MODULE
 
 
-def refused_by_distribution(error: BaseException) -> tuple[str, Tensor] | None:
-    """Return words such as "the logits argument of Categorical", and the tensor that was refused."""
+def refused_by_distribution(error: BaseException) -> tuple[Tensor, str] | None:
+    """Return the tensor that was refused, and words such as "the logits argument of Categorical"."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if not frames or frames[-1].f_globals.get("__name__") != DISTRIBUTION_MODULE:
         return None
@@ -18,4 +18,4 @@ def refused_by_distribution(error: BaseException) -> tuple[str, Tensor] | None:
     if not isinstance(value, Tensor):
         return None
     argument = variables.get("param", "value")  # The check of a sample has no such variable.
-    return printable(f"the {argument} argument of {type(variables.get('self')).__name__}"), value
+    return value, printable(f"the {argument} argument of {type(variables.get('self')).__name__}")

@@ -15,7 +15,7 @@ from ..._nan.finiteness import Level, level_of
 from ..._nan.graph_nodes import Node, is_compiled, is_parameter, op_name, own_parameter
 from ..._nan.node_sites import NodeSite
 from ..._text import printable
-from ..._torch.modules import ModuleName, name_in_model
+from ..._torch.modules import ModuleName, name_in_model, with_subclasses
 from ..._torch.private.graph import fsdp_parameter_classes, fsdp_parameter_forms, members_of
 from .origin import name_op
 
@@ -34,13 +34,7 @@ class _Slot(NamedTuple):
 
 def _instances_of(classes: Sequence[type]) -> list[Any]:
     """Return every live instance of the classes and their subclasses, without running any of their code."""
-    family: dict[int, type] = {}
-    waiting = list(classes)
-    while waiting:
-        subclass = waiting.pop()
-        if id(subclass) not in family:
-            family[id(subclass)] = subclass
-            waiting += type.__subclasses__(subclass)
+    family = with_subclasses(*classes)
     # The list of all objects is made and dropped within one call into C, so no other thread runs while it exists.
     # A thread that was building a tuple would raise SystemError if we held that tuple.
     heap = itertools.chain.from_iterable(map(operator.call, [gc.get_objects]))

@@ -93,16 +93,13 @@ class NanReporter:
             return functools.partial(self._after_backward, search, bad, is_harmless)
         return self._conclude(search.result, bad, _NOT_RUN if self._guard.raises else None, is_harmless)
 
-    def _after_backward(self, search: Investigation, bad: BadLoss, is_harmless: bool, its_error: object) -> None:
-        error = None
-        with self._guard.contain_internal_errors():
-            self._waiting_searches.remove(search)
-            search.go_on()
-            raises = self._guard.raises and its_error is None  # The program must get its own error.
-            error = self._conclude(search.result, bad, _HAS_RUN if raises else None, is_harmless)
-            self._guard.switch_sites()
-        if error is not None:
-            raise error
+    def _after_backward(
+        self, search: Investigation, bad: BadLoss, is_harmless: bool, error: BaseException | None
+    ) -> NonFiniteError | None:
+        self._waiting_searches.remove(search)
+        search.go_on()
+        raises = self._guard.raises and error is None  # The program must get its own error.
+        return self._conclude(search.result, bad, _HAS_RUN if raises else None, is_harmless)
 
     def _conclude(
         self, result: Result | None, bad: BadLoss, raise_with: str | None = None, is_harmless: bool = False
@@ -113,12 +110,12 @@ class NanReporter:
             self._guard.history.begin_run(bad)
         return self._deliver(result, raise_with, bad.model, key=_NO_TARGETS if is_harmless else None)
 
-    def report_late_loss(self, bad: BadLoss) -> None:
-        if self.wants(bad.model):
-            self._conclude(Result(finding_without_search(self._step(bad), _NO_SYNC)), bad)
-
-    def report_unsearched_loss(self, bad: BadLoss, *, is_own: bool, raises: bool) -> NonFiniteError | None:
-        result = Result(finding_without_search(self._step(bad), _BUSY, is_own=is_own))
+    def report_unsearched_loss(
+        self, bad: BadLoss, *, is_late: bool = False, is_own: bool = False, raises: bool = False
+    ) -> NonFiniteError | None:
+        if not raises and not self.wants(bad.model):
+            return None
+        result = Result(finding_without_search(self._step(bad), _NO_SYNC if is_late else _BUSY, is_own=is_own))
         return self._conclude(result, bad, _HAS_RUN if raises else None)
 
     @runs_unobserved
@@ -147,38 +144,24 @@ class NanReporter:
     def finish(self) -> None:
         self._print_lines(is_last_pass=True)
 
-    # A value that an operator or a distribution has refused, in the middle of a forward pass
-
     @runs_unobserved
-    def find_origin(self, tensor: Tensor, subject: str = "it") -> NonFiniteFinding | None:
-        """Return where the tensor's bad values began, if it has a graph."""
+    def find_origin(self, tensor: Tensor, subject: str, *, needs_graph: bool) -> NonFiniteFinding | None:
+        """Return where the bad values began that an operator or a distribution has refused during a forward pass."""
         self.finish()
-        step = self._running_step(tensor, subject) if tensor.grad_fn is not None else None
-        if step is None:
-            return None
-        search = Investigation(step, tensor.device, self._guard)
-        search.begin(tensor, backward_follows=False)
-        return search.result.finding if search.result else None
-
-    @runs_unobserved
-    def note_on(self, subject: str, tensor: Tensor) -> str | None:
-        """Return a note on the tensor's bad values. An RL job's rollouts have no graph, so it does not need one."""
-        finding = self.find_origin(tensor, subject)
-        if tensor.grad_fn is None and (step := self._running_step(tensor, subject)):
-            with syncs_allowed(tensor.device):
-                finding = finding_without_graph(step)
-        return PREFIX + finding.text() if finding else None
-
-    def _running_step(self, tensor: Tensor, subject: str) -> Step | None:
-        if not becomes_idle(tensor.device):
+        if (needs_graph and tensor.grad_fn is None) or not becomes_idle(tensor.device):
             return None
         with syncs_allowed(tensor.device):
             level = level_of(tensor)
-        if not level:
-            return None
-        model = None if tensor.grad_fn is None else model_of(tensor)
-        value = float("nan" if level is Level.NAN else "inf")
-        return self._step(self._guard.history.describe(value, clock.backward_passes + 1, model), subject)
+            if not level:
+                return None
+            model = None if tensor.grad_fn is None else model_of(tensor)
+            value = float("nan" if level is Level.NAN else "inf")
+            step = self._step(self._guard.history.describe(value, clock.backward_passes + 1, model), subject)
+            if tensor.grad_fn is None:
+                return finding_without_graph(step)
+        search = Investigation(step, tensor.device, self._guard)
+        search.begin(tensor, backward_follows=False)
+        return search.result.finding if search.result else None
 
     # Delivery
 
