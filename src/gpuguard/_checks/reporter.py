@@ -75,10 +75,13 @@ class Reporter:
         """Deliver a finding that there is no call to raise from. The journal prints it."""
         self.deliver(finding.for_programs("reported", self.message(finding, closing)), key, series)
 
-    def error(self, finding: OutOfRangeFinding, closing: str | None, *, index_error: bool = False) -> OutOfRangeError:
-        """Deliver a finding, and return the error to raise for it. With `index_error` that is an IndexError too."""
+    def error(
+        self, finding: OutOfRangeFinding, closing: str | None, *, index_error: bool = False, is_repeat: bool = False
+    ) -> OutOfRangeError:
+        """Deliver a finding unless it is a repeat, and return its error. With `index_error` that is an IndexError."""
         public = finding.for_programs("raised", self.message(finding, closing))
-        self.deliver(public)
+        if not is_repeat:
+            self.deliver(public)
         caller = finding.call.caller
         return error_class(index_error)(
             public.message,

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 import gpuguard
 from gpuguard import OutOfRangeError
+from gpuguard._checks.deferred import pending
 
 pytestmark = pytest.mark.gpu
 FORK = multiprocessing.get_context("fork")
@@ -193,3 +194,35 @@ def test_a_worker_that_is_forked_while_a_check_is_pending_frees_nothing():
     assert list(DataLoader(Probe(), batch_size=None, num_workers=1)) == [True]
     loss.backward()
     assert alive() is None
+
+
+def train_with_three_heads(labels):
+    """Every head gets the same labels, and the host waits for the GPU before backward, as one that logs does."""
+    for target in DataLoader(labels, 16):
+        logits, target, loss = torch.zeros(16, 10, device="cuda", requires_grad=True), target.cuda(), 0
+        for _ in range(3):
+            loss = loss + F.cross_entropy(logits, target)
+            torch.cuda.synchronize()
+            time.sleep(0.05)
+        loss.backward()
+
+
+def labels_with_a_bad_one(index):
+    labels = torch.randint(10, (32,), generator=torch.Generator().manual_seed(0))
+    labels[index] = 77
+    return labels
+
+
+@pytest.mark.parametrize("samples", [True, False])
+def test_a_sample_that_fails_several_calls_of_a_step_is_one_finding(samples):
+    gpuguard.install(mode="deferred", samples=samples)
+    with pytest.raises(OutOfRangeError, match="got target 77"):
+        train_with_three_heads(labels_with_a_bad_one(20))
+    assert [finding.outcome for finding in gpuguard.findings()].count("raised") == 1
+
+
+def test_a_target_that_is_tolerated_in_the_first_step_is_not_also_reported(monkeypatch):
+    monkeypatch.setattr(pending, "_GRACE_SECONDS", 60)  # On a busy machine, the step may outlast the real one.
+    gpuguard.install(mode="deferred", tolerate=1)
+    train_with_three_heads(labels_with_a_bad_one(3))
+    assert [(finding.outcome, finding.sample) for finding in gpuguard.findings()] == [("tolerated", 3)]

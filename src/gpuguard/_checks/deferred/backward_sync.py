@@ -154,7 +154,13 @@ class BackwardSync:
     def _raise_first(self, failed: list[FailedCall], outcome: str) -> None:
         """Raise the first finding that is not tolerated, if there is one, with the others as its notes."""
         __tracebackhide__ = True
-        errors = [self._reporter.error(finding, outcome) for finding, _ in self._not_tolerated(failed)]
+        errors = []
+        causes = set()
+        for finding, _ in self._not_tolerated(failed):
+            # One sample may fail many calls, as in a model with several heads. It is one finding, as in strict mode.
+            cause = (finding.sample and finding.sample.identity) or (finding.call.line, finding.value, finding.position)
+            errors.append(self._reporter.error(finding, outcome, is_repeat=cause in causes))
+            causes.add(cause)
         others = [str(error).partition(f"\n{outcome}")[0] for error in errors[1:]]
         for text in others[:_MAX_NOTES]:
             errors[0].add_note(ALSO_FOUND + text)

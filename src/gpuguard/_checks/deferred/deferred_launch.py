@@ -14,6 +14,7 @@ from ..call import Call
 from ..launch_cache import CachedLaunch
 from ..operands import operands_of
 from ..range_check import Arguments, RangeCheck, Shapes
+from ..reporter import Evidence
 from ..rules import Rule
 from . import training
 from .deferred_call import CallPattern, DeferredCall
@@ -98,7 +99,7 @@ class DeferredLaunch(CachedLaunch):
         # A line that has replaced a value, and is called again with no backward in between, may never see one.
         has_replaced = counts.calls > 1 and any(call.pattern.site is self.site for _, call in pending.peek_failed())
         if has_replaced or pending.is_full:
-            pending.report_all()
+            pending.report_overdue(Evidence())
             return False
         return training.looks_like_training(args[0], frame)
 

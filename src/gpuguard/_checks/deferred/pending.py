@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from ctypes import c_void_p
 
 from ..._cuda import driver
-from ..._findings import outcomes
+from ..._findings import kinds, outcomes
 from ..._findings.journal import journal
 from ..._findings.out_of_range import OutOfRangeFinding
 from ..._fork import never_free
@@ -171,12 +171,15 @@ class PendingChecks:
         """Report findings in case the process is killed before a backward raises them.
 
         A line that a backward has followed before is given some time, so that a job in training sees each only once.
+        So is a target under `tolerate`, which would otherwise be printed again as it is tolerated.
         """
+        tolerates = bool(self._reporter.budget and self._reporter.budget.limit)
         with self._lock:
             for result, call in self.peek_failed():
                 call.seen_at = call.seen_at or time.monotonic()
                 is_in_training = call.pattern.step_counts.calls_in_last_step > 0
-                if not is_in_training or time.monotonic() - call.seen_at >= _GRACE_SECONDS:
+                can_wait = is_in_training or (tolerates and result.tag == kinds.TARGET.number)
+                if not can_wait or time.monotonic() - call.seen_at >= _GRACE_SECONDS:
                     self._report(result, call, evidence)
 
     def abandon(self) -> list[tuple[OutOfRangeFinding, Hashable]]:
