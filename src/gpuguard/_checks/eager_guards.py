@@ -8,21 +8,23 @@ from .._guard import GuardStatus
 from .._imports import when_imported
 from .._settings import Settings
 from .._torch.hooks import HookKey, Hooks
-from .._torch.operators import Operator
+from .._torch.operators import Operator, find_operator
 from .._torch.private.cuda import when_cuda_starts
-from .._torch.private.dispatcher import CHUNKED_LOSS_MODULE, DispatchKey
+from .._torch.private.dispatcher import CHUNKED_LOSS_MODULE, PASSES_LARGE_SCALARS, DispatchKey, takes_scalar
 from .._torch.private.dynamo import hidden_from_dynamo
 from . import ruled_operators
 from .base_guard import RangeGuard
 from .eager import EagerHook, OperatorCheck
 from .fused_losses import FusedLosses
 from .policy import SYNC_CALLS_PER_SITE, policies
-from .rules import Rule
+from .rules import RULES, Rule
 from .shared_state import SharedState
 from .vmap import DECOMPOSED_BY_VMAP, VmapHook
 
 # On a GPU, index_select calls this, and so does embedding. Watching it would put a hook on every call of theirs.
 _USED_BY_INDEX_SELECT = "aten::gather.out"
+_ONE_HOT = "aten::one_hot"
+_USED_BY_ONE_HOT = "aten::scatter_.value"
 
 
 class _EagerGuard(RangeGuard):
@@ -38,6 +40,8 @@ class _EagerGuard(RangeGuard):
             checks[HookKey(EagerHook, op, self.dispatch_key)] = own_checks
             if op.qualified_name in DECOMPOSED_BY_VMAP:
                 checks[HookKey(VmapHook, op, DispatchKey.FuncTorchVmapMode)] = own_checks
+            elif op.qualified_name == _ONE_HOT:  # Outside inference_mode, it is decomposed at the Autograd keys.
+                checks[HookKey(EagerHook, op, DispatchKey.AutogradCUDA)] = own_checks
         self.set_checks(checks)
         if "losses" in policy_of and not self._is_waiting_for_chunked_losses:
             self._is_waiting_for_chunked_losses = True
@@ -61,7 +65,13 @@ class ChecksGuard(_EagerGuard):
 
     def start(self, settings: Settings) -> None:
         self.shared.reporter.guard = self
-        self.hook(ruled_operators.in_groups(settings.checked), settings)
+        operators = dict(ruled_operators.in_groups(settings.checked))
+        if "losses" in settings.checked and not PASSES_LARGE_SCALARS:
+            # A hook on this scatter would break `x.scatter_(0, index, 2**63)`, so one_hot gets one of its own.
+            operators[find_operator(_ONE_HOT)] = [RULES[_ONE_HOT]]
+            if "gather" not in settings.checked:
+                del operators[find_operator(_USED_BY_ONE_HOT)]
+        self.hook(operators, settings)
         if "losses" in settings.checked:
             self._fused_losses.start(self.checker_for(settings))
         else:
@@ -110,6 +120,12 @@ class WatchGuard(_EagerGuard):
         if "indexing" not in settings.watched:
             operators = {op: rules for op, rules in operators.items() if op.qualified_name != _USED_BY_INDEX_SELECT}
         self.hook(operators, settings)
+
+    def hook(self, operators: Mapping[Operator, Sequence[Rule]], settings: Settings) -> None:
+        is_default_watch = settings.watches_indexing_in_training
+        if is_default_watch and not PASSES_LARGE_SCALARS:  # A hook that nobody asked for must break no correct call.
+            operators = {op: rules for op, rules in operators.items() if not takes_scalar(op.overload)}
+        super().hook(operators, settings)
 
     def _on_cuda_start(self) -> None:
         self._cuda_has_started = True

@@ -161,6 +161,14 @@ def _one_hot(self: Tensor, dim: int, index: Tensor, value: Any) -> Ranges:
     return ()
 
 
+@rule("losses", "one_hot")
+def _whole_one_hot(tensor: Tensor, num_classes: int = -1) -> Ranges:
+    """This serves only eager calls on a torch where `scatter_.value` is left alone. With -1, torch syncs as well."""
+    if tensor.dtype != torch.int64 or (num_classes < 1 and num_classes != -1):
+        return ()
+    return class_indices(tensor, int(tensor.max()) + 1 if num_classes == -1 else num_classes)
+
+
 @rule("losses", "binary_cross_entropy", array_args=(0, 1))
 def _binary_targets(input: Tensor, target: Tensor, *_: Any, **__: Any) -> Ranges:
     return _floats(kinds.PREDICTION, input, 1) + _floats(kinds.SOFT_TARGET, target, 1)

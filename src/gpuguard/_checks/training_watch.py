@@ -52,7 +52,7 @@ class TrainingWatchGuard(WatchGuard):
         super().stop()
 
     def status(self) -> GuardStatus:
-        if not self.has_seen_training:
+        if not self.has_seen_training and torch.backends.cuda.is_built():
             return GuardStatus("waiting", "the program has built no optimizer and run no backward")
         return self.status_of("x[index] and the index operators, outside inference_mode")
 

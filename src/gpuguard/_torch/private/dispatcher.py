@@ -17,6 +17,8 @@ dispatch_library = _C._dispatch_library
 FALLTHROUGH = torch.library.fallthrough_kernel
 #: Whether `existing_kernel` works, which it does from torch 2.9.
 CAN_HOLD_KERNELS = hasattr(torch.library, "get_kernel")
+#: Whether a Scalar argument of 2**63 or more can reach a Python kernel. Older versions raise an overflow error.
+PASSES_LARGE_SCALARS = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 9)
 
 #: The module that defines the chunked linear_cross_entropy in torch 2.13 and later, and its operators.
 CHUNKED_LOSS_MODULE = "torch.nn.modules.linear_cross_entropy"
@@ -34,6 +36,11 @@ def has_chunked_losses() -> bool:
 def argument_names(op: Any) -> list[str]:
     """Return the names of an operator overload's arguments."""
     return [argument.name for argument in op._schema.arguments]
+
+
+def takes_scalar(op: Any) -> bool:
+    """Return whether an operator overload has an argument of the type Scalar."""
+    return any(isinstance(argument.type, _C.NumberType) for argument in op._schema.arguments)
 
 
 def redispatcher(op: Any) -> Callable[..., Any]:
