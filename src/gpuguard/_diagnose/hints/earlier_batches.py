@@ -94,6 +94,8 @@ def _arguments(finding: OutOfRangeFinding) -> list[str]:
         arguments.append(f"key={printable(repr(finding.sample.key))}")
     if finding.ignored not in (None, -100):
         arguments.append(f"ignore_index={finding.ignored}")
+    elif finding.low < 0 and finding.good and finding.good[0] == -1:  # x[index] accepts it, and they would not.
+        arguments.append("ignore_index=-1")
     return arguments
 
 
@@ -130,7 +132,11 @@ def advise_skipping(finding: OutOfRangeFinding) -> str:
     is_let_through = finding.value == -100 and finding.ignored is None  # skip_bad allows -100 by default.
     if is_let_through or not looks_like_one_bad_sample(finding):
         return ""
+    if finding.good and finding.good[0] < -1:  # These indices count from the end, and skip_bad would take them for bad.
+        return ""
     advice = _skip_with(_arguments(finding), finding)
+    if finding.low < 0 and finding.good is None:
+        advice += " If -1 is meant to occur, add ignore_index=-1."
     if sample.key is not None:
         return advice
     # The field is unknown if a collate function made it, or if the labels are one column of it.
