@@ -51,6 +51,19 @@ def test_a_recorded_value_is_one_finding_that_is_printed_once(capfd):
     assert capfd.readouterr().err.count("got target 38") == 1
 
 
+@pytest.mark.gpu
+def test_a_value_that_is_recorded_in_validation_has_no_step_and_is_not_taken_for_training_data():
+    labels = torch.randint(10, (320,), generator=torch.Generator().manual_seed(0))
+    labels[301] = 57
+    gpuguard.install(mode="record")
+    with pytest.raises(RuntimeError, match="device-side assert"), torch.no_grad():
+        for target in DataLoader([(0, label) for label in labels], 16):
+            F.cross_entropy(torch.zeros(16, 10, device="cuda"), target[1].cuda()).item()
+    (finding,) = gpuguard.findings()
+    assert (finding.sample, finding.step) == (301, None)
+    assert "training=False)" in finding.hint
+
+
 def test_the_step_is_unknown_where_no_backward_pass_is_counted():
     for settings, scope in (({"nan": "off", "watch": (), "context": False}, torch.enable_grad), ({}, torch.no_grad)):
         gpuguard.install(**settings)

@@ -120,9 +120,9 @@ class AsyncFindings:
             return
         site = self._sites.by_number[result.site]
         finding = site.count_finding(finding_from_result(result, site.call, device))
-        latest_launch, step = site.latest_launch
+        latest_launch, step, gradients_are_off = site.latest_launch
         if latest_launch == result.launch:
-            finding = finding._replace(step=step)
+            finding = finding._replace(step=step, gradients_are_off=gradients_are_off)
         key = (site.call, finding.kind, str(finding.value))  # As text, so that one NaN equals another.
         if not journal.has(key) and journal.count_in(site.call) < _MAX_REPORTED:
             finding = self._reporter.diagnose(finding, evidence)

@@ -24,12 +24,14 @@ class CallSite:
     code: object = None
     calls: int = 0
     findings: int = 0
-    #: The number of its latest launch that did not sync, and that of the next backward pass if it is known.
-    latest_launch: tuple[int, int | None] = (0, None)
+    #: The number of its latest launch that did not sync, that of the next backward pass if it is known, and whether
+    #: gradients were off.
+    latest_launch: tuple[int, int | None, bool] = (0, None, False)
 
-    def note_launch(self, launch: int, stream: int) -> None:
+    def note_launch(self, launch: int, stream: int, gradients_are_off: bool) -> None:
         """On any stream but the default one, a launch may be captured in a graph, and replayed in a later step."""
-        self.latest_launch = (launch, clock.backward_passes + 1 if clock.is_running and not stream else None)
+        step = clock.backward_passes + 1 if clock.is_running and not stream else None
+        self.latest_launch = (launch, step, gradients_are_off)
 
     def count_finding(self, finding: OutOfRangeFinding, earlier_calls: int | None = None) -> OutOfRangeFinding:
         """Count a finding, and return it with the site's history. By default it is of the latest call."""

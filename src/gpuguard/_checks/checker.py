@@ -142,7 +142,7 @@ class Checker:
             operands = operands_of(call.ranges, call.device, shapes)
             if operands:
                 stream = self._current_stream(call.device)
-                call.site.note_launch(launcher.record(stream, operands, call.site.number), stream)
+                call.site.note_launch(launcher.record(stream, operands, call.site.number), stream, gradients_are_off())
         except Exception as error:
             self.disable_kernel(error)
             return False

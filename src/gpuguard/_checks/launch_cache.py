@@ -18,6 +18,7 @@ from .._kernel import layout
 from .._kernel.launcher import Capturing, ForeignContext, Launcher, LaunchState
 from .._kernel.layout import Operand
 from .._torch.private.cuda import raw_stream_getter
+from .._torch.private.state import gradients_are_off
 from .._torch.torch_frames import INTERNAL_FILES, find_callers
 from .call import Call
 from .checker import Checker
@@ -86,7 +87,7 @@ class CachedLaunch:
             has_passed = False
         site.calls += has_passed  # Otherwise the ordinary path counts the call.
         if not self.syncs:
-            site.note_launch(state.launch, stream)
+            site.note_launch(state.launch, stream, gradients_are_off())
         self.used_states.append(state)
         return has_passed
 
