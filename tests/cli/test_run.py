@@ -14,7 +14,7 @@ from helpers import ROOT, cli, needs, script
 
 from gpuguard import _cli, _settings
 from gpuguard._cli import run
-from gpuguard._settings import GROUPS
+from gpuguard._settings import TORCH_GROUPS
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 SETTINGS = "import sys; print(sys.modules['gpuguard._session'].session.settings)"
@@ -30,7 +30,7 @@ def test_options_become_settings_and_beat_variables():
 def test_the_options_for_watching_deferring_and_tolerating():
     options = "--watch all --mode deferred --tolerate 3 --no-samples --nan raise".split()
     text = cli("run", *options, sys.executable, "-c", SETTINGS).stdout
-    for setting in (f"watch={GROUPS}", "mode='deferred'", "tolerate=3", "samples=False", "nan='raise'"):
+    for setting in (f"watch={TORCH_GROUPS}", "mode='deferred'", "tolerate=3", "samples=False", "nan='raise'"):
         assert setting in text
 
 
