@@ -22,6 +22,7 @@ import torch
 import torch.nn.functional as F
 from helpers import caught_warnings, needs, sanitizes
 from recorded import Computed, error_for, indices, labelled, labels_of, recorder, trace
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, default_collate
@@ -167,9 +168,9 @@ def test_no_large_field_is_kept_alive(options):
     gc.disable()
     loader = DataLoader(Computed(3, lambda _: torch.zeros(LARGE, dtype=torch.int64)), **options)
     for batch in loader:
-        storage = weakref.ref(batch.untyped_storage())
+        storage = StorageWeakRef(batch.untyped_storage())  # In torch 2.4, Python's own outlives a worker's storage.
         del batch
-        assert storage() is None and newest_fields()[()].tensor().shape == (1, *LARGE)
+        assert storage.expired() and newest_fields()[()].tensor().shape == (1, *LARGE)
 
 
 def test_an_array_that_was_the_dataset_can_still_be_resized_and_swapped():

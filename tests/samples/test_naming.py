@@ -24,6 +24,7 @@ from torch.utils.data import (
 )
 
 import gpuguard
+from gpuguard._record.recorded_fields import Field
 
 late_or_not = pytest.mark.parametrize("late", [False, True], ids=["with the tensor", "late"])
 
@@ -216,6 +217,28 @@ def test_the_same_label_in_two_samples_under_a_collate_function_that_keeps_the_o
     labels = labelled(16, {3: 38, 9: 38}).tensors[1].tolist()
     sample = trace(next(iter(DataLoader(labels, 16, collate_fn=torch.tensor))))
     assert index_of(sample) == 3 and [bad.index for bad in sample.all_bad] == [3, 9]
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_the_work_for_many_bad_values_grows_no_faster_than_the_batch(is_stream, monkeypatch):
+    def reads(size):
+        class Rows(IterableDataset):
+            def __iter__(self):
+                return iter(rows)
+
+        gpuguard.uninstall()
+        start()
+        rows = [(f"{index}.png", 1 + index % 10) for index in range(size)]
+        options = {} if is_stream else {"collate_fn": lambda batch: default_collate(batch)}
+        labels = next(labels_of(DataLoader(Rows() if is_stream else rows, size, **options)))
+        calls.clear()
+        assert len(trace(labels).all_bad) == size // 10
+        return len(calls)
+
+    calls = []
+    texts = Field.texts
+    monkeypatch.setattr(Field, "texts", lambda field: calls.append(1) or texts(field))
+    assert reads(200) <= 2.2 * reads(100)
 
 
 def test_the_same_token_in_several_samples():

@@ -38,7 +38,7 @@ class Field:
         values = self.tensor()
         return values is not None and values.is_floating_point()
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         """Return the shape as delivered, which is known even where the values were too many to keep."""
         _, _, encoding, shape, _ = self._leaves[0]

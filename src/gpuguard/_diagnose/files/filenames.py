@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..._text import is_url, without_secrets
@@ -68,13 +68,14 @@ def find_paths(value: Any, expression: str, naming: Naming, depth: int = _MAX_DE
             yield from find_paths(part, expression + accessor, inner, depth - 1)
 
 
-def paths_in_row(row: Any, others: Sequence[Any], expression: str, naming: Naming) -> list[tuple[str, str]]:
+def paths_in_row(row: Any, others: Iterable[Any], expression: str, naming: Naming) -> list[tuple[str, str]]:
     """Return what `find_paths` yields, without a string that is alone of its kind in its column.
 
     In a column of texts, one may look like a file's name. In a column of files, the `others` do too.
     """
+    found = list(find_paths(row, expression, naming))
+    others = list(others) if found and not naming.holds_files else []
     columns = {column for other in others for _, column in find_paths(other, expression, naming)}
-    found = find_paths(row, expression, naming)
     return [(path, column) for path, column in found if not others or column in columns or os.path.exists(path)]
 
 

@@ -7,7 +7,7 @@ user's own class is a guess, and is shown as the lookup that it is: `dataset.pat
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..._text import is_url, printable, without_secrets
@@ -110,7 +110,7 @@ def find_file(dataset: object, index: object, *, every_file: bool = False, lengt
     return FileFinder(dataset, length).find(index, every_file=every_file)
 
 
-def file_in_sample(sample: object, others: Sequence[object] = (), *, every_file: bool = False) -> File | None:
+def file_in_sample(sample: object, others: Iterable[object] = (), *, every_file: bool = False) -> File | None:
     """Return the file that a sample names, anywhere in its small containers. `others` are samples like it."""
     paths = paths_in_row(sample, others, "", Naming())
     return _describe([ListedFile(*found, is_certain=True) for found in paths], every_file)
@@ -223,7 +223,7 @@ def _files_in_row(rows: Any, position: int, expression: str, naming: Naming, *, 
         return []
     position %= size
     expression += f".iloc[{position}]" if is_pandas(rows) else f"[{position}]"
-    others = [read_row(rows, other) for other in (position - 1, position + 1) if 0 <= other < size]
+    others = (read_row(rows, other) for other in (position - 1, position + 1) if 0 <= other < size)
     paths = paths_in_row(read_row(rows, position), others, expression, naming)
     return [ListedFile(*found, is_certain) for found in paths]
 

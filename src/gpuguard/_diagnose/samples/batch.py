@@ -14,7 +14,7 @@ from ..._record.recorded_fields import Field, read_fields
 from ..._record.snapshot import EACH, READY_BATCH, Path, unpack_samples
 from ..files import files
 from ..files.wrappers import delivered_indices
-from . import collation
+from .collation import Collation
 from .overlap import positions_of, recorded_values
 
 _MAX_POSITIONS = 256  # A value that stands in more places shows a mistake in the set-up, and tracing each is slow.
@@ -62,6 +62,10 @@ class Batch:
         return [] if is_unpaired else samples
 
     @functools.cached_property
+    def _collation(self) -> Collation:
+        return Collation(self.fields, self.noted_samples)
+
+    @functools.cached_property
     def _has_unknown_order(self) -> bool:
         """Return True if the dataset got all indices at once. HDF5 and many databases then sort them."""
         if self.source.is_stream or self.is_one_sample:
@@ -77,8 +81,7 @@ class Batch:
         if self.is_one_sample or not everyone or self._has_unknown_order:
             return everyone
         if self._may_be_reordered:
-            samples = self.noted_samples
-            return collation.slots_of_value(self.fields, samples, field, position) if samples else everyone
+            return self._collation.slots_of_value(field, position) if self.noted_samples else everyone
         if field.is_list and self.source.collates and not self.source.has_custom_collate:
             # The default collate function turns the samples' lists into one list of tensors, each with all rows.
             has_all_rows = field.shape[0] % self.size == 0
@@ -103,27 +106,19 @@ class Batch:
         if self.is_one_sample or row >= self.size or self._has_unknown_order:
             return everyone
         if self._may_be_reordered:
-            samples = self.noted_samples
-            return collation.slots_of_row(self.fields, samples, row, self.size) if samples else everyone
+            return self._collation.slots_of_row(row, self.size) if self.noted_samples else everyone
         return [row]
 
     def carried(self, slot: int) -> dict[str, object]:
         """Return a sample's own fields that are one string or one number, by the last name in their paths."""
-        fields, row, rows = self.fields, slot, self.size
-        if self.is_one_sample:
-            rows = 1
-        elif self._has_unknown_order:
-            return {}
-        elif self._may_be_reordered:
-            fields, row, rows = (self.noted_samples[slot] if self.noted_samples else {}), 0, 1
-        carried: dict[str, object] = {}
-        for path, field in fields.items():
-            items: list[object] = list(field.texts())
-            if not items and math.prod(field.shape) == rows and (values := field.tensor()) is not None:
-                items = values.reshape(-1).tolist()
-            if len(items) == rows:
-                carried.setdefault(str(path[-1]) if path else "", items[row])
-        return carried
+        if self._may_be_reordered and not self.is_one_sample:
+            own = _columns(self.noted_samples[slot], 1) if self.noted_samples else {}
+            return {name: items[0] for name, items in own.items()}
+        return {name: items[slot] for name, items in self._columns.items()}
+
+    @functools.cached_property
+    def _columns(self) -> dict[str, list[object]]:
+        return {} if self._has_unknown_order else _columns(self.fields, self.size)
 
     def key_of(self, field: Field) -> str | int | None:
         """Return the `key` with which `audit` would find a field in the dataset's samples, if that is certain."""
@@ -134,3 +129,15 @@ class Batch:
         samples = self.noted_samples
         # A collate function may return the fields in any order, so only a name can be trusted.
         return path[-1] if path and type(path[-1]) is str and samples and path in samples[0] else None
+
+
+def _columns(fields: dict[Path, Field], rows: int) -> dict[str, list[object]]:
+    """Return the fields that have one string or one number for each of so many rows."""
+    columns: dict[str, list[object]] = {}
+    for path, field in fields.items():
+        items: list[object] = list(field.texts())
+        if not items and math.prod(field.shape) == rows and (values := field.tensor()) is not None:
+            items = values.reshape(-1).tolist()
+        if len(items) == rows:
+            columns.setdefault(str(path[-1]) if path else "", items)
+    return columns

@@ -5,9 +5,12 @@ noted before it ran, and those can be looked for in the batch. Each answer is a 
 the list of samples that the function was given. If there are several, it could be any of them.
 """
 
+import functools
+import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +20,7 @@ from ..._record.snapshot import Path
 from .overlap import USUAL_IGNORE_INDEX, comparable, count_shared, equals, positions_of
 
 Fields = Mapping[Path, Field]
+Column = list[Field | None]
 
 _MIN_SHARE = 0.8  # Truncation and masked language modelling change some of the tokens.
 _MAX_STARTS = 64
@@ -24,29 +28,69 @@ _MIN_ORDERS = 100  # If labels have fewer possible orders, a sorted batch too of
 _MAX_REPEATS = 4  # How often a function may repeat a sample, as for several crops of it.
 
 
-def slots_of_value(fields: Fields, samples: Sequence[Fields], field: Field, position: int) -> list[int]:
-    """Return the samples that may have given the value at a position of a flattened field.
+class _Labels(NamedTuple):
+    of_rows: list[object]
+    of_samples: list[object]
+    #: Whether they show that each sample has kept its place.
+    show_the_order: bool
 
-    The list is empty if the collate function made the value itself, as padding for example.
-    """
-    values = field.tensor()
-    row = field.row_at(position)
-    has_rows = row is not None and not _is_joined(field, samples)
-    source = None if values is None else _find_source(comparable(values), samples)
-    if values is None or source is None:
-        # The function made the numbers itself. If they are tokens, a row may be a time step, or pack several texts.
-        may_be_tokens = len(field.shape) == 2 and field.shape[1] > 1 and not field.is_list and not field.is_float
-        if row is None or not has_rows or may_be_tokens:
-            return list(range(len(samples)))
-        return slots_of_row(fields, samples, row, field.row_count)
 
-    flat = comparable(values)
-    holders = [slot for slot, own in enumerate(source) if flat[position] in own]
-    if len(holders) > 1:
-        holders = [slot for slot in holders if _lies_around(source[slot], flat, position)] or holders
-    if len(holders) > 1 and row is not None and has_rows:
-        return [slot for slot in slots_of_row(fields, samples, row, field.row_count) if slot in holders] or holders
-    return holders
+class Collation:
+    """A batch's fields and its samples' own. It keeps what it finds, since a batch may have many bad values."""
+
+    def __init__(self, fields: Fields, samples: Sequence[Fields]) -> None:
+        self._fields = fields
+        self._everyone = list(range(len(samples)))
+        paths = dict.fromkeys(path for sample in samples for path in sample)
+        #: Each field of the samples, across all of them.
+        self._columns = [[sample.get(path) for sample in samples] for path in paths]
+        self._source_of = functools.cache(functools.partial(_find_source, self._columns))
+        self._is_joined = functools.cache(functools.partial(_is_joined, self._columns))
+        self._labels_of = functools.cache(functools.partial(_match_labels, self._columns))
+
+    def slots_of_value(self, field: Field, position: int) -> list[int]:
+        """Return the samples that may have given the value at a position of a flattened field.
+
+        The list is empty if the collate function made the value itself, as padding for example.
+        """
+        row = None if self._is_joined(field) else field.row_at(position)
+        source = self._source_of(field)
+        if source is None:
+            # The function made the numbers itself. If they are tokens, a row may be a time step, or pack several texts.
+            may_be_tokens = len(field.shape) == 2 and field.shape[1] > 1 and not field.is_list and not field.is_float
+            return self._everyone if row is None or may_be_tokens else self.slots_of_row(row, field.row_count)
+
+        flat, rows = source
+        sizes = torch.tensor(list(map(len, rows)), device="cpu")
+        holders: list[int] = torch.repeat_interleave(sizes)[torch.cat(rows) == flat[position]].unique().tolist()
+        if len(holders) > 1 and any(len(rows[slot]) > 1 for slot in holders):
+            holders = [slot for slot in holders if _lies_around(rows[slot], flat, position)] or holders
+        if len(holders) > 1 and row is not None:
+            return sorted(set(self.slots_of_row(row, field.row_count)).intersection(holders)) or holders
+        return holders
+
+    def slots_of_row(self, row: int, row_count: int) -> list[int]:
+        """Return the samples that one of so many rows may be. If nothing tells, that is all of them.
+
+        Each field that has one row for each sample narrows them down to those whose own values are in that row.
+        """
+        fields = [
+            field for field in self._fields.values() if field.row_count == row_count and not self._is_joined(field)
+        ]
+        slots = set(self._everyone)
+        pairs = list(itertools.product(fields, range(len(self._columns))))
+        is_in_order = False
+        for labels in filter(None, itertools.starmap(self._labels_of, pairs)):
+            is_in_order |= labels.show_the_order
+            slots &= {slot for slot, label in enumerate(labels.of_samples) if label == labels.of_rows[row]}
+        for field, number in pairs:
+            column = self._columns[number]
+            if is_in_order and _in_corner(field, column[row : row + 1], row):
+                continue
+            # A second row shows that the first did not fit by chance.
+            if (fitting := _in_corner(field, column, row)) and _in_corner(field, column, row - 1):
+                slots &= fitting
+        return [row] if is_in_order and row in slots else sorted(slots) or self._everyone
 
 
 def _lies_around(own: Tensor, flat: Tensor, position: int) -> bool:
@@ -56,16 +100,19 @@ def _lies_around(own: Tensor, flat: Tensor, position: int) -> bool:
     return any(((part == own) | (part == USUAL_IGNORE_INDEX)).all() for part in parts)
 
 
-def _find_source(flat: Tensor, samples: Sequence[Fields]) -> list[Tensor] | None:
-    """Return, for each sample, the field that the batch's values were made of."""
+def _find_source(columns: Sequence[Column], field: Field) -> tuple[Tensor, list[Tensor]] | None:
+    """Return a field's values, and for each sample the values that they were made of. All are flattened."""
+    if (values := field.tensor()) is None:
+        return None
+    flat = comparable(values)
     best = None
     best_score = 0.0
     # Masked language modelling, and training on completions only, leave few of the labels.
     labels = flat[flat != USUAL_IGNORE_INDEX]
-    for column in _columns(samples):
-        tensors = [field.tensor() if field else flat[:0] for field in column]
-        rows = [comparable(values, flat) for values in tensors if values is not None]
-        if len(rows) < len(samples):
+    for column in columns:
+        tensors = [own.tensor() if own else flat[:0] for own in column]
+        rows = [comparable(tensor, flat) for tensor in tensors if tensor is not None]
+        if len(rows) < len(column):
             continue
         joined = torch.cat(rows)
         offered = joined[joined != USUAL_IGNORE_INDEX]
@@ -73,57 +120,24 @@ def _find_source(flat: Tensor, samples: Sequence[Fields]) -> list[Tensor] | None
         score = shared / max(len(offered), len(labels), 1)
         fewer, more = sorted([len(joined), len(flat)])
         # A mask or a text holds a few numbers by chance, so one number for each sample must be found exactly.
-        is_source = shared >= (_MIN_SHARE if fewer > len(samples) else 1) * min(len(offered), len(labels))
-        if fewer <= len(samples):
-            is_source = is_source and more <= _MAX_REPEATS * len(samples) and bool(torch.isin(labels, joined).all())
+        is_source = shared >= (_MIN_SHARE if fewer > len(rows) else 1) * min(len(offered), len(labels))
+        if fewer <= len(rows):
+            is_source = is_source and more <= _MAX_REPEATS * len(rows) and bool(torch.isin(labels, joined).all())
         if is_source and score > best_score:
-            best = rows
+            best = flat, rows
             best_score = score
     return best
 
 
-def _columns(samples: Sequence[Fields]) -> Iterator[list[Field | None]]:
-    """Yield each field of the samples, across all of them."""
-    for path in dict.fromkeys(path for sample in samples for path in sample):
-        yield [sample.get(path) for sample in samples]
-
-
-def _is_joined(field: Field, samples: Sequence[Fields]) -> bool:
+def _is_joined(columns: Sequence[Column], field: Field) -> bool:
     """Return True if the field's rows may be the samples' objects or tokens, and not the samples themselves."""
-    if field.is_list:
-        return False
-    for column in _columns(samples):
-        counts = [own.row_count if own else 0 for own in column]
-        if sum(counts) == field.row_count and max(counts) > 1:
-            return True
-    return False
+    counts = ([own.row_count if own else 0 for own in column] for column in columns)
+    return not field.is_list and any(sum(rows) == field.row_count and max(rows) > 1 for rows in counts)
 
 
-def slots_of_row(fields: Fields, samples: Sequence[Fields], row: int, row_count: int) -> list[int]:
-    """Return the samples that one of so many rows may be. If nothing tells, that is all of them.
-
-    Each field that has one row for each sample narrows them down to those whose own values are in that row.
-    """
-    everyone = set(range(len(samples)))
-    slots = everyone
-    for field in fields.values():
-        if field.row_count != row_count or _is_joined(field, samples):
-            continue
-        for column in _columns(samples):
-            if labels := _match_labels(field, column):
-                rows, own = labels
-                orders = math.factorial(len(rows)) // math.prod(map(math.factorial, Counter(rows).values()))
-                if rows == own and orders >= _MIN_ORDERS and row in slots:
-                    return [row]
-                slots = slots & {slot for slot, label in enumerate(own) if label == rows[row]}
-            # A second row shows that the first did not fit by chance.
-            elif (fitting := _in_corner(field, column, row)) and _in_corner(field, column, row - 1):
-                slots = slots & fitting
-    return sorted(slots or everyone)
-
-
-def _match_labels(field: Field, column: list[Field | None]) -> tuple[list[object], list[object]] | None:
+def _match_labels(columns: Sequence[Column], field: Field, number: int) -> _Labels | None:
     """Return the rows' and the samples' values, if each has one number or string and they are the same ones."""
+    column = columns[number]
     rows: list[object] = list(field.texts())
     own: list[object] = [text for sample in column if sample for text in sample.texts()]
     values = field.tensor()
@@ -132,10 +146,13 @@ def _match_labels(field: Field, column: list[Field | None]) -> tuple[list[object
         tensors = [sample.tensor() for sample in column if sample]
         rows = flat.tolist()
         own = [comparable(tensor, flat).item() for tensor in tensors if tensor is not None and tensor.numel() == 1]
-    return (rows, own) if len(own) == field.row_count == len(column) and Counter(rows) == Counter(own) else None
+    if not len(own) == field.row_count == len(column) or Counter(rows) != Counter(own):
+        return None
+    orders = math.factorial(len(rows)) // math.prod(map(math.factorial, Counter(rows).values()))
+    return _Labels(rows, own, show_the_order=rows == own and orders >= _MIN_ORDERS)
 
 
-def _in_corner(field: Field, column: list[Field | None], row: int) -> set[int]:
+def _in_corner(field: Field, column: Column, row: int) -> set[int]:
     """Return the samples whose array is a row of the field, which may have padded it at the ends."""
     values = field.tensor()
     if values is None or not values.dim():

@@ -88,8 +88,9 @@ def _address(place: Place) -> tuple[int, object] | None:
         return files.innermost_place(source.dataset(), index) or (source.dataset_id, repr(index))
     if not source.is_stream:
         return None
-    file = _file(place, every_file=True)
-    own_name = files.carried_id(place.batch.carried(place.slot)) or (file and file.text)
+    own_name = files.carried_id(place.batch.carried(place.slot))
+    if not own_name and (file := _file(place, every_file=True)):
+        own_name = file.text
     return (source.dataset_id, own_name) if own_name else None
 
 
@@ -124,7 +125,7 @@ def _batch_label(batch: Batch) -> str:
 
 def _file(place: Place, every_file: bool) -> files.File | None:
     batch, slot = place
-    others = [batch.carried(other) for other in (slot - 1, slot + 1) if 0 <= other < batch.size]
+    others = (batch.carried(other) for other in (slot - 1, slot + 1) if 0 <= other < batch.size)
     return files.file_in_sample(batch.carried(slot), others, every_file=every_file) or files.find_file(
         batch.source.dataset(), place.index_in_dataset, every_file=every_file, length=batch.source.length
     )
