@@ -151,8 +151,10 @@ def test_a_loader_that_times_out():
 
 
 @pytest.mark.parametrize(("workers", "seconds"), [(0, 1.1), (1, 1.5), (0, 0)])
-def test_ctrl_c_after_a_long_wait(workers, seconds):
+def test_ctrl_c_after_a_long_wait(workers, seconds, request):
     main = os.getpid()
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores SIGINT.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
 
     def hang():
         time.sleep(seconds)
