@@ -68,7 +68,8 @@ def pytest_configure(config):
 def pytest_ignore_collect(collection_path):
     """Files that use torch in the test's own process need both torch and fork."""
     if collection_path.name.startswith("test_") and not (importlib.util.find_spec("torch") and hasattr(os, "fork")):
-        return bool(re.search(rb"^(import torch|from cases)", collection_path.read_bytes(), re.MULTILINE)) or None
+        uses_torch = re.search(rb"^(import torch|from torch|from cases)", collection_path.read_bytes(), re.MULTILINE)
+        return bool(uses_torch) or None
     return None
 
 

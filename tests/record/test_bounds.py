@@ -58,7 +58,8 @@ LONG_TEXT = "x" * 2 * MB
 HUGE = [
     torch.zeros((), dtype=torch.int64).expand(2**20, 2**20),
     np.broadcast_to(np.float32(1), (2**20, 2**20)),
-    torch.ones(2**18, dtype=torch.int64),
+    # Filling it would start OpenMP's threads while tests are collected, and OpenMP then hangs in every forked test.
+    torch.empty(2**18, dtype=torch.int64),
     np.ones((2, 600, 600), np.int64),
     ["w"] * 100_000 + [None],
     [0, *[LONG_TEXT[size:] for size in range(9)], 0],
