@@ -133,6 +133,26 @@ def test_a_worker_that_dies(where, monkeypatch):
     assert "12, 13, 16, 17" in note and "images/13.jpg" in note and notes(errors[0])
 
 
+def reset_connection(pid):
+    os.kill(pid, signal.SIGKILL)
+    raise ConnectionResetError
+
+
+class LostOnTheWay:
+    """Receiving it fails as receiving a tensor does, if its worker has just died."""
+
+    def __reduce__(self):
+        return reset_connection, (os.getpid(),)
+
+
+def test_a_worker_that_dies_while_its_batch_is_being_received():
+    gpuguard.install()
+    dataset = Computed(4, lambda index: LostOnTheWay() if index == 3 else index)
+    error = raised(DataLoader(dataset, 2, num_workers=1, collate_fn=list), RuntimeError)
+    assert [finding.candidates for finding in gpuguard.findings()] == [(2, 3)]
+    assert "2, 3" in notes(error)[0]
+
+
 def with_timeout(init):
     """torch looks for a dead worker only when its wait runs out, which is otherwise after five seconds."""
     return lambda *args, **kwargs: init(*args, **kwargs, timeout=2)

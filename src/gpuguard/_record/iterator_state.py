@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
@@ -22,6 +23,7 @@ from .snapshot import BATCH_LIMITS, EACH, Snapshot
 
 _MAX_LARGE_FIELDS = 4
 _MAX_UNCLAIMED = 64
+_SECONDS_UNTIL_SIGCHLD = 1
 
 
 class IteratorState:
@@ -123,8 +125,12 @@ class IteratorState:
             self.note_death(iterator, error)
         elif loader.is_timeout(error):
             self._report(error, Cause.TIMEOUT, self._being_read(iterator))
-        else:
+        elif indices:
             self._report(error, Cause.READ_IN_WORKER, [indices])
+        elif isinstance(error, OSError | EOFError) and loader.has_dying_worker(iterator):
+            # The worker died while a batch of its was being received. torch's handler of SIGCHLD is about to raise
+            # the real error, which gets the samples only if the iterator is still there.
+            time.sleep(_SECONDS_UNTIL_SIGCHLD)
 
     def note_death(self, iterator: object, error: BaseException) -> None:
         """Report all that a dead worker still owed. Whether it had finished some of those batches is not known."""

@@ -1,6 +1,7 @@
 """torch's private names for the DataLoader, and for torchdata's copy of it."""
 
 import gc
+import multiprocessing.connection
 import re
 from collections.abc import Collection
 from types import FrameType, GeneratorType, ModuleType
@@ -89,6 +90,12 @@ def unreceived_tasks(iterator: Any) -> dict[int, list[int]]:
         if not batch:
             tasks.setdefault(getattr(iterator._workers[worker], "pid", worker), []).append(task)
     return tasks
+
+
+def has_dying_worker(iterator: Any) -> bool:
+    """Return whether a worker is closing its files. `is_alive` would reap it, and torch could then not report it."""
+    sentinels = [worker.sentinel for worker in iterator._workers if hasattr(worker, "sentinel")]
+    return bool(sentinels and multiprocessing.connection.wait(sentinels, timeout=0.1))
 
 
 def worker_check() -> tuple[ModuleType, str] | None:
