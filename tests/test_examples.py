@@ -47,7 +47,7 @@ def test_hugging_face(device):
     )
     word, length = map(flat, done.stdout.split("# ")[1:])
     assert re.search(f"got id 7.*{device}.*module transformer.wte .*resize_token_embeddings", word)
-    assert re.search(f"got id 8.*{device}.*module transformer.wpe .*Truncate", length)
+    assert re.search(f"got id 8.*{device}.*module transformer.wpe .*truncate it to 8", length)
 
 
 def torchrun(*arguments, env=None, status=0):
@@ -75,7 +75,7 @@ class TestSeveralRanks:
         assert sorted(ours.stdout.splitlines()) == sorted(stock.splitlines())
         first, second = re.findall("sum to (.*)", ours.stdout)
         assert (first, stock.count("loss")) == (second, 10)
-        assert ours.stderr.count("tolerated bad targets (1 of 1)") == 1
+        assert ours.stderr.count("gpuguard: tolerated bad targets (1 of 1)") == 1
 
     def test_one_bad_rank_is_named_and_ends_the_job(self, wrapper):
         stderr = torchrun(*wrapper, "--bad-rank=1", status=1).stderr
