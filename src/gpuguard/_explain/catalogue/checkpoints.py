@@ -15,7 +15,9 @@ _NOT_WRITTEN = Entry(
 ENTRIES = (
     _NOT_WRITTEN,
     _NOT_WRITTEN._replace(
-        phrases="no space left on device|disk quota exceeded|not enough space on the disk|file too large",
+        # Newer versions of torch give only the last of these, from the C++ stream that failed.
+        phrases="no space left on device|disk quota exceeded|not enough space on the disk|file too large|"
+        "iostream error",
         must_match=r"error while serializing|/torch/(serialization\.py|distributed/checkpoint/)",
         or_raised_in=True,
     ),
