@@ -127,7 +127,8 @@ def sampled_length(iterator: Any) -> int | None:
     if not is_known or sampler.data_source is not iterator._dataset:
         return None
     if type(running) is _RANGE_ITERATOR:
-        return int(running.__reduce__()[1][0].stop)
+        reduced: Any = running.__reduce__()  # Its pickled form holds the whole range.
+        return int(reduced[1][0].stop)
     frame = running.gi_frame if type(running) is GeneratorType else None
     length = frame and frame.f_locals.get("n")
     return length if type(length) is int else None
