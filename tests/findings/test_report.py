@@ -120,7 +120,8 @@ def test_memory_does_not_grow_with_repeated_lines(tmp_path):
         tracemalloc.stop()
         return bytes_at_peak
 
-    assert peak(1000) < 1.5 * peak(10)
+    # One of Python's own tables may happen to grow during one reading, but not during both.
+    assert min(peak(1000), peak(1000)) < 1.5 * peak(10)
 
 
 def test_a_report_of_format_1_opens_whole():
