@@ -4,9 +4,11 @@ Python runs a handler in the middle of whatever code is running. So a timeout's 
 gpuguard, or from reading a sample, and code that catches Exception must let it through.
 """
 
+import contextlib
 import functools
 import signal
 import traceback
+from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType, MethodType
 
 
@@ -17,6 +19,23 @@ def comes_from_signal_handler(error: BaseException) -> bool:
     # The first frame is the one that caught the error. It may itself be running below a handler.
     next(frames, None)
     return any(frame.f_code in installed or _was_given_its_caller(frame) for frame in frames)
+
+
+def pass_on_signal(error: BaseException) -> None:
+    """Raise an error that has just been caught again, if it is a signal handler's."""
+    # Asking is slow. An error that came straight from C code has no frame below the one that caught it.
+    if error.__traceback__ and error.__traceback__.tb_next and comes_from_signal_handler(error):
+        raise error
+
+
+@contextlib.contextmanager
+def ignoring(*kinds: type[Exception]) -> Iterator[None]:
+    """Act as `contextlib.suppress`, but pass on a signal handler's exception. A `TimeoutError` is an `OSError` too."""
+    try:
+        yield
+    except kinds as error:
+        if not getattr(error, "filename", None):  # An error that names a file is the system's, and asking is slow.
+            pass_on_signal(error)
 
 
 def _code_of(handler: object) -> CodeType | None:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ._signals import comes_from_signal_handler
+from ._signals import pass_on_signal
 
 
 def write_to_stderr(text: str) -> None:
@@ -37,8 +37,7 @@ def _succeeds(action: Callable[[], object]) -> bool:
     try:
         action()
     except Exception as error:
-        if comes_from_signal_handler(error):
-            raise
+        pass_on_signal(error)
         return False
     return True
 

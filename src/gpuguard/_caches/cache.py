@@ -10,6 +10,7 @@ from typing import NamedTuple
 from .._guard import CacheStatus, Guard, log
 from .._imports import when_imported
 from .._patch import Patches
+from .._signals import ignoring
 from .._stderr import harmlessly
 from .._text import printable
 from . import paths, probe
@@ -100,7 +101,7 @@ class Cache:
 
     def folders(self) -> tuple[str, ...]:
         """Return the folders where the cache is at present, or none if the library has no usable path."""
-        with paths.ignoring(paths.NoUsablePath, OSError):
+        with ignoring(paths.NoUsablePath, OSError):
             return self._absolute_folders()
         return ()
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from .paths import ignoring
+from .._signals import ignoring
 
 _LONGEST_COMMAND = 1000
 #: What a message says in place of a command that is not fit to paste.

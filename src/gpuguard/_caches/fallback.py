@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from .._signals import ignoring
 from . import paths, probe
 from .cache import Cache
 from .probe import UID
@@ -63,7 +64,7 @@ def _roots(cache_dir: str | None) -> Iterator[_Root]:
         yield _Root(cache_dir, in_shared_place=False)
 
     in_home = [os.path.expanduser(os.path.join("~", ".cache", "gpuguard"))]
-    with paths.ignoring(KeyError, OSError, RuntimeError, ValueError):  # There may be no home folder.
+    with ignoring(KeyError, OSError, RuntimeError, ValueError):  # There may be no home folder.
         in_home.insert(0, platformdirs.user_cache_dir("gpuguard", appauthor=False, opinion=False))
     for path in filter(os.path.isabs, in_home):
         yield _Root(path, in_shared_place=_is_world_writable(os.path.dirname(path)))
@@ -79,7 +80,7 @@ def _roots(cache_dir: str | None) -> Iterator[_Root]:
 
 def is_planted(path: str) -> bool:
     """Return True if another user, other than root, has made a level of this path in a place such as /tmp."""
-    with paths.ignoring(OSError):
+    with ignoring(OSError):
         for folder in (*reversed(Path(path).parents), Path(path)):
             if _is_world_writable(folder.parent) and folder.lstat().st_uid not in (UID, 0):
                 return True
@@ -113,7 +114,7 @@ def find(cache: Cache, cache_dir: str | None, *, create: bool) -> str | None:
         path = os.path.normpath(os.path.join(own_folder, cache.fallback_subfolder()))
         if cache.needs_ascii and not path.isascii():
             continue
-        with paths.ignoring(OSError):
+        with ignoring(OSError):
             if not _is_private(root) or not is_preferred(path) or cache.problem_with(path):
                 continue
             if create:

@@ -14,6 +14,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from .._signals import ignoring
 from . import damage, fallback, layouts, paths, probe
 from .cache import Cache
 from .layouts import ANY_TRITON_KEY, INDUCTOR_KEY
@@ -87,7 +88,7 @@ def _entries_in(cache: Cache, folder: str) -> list[str]:
 
 
 def _find(folder: str, patterns: list[list[str]]) -> Iterator[str]:
-    with paths.ignoring(OSError):
+    with ignoring(OSError):
         for name in os.listdir(folder):
             remainders = [pattern[1:] for pattern in patterns if re.fullmatch(pattern[0], name)]
             if [] in remainders:
@@ -106,12 +107,12 @@ def _fingerprint(cache: Cache, entries: dict[str, list[str]], destination: Path)
 def _show_all(cache: Cache, entries: dict[str, list[str]], destination: Path) -> bool:
     """Link or copy the files of each old folder's entries, and return False if any is left behind."""
     record = destination / _RECORD
-    with paths.ignoring(OSError):
+    with ignoring(OSError):
         if record.read_bytes() == _fingerprint(cache, entries, destination):
             return True
 
     is_complete = True
-    with paths.ignoring(OSError):
+    with ignoring(OSError):
         for source, found in entries.items():
             for entry in found:
                 is_complete &= _show_entry(cache, os.path.join(source, entry), source, destination)
@@ -148,7 +149,7 @@ def _make_folders(source: Path, destination: Path, below: Path) -> None:
     for level in (*reversed(below.parents), below):
         folder = destination / level
         # An earlier release may have linked a large folder as a whole. Adding to that would write to the old folder.
-        with paths.ignoring(OSError):
+        with ignoring(OSError):
             if folder.is_symlink() and folder.readlink() == source / level:
                 folder.unlink()
         os.makedirs(folder, exist_ok=True)
@@ -161,7 +162,7 @@ def _show_file(cache: Cache, file: Path, place: Path) -> None:
     unfinished = place.with_name(f".gpuguard-{os.urandom(8).hex()}")
     try:
         if not _must_be_copied(cache, file):
-            with paths.ignoring(OSError):  # Some file systems have no links.
+            with ignoring(OSError):  # Some file systems have no links.
                 unfinished.symlink_to(file)
         if not unfinished.is_symlink():
             _copy(file, unfinished)

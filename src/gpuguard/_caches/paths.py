@@ -1,17 +1,15 @@
 """Works out what the libraries build their caches' paths from, without importing them."""
 
-import contextlib
 import functools
 import getpass
 import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
-from .._signals import comes_from_signal_handler
+from .._signals import ignoring, pass_on_signal
 from .._text import printable
 
 WINDOWS = sys.platform == "win32"
@@ -27,21 +25,9 @@ class NoUsablePath(Exception):
     """The library would find no folder, or a nonsensical one such as `./~`. The message gives the reason."""
 
 
-@contextlib.contextmanager
-def ignoring(*kinds: type[Exception]) -> Iterator[None]:
-    """Act as `contextlib.suppress`, but pass on a signal handler's exception. A `TimeoutError` is an `OSError` too."""
-    try:
-        yield
-    except kinds as error:
-        # An error that names a file is the system's. Asking further would take a third of the examination's time.
-        if not getattr(error, "filename", None) and comes_from_signal_handler(error):
-            raise
-
-
 def failure(error: Exception, what: str = "") -> str:
     """Return an error as the reason why a folder cannot be used. Raise it again if a signal handler raised it."""
-    if comes_from_signal_handler(error):
-        raise error
+    pass_on_signal(error)
     return f"{what} ({getattr(error, 'strerror', error)})" if what else printable(str(error))
 
 

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 
+from .._signals import ignoring
 from .._text import printable
 from . import paths
 
@@ -30,14 +31,14 @@ def _open_unnamed(folder: str) -> int:
     `tempfile.TemporaryFile` does the same, but on Windows it tries two billion names in a folder that it may not write.
     """
     if sys.platform == "linux":
-        with paths.ignoring(OSError):  # Some file systems, such as NFS, lack O_TMPFILE.
+        with ignoring(OSError):  # Some file systems, such as NFS, lack O_TMPFILE.
             return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o600)
     path = os.path.join(folder, f".gpuguard-{os.urandom(8).hex()}")
     flags = os.O_CREAT | os.O_EXCL | os.O_WRONLY
     if sys.platform == "win32":
         return os.open(path, flags | os.O_TEMPORARY | os.O_BINARY)
     descriptor = os.open(path, flags, 0o600)
-    with paths.ignoring(OSError):
+    with ignoring(OSError):
         os.unlink(path)
     return descriptor
 
@@ -66,7 +67,7 @@ def exec_problem(path: str) -> str | None:
     """Return why shared libraries cannot be loaded from the folder, or None."""
     if sys.platform == "linux":
         folder = nearest_existing(path)
-        with paths.ignoring(OSError):
+        with ignoring(OSError):
             if os.statvfs(folder).f_flag & os.ST_NOEXEC:
                 return f"{printable(folder)} is mounted noexec"
     return None
@@ -81,7 +82,7 @@ def walk(*roots: str) -> Iterator[os.DirEntry[str]]:
     """Yield everything below the folders, breadth first. Links are not followed, and unreadable folders are skipped."""
     folders = collections.deque(roots)
     while folders:
-        with paths.ignoring(OSError), os.scandir(folders.popleft()) as entries:
+        with ignoring(OSError), os.scandir(folders.popleft()) as entries:
             for entry in entries:
                 yield entry
                 if entry.is_dir(follow_symlinks=False):
@@ -101,7 +102,7 @@ def ownership_problem(path: str, *, writes_in_subfolders: bool) -> str | None:
     if writes_in_subfolders:
         folder_access |= os.W_OK
     for entry in itertools.islice(walk(path), _MOST_ENTRIES):
-        with paths.ignoring(OSError):  # Another rank may have just renamed the entry.
+        with ignoring(OSError):  # Another rank may have just renamed the entry.
             access = folder_access if entry.is_dir() else os.R_OK
             if not os.access(entry.path, access) and os.stat(entry.path).st_uid != UID:
                 return f"{printable(entry.path)} belongs to another user"

@@ -15,7 +15,7 @@ from torch.overrides import has_torch_function
 
 from .._errors import OutOfRangeError
 from .._guard import hide_own_frames
-from .._signals import comes_from_signal_handler
+from .._signals import comes_from_signal_handler, pass_on_signal
 from .._torch.hooks import Hook, Threads, ThreadState
 from .._torch.operators import Operator
 from .._torch.private.dispatcher import (
@@ -29,7 +29,6 @@ from .._torch.private.state import DisableTorchFunction, backward_id
 from .base_guard import RangeGuard, is_sticky_error
 from .call import NOT_CUDA, Call
 from .call_sites import CallSite
-from .interrupts import pass_on_signal
 from .locator import StackLocator
 from .policy import Policy
 from .range_check import Arguments

@@ -21,11 +21,11 @@ from .._findings import kinds, outcomes
 from .._guard import Guard, warn_once
 from .._imports import when_imported
 from .._patch import Patches
+from .._signals import pass_on_signal
 from .._torch.frames import outward
 from .._torch.private.dynamo import hidden_from_dynamo, skipped_by_dynamo
 from .._torch.private.state import DisableTorchFunction, in_backward, without_dispatch_modes
 from .call import NOT_CUDA, Call
-from .interrupts import pass_on_signal
 from .locator import StackLocator
 from .range_check import RangeCheck
 

@@ -9,7 +9,7 @@ import torch
 from .._findings.kinds import KINDS
 from .._kernel import layout
 from .._kernel.layout import Description, Operand
-from .interrupts import pass_on_signal
+from .._signals import pass_on_signal
 from .range_check import Ranges, Shapes
 
 _ELEMENT_TYPES = {getattr(torch, name): element for name, element in layout.ELEMENT_TYPES.items()}

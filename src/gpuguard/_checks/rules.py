@@ -18,9 +18,9 @@ from torch import Tensor
 
 from .._findings import kinds
 from .._findings.kinds import ValueKind
+from .._signals import pass_on_signal
 from .._torch.private.dispatcher import CHUNKED_LOSS_OPERATORS
 from .._torch.torch_frames import find_callers, is_functional
-from .interrupts import pass_on_signal
 from .range_check import Arguments, RangeCheck, Ranges
 
 Function = TypeVar("Function", bound=Callable[..., Ranges])

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_void_p
 
-from .._signals import comes_from_signal_handler
+from .._signals import pass_on_signal
 
 RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
@@ -60,8 +60,7 @@ def started() -> bool:
     try:
         integer("cuDeviceGetCount")
     except (OSError, DriverError) as error:
-        if comes_from_signal_handler(error):
-            raise
+        pass_on_signal(error)
         return False
     return True
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._signals import comes_from_signal_handler
+from .._signals import pass_on_signal
 
 _MAX_DEPTH = 6
 _SHORT_LIST = 8
@@ -90,8 +90,7 @@ def copy_sample(sample: Any) -> Any:
         originals = [leaf for _, leaf in leaves(sample)]
         return copy.deepcopy(sample, {id(leaf): _copy_leaf(leaf) for leaf in originals})
     except Exception as error:
-        if comes_from_signal_handler(error):
-            raise
+        pass_on_signal(error)
         return sample  # It cannot be copied, as an open file cannot.
 
 

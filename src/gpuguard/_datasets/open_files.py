@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._guard import warn
-from .._signals import comes_from_signal_handler
+from .._signals import pass_on_signal
 from .._text import printable
 
 _DESCRIPTORS = "/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd"
@@ -66,8 +66,7 @@ def _inspect(descriptor: int) -> _Handle | None:
     try:
         status, flags = os.fstat(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL)
     except OSError as error:
-        if comes_from_signal_handler(error):
-            raise
+        pass_on_signal(error)
         return None  # It has been closed.
     if stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFIFO, stat.S_IFSOCK):
         return None

@@ -5,7 +5,7 @@ import os
 import time
 
 from .._guard import warn_once
-from .._signals import comes_from_signal_handler
+from .._signals import pass_on_signal
 from .._text import printable
 from .finding import Finding
 
@@ -34,8 +34,7 @@ class ReportFile:
             with open(self._path, "a", encoding="utf-8") as file:
                 file.write(line + "\n")
         except OSError as error:
-            if comes_from_signal_handler(error):
-                raise
+            pass_on_signal(error)
             self._has_failed = True
             warn_once(
                 f"gpuguard cannot write its report to {printable(self._folder)} ({error.strerror}). The job goes on, "

@@ -9,7 +9,7 @@ from ctypes import c_int64, c_size_t, c_void_p
 from typing import Any
 
 from .._cuda import driver
-from .._signals import comes_from_signal_handler
+from .._signals import pass_on_signal
 from . import layout
 from .layout import FIRST_RESULT, LATEST_LAUNCH, RESULT_WORDS, SIGNATURE, KernelResult
 
@@ -34,8 +34,7 @@ def read_if_mapped(words: Any) -> bytes:
     try:
         reader, writer = os.pipe()
     except OSError as error:
-        if comes_from_signal_handler(error):  # A handler's TimeoutError is an OSError too.
-            raise
+        pass_on_signal(error)  # A handler's TimeoutError is an OSError too.
         # The process has run out of file descriptors. access() needs none, and fails with EFAULT if it cannot read its
         # path. It is only the second choice, because another thread could close the context before we read.
         if ctypes.CDLL(None, use_errno=True).access(words, os.F_OK) and ctypes.get_errno() == errno.EFAULT:
@@ -66,8 +65,7 @@ class ResultBuffer:
         try:
             words = memoryview(read_if_mapped(self.words)).cast("q")
         except OSError as error:
-            if comes_from_signal_handler(error):
-                raise
+            pass_on_signal(error)
             return ()
         return words if len(words) == len(self.words) and words[SIGNATURE] == self._signature else ()
 

@@ -14,7 +14,7 @@ import torch
 from .._cuda import driver
 from .._cuda.devices import syncs_allowed
 from .._patch import Patches
-from .._signals import comes_from_signal_handler
+from .._signals import pass_on_signal
 from .._torch.ranks import is_one_of_several
 
 SECONDS_TO_WAIT = 2.0
@@ -60,8 +60,7 @@ def becomes_idle(device: torch.device) -> bool:
         with syncs_allowed(device):
             torch.cuda.synchronize(device)
     except RuntimeError as error:  # The context is lost.
-        if comes_from_signal_handler(error):
-            raise
+        pass_on_signal(error)
         return False
     return True
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._cuda.devices import syncs_allowed
-from .._signals import comes_from_signal_handler
+from .._signals import pass_on_signal
 from .._torch.private.autograd import AccumulateGrad, edges_of
 from .._torch.private.state import functorch, local_shard
 from .finiteness import FLOATS, is_plain
@@ -42,8 +42,7 @@ def read_number(number: Tensor) -> float | None:
         with syncs_allowed(number.device):
             return float(local_shard(number).item())
     except RuntimeError as error:
-        if comes_from_signal_handler(error):
-            raise
+        pass_on_signal(error)
         return None
 
 

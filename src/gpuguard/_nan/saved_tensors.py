@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._signals import comes_from_signal_handler
+from .._signals import pass_on_signal
 from .._torch.private.autograd import RAW_SAVED_PREFIX, SAVED_PREFIX
 from .._torch.private.dynamo import hidden_from_dynamo
 from .._torch.private.graph import AFTER_RECOMPUTE, checkpoint_frame, checkpoint_handles, custom_function_of
@@ -85,8 +85,7 @@ def read_saved(node: Node, *, recomputed: bool = False) -> Saved:
                 continue
             value = getattr(node, SAVED_PREFIX + name if function is None else "saved_tensors")
         except RuntimeError as error:  # It has been freed, or changed in place since.
-            if comes_from_signal_handler(error):
-                raise
+            pass_on_signal(error)
             saved.is_complete = False
         else:
             items = {f"{name}[{i}]": item for i, item in enumerate(value)} if type(value) is tuple else {name: value}

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from .._fork import never_free
 from .._guard import WATCHER_THREAD, Guard, warn_once
-from .._signals import comes_from_signal_handler
+from .._signals import pass_on_signal
 from .operators import Operator
 from .private.dispatcher import CAN_HOLD_KERNELS, FALLTHROUGH, dispatch_library, existing_kernel, has_kernel
 from .private.dynamo import hidden_from_dynamo
@@ -168,8 +168,7 @@ class Hooks:
         try:
             names = [(task / "comm").read_bytes() for task in Path("/proc/self/task").iterdir()]
         except OSError as error:
-            if comes_from_signal_handler(error):
-                raise
+            pass_on_signal(error)
             return False
         # torch calls its inter-op threads pt_thread_pool or PTThreadPool.
         return not any(b"pool" in name.lower() for name in names)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from ..._signals import comes_from_signal_handler
+from ..._signals import pass_on_signal
 from ..device_array import DeviceArray, current_cupy_stream
 
 #: An index of one of these types gives a view, and CuPy checks it on the host.
@@ -45,8 +45,7 @@ def _as_array(index: Any, indexed: Any) -> Any:
             return DeviceArray.of_cupy(cupy.asarray(index))
         array = np.asarray(index)
     except Exception as error:
-        if comes_from_signal_handler(error):
-            raise
+        pass_on_signal(error)
         return None
     return array.astype(np.int64) if is_sequence and not array.size else array
 

@@ -12,10 +12,10 @@ from ..._findings import outcomes
 from ..._findings.journal import journal
 from ..._findings.out_of_range import OutOfRangeFinding
 from ..._guard import Guard, hide_own_frames
+from ..._signals import pass_on_signal
 from ..._torch.engine import AfterBackward, Backward, SharedEngine
 from ..._torch.private.dynamo import hidden_from_dynamo
 from ..._torch.private.state import DisableTorchFunction, in_backward
-from ..interrupts import pass_on_signal
 from ..reporter import Evidence, finding_from_result
 from .pending import FailedCall, StreamQueue
 from .sanitizer import Sanitizer

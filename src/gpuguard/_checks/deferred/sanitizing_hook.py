@@ -18,7 +18,7 @@ from ..._errors import OutOfRangeError
 from ..._findings import kinds, outcomes
 from ..._guard import Guard, hide_own_frames
 from ..._kernel.launcher import Capturing, Launcher
-from ..._signals import comes_from_signal_handler
+from ..._signals import comes_from_signal_handler, pass_on_signal
 from ..._torch.hooks import Hook, Threads
 from ..._torch.operators import Operator
 from ..._torch.private.dispatcher import DispatchKey, existing_kernel, keys_after, keyset_identity, name_of_next_key
@@ -28,7 +28,6 @@ from ..base_guard import is_sticky_error
 from ..call import NOT_CUDA, Call
 from ..checker import Checker
 from ..eager import TORCH_ERRORS
-from ..interrupts import pass_on_signal
 from ..launch_cache import LaunchCache
 from ..locator import StackLocator
 from ..range_check import Arguments, Ranges, Shapes

@@ -12,7 +12,7 @@ from ..._nan.finiteness import is_plain
 from ..._nan.graph_nodes import Node, dtype_of, op_name, shape_of
 from ..._nan.op_kinds import REPLAYABLE, RESHAPES, has_unsaved_constant
 from ..._nan.saved_tensors import Saved, has_saved_option, saved_option
-from ..._signals import comes_from_signal_handler
+from ..._signals import pass_on_signal
 from ..._torch.private.graph import schema_of
 
 #: Tensor arguments for which a node has no edge, since they can have no gradient.
@@ -45,8 +45,7 @@ def replay(node: Node, saved: Saved, operands: Sequence[Tensor | None], *, unred
     try:
         result = _run(node, saved, operands, unreduced)
     except (LookupError, RuntimeError, TypeError, ValueError) as error:  # We misread the node, or memory is short.
-        if comes_from_signal_handler(error):
-            raise
+        pass_on_signal(error)
         return None
     if result is None:
         return None
@@ -81,8 +80,7 @@ def _run(node: Node, saved: Saved, operands: Sequence[Tensor | None], unreduced:
                 arguments["reduction"] = _NO_REDUCTION
             result = overload(**arguments)
         except (_MissingArgument, RuntimeError) as error:  # It was another overload.
-            if comes_from_signal_handler(error):
-                raise
+            pass_on_signal(error)
             continue
         # A tuple holds one result and its statistics or indices. A list, as from split, holds several results.
         outputs = result if isinstance(result, list) else [result[0] if isinstance(result, tuple) else result]
