@@ -131,3 +131,12 @@ def test_torchruns_error_file(tmp_path, program, is_claimed):
     assert file.exists() == is_claimed
     if is_claimed:
         assert "gpuguard: GPU memory exhausted" in json.loads(file.read_text())["message"]["message"]
+
+
+@pytest.mark.parametrize("is_caught", [False, True])
+def test_without_install_only_an_error_that_ends_the_rank_is_its_root_cause(tmp_path, is_caught):
+    file = tmp_path / "error.json"
+    fail = "gpuguard.check_targets(numpy.array([0, 38]), 3)"
+    program = f"code.InteractiveConsole(globals()).push({fail!r})" if is_caught else fail
+    python("import code, gpuguard, numpy", program, env={"TORCHELASTIC_ERROR_FILE": file}, status=int(not is_caught))
+    assert file.exists() != is_caught

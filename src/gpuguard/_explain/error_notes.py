@@ -1,6 +1,7 @@
 """The notes that gpuguard adds to the program's own errors. Their types say what has been done about an error."""
 
 import contextlib
+import sys
 
 
 class Note(str):
@@ -22,3 +23,10 @@ def add_note(error: BaseException, note: Note) -> None:
 def has_note(error: BaseException, kind: type[Note] = Note) -> bool:
     notes = vars(error).get("__notes__")
     return isinstance(notes, list) and any(isinstance(note, kind) for note in notes)
+
+
+def uncaught_error() -> BaseException | None:
+    """Return the error that ends the program. One that the program, a console or pytest has caught does not."""
+    error = getattr(sys, "last_value", None)  # Python sets this just before it shows an uncaught error.
+    traceback = error.__traceback__ if isinstance(error, BaseException) else None
+    return error if traceback and traceback.tb_frame.f_back is None and not hasattr(sys, "ps1") else None

@@ -3,6 +3,7 @@
 import traceback
 
 from . import log_lines, own_reports
+from .error_notes import Note, has_note
 from .failure import Failure
 from .log_scan import scan
 
@@ -35,7 +36,7 @@ def _weight(failure: Failure) -> tuple[object, ...]:
     return failure.entry.kind, failure.entry.fatal, own_reports.is_report(failure), failure.entry.printed
 
 
-def is_gpuguards(error: BaseException) -> bool:
+def _is_gpuguards(error: BaseException) -> bool:
     return any(str(kind.__module__).partition(".")[0] == "gpuguard" for kind in type(error).__mro__)
 
 
@@ -47,7 +48,7 @@ def find_failure(error: BaseException) -> Failure | None:
         if not pending:
             break
         error = pending.pop()
-        if is_gpuguards(error):  # Its own errors explain themselves.
+        if _is_gpuguards(error):  # Its own errors explain themselves.
             continue
         own_failures = _failures_in(error)
         failures = own_failures + failures
@@ -69,7 +70,7 @@ def only_lost_its_peer(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and bool(log_lines.LOST_PEER.search(text))  # An OSError is a download's.
 
 
-def printed_errors(error: BaseException) -> list[BaseException]:
+def _printed_errors(error: BaseException) -> list[BaseException]:
     """Return the exceptions that Python prints for this one: itself, its chain, and the members of any group."""
     errors = [error]
     for link in errors:
@@ -78,10 +79,15 @@ def printed_errors(error: BaseException) -> list[BaseException]:
     return errors
 
 
+def has_been_noted(error: BaseException, kind: type[Note]) -> bool:
+    """Return True if the error, or one in its chain, is gpuguard's own or has such a note."""
+    return any(_is_gpuguards(link) or has_note(link, kind) for link in _printed_errors(error))
+
+
 def printed_text(error: BaseException) -> str:
     """Return the messages and notes that Python prints for an exception, including those of its chain."""
     texts: list[str] = []
-    for link in printed_errors(error):
+    for link in _printed_errors(error):
         notes = getattr(link, "__notes__", None)
         texts += [_message(link), *(map(str, notes) if isinstance(notes, list) else ())]
     return "\n".join(texts)

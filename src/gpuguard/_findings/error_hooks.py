@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from .._explain.error_notes import uncaught_error
 from .._guard import Guard, GuardStatus
 from .._imports import when_imported
 from .._patch import Patches
@@ -18,7 +19,7 @@ _CONSOLES = {"IPython.core.interactiveshell": "InteractiveShell", "code": "Inter
 
 
 class ExplainGuard(Guard):
-    def __init__(self, handle_error: Callable[[BaseException, bool, bool], str]) -> None:
+    def __init__(self, handle_error: Callable[[BaseException, bool], str]) -> None:
         """`handle_error` takes the arguments of `annotate`, and does its work."""
         self._handle_error = handle_error
         self._patches = Patches()
@@ -50,17 +51,16 @@ class ExplainGuard(Guard):
             return GuardStatus("active", "CUDA errors that get through are given a note")
         return GuardStatus("off", "explain=False")
 
-    def annotate(self, error: BaseException | None, goes_to_stderr: bool = False, is_uncaught: bool = False) -> str:
+    def annotate(self, error: BaseException | None, goes_to_stderr: bool = False) -> str:
         """Add gpuguard's note to an error, and return it. A bug is contained, since it would hide the error."""
         if self.settings and isinstance(error, Exception | BaseExceptionGroup):
             with self.contain_internal_errors():
-                return self._handle_error(error, goes_to_stderr, is_uncaught)
+                return self._handle_error(error, goes_to_stderr)
         return ""
 
     def _before_excepthook(self, original: Any, _: object, args: Any, kwargs: Any) -> object:
-        error = args[1] if len(args) > 1 else None
         try:
-            self.annotate(error, goes_to_stderr=True, is_uncaught=_has_ended_the_program(error))
+            self.annotate(args[1] if len(args) > 1 else None, goes_to_stderr=True)
         finally:  # A signal's handler may raise meanwhile, as torch's does when a worker has died.
             result = original(*args, **kwargs)
         return result
@@ -82,13 +82,5 @@ class ExplainGuard(Guard):
 
     def _annotate_at_exit(self) -> None:
         """Print the note for a program that has replaced `sys.excepthook` with one that does not call ours."""
-        error = getattr(sys, "last_value", None)
-        if _has_ended_the_program(error) and (note := self.annotate(error, goes_to_stderr=True, is_uncaught=True)):
+        if note := self.annotate(uncaught_error(), goes_to_stderr=True):
             write_to_stderr(note)
-
-
-def _has_ended_the_program(error: object) -> bool:
-    """Return False for an error that the program, a console or pytest has caught, and passed to the hook or kept."""
-    is_last = error is getattr(sys, "last_value", None)  # Python sets this just before it shows an uncaught error.
-    traceback = error.__traceback__ if is_last and isinstance(error, BaseException) else None
-    return traceback is not None and traceback.tb_frame.f_back is None and not hasattr(sys, "ps1")

@@ -12,17 +12,19 @@ import os
 import time
 import traceback
 
-from .._errors import NonFiniteError, OutOfRangeError
+from .._explain import exceptions
+from .._explain.error_notes import Note, uncaught_error
 from .._text import without_secrets
 
-_VARIABLE = "TORCHELASTIC_ERROR_FILE"
 
-
-def claim_root_cause(error: BaseException) -> None:
-    """Write torchrun's error file, unless there is one. Call it only for an uncaught error that began on this rank."""
-    path = os.environ.get(_VARIABLE)
+def claim_root_cause() -> None:
+    """Write torchrun's error file if there is none, and an error that gpuguard raised or explained ends this rank."""
+    path = os.environ.get("TORCHELASTIC_ERROR_FILE")
     is_worker = multiprocessing.parent_process() is not None  # A DataLoader's workers inherit the variable.
-    if not path or is_worker or os.path.exists(path):
+    error = uncaught_error()
+    if not path or is_worker or error is None or os.path.exists(path):
+        return
+    if not exceptions.has_been_noted(error, Note) or exceptions.only_lost_its_peer(error):
         return
     message = without_secrets("".join(traceback.format_exception_only(error)).strip())
     details = {
@@ -41,7 +43,4 @@ def claim_root_cause(error: BaseException) -> None:
 
 
 def claim_if_raised_by_gpuguard(error: BaseException | None) -> None:
-    """Claim the root cause if the error is one of gpuguard's own."""
-    is_internal_class = type(error).__module__.startswith("gpuguard.")
-    if error is not None and (isinstance(error, OutOfRangeError | NonFiniteError) or is_internal_class):
-        claim_root_cause(error)
+    claim_root_cause()

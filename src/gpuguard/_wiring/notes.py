@@ -9,14 +9,14 @@ from .row import Host, row
 # Even with explain=False, it is needed to deliver asynchronous findings.
 @row("explain", lambda s: True, "explain=False")
 def explain(host: Host) -> ExplainGuard:
-    def handle(error: BaseException, goes_to_stderr: bool, is_uncaught: bool) -> str:
+    def handle(error: BaseException, goes_to_stderr: bool) -> str:
         # The polling thread may be importing its diagnosis, so that is finished first. pytest parses what is
         # imported, and on Python 3.11 two threads that parse at once can get a SystemError.
         if shared := host.existing(checks.shared_state):
             shared.async_findings.poll()
         from .write_note import handle_error
 
-        return handle_error(host, guard, error, goes_to_stderr, is_uncaught)
+        return handle_error(host, guard, error, goes_to_stderr)
 
     guard = ExplainGuard(handle)
     return guard

@@ -26,15 +26,14 @@ class _OwnNote(Note):
     """The one note that is added here."""
 
 
-def handle_error(host: Host, guard: Guard, error: BaseException, goes_to_stderr: bool, is_uncaught: bool) -> str:
+def handle_error(host: Host, guard: Guard, error: BaseException, goes_to_stderr: bool) -> str:
     """Return the note that has been added, if any. `guard` contains a bug in one part, so that the others are shown.
 
     `goes_to_stderr` says that the error is about to be printed where asynchronous findings have been.
     """
     takes_note = isinstance(getattr(error, "__notes__", []), list) and not has_note(error, _OwnNote)
     note = _annotate(host, guard, error, goes_to_stderr) if takes_note else ""
-    if is_uncaught and _has_been_noted(error, Note) and not exceptions.only_lost_its_peer(error):
-        claim_root_cause(error)
+    claim_root_cause()  # The journal does so at exit too, but by then torchrun may have killed this rank.
     return note
 
 
@@ -63,7 +62,7 @@ def _annotate(host: Host, guard: Guard, error: BaseException, goes_to_stderr: bo
     note = "\n".join([*_not_yet_printed([text for text, _ in reports], error), *parts])
     if note:
         add_note(error, _OwnNote(note))
-    if parts and not has_its_finding and not _has_been_noted(error, FindingNote):
+    if parts and not has_its_finding and not exceptions.has_been_noted(error, FindingNote):
         journal.add(_as_finding(error, failure, "\n".join(parts), explanation))
     return note
 
@@ -88,11 +87,6 @@ def _not_yet_printed(parts: list[str], error: BaseException) -> list[str]:
     """Leave out the parts that Python will print anyway, on a chained error or inside a worker's message."""
     printed = exceptions.printed_text(error) if any(parts) else ""
     return [part for part in parts if part and part.partition("\n")[0] not in printed]
-
-
-def _has_been_noted(error: BaseException, kind: type[Note]) -> bool:
-    """Return True if the error, or one in its chain, is gpuguard's own or has such a note."""
-    return any(exceptions.is_gpuguards(link) or has_note(link, kind) for link in exceptions.printed_errors(error))
 
 
 def _as_finding(error: BaseException, failure: Failure | None, note: str, explanation: Explanation | None) -> Finding:
