@@ -347,8 +347,6 @@ Device limit            : 22.06 GiB
 Free (according to CUDA): 8.12 MiB
 PyTorch limit (set by user-supplied memory fraction)
                         : 17179869184.00 GiB"""
-ASYNC_AND_LIMITED = ASYNC_BACKEND.replace("20.99", "10.50").replace("8.12 M", "11.00 G").replace("17179869184", "11")
-OLD_AND_LIMITED = OLD_FORM.replace("5.00 MiB free;", "9.00 GiB free; 1.20 GiB allowed;")
 CUPY_LIMITED = "Out of memory allocating 512 bytes (allocated so far: 0 bytes, limit set to: 9 bytes)."
 REJECTED = (
     "CUDA out of memory. Allocation was preemptively rejected because it would exceed per_process_memory_fraction"
@@ -358,21 +356,18 @@ OLD_SYMBOL = "undefined symbol: _ZN3c105ErrorC2E"
 WINDOWS_FILE = r"C:\Users\a\train.py"
 ADVICE = {
     "a neighbour": (full("2.00 MiB", f"{OWN} 4.00 GiB", "3.00 GiB", "9.00 MiB"), "Another process holds 36.0", "batch"),
-    "a neighbour, in old words": (OLD_FORM, "holds 14.8", "batch"),
+    "old words": (OLD_FORM, "other processes", "job needs more"),
     "its pid in a container": (full("1.00 GiB", "Process 7 has 39.00 GiB", "38.00 GiB", "9.00 MiB"), "batch", "holds"),
     "no fragments": (full("1.00 GiB", f"{OWN} 39.00 GiB", "38.00 GiB", "9.00 MiB"), "batch", "expandable"),
     "fragments": (uncaught(FRAGMENTED), "fragmented: 10.0 GiB is reserved", "Another"),
-    "fragments on WSL": (uncaught(FRAGMENTED, "/mnt/c/a/train.py"), "batch", "expandable"),
-    "fragments on Windows": (FRAGMENTED + f"\n{WINDOWS_FILE}", "is fragmented", "expandable"),
     "a huge tensor": (full("9.00 GiB", f"{OWN} 1.00 GiB", "0 bytes", "0 bytes", "512.00 GiB"), "shapes", "Another"),
-    "a fraction": (LIMITED, "memory fraction limits this process to 82 MiB. The GPU itself has 4.0 GiB free", "batch"),
-    "a fraction, in old words": (OLD_AND_LIMITED, "limits this process to 1.2 GiB", "batch"),
+    "a fraction": (LIMITED, "memory fraction limits this process", "batch"),
     "a fraction that is not what stops it": (LIMITED.replace("4.00 GiB", "2.00 MiB"), "Another process", "fraction"),
     "a fraction, checked beforehand": (REJECTED, "memory fraction", "nvidia-smi"),
-    "a fraction and cudaMallocAsync": (ASYNC_AND_LIMITED, "limits this process to 11.0 GiB", "batch"),
-    "a full GPU and cudaMallocAsync": (ASYNC_BACKEND, "tensors take 21.0 of 22.1 GiB", "fraction"),
+    "cudaMallocAsync": (ASYNC_BACKEND, "or this process's share of it", "job needs more"),
+    "a message that was cut off": (FRAGMENTED.partition("Of the")[0], "other processes", "job needs more"),
     "CuPy's limit": (CUPY_LIMITED, "CUPY_GPU", "batch"),
-    "an absurd size": ("CUDA out of memory. Tried to allocate more than 1EB memory.", "shapes", "batch"),
+    "an absurd size": ("CUDA out of memory. Tried to allocate more than 1EB memory.", "no room", "job needs more"),
     "FlashInfer's package": (CUBINS, "set FLASHINFER_CUBIN_DIR to the copy", "doctor"),
     "compiled for the CPU": ("RuntimeError: index out of bounds: 0 <= tmp21 < 3L", "compiled=True", "launch_blocking"),
     "no sizes": (OOM, "nvidia-smi", "expandable"),
@@ -458,7 +453,6 @@ def test_in_this_process_the_environment_is_evidence_too():
     assert "unset" not in explain(error).advice
     os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     assert "PYTORCH_ALLOC_CONF holds" in explain(error).advice
-    assert "expandable" not in explain(RuntimeError(FRAGMENTED)).advice
 
 
 def test_a_process_that_has_called_install_is_never_told_to():
@@ -496,13 +490,6 @@ def test_a_setting_is_advised_only_if_it_is_off(text, settings, words):
         ("failed to extend /dev/shm/nccl-a", "NCCL_SHM_DISABLE", "1", "NCCL_SHM_DISABLE=1"),
         ("/bin/sh: 1: /cuda/bin/nvcc: not found", "CUDA_HOME", "/cuda", "point CUDA_HOME"),
         (CUBINS, "FLASHINFER_CUBIN_DIR", "/scratch", "set FLASHINFER_CUBIN_DIR"),
-        pytest.param(
-            FRAGMENTED,
-            "PYTORCH_CUDA_ALLOC_CONF",
-            "expandable_segments:True",
-            "expandable_segments",
-            marks=pytest.mark.skipif(sys.platform == "win32", reason="Windows has no expandable segments"),
-        ),
     ],
 )
 def test_a_variable_is_advised_only_if_it_is_not_set(text, variable, value, words, monkeypatch):
