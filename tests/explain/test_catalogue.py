@@ -27,7 +27,6 @@ import gpuguard
 from gpuguard import explain
 from gpuguard._caches.repair import CachesGuard
 from gpuguard._diagnose.notes.advise import explain_failure
-from gpuguard._explain import python_headers
 from gpuguard._explain.catalogue import ENTRIES, asserts
 from gpuguard._explain.error_evidence import Evidence
 from gpuguard._explain.failure import Failure
@@ -368,31 +367,24 @@ ADVICE = {
     "a message that was cut off": (FRAGMENTED.partition("Of the")[0], "other processes", "job needs more"),
     "CuPy's limit": (CUPY_LIMITED, "CUPY_GPU", "batch"),
     "an absurd size": ("CUDA out of memory. Tried to allocate more than 1EB memory.", "no room", "job needs more"),
-    "FlashInfer's package": (CUBINS, "set FLASHINFER_CUBIN_DIR to the copy", "doctor"),
+    "FlashInfer's package": (CUBINS, "a copy in FLASHINFER_CUBIN_DIR", "doctor"),
     "compiled for the CPU": ("RuntimeError: index out of bounds: 0 <= tmp21 < 3L", "compiled=True", "launch_blocking"),
     "no sizes": (OOM, "nvidia-smi", "expandable"),
     "719 on Linux": (uncaught("RuntimeError: CUDA error: unspecified launch failure"), "Xid", "Windows"),
     "719 on Windows": (THC_719, "TdrDelay", "dmesg"),
     "cuDNN on Windows": (rf'File "{WINDOWS_FILE}"' + "\nRuntimeError: CUDNN_STATUS_INTERNAL_ERROR", " PATH", "LD_"),
     "WSL": ("RuntimeError: CUDA driver error: unknown error", "Turn expandable segments off", "Restart"),
-    "xformers' frame": (
-        uncaught(NO_IMAGE, f"{PACKAGES}/xformers/ops/fmha/flash.py", f"{PACKAGES}/torch/_ops.py"),
-        "build of xformers",
-        "the extension",
-    ),
     "torch, called by xformers": (
         uncaught(NO_IMAGE, f"{PACKAGES}/xformers/a.py", f"{PACKAGES}/torch/nn/functional.py"),
         "torch's build",
         "xformers",
     ),
     "a folder named after a package": (
-        uncaught(NO_IMAGE, "/opt/vllm/lib/python3.12/site-packages/torch/nn/init.py"),
-        "torch's build",
-        "vllm",
+        f"ImportError: /opt/vllm/lib/python3.12/site-packages/torch/lib/a.so: {OLD_SYMBOL}", "the package", "vllm"
     ),
     "another torch": (
         f"ImportError: {PACKAGES}/flash_attn_2_cuda.cpython-312.so: undefined symbol: _ZN3c105ErrorC2E",
-        "flash_attn_2_cuda is for another version of torch",
+        "a build of flash_attn_2_cuda for this torch",
         "LD_",
     ),
     "the driver's library": ("OSError: libcuda.so.1: cannot open shared object file", "NVIDIA driver", "Reinstall"),
@@ -417,7 +409,7 @@ ADVICE = {
     ),
     "a build_directory, which may hold sources": (
         uncaught(f"ImportError: /a/torch_extensions/op/op.so: {OLD_SYMBOL}", "/env/torch/utils/cpp_extension.py"),
-        "`/a/torch_extensions/op/op.so` and the .o files",
+        "its .so and .o files",
         "its entry",
     ),
     "a cached extension for another CUDA": (
@@ -448,13 +440,6 @@ def test_an_assert_async_that_inductor_compiled_is_no_bad_label():
     assert "compiled=True" in explain(f"{start} `index out of bounds: 0 <= tmp4 < 10` failed.").advice
 
 
-def test_in_this_process_the_environment_is_evidence_too():
-    error = RuntimeError("CUDA driver error: unknown error")
-    assert "unset" not in explain(error).advice
-    os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
-    assert "PYTORCH_ALLOC_CONF holds" in explain(error).advice
-
-
 def test_a_process_that_has_called_install_is_never_told_to():
     errors = [RuntimeError(text) for text, *_ in MESSAGES + PRINTED]
     errors += [
@@ -462,54 +447,19 @@ def test_a_process_that_has_called_install_is_never_told_to():
         OSError("No usable temporary directory found"),
         OSError("[WinError 183] '.cupy/a' -> '.cupy/b'"),
     ]
-    assert sum("gpuguard.install()" in explain(error).advice for error in errors) >= 12
+    assert sum("gpuguard.install()" in explain(error).advice for error in errors) >= 10
     for settings in ({}, {"caches": (), "context": False}):
         gpuguard.install(**settings)
         for error in errors:
             assert "gpuguard.install()" not in explain(error).advice, error
 
 
-@pytest.mark.parametrize(
-    ("text", "settings", "words"),
-    [
-        (f"{DENIED}: '/.triton'", {"caches": "cupy"}, 'caches="all"'),
-        ("invalid device context", {"context": False}, "context=True"),
-    ],
-)
-def test_a_setting_is_advised_only_if_it_is_off(text, settings, words):
-    gpuguard.install(**settings)
-    assert words in explain(RuntimeError(text)).advice
+def test_the_caches_setting_is_advised_only_if_it_leaves_a_cache_out():
+    error = RuntimeError(f"{DENIED}: '/.triton'")
+    gpuguard.install(caches="cupy")
+    assert 'caches="all"' in explain(error).advice
     gpuguard.install()
-    assert words not in explain(RuntimeError(text)).advice
-
-
-@pytest.mark.parametrize(
-    ("text", "variable", "value", "words"),
-    [
-        ("NCCL error in: a.cpp", "NCCL_DEBUG", "INFO", "rerun with NCCL_DEBUG"),
-        ("failed to extend /dev/shm/nccl-a", "NCCL_SHM_DISABLE", "1", "NCCL_SHM_DISABLE=1"),
-        ("/bin/sh: 1: /cuda/bin/nvcc: not found", "CUDA_HOME", "/cuda", "point CUDA_HOME"),
-        (CUBINS, "FLASHINFER_CUBIN_DIR", "/scratch", "set FLASHINFER_CUBIN_DIR"),
-    ],
-)
-def test_a_variable_is_advised_only_if_it_is_not_set(text, variable, value, words, monkeypatch):
-    monkeypatch.delenv(variable, raising=False)
-    assert words in explain(RuntimeError(text)).advice
-    monkeypatch.setenv(variable, value)
-    assert words not in explain(RuntimeError(text)).advice
-
-
-@needs("torch")
-def test_the_workarounds_for_719_leave_out_those_that_are_in_force(monkeypatch):
-    import torch
-
-    monkeypatch.setattr(Evidence, "on_wsl", True)
-    monkeypatch.setattr(torch.backends.cudnn, "enabled", True)
-    error = RuntimeError(THC_719)
-    assert "(2) set torch.backends.cudnn.enabled = False; (3) CUDA_LAUNCH_BLOCKING=1" in explain(error).advice
-    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
-    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
-    assert "(2) a longer TdrDelay" in explain(error).advice
+    assert 'caches="all"' not in explain(error).advice
 
 
 @needs_version("triton", "3.5")
@@ -520,12 +470,11 @@ def test_a_real_build_without_pythons_headers(site, capfd):
 
     from triton.runtime.build import _build
 
-    assert python_headers.how_to_install() not in explain(RuntimeError(GCC)).advice
     site.mount("-t", "tmpfs", "tmpfs", sysconfig.get_path("include"))
     (source := site.work / "cuda_utils.c").write_text("#include <Python.h>\n")
     with pytest.raises(subprocess.CalledProcessError) as failed:
         _build("cuda_utils", str(source), str(site.work), [], [], [], [])
-    assert python_headers.how_to_install() in explain(failed.value).advice
+    assert "Python's headers" in explain(failed.value).cause
     assert (
         explain(capfd.readouterr().err + uncaught(f"CalledProcessError: {failed.value}")).name
         == "Python headers missing"

@@ -31,8 +31,8 @@ def test_no_entry_speaks_of_torch_or_of_training_to_a_process_without_torch(monk
     monkeypatch.setattr(Evidence, "is_without_torch", True)
     for entry in ENTRIES:
         if not all(TORCHS_OWN.search(phrase + entry.must_match) for phrase in entry.phrases.split("|")):
-            for on_wsl in (False, True):
-                monkeypatch.setattr(Evidence, "on_wsl", on_wsl)
+            for on_windows in (False, True):
+                monkeypatch.setattr(Evidence, "on_windows", on_windows)
                 explanation = explain_failure(Failure(entry, Evidence("")), session)
                 assert not ABOUT_TORCH.findall(str(explanation)) or "checkpoint" in entry.name, explanation
                 assert explanation.advice

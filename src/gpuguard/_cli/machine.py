@@ -13,10 +13,10 @@ import platform
 import shutil
 import subprocess
 import sys
+import sysconfig
 from typing import Any
 
 from .._cuda import driver, watchdog
-from .._explain import python_headers
 from .._text import without_secrets
 
 _TIMEOUT_SECONDS = 120
@@ -113,7 +113,10 @@ def triton_facts() -> dict[str, str | None] | None:
         return None
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     compiler = next(filter(None, map(shutil.which, compilers)), None)
-    return {"compiler": compiler, "missing_header": python_headers.missing_path()}
+    # Debian's default scheme, posix_local, names a folder that never holds the header.
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    header = os.path.join(sysconfig.get_path("include", scheme), "Python.h")
+    return {"compiler": compiler, "missing_header": None if os.path.isfile(header) else header}
 
 
 def shared_memory() -> dict[str, int] | None:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._caches.damage import BY_HAND
-from .._explain import cupy_wheels, python_headers
+from .._explain import cupy_wheels
+from .._explain.catalogue.builds import INSTALL_PYTHON_HEADERS
 from .._text import printable
 
 #: The document that `gpuguard doctor --json` prints.
@@ -105,7 +106,7 @@ def _library_problems(report: Report) -> Iterator[str]:
         yield f"Triton and torch.compile need a C compiler, and {reason}. Install gcc, or set CC to a compiler."
     if triton and triton["missing_header"]:
         header = printable(triton["missing_header"])
-        yield f"Triton and torch.compile need {header}, which is missing. {python_headers.how_to_install()}"
+        yield f"Triton and torch.compile need {header}, which is missing. {INSTALL_PYTHON_HEADERS}"
 
 
 def _memory_problems(report: Report) -> Iterator[str]:

@@ -1,10 +1,8 @@
 """What the catalogue can draw on: an error's line, the text around it, and facts about the process that raised it."""
 
 import os
-import platform
 import re
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -15,9 +13,7 @@ from .._settings import Settings
 
 #: A frame of a traceback, as Python and pytest print it, and as IPython does.
 FRAME = re.compile(r'File "([^"\n]+)"|^File (\S.*?):\d+, in |^(Cell In ?\[|<ipython-input|\S+\.py in )', re.MULTILINE)
-_PACKAGE = re.compile(r"/(?:site|dist)-packages/(\w+)[^ :]*")
 _STANDARD_LIBRARY = re.compile(r"<frozen |/lib(64)?/(python[\d.]+/)?(?!.*-packages/)(\w+/)?\w+\.py$")
-_TORCH_DISPATCH = re.compile(r"/torch/(_ops\.py|_library/|_compile|_dynamo/)")
 _WINDOWS = re.compile(r"\b[a-z]:[\\/]+\w\w|\\aten\\|\.(dll|pyd|exe)\b|winerror", re.IGNORECASE)
 _POSIX = re.compile(r"(?<![\w:/\\])/(home|usr|opt|tmp|root|mnt|workspace|pytorch)/|/lib/python|aten/src|\.so\b|slurm")
 # Within a path only the package counts, since an environment or a project that uses torch may be named cupy.
@@ -25,7 +21,6 @@ _CUPY = re.compile(
     r"((?<![\w/\\-])|-packages[/\\])cupy(_backends|x)?[./\\ ]|\bcuda(runtime|driver)error: |allocated so far",
     re.IGNORECASE,
 )
-_WSL = re.compile(r"\bwsl2?\b|/mnt/[a-z]/", re.IGNORECASE)
 
 
 def normalize(text: str) -> str:
@@ -37,13 +32,9 @@ class Process(Protocol):
     """gpuguard's session. `_wiring.row.Host` describes these."""
 
     settings: Settings | None
-
-    @property
-    def chosen(self) -> Mapping[str, Any]: ...
-    @property
-    def in_scope(self) -> bool: ...
-    @property
-    def guards(self) -> Mapping[str, Guard]: ...
+    chosen: dict[str, Any]
+    in_scope: bool
+    guards: dict[str, Guard]
 
 
 @dataclass
@@ -72,12 +63,6 @@ class Evidence:
         guard = self.process and self.process.guards.get("launch_blocking")
         return getattr(guard, "driver_has_it", False) or self.variable(blocking.VARIABLE) == "1"
 
-    @property
-    def expandable_segments(self) -> str | None:
-        """The name of the variable that turns expandable segments on, or None."""
-        names = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
-        return next((name for name in names if re.search("expandable_segments: *True", self.variable(name))), None)
-
     @cached_property
     def text(self) -> str:
         """The line, normalized."""
@@ -88,13 +73,6 @@ class Evidence:
         """The files of the traceback, innermost first, without those of the standard library."""
         paths = [normalize(frame[1] or frame[2] or "") for frame in FRAME.finditer(self.traceback)]
         return [path for path in reversed(paths) if not _STANDARD_LIBRARY.search(path)]
-
-    @cached_property
-    def package(self) -> str | None:
-        """The installed package, other than torch, that the line names, or that raised it or called an operator."""
-        frames = [path for path in self.frames if not _TORCH_DISPATCH.search(path)]
-        match = _PACKAGE.search(" ".join([self.text, *frames[:1]]))
-        return match[1] if match and match[1] != "torch" else None
 
     @property
     def was_raised_by_cupy(self) -> bool:
@@ -118,9 +96,3 @@ class Evidence:
                 if _POSIX.search(text):
                     return False
         return sys.platform == "win32"
-
-    @property
-    def on_wsl(self) -> bool:
-        if self.process:
-            return sys.platform == "linux" and "microsoft" in platform.release().lower()
-        return bool(_WSL.search(self.traceback + self.line + self.after))

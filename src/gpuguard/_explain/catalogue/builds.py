@@ -3,10 +3,8 @@
 import re
 
 from ..._text import printable
-from .. import python_headers
 from ..error_evidence import Evidence, normalize
 from .entry import Entry, Kind, Text
-from .remedies import DRIVER_LIBRARY, FIND_THE_DRIVER
 
 _NOT_FOUND = "no such file or directory|not open source file|cannot open include file|not found"
 _CUDA_HEADER = (
@@ -14,30 +12,26 @@ _CUDA_HEADER = (
     r"|\b(cub|thrust|cuda/std)/[\w./]+|nv/target"
 )
 _NVIDIA = r"cuda|cublas|cudnn|cusparse|cusolver|curand|cufft|cufile|cupti|nccl|nvrtc|nvjitlink|nvshmem|nvtoolsext"
+_DRIVER_LIBRARY = r"libcuda\.so|-lcuda\b|nvcuda\.dll"
 _GPU_LIBRARY = rf"\b(lib)?({_NVIDIA}|torch_|c10)[\w-]*\.(so|dll)"
+_PACKAGE = re.compile(r"/(?:site|dist)-packages/(?!torch/|nvidia/)(\w+)")
 #: torch gives each extension that it builds a folder of the same name.
 _BUILT_EXTENSION = re.compile(
-    r"""(?:^|: |["'])(?P<file>(?P<folder>(?P<parent>(?:/|[A-Za-z]:\\)[^"':\n]*)[/\\](?P<name>\w+))"""
-    r"[/\\](?P=name)(?:_v\d+)*\.(?:so|pyd))\b",
+    r"""(?:^|: |["'])(?P<folder>(?P<parent>(?:/|[A-Za-z]:\\)[^"':\n]*)[/\\](?P<name>\w+))"""
+    r"[/\\](?P=name)(?:_v\d+)*\.(?:so|pyd)\b",
     re.MULTILINE,
 )
 #: A project may have a folder that is named torch_extensions too, but not with these levels around it.
 _TORCHS_OWN_FOLDER = re.compile(r"/\.cache/torch_extensions$|/torch_extensions/(cache/)?py3\d+t?_[\w.-]+$")
 
+#: Triton and torch.compile need them at run time.
+INSTALL_PYTHON_HEADERS = "Install Python's headers: python3.X-dev on Debian and Ubuntu, python3-devel on Red Hat."
+
 
 def _python_headers(evidence: Evidence) -> str:
     if evidence.on_windows:
         return "Use a full Python. An embedded one needs the `include` and `libs` folders of the same version."
-    if evidence.process:
-        return python_headers.how_to_install()
-    version = re.search(r"python(3\.\d+)", evidence.traceback + evidence.after)
-    return python_headers.how_to_install(version[1] if version else "3")
-
-
-def _let_triton_compile(evidence: Evidence) -> str:
-    if evidence.process and python_headers.missing_path():
-        return _python_headers(evidence)
-    return "Read the compiler's own message, above the traceback. `gpuguard doctor` checks the headers."
+    return INSTALL_PYTHON_HEADERS
 
 
 def _stale_build(evidence: Evidence) -> str | None:
@@ -47,46 +41,27 @@ def _stale_build(evidence: Evidence) -> str | None:
         parent = normalize(built["parent"])
         if _TORCHS_OWN_FOLDER.search(parent) or parent == normalize(evidence.variable("TORCH_EXTENSIONS_DIR")):
             return f"its entry of the torch_extensions cache, `{printable(built['folder'], 1000)}`"
-    if not any(path.endswith("utils/cpp_extension.py") for path in evidence.frames[:3]):
-        return None
-    # A build_directory may hold the user's sources too.
-    if built:
-        return f"`{printable(built['file'], 1000)}` and the .o files beside it"
-    return "its .so and .o files from torch_extensions, TORCH_EXTENSIONS_DIR or its build_directory"
+    if any(path.endswith("utils/cpp_extension.py") for path in evidence.frames[:3]):
+        # A build_directory may hold the user's sources too.
+        return "its .so and .o files from torch_extensions, TORCH_EXTENSIONS_DIR or its build_directory"
+    return None
 
 
-def _unless_cached(usual_advice: Text) -> Text:
-    """Return the advice on a library that fails to load. If torch compiled it on this machine, pip is no help."""
+def _loading_advice(usual_advice: str) -> Text:
+    """Return the advice on a library that fails to load. If it is the driver's, or torch built it, pip is no help."""
 
     def advice(evidence: Evidence) -> str:
-        stale = _stale_build(evidence)
-        if not stale or re.search(DRIVER_LIBRARY, evidence.text):
-            return usual_advice if isinstance(usual_advice, str) else usual_advice(evidence)
-        return f"torch compiled this extension earlier, for other libraries. Remove {stale}, and it is built again."
+        if re.search(_DRIVER_LIBRARY, evidence.text):
+            return (
+                "That one comes with the NVIDIA driver. Check nvidia-smi, and that the container has --gpus all. If "
+                "only libcuda.so.1 exists, link libcuda.so to it."
+            )
+        if stale := _stale_build(evidence):
+            return f"torch compiled this extension earlier, for other libraries. Remove {stale}, and it is built again."
+        package = _PACKAGE.search(evidence.text)
+        return usual_advice.replace("{package}", package[1] if package else "the package that needs it")
 
     return advice
-
-
-def _find_the_library(evidence: Evidence) -> str:
-    if re.search(DRIVER_LIBRARY, evidence.text):
-        return FIND_THE_DRIVER
-    # With these words, transformers passes on the error of another package.
-    package = "Failed to import" not in evidence.traceback and evidence.package
-    return (
-        f"Install a build of {package or 'the package that needs it'} for your torch and its CUDA, with its "
-        "dependencies. If the library is installed, add its folder to {library_path}."
-    )
-
-
-def _for_this_torch(evidence: Evidence) -> str:
-    return f"Install a build of {evidence.package or 'it'} for this torch, or rebuild it with no cached wheel."
-
-
-def _install_the_toolkit(evidence: Evidence) -> str:
-    install = "Install the CUDA toolkit in the version of torch.version.cuda"
-    if evidence.variable("CUDA_HOME"):
-        return f"CUDA_HOME has no bin/nvcc here, or was set after torch had read it. {install}, if it is missing."
-    return f"{install}, and point CUDA_HOME at it."
 
 
 _MISSING_LIBRARY = Entry(
@@ -94,7 +69,10 @@ _MISSING_LIBRARY = Entry(
     "cannot open shared object file|unable to load any of|could not load library|could not locate"
     "|is not found or cannot be loaded|nvrtc: error: failed to open|cupy failed to load",
     "A library that torch or another GPU package needs could not be found. The line names it.",
-    _unless_cached(_find_the_library),
+    _loading_advice(
+        "Install a build of {package} for your torch and its CUDA, with its dependencies. If the library is "
+        "installed, add its folder to {library_path}."
+    ),
     must_match=_GPU_LIBRARY,
     must_not_match="undefined symbol|link time reference|libnccl-",  # NCCL's plugins are optional
 )
@@ -104,7 +82,7 @@ _MISSING_TOOLKIT = Entry(
     "cuda_home environment variable is not set|cuda_home does not exist|/nvcc: not found|/nvcc: no such file"
     "|nvcc: command not found|/bin/nvcc'|could not find nvcc",
     "An extension is compiled with nvcc, which torch does not bring.",
-    _install_the_toolkit,
+    "CUDA_HOME must name a CUDA toolkit in the version of torch.version.cuda, before torch is imported.",
     must_match="cuda_home|not found|no such file",
 )
 
@@ -152,17 +130,13 @@ ENTRIES = (
         "compiler missing",
         "failed to find c compiler|failed to find c++ compiler|no working c++ compiler found|compiler: cl is not found",
         "Triton and torch.compile need a C and C++ compiler at run time, and there is none.",
-        lambda evidence: (
-            "Install "
-            + ("Visual Studio's build tools" if evidence.on_windows else "gcc and g++")
-            + ", or name a compiler in CC and CXX."
-        ),
+        "Install your system's C and C++ compilers, or name them in CC and CXX.",
     ),
     Entry(
         "Triton cannot compile",
         "returned non-zero exit status",
         "Triton could not compile its launcher. Usually Python's headers or libcuda.so are missing.",
-        _let_triton_compile,
+        "Read the compiler's own message, above the traceback. `gpuguard doctor` checks the headers.",
         must_match=r"cuda_utils\.|__triton_launcher|triton/backends/nvidia/include",
         kind=Kind.SYMPTOM,
     ),
@@ -175,7 +149,7 @@ ENTRIES = (
     _MISSING_LIBRARY._replace(
         phrases="[winerror 126]|[winerror 127]|dll load failed",
         cause="A DLL that torch or another GPU package needs is missing, or has another version than it was built for.",
-        advice=_unless_cached(
+        advice=_loading_advice(
             "Install the Visual C++ runtime, and a build of that package for your torch and CUDA. Take other CUDA "
             "versions out of PATH."
         ),
@@ -185,17 +159,15 @@ ENTRIES = (
     Entry(
         "library mismatch",
         "undefined symbol",
-        lambda evidence: (
-            f"{evidence.package or 'An extension'} is for another version of torch than the installed one."
-        ),
-        _unless_cached(_for_this_torch),
+        "An extension is for another version of torch than the installed one.",
+        _loading_advice("Install a build of {package} for this torch, or rebuild it with no cached wheel."),
         must_match=r"symbol: _z\w*?(3c10|2at|5torch|6caffe2)",
     ),
     Entry(
         "library mismatch",
         "undefined symbol|with link time reference|cudnn version incompatibility",
         "Two CUDA libraries of different versions were loaded together.",
-        _unless_cached(
+        _loading_advice(
             "Take other CUDA, cuDNN and NCCL versions out of {library_path}. Then reinstall torch with its "
             "dependencies."
         ),
@@ -211,7 +183,7 @@ ENTRIES = (
         "system library too old",
         "version `glibc",
         "A compiled GPU package needs a newer libstdc++ or glibc than the one that was loaded.",
-        _unless_cached(
+        _loading_advice(
             "For GLIBCXX, update libstdc++, in the conda environment if there is one. For GLIBC, use an older "
             "build of the package, or build it on this machine."
         ),

@@ -2,9 +2,9 @@
 
 import re
 
+from ..._settings import CACHES
 from ..error_evidence import Evidence
-from .entry import CUDA, Entry, Kind
-from .remedies import cache_remedy
+from .entry import CUDA, Entry, Kind, Text
 
 #: Parts of a cache's path, or of the path of the code that keeps it. A test holds them in step with the caches.
 _FRAGMENTS = """
@@ -17,25 +17,24 @@ _FRAGMENTS = """
     .cache/warp warp/build.py warp/context.py warp/_src/ .tilelang tilelang/cache/ tilelang/env.py
 """
 _CACHE = "|".join([*map(re.escape, _FRAGMENTS.split()), r"/\.nv\b|\.nb[ic]\b"])
-_REDIRECT = cache_remedy(
+
+
+def _remedy(cure: str, otherwise: str) -> Text:
+    """Return the advice on a failure that `install()` prevents. A process that repairs every cache gets `otherwise`."""
+
+    def advice(evidence: Evidence) -> str:
+        if evidence.settings and evidence.settings.caches == CACHES:
+            return f"gpuguard's cache repairs were on, and did not prevent this. So {otherwise}."
+        step = 'Pass caches="all"' if evidence.settings else "Call gpuguard.install() before the other imports"
+        return f"{step}: {cure}. If that does not help, {otherwise}."
+
+    return advice
+
+
+_REDIRECT = _remedy(
     "it moves a cache that cannot work",
     "run `gpuguard doctor`, and point that cache's variable at a folder that works before the program starts",
 )
-
-
-def _let_flashinfer_write(evidence: Evidence) -> str:
-    # Older releases prefer the package to the variable: https://github.com/flashinfer-ai/flashinfer/issues/2976
-    by_variable = ", or copy it and set FLASHINFER_CUBIN_DIR to the copy, which FlashInfer reads from 0.6.16 on"
-    if evidence.variable("FLASHINFER_CUBIN_DIR"):
-        by_variable = ", or upgrade FlashInfer, which ignores FLASHINFER_CUBIN_DIR before 0.6.16"
-    remedy = cache_remedy(
-        "it gives FlashInfer a writable folder that links to the packaged kernels",
-        f"make the package's `cubins` folder writable{by_variable}",
-        "flashinfer",
-    )
-    return f"{remedy(evidence)} A spawned worker needs gpuguard too, and `gpuguard run` sees to that."
-
-
 _UNWRITABLE = Entry(
     "unwritable cache",
     "permission denied|read-only file system|no space left on device|disk quota exceeded|not a directory",
@@ -61,14 +60,14 @@ ENTRIES = (
         "jitify cache name",
         "jitify_<unknown>",
         "CuPy 13.0.0 puts angle brackets in a cache file's name, and Windows refuses them (WinError 123).",
-        cache_remedy("it gives the file a valid name", "upgrade to CuPy 13.1", "cupy"),
+        _remedy("it gives the file a valid name", "upgrade to CuPy 13.1"),
         must_match="error",
     ),
     Entry(
         "cache race",
         "[winerror 5]|[winerror 183]|[winerror 32]",
         "Two processes filled the same cache at once, and Windows let only one of them finish.",
-        cache_remedy("in CuPy's cache, both processes succeed", "run again, since the entry is there by now", "cupy"),
+        _remedy("in CuPy's cache, both processes succeed", "run again, since the entry is there by now"),
         must_match=_CACHE,
         must_not_match=r"\[winerror 5\](?!.* -> )",
         or_raised_in=True,
@@ -78,7 +77,12 @@ ENTRIES = (
         _UNWRITABLE.name,
         _UNWRITABLE.phrases,
         "FlashInfer writes into the installed flashinfer_cubin package, and this user cannot.",
-        _let_flashinfer_write,
+        # Older releases prefer the package to the variable: https://github.com/flashinfer-ai/flashinfer/issues/2976
+        _remedy(
+            "it gives FlashInfer a writable folder that links to the packaged kernels",
+            "make the package's `cubins` folder writable, or name a copy in FLASHINFER_CUBIN_DIR, which FlashInfer "
+            "reads from 0.6.16 on. A spawned worker needs gpuguard too, and `gpuguard run` sees to that",
+        ),
         must_match="/flashinfer_cubin",
     ),
     # With an arrow in the line, it is a rename that lost a race.
@@ -114,9 +118,7 @@ ENTRIES = (
         "uid without an account",
         "getpwuid(): uid not found|no username set in the environment",
         "This uid has no account, and a library wants the user's name for its cache folder.",
-        cache_remedy(
-            "it supplies a name", "give the uid an entry in /etc/passwd, or start the program with LOGNAME set"
-        ),
+        _remedy("it supplies a name", "give the uid an entry in /etc/passwd, or start the program with LOGNAME set"),
     ),
     _DAMAGED,
     _DAMAGED._replace(phrases="jsondecodeerror", must_match=r"triton/(runtime|compiler)/|_inductor/"),
@@ -132,7 +134,7 @@ ENTRIES = (
         "non-ASCII temp folder",
         "cannot open source file",
         "NVRTC could not open its own source file. On Windows it cannot read a TEMP whose name is not ASCII.",
-        cache_remedy("it moves TEMP", "point TEMP and TMP at a folder whose path is ASCII"),
+        _remedy("it moves TEMP", "point TEMP and TMP at a folder whose path is ASCII"),
         must_match=r'source file "?[a-z]:/[^"]*\.cu\b',
     ),
     Entry(
@@ -141,7 +143,7 @@ ENTRIES = (
         "|specified kernel cache directory",
         "torch has no folder for the kernels that it compiles on the fly. Results are not affected: each run "
         "only compiles them again.",
-        cache_remedy("it provides one", "point PYTORCH_KERNEL_CACHE_PATH at a folder that exists", "torch_kernels"),
+        _remedy("it provides one", "point PYTORCH_KERNEL_CACHE_PATH at a folder that exists"),
         kind=Kind.HARMLESS,
     ),
 )

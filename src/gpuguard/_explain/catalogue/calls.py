@@ -1,16 +1,11 @@
 """Calls that CUDA refuses, and that leave its context alive."""
 
-from ..error_evidence import Evidence
 from .entry import CUDA, Entry, Kind
-from .remedies import bind_the_context
 
-
-def _after_a_driver_call(evidence: Evidence) -> str:
-    if evidence.expandable_segments:
-        return f"{evidence.expandable_segments} holds expandable_segments:True: unset it, or update the NVIDIA driver."
-    return "Turn expandable segments off if the job uses them. Otherwise, update the driver, and look for {system_log}."
-
-
+_BIND_THE_CONTEXT = (
+    "gpuguard's `context` setting, which is on by default, prevents it in backward. In a thread of your own, call "
+    "gpuguard.bind_context(device) first."
+)
 # It counts as a symptom, since libraries also print it while a process that has failed shuts down.
 _CONTEXT_DESTROYED = Entry(
     "context destroyed",
@@ -52,21 +47,21 @@ ENTRIES = (
         "|cuda driver error: operation not supported",
         "The driver failed one of torch's direct calls. Those that map memory for expandable segments are known to "
         "fail on WSL2 and on virtual GPUs.",
-        _after_a_driver_call,
+        "Turn expandable segments off if the job uses them. Otherwise, update the driver, and look for {system_log}.",
         must_not_match="global/shared",
     ),
     Entry(
         "no context on this thread",
         "invalid device context|cuda_error_invalid_context",
         "A thread called the driver before any CUDA context was current on it, often autograd's thread.",
-        bind_the_context,
+        _BIND_THE_CONTEXT,
     ),
     Entry(
         "context warning",
         "but there was no current cuda context",
         "A thread, usually autograd's, used the GPU before a context was current on it. torch repairs that "
         "itself, so results are not affected.",
-        bind_the_context,
+        _BIND_THE_CONTEXT,
         kind=Kind.HARMLESS,
     ),
     Entry(

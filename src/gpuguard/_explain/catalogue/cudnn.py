@@ -3,7 +3,7 @@
 import re
 
 from ..error_evidence import Evidence
-from .entry import Entry, Kind, Text
+from .entry import Entry, Kind
 
 _WITHOUT_CUDNN = "To do without cuDNN, set torch.backends.cudnn.enabled = False for this call."
 
@@ -13,14 +13,7 @@ def _reported(evidence: Evidence) -> str:
     return f"cuDNN refuses the call ({status[1].replace('_', ' ')})." if status else "cuDNN refuses the call."
 
 
-def _keep_one_cudnn(evidence: Evidence) -> str:
-    reinstall = "Keep only the nvidia-cudnn package that torch requires, and reinstall it (`pip list` shows them)."
-    if evidence.process and not evidence.on_windows and not evidence.variable("LD_LIBRARY_PATH"):
-        return f"Two installs may be mixed. {reinstall} `ldconfig -p` shows whether the system has another."
-    return f"Two installs may be mixed, so take any other cuDNN out of {{library_path}}. {reinstall}"
-
-
-def _entry(name: str, statuses: str, advice: Text, kind: Kind = Kind.CAUSE) -> Entry:
+def _entry(name: str, statuses: str, advice: str, kind: Kind = Kind.CAUSE) -> Entry:
     """`statuses` are given without CUDNN_STATUS_, and include their former names."""
     return Entry(name, "|".join(f"cudnn_status_{status}" for status in statuses.split()), _reported, advice, kind=kind)
 
@@ -29,7 +22,8 @@ ENTRIES = (
     _entry(
         "mixed cuDNN installs",
         "sublibrary_version_mismatch version_mismatch sublibrary_loading_failed not_supported_sublibrary_unavailable",
-        _keep_one_cudnn,
+        "Two installs may be mixed, so take any other cuDNN out of {library_path}. Keep only the nvidia-cudnn package "
+        "that torch requires, and reinstall it (`pip list` shows them).",
     ),
     _entry(
         "cuDNN lacks this GPU",

@@ -5,7 +5,6 @@ import re
 from .. import cupy_wheels
 from ..error_evidence import Evidence
 from .entry import Entry, Rerun, Text
-from .remedies import DRIVER_LIBRARY, FIND_THE_DRIVER
 
 _SYNCHRONIZE = "Call cupy.cuda.Device().synchronize() before it, to see whether an earlier kernel has failed."
 _OWN_KERNEL = "a RawKernel, an ElementwiseKernel or an extension"
@@ -18,8 +17,8 @@ def _right_wheel(evidence: Evidence) -> str:
 
 
 def _find_the_library(evidence: Evidence) -> str:
-    if re.search(DRIVER_LIBRARY, evidence.text):
-        return FIND_THE_DRIVER
+    if re.search(r"libcuda\.so|-lcuda\b|nvcuda\.dll", evidence.text):
+        return "That one comes with the NVIDIA driver. Check nvidia-smi, and that the container has --gpus all."
     return f"{_right_wheel(evidence)} If the library is installed, add its folder to {{library_path}}."
 
 

@@ -1,7 +1,5 @@
 """The sticky errors other than asserts. Their phrases are the runtime's text, the runtime's name and the driver's."""
 
-import sys
-
 from ..._cuda import watchdog
 from ..error_evidence import Evidence
 from .entry import AT_START_UP, CUDA, OLD_UNKNOWN_ERROR, Entry, Rerun, Text
@@ -23,36 +21,20 @@ def _watchdog(evidence: Evidence) -> str:
     return "`gpuguard doctor`, on that machine, says whether a display watchdog is on."
 
 
-def _cudnn_is_on(evidence: Evidence) -> bool:
-    is_off = evidence.process and not getattr(sys.modules.get("torch.backends.cudnn"), "enabled", True)
-    return not (is_off or evidence.is_without_torch)
-
-
-def _what_has_helped_on_windows(evidence: Evidence) -> str:
-    """List the workarounds that this process has not tried yet, with the best evidence first."""
-    workarounds = ["update the NVIDIA driver, since Windows drivers from about 441 to 460 crashed in LSTMs"]
-    if _cudnn_is_on(evidence):
-        workarounds.append("set torch.backends.cudnn.enabled = False")
-    if not evidence.launches_block:
-        workarounds.append("CUDA_LAUNCH_BLOCKING=1, which hid it at a large slowdown")
-    workarounds.append("a longer TdrDelay, with mixed results")
-    return "; ".join(f"({number}) {workaround}" for number, workaround in enumerate(workarounds, 1))
-
-
 def _after_a_launch_failure(evidence: Evidence) -> str:
     opening = f"{_watchdog(evidence)} No cure is certain."
-    if evidence.on_windows or evidence.on_wsl:
+    without_cudnn = "do without cuDNN" if evidence.is_without_torch else "set torch.backends.cudnn.enabled = False"
+    if evidence.on_windows:
         return (
-            f"{opening} These have helped others, best evidence first: {_what_has_helped_on_windows(evidence)}. "
-            "Display resets in the Windows event log point to the driver or the hardware."
+            f"{opening} These have helped others, best evidence first: (1) update the NVIDIA driver, since Windows "
+            f"drivers from about 441 to 460 crashed in LSTMs; (2) {without_cudnn}; (3) CUDA_LAUNCH_BLOCKING=1, which "
+            "hid it at a large slowdown; (4) a longer TdrDelay, with mixed results. Display resets in the Windows "
+            "event log point to the driver or the hardware."
         )
-    advice = (
-        f"{opening} If it always comes at the same point, suspect a custom kernel: {_SANITIZE} If it comes "
-        "at random, look for Xid lines in dmesg, update the NVIDIA driver, and try another GPU."
+    return (
+        f"{opening} If it always comes at the same point, suspect a custom kernel: {_SANITIZE} If it comes at random, "
+        f"look for Xid lines in dmesg, update the NVIDIA driver, and try another GPU. For an RNN, {without_cudnn}."
     )
-    if _cudnn_is_on(evidence):
-        advice += " For an RNN, torch.backends.cudnn.enabled = False has helped others."
-    return advice
 
 
 ENTRIES = (

@@ -1,16 +1,6 @@
 """Failures on the host: its memory or its shared memory is full, or a DataLoader's worker crashes."""
 
-from ..error_evidence import Evidence
 from .entry import Entry, Kind
-
-
-def _enlarge_shared_memory(evidence: Evidence) -> str:
-    nccl = "" if evidence.variable("NCCL_SHM_DISABLE") else ", and so does NCCL with NCCL_SHM_DISABLE=1"
-    return (
-        "See `df -h /dev/shm`. Start Docker with --shm-size=8g or --ipc=host. In Kubernetes, mount an emptyDir with "
-        f"medium: Memory there. Until then, a DataLoader with num_workers=0 does without it{nccl}, which is slower."
-    )
-
 
 _SHARED = Entry(
     "shared memory too small",
@@ -18,7 +8,8 @@ _SHARED = Entry(
     "|call to posix_fallocate failed|failed to extend /dev/shm",
     "/dev/shm is too small or full. NCCL and DataLoader workers pass data through it, and a container gets only "
     "64 MB by default.",
-    _enlarge_shared_memory,
+    "See `df -h /dev/shm`. Start Docker with --shm-size=8g or --ipc=host. In Kubernetes, mount an emptyDir with "
+    "medium: Memory there. Until then, num_workers=0 and NCCL_SHM_DISABLE=1 do without it, and are slower.",
     must_not_match="max_locks|postgres|psycopg|triton|hardware limit|too many open files",
     printed=True,
 )

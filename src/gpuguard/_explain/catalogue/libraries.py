@@ -1,7 +1,6 @@
 """The statuses of cuBLAS, cuDNN, cuFFT and NCCL, which mostly follow from something else."""
 
-from ..error_evidence import Evidence
-from .entry import Entry, Kind, Rerun, Text
+from .entry import Entry, Kind, Rerun
 
 
 def _may_hide_an_assert(name: str, phrases: str, cause: str, advice: str) -> Entry:
@@ -12,15 +11,9 @@ def _may_hide_an_assert(name: str, phrases: str, cause: str, advice: str) -> Ent
     return Entry(name, phrases, cause, advice, asynchronous=True, kind=Kind.SYMPTOM, rerun=lambda evidence: rerun)
 
 
-def _between_ranks(name: str, phrases: str, cause: str, advice: Text) -> Entry:
+def _between_ranks(name: str, phrases: str, cause: str, advice: str) -> Entry:
     """Return the entry for an error that one rank raises when another has failed."""
     return Entry(name, phrases, cause, advice, asynchronous=True, kind=Kind.SYMPTOM, between_ranks=True)
-
-
-def _find_the_first_failure(evidence: Evidence) -> str:
-    if evidence.variable("NCCL_DEBUG").upper() in ("WARN", "INFO", "TRACE"):
-        return "Find the rank that failed first. If none did, read the first warning in NCCL's own output."
-    return "Find the rank that failed first. If none did, rerun with NCCL_DEBUG=INFO, and read its first warning."
 
 
 ENTRIES = (
@@ -65,7 +58,7 @@ ENTRIES = (
         "nccl error|ncclsystemerror|ncclinternalerror|ncclunhandledcudaerror|ncclremoteerror"
         "|watchdog thread terminated with exception|we are taking the entire process down",
         "Communication between ranks failed: one of them failed first, or NCCL cannot use the network or a GPU.",
-        _find_the_first_failure,
+        "Find the rank that failed first. If none did, read the first warning that NCCL prints under NCCL_DEBUG=INFO.",
     )._replace(must_not_match="collective operation timeout"),
     Entry(
         "no network for NCCL",

@@ -1,15 +1,6 @@
 """CUDA cannot start, or the installed builds do not fit the driver or the GPU."""
 
-from ..error_evidence import Evidence
 from .entry import AT_START_UP, CUDA, Entry, Kind
-
-
-def _which_build(evidence: Evidence) -> str:
-    return (
-        "`gpuguard doctor` says whether torch's build covers this GPU. If not, install one that does. If so, install a "
-        f"build of {evidence.package or 'the extension'} that covers it, or build one with TORCH_CUDA_ARCH_LIST set."
-    )
-
 
 _NO_GPU = Entry(
     "no GPU",
@@ -22,10 +13,7 @@ _CANNOT_START = Entry(
     "CUDA cannot start",
     "cuda unknown error|cuda driver initialization failed",
     "The driver would not start. That follows a suspend, a driver update or a GPU fault.",
-    lambda evidence: (
-        "Set CUDA_VISIBLE_DEVICES before the program starts. Then "
-        + ("reboot." if evidence.on_windows or evidence.on_wsl else "reload nvidia_uvm, or reboot.")
-    ),
+    "Set CUDA_VISIBLE_DEVICES before the program starts. Then reboot, or on Linux reload nvidia_uvm.",
 )
 
 ENTRIES = (
@@ -33,7 +21,8 @@ ENTRIES = (
         "no kernel for this GPU",
         "no kernel image is available|cudaerrornokernelimagefordevice|cuda_error_no_binary_for_gpu",
         "This build of torch, or of an extension, has no code for this GPU's architecture.",
-        _which_build,
+        "`gpuguard doctor` says whether torch's build covers this GPU. If not, install one that does. If so, install a "
+        "build of the extension that covers it, or build one with TORCH_CUDA_ARCH_LIST set.",
     ),
     Entry(
         "compiler lacks this GPU",
