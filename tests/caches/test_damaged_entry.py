@@ -44,6 +44,7 @@ def add_entry(cache, metadata=""):
 )
 def test_the_note_names_the_file_and_its_command_cures_the_job(site, step, pattern, size, symptom):
     site.env["HOME"] = site.make("it's a home")
+    site.env["NUMBA_CACHE_DIR"] = site.make("numba")
     site.add_jitted_module()
     job = ("-c", STEPS + f"install(); {step}()")
     site.run(*job)
@@ -51,13 +52,14 @@ def test_the_note_names_the_file_and_its_command_cures_the_job(site, step, patte
     stamp = path.stat()
     os.truncate(path, size)
     os.utime(path, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
-    add_entry(site.env["HOME"] / ".triton" / "cache")
+    if step != "triton":
+        add_entry(site.env["HOME"] / ".triton" / "cache")  # Damage in another library's cache is not the cause.
 
     error, _, note = site.run(*job, status=1).stderr.rpartition("gpuguard: a damaged")
     assert symptom in error
     assert path.name not in error or step == "extension"
     file, command, sure = named("a damaged" + note)
-    assert (file, sure) == (str(path), step != "warp")  # which clears its frames
+    assert (file, sure) == (str(path), step == "extension")  # Only the loader names its file.
     run("bash", "-c", command)
     site.run(*job)
 
@@ -81,7 +83,7 @@ kernel._init_handles()
     assert "a damaged entry" not in site.run("-c", STEPS + program, status=1).stderr
     (path,) = site.files(".cubin")
     os.truncate(path, path.stat().st_size // 2)
-    assert named(site.run("-c", STEPS + program, status=1).stderr) == (str(path), f"rm -r -- {path.parent}", True)
+    assert named(site.run("-c", STEPS + program, status=1).stderr) == (str(path), f"rm -r -- {path.parent}", False)
 
 
 @pytest.fixture
@@ -154,7 +156,7 @@ tuner.check_disk_cache(("key",), [config], bench_fn=lambda: None)
     site.run("-c", STEPS + program)
     (path,) = site.files(".json")
     os.truncate(path, 0)
-    assert named(site.run("-c", STEPS + program, status=1).stderr) == (str(path), f"rm -- {path}", True)
+    assert named(site.run("-c", STEPS + program, status=1).stderr) == (str(path), f"rm -- {path}", False)
 
 
 def test_a_circular_chain_ends_and_a_search_is_cut_short(here):

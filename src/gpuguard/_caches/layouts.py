@@ -171,11 +171,3 @@ _LAYOUTS: dict[str, tuple[Rule, ...]] = {
 def of(cache: Cache) -> tuple[Rule, ...]:
     """Return the rules for all the files that the cache's library writes."""
     return _LAYOUTS.get(cache.name, ())
-
-
-def rule_for(cache: Cache, file: Path) -> Rule | None:
-    """Return the rule for this file, if it has a place in the cache's layout."""
-    # Most of numba's entries lie beside their source, so their name alone decides.
-    folders = (str(file.parent),) if cache.name == "numba" else cache.folders()
-    rules = (damage.rule_for(of(cache), file, folder) for folder in folders)
-    return next(filter(None, rules), None)
