@@ -83,7 +83,11 @@ kernel._init_handles()
     assert "a damaged entry" not in site.run("-c", STEPS + program, status=1).stderr
     (path,) = site.files(".cubin")
     os.truncate(path, path.stat().st_size // 2)
-    assert named(site.run("-c", STEPS + program, status=1).stderr) == (str(path), f"rm -r -- {path.parent}", False)
+    file, command, _ = named(site.run("-c", STEPS + program, status=1).stderr)
+    assert file == str(path)
+    run("bash", "-c", command)
+    assert "a damaged entry" not in site.run("-c", STEPS + program, status=1).stderr
+    assert path.exists()
 
 
 @pytest.fixture
@@ -102,7 +106,8 @@ def test_an_error_with_no_frames_gets_a_guess_that_says_so(here):
     site = here()
     entry = add_entry(site.home / ".triton" / "cache")
     from_a_worker = RuntimeError('File "/x/triton/compiler/compiler.py", line 412\njson.decoder.JSONDecodeError: ...')
-    assert named(damaged_entry.note(from_a_worker)) == (str(entry), f"rm -r -- {entry.parent}", False)
+    command = f"rm -- {entry.with_name('__grp__k.json')} {entry}"
+    assert named(damaged_entry.note(from_a_worker)) == (str(entry), command, False)
 
     from_torch = RuntimeError("CUDA driver error: invalid argument")
     kernel = site.make("home/.cache/torch/kernels") / "digamma_arch9.0_nvrtc13.0_sass_1"

@@ -148,12 +148,12 @@ def test_what_the_new_folder_holds_stays_and_an_empty_entry_is_filled(site, old)
     assert [(new / KEY / name).read_text() for name in ("k.autotune.json", "k.ttir")] == ["[]", "code"]
 
 
-def test_a_damaged_entry_is_left_behind_as_a_whole(site, old):
+def test_a_damaged_file_is_left_behind_with_the_file_that_lists_it(site, old):
     for name in ("__grp__k.json", "k.json", "k.cubin"):
         write(old / OTHER_KEY / name)
     site.remount(old, "ro")
     _, new = site.install()["triton"]
-    assert [folder.name for folder in new.iterdir() if folder.is_dir()] == [KEY]
+    assert [file.name for file in new.glob(f"{OTHER_KEY}/*")] == ["k.json"]
     assert LOST in site.stderr
 
 

@@ -62,15 +62,11 @@ class Rule(NamedTuple):
 
     def removal_command(self, file: Path) -> str | None:
         """Return the shell command that removes a damaged file, or None if there is none that is fit to paste."""
-        targets = self.to_remove(file)
-        paths = [str(target) for target in targets]
-        recursive = any(target.is_dir() for target in targets)
+        targets = map(str, self.to_remove(file))
         if sys.platform == "win32":
-            remove = "Remove-Item -Recurse" if recursive else "Remove-Item"
-            command = f"{remove} -LiteralPath {', '.join(map(_quote_for_powershell, paths))}"
+            command = f"Remove-Item -LiteralPath {', '.join(map(_quote_for_powershell, targets))}"
         else:
-            remove = "rm -r" if recursive else "rm"
-            command = f"{remove} -- {' '.join(map(_quote_for_bash, paths))}"
+            command = f"rm -- {' '.join(map(_quote_for_bash, targets))}"
         # A command cannot be shortened as other text is, because it would then name another file.
         return command if command.isprintable() and len(command) <= _LONGEST_COMMAND else None
 

@@ -27,29 +27,27 @@ def _is_in_a_group(file: Path) -> bool:
     return _group_file(file).is_file()
 
 
-def _whole_entry(file: Path) -> list[Path]:
-    """Return the entry's folder, because Triton fails on an entry that lacks one of its files.
-
-    If the folder holds anything that is not Triton's, return only the file and its group file. Without the group
-    file, Triton compiles the kernel again.
-    """
-    group = _group_file(file)
-    kernel = file.stem.removeprefix(_GROUP)
-    suffixes = "json cubin ptx llir ttgir ttir source glir sass hsaco amdgcn".split()
-    own_names = {group.name, *(f"{kernel}.{suffix}" for suffix in suffixes)}
-    if all(path.name in own_names and path.is_file() for path in file.parent.glob("*")):
-        return [file.parent]
-    return sorted({file, group})
+def _with_its_group(file: Path) -> list[Path]:
+    """Triton fails on a group that lacks one of its files. Without the group file, it compiles the kernel again."""
+    return sorted({file, _group_file(file)})
 
 
 #: Inductor and vLLM keep Triton's entries inside their own caches too.
 _TRITON = (
     Rule(rf"{TRITON_KEY}/[^/]+\.autotune\.json", damage.json_is_whole, damage.TRUNCATED_TUNING),
     Rule(
-        rf"{ANY_TRITON_KEY}/[^/]+\.json", damage.json_is_whole, damage.TRUNCATED_METADATA, _is_in_a_group, _whole_entry
+        rf"{ANY_TRITON_KEY}/[^/]+\.json",
+        damage.json_is_whole,
+        damage.TRUNCATED_METADATA,
+        _is_in_a_group,
+        _with_its_group,
     ),
-    Rule(rf"{ANY_TRITON_KEY}/[^/]+\.cubin", damage.elf_is_whole, damage.TRUNCATED_KERNEL, _is_in_a_group, _whole_entry),
-    Rule(rf"{ANY_TRITON_KEY}/[^/]+\.ptx", damage.ptx_is_whole, damage.TRUNCATED_KERNEL, _is_in_a_group, _whole_entry),
+    Rule(
+        rf"{ANY_TRITON_KEY}/[^/]+\.cubin", damage.elf_is_whole, damage.TRUNCATED_KERNEL, _is_in_a_group, _with_its_group
+    ),
+    Rule(
+        rf"{ANY_TRITON_KEY}/[^/]+\.ptx", damage.ptx_is_whole, damage.TRUNCATED_KERNEL, _is_in_a_group, _with_its_group
+    ),
     Rule(
         rf"({TRITON_KEY}/[^/]+|{ANY_TRITON_KEY}/(__triton_launcher|cuda_utils|hip_utils)[^/]*)\.(so|pyd)",
         damage.library_is_whole,

@@ -128,7 +128,7 @@ def _show_entry(cache: Cache, entry: str, source: str, destination: Path) -> boo
         files = [Path(item) for item in probe.walk(entry) if not item.is_dir(follow_symlinks=False)]
     files = [file for file in files if not _LOCKS.fullmatch(file.name) and not file.is_relative_to(destination)]
     unusable = {path for file in files for path in _unusable_with(cache, file, source)}
-    usable = [file for file in files if file not in unusable and file.parent not in unusable]
+    usable = [file for file in files if file not in unusable]
     for folder, siblings in itertools.groupby(usable, lambda file: file.parent):
         below = folder.relative_to(source)
         _make_folders(Path(source), destination, below)
