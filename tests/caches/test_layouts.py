@@ -95,7 +95,7 @@ def test_an_error_that_names_a_file_of_the_users_gets_no_note(site):
 @pytest.mark.parametrize("name", ["a\nproblem: forged \x1b[2J \udcff '$(b)\\", "/".join(["long" * 50] * 8)], ids=len)
 def test_a_path_is_one_printable_and_bounded_piece_of_each_message(site, name):
     folder = site.make(name)
-    entry = write(folder / TRITON_KEY / "k.autotune.json")
+    write(folder / TRITON_KEY / "k.autotune.json")
     site.env |= {"TRITON_CACHE_DIR": folder, "CUPY_CACHE_DIR": write(folder / "file"), "GPUGUARD_CACHE_DIR": folder}
     site.env |= {"TORCH_EXTENSIONS_DIR": f"$UNSET/{name}", "TRITON_HOME": f"$UNSET/{name}", "CC": name}
     site.install(before="import logging; logging.basicConfig(level='INFO')")
@@ -109,11 +109,7 @@ def test_a_path_is_one_printable_and_bounded_piece_of_each_message(site, name):
             assert line.isprintable() and len(line) < 1000
             assert not line.startswith("problem: forged")
     command = note.split("\n")[2].removeprefix("  remove   ")
-    if len(name) > 1000:
-        assert command == damage.BY_HAND
-    else:
-        run("bash", "-c", command)
-        assert not entry.exists()
+    assert command == damage.BY_HAND
 
 
 @needs("hypothesis")
@@ -128,8 +124,9 @@ def test_the_shell_reads_back_the_very_path():
     def check(name):
         file = Path("/missing", "x" + name.replace("\0", "0"))
         command = rule.removal_command(file)
-        assert command.isprintable()
-        echoed = run("bash", "-c", "printf %s" + command.removeprefix("rm --"), errors="surrogateescape").stdout
-        assert echoed == str(file).replace("\r\n", "\n").replace("\r", "\n")
+        if str(file).isprintable():
+            assert run("bash", "-c", "printf %s" + command.removeprefix("rm --")).stdout == str(file)
+        else:
+            assert command is None
 
     check()

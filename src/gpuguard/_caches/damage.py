@@ -5,8 +5,8 @@ proves nothing: `.ptx` is also a format for point clouds. A file is judged only 
 file of that name at that place.
 """
 
-import os
 import re
+import shlex
 import struct
 import sys
 from collections.abc import Callable, Iterable
@@ -66,7 +66,7 @@ class Rule(NamedTuple):
         if sys.platform == "win32":
             command = f"Remove-Item -LiteralPath {', '.join(map(_quote_for_powershell, targets))}"
         else:
-            command = f"rm -- {' '.join(map(_quote_for_bash, targets))}"
+            command = f"rm -- {shlex.join(targets)}"
         # A command cannot be shortened as other text is, because it would then name another file.
         return command if command.isprintable() and len(command) <= _LONGEST_COMMAND else None
 
@@ -74,16 +74,6 @@ class Rule(NamedTuple):
 def _quote_for_powershell(path: str) -> str:
     """Quote a path. PowerShell also ends a string at a typographic quote, so those are doubled too."""
     return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", path) + "'"
-
-
-def _quote_for_bash(path: str) -> str:
-    """Quote a path. One that cannot be printed is spelled with the hexadecimal escapes of bash and zsh."""
-    import shlex
-
-    if path.isprintable():
-        return shlex.quote(path)
-    escaped = re.sub(rb"[^\w/.-]", lambda match: rb"\x%02x" % ord(match[0]), os.fsencode(path))
-    return f"$'{escaped.decode()}'"
 
 
 def rule_for(rules: Iterable[Rule], file: Path, folder: str) -> Rule | None:
