@@ -33,7 +33,6 @@ CACHE_FILES = {
     "vllm": [f"torch_compile_cache/0a1b/rank_0_0/triton_cache/{TRITON_KEY}/k.json"],
     "torch_extensions": ["answer/answer_v1.so", "answer/lock"],
     "cupy": [
-        f"{SHA1}.cubin",
         f"jitify_unknown_200200_12030_2_{SHA1}.json",
         f"cupy_callback_{SHA1[:32]}.cpython-311.so",
     ],

@@ -3,7 +3,6 @@
 A healthy job needs none of this, which is why it is not in the libraries' own files.
 """
 
-import hashlib
 from pathlib import Path
 
 from . import damage, paths
@@ -76,15 +75,6 @@ _INDUCTOR = (
 # A Warp module's folder and its files have the same name. The folder lies below one for Warp's version.
 _WARP_MODULE = r"(?:[^/]+/)?(wp_[^/]+_[0-9a-f]{7})/\1"
 _TILELANG_ENTRY = "(.+/kernels/)?[0-9a-f]{64}"
-_SHA1_DIGITS = 40
-
-
-def _cupy_kernel_is_whole(file: Path) -> bool:
-    """Return True if a kernel matches the SHA-1 hash that CuPy writes in front of it."""
-    data = file.read_bytes()
-    if data.startswith(b"\x7fELF"):  # This is a plain cubin, which CuPy did not write.
-        return True
-    return data[:_SHA1_DIGITS] == hashlib.sha1(data[_SHA1_DIGITS:], usedforsecurity=False).hexdigest().encode()
 
 
 _TRUNCATED_PICKLE = Kind("truncated kernel", ("eoferror", "unpicklingerror"))
@@ -122,9 +112,8 @@ def _torch_kernel_is_whole(file: Path) -> bool:
 
 #: By the cache's name.
 _LAYOUTS: dict[str, tuple[Rule, ...]] = {
+    # CuPy tests its own kernels, and compiles a truncated one again.
     "cupy": (
-        # CuPy compiles a truncated kernel again, so this damage has no symptoms.
-        Rule(r"[0-9a-f]{40}\.cubin", _cupy_kernel_is_whole, Kind("truncated kernel")),
         Rule(r"jitify_[^/]+_[0-9a-f]{32,}\.json", damage.json_is_whole, damage.TRUNCATED_HEADERS),
         Rule(r"cupy_callback_[0-9a-f]{32,}\.[^/]*so", damage.library_is_whole, damage.BROKEN_LIBRARY),
     ),

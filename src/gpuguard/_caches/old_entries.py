@@ -140,7 +140,7 @@ def _show_entry(cache: Cache, entry: str, source: str, destination: Path) -> boo
 def _unusable_with(cache: Cache, file: Path, source: str) -> list[Path]:
     """If a file is unreadable or damaged, return all that must be left behind for the library to build it again."""
     rule = damage.rule_for(layouts.of(cache), file, source)
-    if os.access(file, os.R_OK) and not (rule and rule.kind.symptoms and rule.finds_damage(file)):
+    if os.access(file, os.R_OK) and not (rule and rule.finds_damage(file)):
         return []
     return rule.to_remove(file) if rule else [file]
 
