@@ -116,7 +116,7 @@ def test_the_shell_reads_back_the_very_path():
     from hypothesis import given, settings
     from hypothesis import strategies as st
 
-    rule = damage.Rule("", bool, damage.BROKEN_LIBRARY)
+    rule = damage.Rule("", damage.LIBRARY)
 
     @settings(max_examples=40)
     @given(st.text("a7f '\"\\$`!*;\n\x1b\u202e\u00e9", min_size=1) | st.binary(min_size=1).map(os.fsdecode))

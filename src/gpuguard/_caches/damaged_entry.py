@@ -5,6 +5,7 @@ error arrives as mere text. So the caches of the libraries that took part in the
 only if it has its cache's layout, fails its own test, and has the kind of damage that causes this error.
 """
 
+import os
 import re
 import time
 import traceback
@@ -56,13 +57,13 @@ def _search(cache: Cache, message: str, deadline: float) -> str | None:
     kinds = {rule.kind for rule in layouts.of(cache) if _mentions(message, rule.kind.symptoms)}
     for folder in cache.folders() if kinds else ():
         # The folder may have spaces in its name, but what the libraries put below it has none.
-        named = list(map(Path, re.findall(re.escape(folder) + r"[/\\][^\s:'\"]*\w", message)))
+        named = list(map(Path, re.findall(re.escape(os.path.join(folder, "")) + r"[^\s:'\"]*\w", message)))
         # The dynamic loader always names its file, so a broken library is never searched for.
-        others = () if damage.BROKEN_LIBRARY in kinds else map(Path, probe.walk(folder))
+        others = () if damage.LIBRARY in kinds else map(Path, probe.walk(folder))
         for file in chain(named, others):
             if time.monotonic() >= deadline:
                 return None
-            rule = damage.rule_for(layouts.of(cache), file, folder)
+            rule = layouts.rule_for(cache, file, folder)
             if rule and rule.kind in kinds and rule.finds_damage(file):
                 doubt = "" if file in named else ", perhaps the cause"
                 return (
