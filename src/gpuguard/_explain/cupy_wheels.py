@@ -12,6 +12,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from .._cuda import driver
+from .error_evidence import Evidence
 
 _CUPY = re.compile(r"(amd[-_])?cupy([-_](cuda(?P<major>\d+)[\dx]|rocm[\w.-]{0,20}))?", re.IGNORECASE)
 #: CuPy compiles its kernels with NVRTC, so that library stands for the whole toolkit.
@@ -64,8 +65,11 @@ def problem(wheels: Collection[str], driver_cuda: int | None, toolkits: Collecti
     return f"{reason}. Run `pip uninstall {' '.join(wheels)}`, and then {install}."
 
 
-def advice_for_this_process() -> str | None:
-    """Return what to install after CuPy has failed to load a library, or None if no wheel shows its CUDA."""
+def right_wheel(evidence: Evidence) -> str:
+    """Return the advice on CuPy's wheel, for an error that the wrong one would cause."""
+    in_general = "CuPy's wheel must be the one for the machine's CUDA. `gpuguard doctor`, run there, names it."
+    if evidence.process is None:
+        return in_general
     wheels = installed()
     try:
         driver_cuda = driver.integer("cuDriverGetVersion") // 1000  # This does not start CUDA.
@@ -75,7 +79,7 @@ def advice_for_this_process() -> str | None:
     fitting = [wheel for wheel in wheels if _cuda_of(wheel) in toolkits]
     mismatch = problem(wheels, driver_cuda, toolkits)
     if mismatch or not fitting:
-        return mismatch
+        return mismatch or in_general
     return (
         f"The wheel for this machine's CUDA is {fitting[0]}, which is installed. From CuPy 14 on, "
         f'`pip install "{fitting[0]}[ctk]"` adds any libraries of that CUDA that are missing.'

@@ -75,16 +75,16 @@ class Evidence:
         return [path for path in reversed(paths) if not _STANDARD_LIBRARY.search(path)]
 
     @property
-    def was_raised_by_cupy(self) -> bool:
-        return bool(_CUPY.search(" ".join([self.text, *self.frames[:1]])))
-
-    @property
     def is_without_torch(self) -> bool:
         """Whether the program uses CuPy, and no torch. Of a log, the text around the error decides."""
-        if self.process:
-            return not sys.modules.get("torch") and ("cupy_backends" in sys.modules or self.was_raised_by_cupy)
         text = self.traceback + self.line + self.after
+        if self.process:
+            return not sys.modules.get("torch") and bool("cupy_backends" in sys.modules or _CUPY.search(text))
         return bool(_CUPY.search(text)) and not re.search(r"torch|\baten\b", text)
+
+    @property
+    def comes_from_cupy(self) -> bool:
+        return self.is_without_torch or bool(_CUPY.search(" ".join([self.text, *self.frames[:1]])))
 
     @property
     def on_windows(self) -> bool:

@@ -49,7 +49,9 @@ def render(failure: Failure, rerun_advice: str, others: Sequence[Failure] = ()) 
     """Return the explanation of a failure. `others` are the log's other failures, whose reports are repeated too."""
     entry = failure.entry if failure.known else own_reports.NOTE
     cause = [_fill(entry.cause, failure.evidence)]
-    advice = [_fill(entry.advice, failure.evidence), rerun_advice]
+    # Beside torch, an asynchronous error may be either library's.
+    is_cupys = failure.evidence.is_without_torch if entry.asynchronous else failure.evidence.comes_from_cupy
+    advice = [_fill((is_cupys and entry.cupy_advice) or entry.advice, failure.evidence), rerun_advice]
     if has_traceback(failure):
         cause.append(_trust_in_the_traceback(failure))
     if others:

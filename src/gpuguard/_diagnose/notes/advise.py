@@ -5,7 +5,6 @@ import io
 from collections.abc import Sequence
 
 from ..._explain import exceptions, log_files
-from ..._explain.catalogue.cupy import fitted_to_cupy
 from ..._explain.error_evidence import Process
 from ..._explain.explanation import Explanation
 from ..._explain.failure import Failure
@@ -17,9 +16,9 @@ from .install_call import rerun_advice
 def explain_failure(failure: Failure, process: Process | None = None, others: Sequence[Failure] = ()) -> Explanation:
     """Explain a failure. Pass this process only if it raised the error."""
     evidence = dataclasses.replace(failure.evidence, process=process)
-    entry = fitted_to_cupy(failure.entry, evidence)
+    entry = failure.entry
     advice = rerun_advice(entry.rerun(evidence), evidence) if entry.rerun else ""
-    return render(dataclasses.replace(failure, entry=entry, evidence=evidence), advice, others)
+    return render(dataclasses.replace(failure, evidence=evidence), advice, others)
 
 
 def explain_error_or_log(error_or_text: object, process: Process) -> Explanation | None:

@@ -100,6 +100,8 @@ def _to_name_the_value(rerun: Rerun, evidence: Evidence) -> str:
 
 def rerun_advice(rerun: Rerun, evidence: Evidence) -> str:
     """Return the sentences on how to run again, or "" if no setting would say more."""
-    advice = _to_name_the_value(rerun, evidence) if rerun.names_the_value else _to_find_the_line(evidence)
+    # No check of gpuguard's finds the value behind a fault in CuPy.
+    names_the_value = rerun.names_the_value and not evidence.is_without_torch
+    advice = _to_name_the_value(rerun, evidence) if names_the_value else _to_find_the_line(evidence)
     mistakes = _misplaced_variable() if evidence.process and not rerun.on_the_cpu else []
     return " ".join([advice, *mistakes]).strip()

@@ -72,7 +72,7 @@ def _cause(evidence: Evidence) -> str:
         )
     return (
         "An assertion failed in a GPU kernel. Either an operator was given a value out of range, or a check that the "
-        "program makes itself, as with torch._assert_async, has failed. The kernel's Assertion line tells which."
+        "program makes itself has failed. The kernel's Assertion line tells which."
     )
 
 
@@ -102,6 +102,7 @@ ASSERT = Entry(
     "device-side assert triggered|cudaerrorassert|cuda_error_assert",
     _cause,
     _advice,
+    cupy_advice="CuPy's own indexing never asserts, so look at a RawKernel, an ElementwiseKernel or an extension.",
     fatal=True,
     asynchronous=True,
     rerun=_rerun,

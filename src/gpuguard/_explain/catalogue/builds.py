@@ -3,6 +3,7 @@
 import re
 
 from ..._text import printable
+from ..cupy_wheels import right_wheel
 from ..error_evidence import Evidence, normalize
 from .entry import Entry, Kind, Text
 
@@ -58,6 +59,8 @@ def _loading_advice(usual_advice: str) -> Text:
             )
         if stale := _stale_build(evidence):
             return f"torch compiled this extension earlier, for other libraries. Remove {stale}, and it is built again."
+        if evidence.comes_from_cupy:
+            return f"{right_wheel(evidence)} Keep that CUDA's libraries on {{library_path}}, and no other's."
         package = _PACKAGE.search(evidence.text)
         return usual_advice.replace("{package}", package[1] if package else "the package that needs it")
 
@@ -68,7 +71,7 @@ _MISSING_LIBRARY = Entry(
     "library not found",
     "cannot open shared object file|unable to load any of|could not load library|could not locate"
     "|is not found or cannot be loaded|nvrtc: error: failed to open|cupy failed to load",
-    "A library that torch or another GPU package needs could not be found. The line names it.",
+    "A library that a GPU package needs could not be found. The line names it.",
     _loading_advice(
         "Install a build of {package} for your torch and its CUDA, with its dependencies. If the library is "
         "installed, add its folder to {library_path}."
@@ -81,8 +84,9 @@ _MISSING_TOOLKIT = Entry(
     "CUDA toolkit missing",
     "cuda_home environment variable is not set|cuda_home does not exist|/nvcc: not found|/nvcc: no such file"
     "|nvcc: command not found|/bin/nvcc'|could not find nvcc",
-    "An extension is compiled with nvcc, which torch does not bring.",
+    "An extension or a kernel is compiled with nvcc, which cannot be found.",
     "CUDA_HOME must name a CUDA toolkit in the version of torch.version.cuda, before torch is imported.",
+    cupy_advice="Install the CUDA toolkit in the version of CuPy's wheel, and point CUDA_PATH at it.",
     must_match="cuda_home|not found|no such file",
 )
 
@@ -90,8 +94,9 @@ _MISSING_HEADERS = Entry(
     "CUDA headers missing",
     _NOT_FOUND,
     "A kernel is compiled at run time, and the CUDA headers that it includes cannot be found.",
-    "Install the CUDA toolkit in the version of your torch or CuPy build, as a container's `devel` image has it. "
-    "Point CUDA_HOME at it, or CUDA_PATH for CuPy.",
+    "Install the CUDA toolkit in the version of torch.version.cuda, as a container's `devel` image has it, and point "
+    "CUDA_HOME at it.",
+    cupy_advice=lambda evidence: f"{right_wheel(evidence)} Point CUDA_PATH at a toolkit of that version.",
     must_match=rf"(error|file)\W.*({_CUDA_HEADER})",
     printed=True,
 )
@@ -100,7 +105,7 @@ ENTRIES = (
     Entry(
         "Python headers missing",
         _NOT_FOUND,
-        "A compiler needs Python's headers, as Triton and torch.compile do at run time, and they are not installed.",
+        "A compiler needs Python's headers, as Triton's does at run time, and they are not installed.",
         _python_headers,
         must_match=r"\b(python|pyconfig)\.h\b",
         printed=True,
@@ -148,7 +153,7 @@ ENTRIES = (
     ),
     _MISSING_LIBRARY._replace(
         phrases="[winerror 126]|[winerror 127]|dll load failed",
-        cause="A DLL that torch or another GPU package needs is missing, or has another version than it was built for.",
+        cause="A DLL that a GPU package needs is missing, or has another version than it was built for.",
         advice=_loading_advice(
             "Install the Visual C++ runtime, and a build of that package for your torch and CUDA. Take other CUDA "
             "versions out of PATH."

@@ -128,6 +128,7 @@ ENTRIES = (
         "or the driver may be older than the CUDA that built the kernel.",
         advice="`gpuguard doctor` names truncated files, and the command that removes each. If it finds none, update "
         "the driver, and try without expandable segments if you use them.",
+        cupy_advice="Update the driver. If that does not help, point CUPY_CACHE_DIR at an empty folder.",
         must_match=f"{CUDA}|{_CACHE}",
     ),
     Entry(

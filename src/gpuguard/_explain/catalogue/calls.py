@@ -3,8 +3,8 @@
 from .entry import CUDA, Entry, Kind
 
 _BIND_THE_CONTEXT = (
-    "gpuguard's `context` setting, which is on by default, prevents it in backward. In a thread of your own, call "
-    "gpuguard.bind_context(device) first."
+    "In a thread of your own, call gpuguard.bind_context(device) first. In the thread of a backward pass, gpuguard's "
+    "`context` setting prevents it, and that is on by default."
 )
 # It counts as a symptom, since libraries also print it while a process that has failed shuts down.
 _CONTEXT_DESTROYED = Entry(
@@ -30,7 +30,7 @@ ENTRIES = (
         "launch too large",
         "invalid configuration argument|too many resources requested for launch|cuda_error_launch_out_of_resources",
         "A kernel was launched with an empty grid, or with more blocks, threads or registers than the GPU allows.",
-        "Look for an empty tensor or a huge dimension, such as a batch above 65,535, and split it.",
+        "Look for an empty input, or for a dimension above 65,535, and split that.",
     ),
     Entry(
         "refused call",
@@ -53,7 +53,7 @@ ENTRIES = (
     Entry(
         "no context on this thread",
         "invalid device context|cuda_error_invalid_context",
-        "A thread called the driver before any CUDA context was current on it, often autograd's thread.",
+        "A thread called the driver before any CUDA context was current on it.",
         _BIND_THE_CONTEXT,
     ),
     Entry(
@@ -68,13 +68,13 @@ ENTRIES = (
         "wait during graph capture",
         "operation not permitted when stream is capturing",
         "Something waited for the GPU, or allocated, while a CUDA graph was being captured.",
-        "Move .item(), .cpu(), printing and data-dependent shapes out of the captured region.",
+        "Move .item(), other copies to the host, printing and data-dependent shapes out of the captured region.",
     ),
     Entry(
         "broken graph capture",
         "operation failed due to a previous error during capture",
         "An earlier call was not allowed during a CUDA graph's capture, and spoiled it.",
-        "Look for an earlier error, and for .item() or .cpu() in the captured region.",
+        "Look for an earlier error, and for .item() or another copy to the host in the captured region.",
         asynchronous=True,
         kind=Kind.SYMPTOM,
     ),

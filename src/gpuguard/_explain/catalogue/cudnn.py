@@ -6,6 +6,7 @@ from ..error_evidence import Evidence
 from .entry import Entry, Kind
 
 _WITHOUT_CUDNN = "To do without cuDNN, set torch.backends.cudnn.enabled = False for this call."
+_FOR_CUPY = "Check the arguments and the free memory, and that cuDNN fits CuPy, the driver and this GPU."
 
 
 def _reported(evidence: Evidence) -> str:
@@ -15,7 +16,8 @@ def _reported(evidence: Evidence) -> str:
 
 def _entry(name: str, statuses: str, advice: str, kind: Kind = Kind.CAUSE) -> Entry:
     """`statuses` are given without CUDNN_STATUS_, and include their former names."""
-    return Entry(name, "|".join(f"cudnn_status_{status}" for status in statuses.split()), _reported, advice, kind=kind)
+    phrases = "|".join(f"cudnn_status_{status}" for status in statuses.split())
+    return Entry(name, phrases, _reported, advice, cupy_advice=_FOR_CUPY, kind=kind)
 
 
 ENTRIES = (
@@ -56,7 +58,7 @@ ENTRIES = (
     _entry(
         "host memory exhausted",
         "internal_error_host_allocation_failed",
-        "Ask for more RAM, as with Slurm's --mem, or use fewer DataLoader workers.",
+        "Ask for more RAM, as with Slurm's --mem, or use fewer worker processes.",
         Kind.SYMPTOM,
     ),
     _entry(

@@ -56,8 +56,11 @@ class Entry(NamedTuple):
     #: In lower case, separated by |. A space stands for any white space, since terminals wrap lines.
     #: gpuguard's own reports have none.
     phrases: str
+    #: It must hold for CuPy too, unless only torch has this failure.
     cause: Text
     advice: Text
+    #: What a program that uses CuPy is told, if `advice` would not fit it.
+    cupy_advice: Text = ""
     #: Whether the CUDA context is lost.
     fatal: bool = False
     #: Whether the error may surface at a later line than the one that caused it.

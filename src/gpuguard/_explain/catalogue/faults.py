@@ -41,9 +41,9 @@ ENTRIES = (
     _fault(
         "illegal memory access",
         "an illegal memory access was encountered|cudaerrorillegaladdress|cuda_error_illegal_address",
-        "A kernel read or wrote outside its memory. Usual causes are a custom or Triton kernel, a tensor on "
-        "another GPU than the current one, and a tensor too large for 32-bit indices.",
-        f"Check the devices, and try a smaller batch. {_SANITIZE}",
+        "A kernel read or wrote outside its memory. Usual causes are a custom or Triton kernel, an argument on "
+        "another GPU than the current one, and one too large for 32-bit indices.",
+        f"Check the devices and the kernel's bounds, and try a smaller input. {_SANITIZE}",
     ),
     _fault(
         "launch failure",
@@ -62,7 +62,7 @@ ENTRIES = (
         "misaligned access",
         "misaligned address|cudaerrormisalignedaddress|cuda_error_misaligned_address",
         "A kernel loaded several values at once from an address that does not allow it, often in a sliced view.",
-        f"Pass a .clone() of the view. {_SANITIZE}",
+        f"Pass a copy of the view. {_SANITIZE}",
         CUDA,
     ),
     _fault(

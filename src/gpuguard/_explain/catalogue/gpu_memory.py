@@ -63,6 +63,8 @@ _EXHAUSTED = Entry(
     "out of memory|cudaerrormemoryallocation|cuda_error_out_of_memory",
     lambda evidence: _diagnose(evidence)[0],
     lambda evidence: _diagnose(evidence)[1],
+    cupy_advice="Look in nvidia-smi for other processes. Check the shapes at that line for a broadcast that you did "
+    "not intend. Delete the arrays that you no longer need, use a smaller dtype, or work in chunks.",
     must_match=f"{CUDA}|(cuda|hip):? out of memory|allocated so far|allocation on device",
     must_not_match="cudagetdevicecount|exceed per_process_memory_fraction|limit set to: ",
 )
@@ -76,5 +78,12 @@ ENTRIES = (
         "exceed per_process_memory_fraction",
         "torch refused the allocation, because the process would have more than its memory fraction allows.",
         f"If the fraction in PYTORCH_CUDA_ALLOC_CONF is below 1, raise it. Otherwise, {_USE_LESS}",
+    ),
+    Entry(
+        _EXHAUSTED.name,
+        "out of memory allocating",
+        "CuPy's memory pool has a limit, and could not make the allocation within it.",
+        "Raise or remove the limit. It comes from CUPY_GPU_MEMORY_LIMIT, or from the pool's set_limit().",
+        must_match="limit set to: ",
     ),
 )

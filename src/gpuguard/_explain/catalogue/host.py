@@ -6,10 +6,11 @@ _SHARED = Entry(
     "shared memory too small",
     "insufficient shared memory|out of shared memory|unable to allocate shared memory(shm)"
     "|call to posix_fallocate failed|failed to extend /dev/shm",
-    "/dev/shm is too small or full. NCCL and DataLoader workers pass data through it, and a container gets only "
+    "/dev/shm is too small or full. NCCL and worker processes pass data through it, and a container gets only "
     "64 MB by default.",
     "See `df -h /dev/shm`. Start Docker with --shm-size=8g or --ipc=host. In Kubernetes, mount an emptyDir with "
     "medium: Memory there. Until then, num_workers=0 and NCCL_SHM_DISABLE=1 do without it, and are slower.",
+    cupy_advice="See `df -h /dev/shm`. Start Docker with --shm-size=8g or --ipc=host.",
     must_not_match="max_locks|postgres|psycopg|triton|hardware limit|too many open files",
     printed=True,
 )
@@ -18,7 +19,7 @@ _HOST = Entry(
     "oom-kill|oom_kill|oomkilled|exceeded job memory limit|defaultcpuallocator: can't allocate memory"
     "|defaultcpuallocator: not enough memory",
     "The job used more of the host's memory (RAM) than it may. The GPU's memory is not the cause.",
-    "Ask for more, as with Slurm's --mem, or use fewer DataLoader workers and hold less of the dataset in memory.",
+    "Ask for more, as with Slurm's --mem, or use fewer worker processes and hold less data in memory.",
     must_not_match=r"oom.kill(.disable|_adj|_step| 0\b)|oomkilled\W+false",
     printed=True,
 )

@@ -5,8 +5,8 @@ from .entry import Entry, Kind, Rerun
 
 def _may_hide_an_assert(name: str, phrases: str, cause: str, advice: str) -> Entry:
     """Return the entry for a status that a library also returns when the context was lost before the call."""
-    cause += " It often hides an earlier device-side assert, such as a bad index or label."
-    advice = f"Look for an earlier Assertion line, or call torch.cuda.synchronize() to see the real error. {advice}"
+    cause += " It often hides an earlier device-side assert, such as that of a bad index."
+    advice = f"Look for an earlier Assertion line, or synchronize the device to see the real error. {advice}"
     rerun = Rerun(names_the_value=True)
     return Entry(name, phrases, cause, advice, asynchronous=True, kind=Kind.SYMPTOM, rerun=lambda evidence: rerun)
 
@@ -41,7 +41,7 @@ ENTRIES = (
     Entry(
         "unsupported by cuBLAS",
         "cublas_status_not_supported|cublas_status_invalid_value|cublas_status_arch_mismatch",
-        "cuBLAS refuses these sizes or this dtype on this GPU, or it is not the cuBLAS that torch came with.",
+        "cuBLAS refuses these sizes or this dtype on this GPU, or it is not the cuBLAS that its caller was built for.",
         "Check the shapes, try float32, and take other CUDA versions out of {library_path}.",
         kind=Kind.SYMPTOM,
     ),
@@ -73,6 +73,7 @@ ENTRIES = (
         "Two ranks used the same GPU, and NCCL needs one for each.",
         "Call torch.cuda.set_device(local_rank) before the first collective. Start no more ranks than GPUs. "
         "Letting NCCL share the GPU would only hide the mistake.",
+        cupy_advice="Call cupy.cuda.Device(local_rank).use() first. Start no more ranks than GPUs.",
         printed=True,
     ),
 )

@@ -1,7 +1,9 @@
 """CUDA cannot start, or the installed builds do not fit the driver or the GPU."""
 
+from ..cupy_wheels import right_wheel
 from .entry import AT_START_UP, CUDA, Entry, Kind
 
+_CUDA_FOR_THIS_GPU = "Install a CUDA that supports this GPU, and the CuPy wheel for it. `gpuguard doctor` names that."
 _NO_GPU = Entry(
     "no GPU",
     "found no nvidia driver on your system|no cuda gpus are available|no cuda-capable device is detected"
@@ -20,9 +22,10 @@ ENTRIES = (
     Entry(
         "no kernel for this GPU",
         "no kernel image is available|cudaerrornokernelimagefordevice|cuda_error_no_binary_for_gpu",
-        "This build of torch, or of an extension, has no code for this GPU's architecture.",
+        "This build of the library, or of an extension, has no code for this GPU's architecture.",
         "`gpuguard doctor` says whether torch's build covers this GPU. If not, install one that does. If so, install a "
         "build of the extension that covers it, or build one with TORCH_CUDA_ARCH_LIST set.",
+        cupy_advice=_CUDA_FOR_THIS_GPU,
     ),
     Entry(
         "compiler lacks this GPU",
@@ -30,6 +33,7 @@ ENTRIES = (
         "The CUDA compiler does not know the architecture that it was asked for: it is too old for it, or too new.",
         "Use a build of torch or CuPy, and a toolkit, whose CUDA version supports this GPU. Check "
         "TORCH_CUDA_ARCH_LIST, if it is set.",
+        cupy_advice=_CUDA_FOR_THIS_GPU,
         must_match="nvrtc|nvcc",
         printed=True,
     ),
@@ -46,6 +50,7 @@ ENTRIES = (
         "|api call is not supported in the installed cuda driver",
         "The NVIDIA driver is older than this CUDA build needs, or there is none at all.",
         "Run nvidia-smi. Update the driver, or install a build for an older CUDA. A container needs --gpus all.",
+        cupy_advice=lambda evidence: f"{right_wheel(evidence)} Check nvidia-smi. A container needs --gpus all.",
     ),
     _NO_GPU,
     _NO_GPU._replace(
@@ -100,7 +105,7 @@ ENTRIES = (
         "CUDA after fork",
         "cannot re-initialize cuda in forked subprocess|: initialization error|cudaerrorinitializationerror",
         "CUDA could not start, usually because this process was forked from one that had started it.",
-        "Use the 'spawn' start method, or keep CUDA tensors out of datasets and other forked workers.",
+        "Use the 'spawn' start method, or keep CUDA out of forked workers.",
         must_match=f"{CUDA}|forked",
     ),
     _CANNOT_START,
