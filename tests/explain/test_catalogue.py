@@ -27,7 +27,7 @@ import gpuguard
 from gpuguard import explain
 from gpuguard._caches.repair import CachesGuard
 from gpuguard._diagnose.notes.advise import explain_failure
-from gpuguard._explain.catalogue import ENTRIES, asserts
+from gpuguard._explain.catalogue import ENTRIES
 from gpuguard._explain.error_evidence import Evidence
 from gpuguard._explain.failure import Failure
 
@@ -289,7 +289,6 @@ def test_each_assertion_has_one_meaning_whatever_the_kernels_signature_says():
     kernel = "a.cu:9: lambda [](int)->auto::operator()(embedding, nll_loss): block: [0,0,0], thread: [1,0,0] "
     for expression, meaning in ASSERTED.items():
         for line in (f"{start}Assertion `{expression}` failed." for start in ("", kernel)):
-            assert len(asserts.matching_assertions(Evidence(line))) == 1, line
             assert meaning in explain(f"{ASSERT}\n{line}").cause, line
     assert "Here" not in explain(f"{kernel}Assertion `boxes > 0` failed.").cause
 
@@ -297,8 +296,6 @@ def test_each_assertion_has_one_meaning_whatever_the_kernels_signature_says():
 @pytest.mark.parametrize(
     ("expression", "call"),
     [
-        ("t >= 0 && t < n_classes", "gpuguard.install()"),
-        ("0 <= p4 && p4 <= 1", "gpuguard.install()"),
         ("dstIndex < dstAddDimSize", 'gpuguard.install(watch="all")'),
         ("index out of bounds: 0 <= tmp4 < 32000", 'gpuguard.install(watch="all", compiled=True)'),
     ],

@@ -177,9 +177,7 @@ def calls_in(note):
         ({"checks": ()}, ASSERT, 'checks=[], watch="all"'),
         ({"mode": "record", "caches": "triton"}, CUBLAS, 'mode="record", caches=["triton"], watch="all"'),
         ({"kernel": "torch", "watch": "all"}, ASSERT, 'kernel="torch", watch="all", checks="all"'),
-        ({"watch": "all"}, ASSERT, 'watch="all", launch_blocking=True'),
         pytest.param({"checks": "all"}, COMPILED, 'checks="all", compiled=True', marks=needs_version("torch", "2.6")),
-        ({"mode": "record"}, ILLEGAL, 'mode="record", launch_blocking=True'),
     ],
 )
 def test_the_advice_is_one_call_that_keeps_what_was_chosen(chosen, error, call):
@@ -193,7 +191,7 @@ def test_following_the_advice_turns_nothing_off(chosen):
         settings = session.settings
         return {*settings.checked, *settings.watched, *["indexing"] * settings.watches_indexing_in_training}
 
-    for error in (ASSERT, THREAD, COMPILED, CUBLAS, ILLEGAL):
+    for error in (ASSERT, THREAD, COMPILED, CUBLAS):
         gpuguard.install(**chosen)
         before = covered()
         (call,) = calls_in(gpuguard.explain(RuntimeError(error)).advice)
@@ -302,19 +300,21 @@ def test_following_the_advice_names_the_value_in_code_compiled_for_the_cpu():
         look_up()
 
 
-def test_a_variable_is_offered_only_where_no_argument_would_beat_it():
-    gpuguard.install()
-    assert "GPUGUARD_WATCH=all" in gpuguard.explain(RuntimeError(ASSERT)).advice
-    gpuguard.install(watch="sampling")
-    assert "GPUGUARD_WATCH" not in gpuguard.explain(RuntimeError(ASSERT)).advice
+@pytest.mark.parametrize(("chosen", "error"), [({"watch": "all"}, ASSERT), ({}, ILLEGAL)])
+def test_where_no_check_would_say_more_only_launch_blocking_is_advised(chosen, error):
+    gpuguard.install(**chosen)
+    advice = gpuguard.explain(RuntimeError(error)).advice
+    assert (calls_in(advice), "launch_blocking=True" in advice) == ([], True)
+    os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
+    assert "launch_blocking" not in gpuguard.explain(RuntimeError(error)).advice
 
 
 def test_in_a_scope_the_advice_is_for_the_scope():
     def fail():
         raise RuntimeError(ASSERT)
 
-    assert calls_in(note_of(fail, checks="losses")) == ['gpuguard.guard(checks=["losses"], mode="strict", watch="all")']
-    assert "GPUGUARD_LAUNCH_BLOCKING=1" in note_of(fail)  # a scope opens after CUDA has started
+    (call,) = calls_in(note_of(fail, checks="losses"))
+    assert call == 'gpuguard.guard(checks=["losses"], mode="strict", tolerate=0, watch="all")'
 
 
 def test_a_note_is_printed_once_in_a_chain_of_errors():

@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterable
 
 from . import own_reports
-from .catalogue.asserts import ASSERTION_LINE
 from .catalogue.entry import Kind
 from .failure import Failure, Severity
 
@@ -21,7 +20,7 @@ MOST_PLACES = 3
 def _detail(failure: Failure) -> tuple[object, ...]:
     """Rank the accounts of one kind. Of an assert, gpuguard's report says most, then the kernel's own line."""
     is_report = own_reports.is_report(failure)
-    return failure.severity, is_report, failure.entry is ASSERTION_LINE, bool(failure.report), "\n" in failure.report
+    return failure.severity, is_report, failure.entry.printed, bool(failure.report), "\n" in failure.report
 
 
 def _keep(by_kind: dict[str, Failure], failure: Failure) -> None:

@@ -26,7 +26,7 @@ def _fill(text: Text, evidence: Evidence) -> str:
 def has_traceback(failure: Failure) -> bool:
     """Return False for a warning, for another program's message, and for a report, which names its own line."""
     entry = failure.entry
-    if entry.rerun and entry.rerun(failure.evidence).on_the_cpu:  # Its line is in generated code.
+    if entry.from_a_bad_value and not entry.asynchronous:  # Its line is in code that Inductor made for the CPU.
         return False
     return bool(entry.phrases) and entry.kind is not Kind.HARMLESS and (entry.fatal or not entry.printed)
 

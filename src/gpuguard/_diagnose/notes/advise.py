@@ -16,8 +16,7 @@ from .install_call import rerun_advice
 def explain_failure(failure: Failure, process: Process | None = None, others: Sequence[Failure] = ()) -> Explanation:
     """Explain a failure. Pass this process only if it raised the error."""
     evidence = dataclasses.replace(failure.evidence, process=process)
-    entry = failure.entry
-    advice = rerun_advice(entry.rerun(evidence), evidence) if entry.rerun else ""
+    advice = rerun_advice(failure.entry, evidence)
     return render(dataclasses.replace(failure, evidence=evidence), advice, others)
 
 

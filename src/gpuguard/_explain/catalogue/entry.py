@@ -36,19 +36,6 @@ class Kind(IntEnum):
     CAUSE = 5
 
 
-class Rerun(NamedTuple):
-    """What a second run under gpuguard could add. `_diagnose.notes` turns it into the `install(...)` call to paste."""
-
-    #: Whether a range check could name the bad value. If not, only `launch_blocking` helps, by finding the line.
-    names_the_value: bool = False
-    #: The groups of checks that cover the operator, or () if the operator is unknown.
-    groups: tuple[str, ...] = ()
-    #: Whether the error is known to come from compiled code.
-    compiled: bool = False
-    #: Whether the code ran on the CPU, where `launch_blocking` changes nothing.
-    on_the_cpu: bool = False
-
-
 class Entry(NamedTuple):
     """A kind of failure: how to recognise it, and what to say of it."""
 
@@ -75,7 +62,8 @@ class Entry(NamedTuple):
     printed: bool = False
     #: Whether every other rank raises it once one has failed, which may be many minutes later.
     between_ranks: bool = False
-    rerun: Callable[[Evidence], Rerun] | None = None
+    #: Whether a value out of range may lie behind it, so that gpuguard's checks could say more in a second run.
+    from_a_bad_value: bool = False
 
     def fits(self, evidence: Evidence) -> bool:
         """Return True if a line that holds one of the phrases is this failure."""

@@ -2,16 +2,15 @@
 
 from ..._cuda import watchdog
 from ..error_evidence import Evidence
-from .entry import AT_START_UP, CUDA, OLD_UNKNOWN_ERROR, Entry, Rerun, Text
+from .entry import AT_START_UP, CUDA, OLD_UNKNOWN_ERROR, Entry, Text
 
 _SANITIZE = "compute-sanitizer names the kernel."
 _HARDWARE = "look for {system_log}, try another GPU, and tell the administrator."
 
 
 def _fault(name: str, phrases: str, cause: Text, advice: Text, must_match: str = "", must_not_match: str = "") -> Entry:
-    """Return the entry for a sticky error. Of gpuguard's settings, only `launch_blocking` says more about one."""
     entry = Entry(name, phrases, cause, advice, must_match=must_match, must_not_match=must_not_match)
-    return entry._replace(fatal=True, asynchronous=True, rerun=lambda evidence: Rerun())
+    return entry._replace(fatal=True, asynchronous=True)
 
 
 def _watchdog(evidence: Evidence) -> str:

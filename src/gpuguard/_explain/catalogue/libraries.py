@@ -1,14 +1,13 @@
 """The statuses of cuBLAS, cuDNN, cuFFT and NCCL, which mostly follow from something else."""
 
-from .entry import Entry, Kind, Rerun
+from .entry import Entry, Kind
 
 
 def _may_hide_an_assert(name: str, phrases: str, cause: str, advice: str) -> Entry:
     """Return the entry for a status that a library also returns when the context was lost before the call."""
     cause += " It often hides an earlier device-side assert, such as that of a bad index."
     advice = f"Look for an earlier Assertion line, or synchronize the device to see the real error. {advice}"
-    rerun = Rerun(names_the_value=True)
-    return Entry(name, phrases, cause, advice, asynchronous=True, kind=Kind.SYMPTOM, rerun=lambda evidence: rerun)
+    return Entry(name, phrases, cause, advice, asynchronous=True, kind=Kind.SYMPTOM, from_a_bad_value=True)
 
 
 def _between_ranks(name: str, phrases: str, cause: str, advice: str) -> Entry:
