@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpuguard
-from gpuguard._diagnose.labels.conclusion import conclude
+from gpuguard._diagnose.labels.conclusion import Survey, conclude
 
 CLEAN = list(range(10)) * 50
 FROM_ONE = [label + 1 for label in CLEAN]
@@ -19,7 +19,7 @@ def conclusion_of(dataset, num_classes, **options):
 
 def test_conclusions():
     for labels, num_classes, words in [
-        (CLEAN, 10, "Every label is in range."),
+        (CLEAN, 10, "Every label that was read is in range."),
         ([], 10, "No label was found"),
         ([-100] * 9, 10, "No label was found"),
         ([*CLEAN, 38, -7, 4000], 10, "A few samples look corrupt"),
@@ -29,8 +29,8 @@ def test_conclusions():
         ([*range(1, 300), 1000], 1000, "Either the labels start at 1"),
         ([[label, 255] for label in CLEAN], 10, "pass ignore_index=255"),
         ([*CLEAN, *[-1] * 99], 10, "pass ignore_index=-1"),
-        ([*CLEAN, 255], 10, "may be corrupt. 255 usually marks"),
-        ([*([label, 255] for label in CLEAN), [38]], 10, "pass ignore_index=255. One sample is bad besides"),
+        ([*CLEAN, 255], 10, "255 usually marks"),
+        ([*([label, 255] for label in CLEAN), [38]], 10, "pass ignore_index=255. Rare labels are out of range too"),
         ([[0, 255]] * 9, 2, "Map 255 to 1"),
         ([[0, 255], *[[0, 0]] * 99], 2, "Map 255 to 1"),
         ([-1, 1] * 9, 2, "map -1 to 0"),
@@ -42,20 +42,15 @@ def test_conclusions():
         (CLEAN, 9, "more classes than the 9 given"),
         ([*range(300)] * 3, 200, "more classes than the 200 given"),
         ([*range(1010)] * 3, 1000, "more classes than the 1000 given"),
-        ([*CLEAN, 10], 10, "Either they are corrupt, or these are rare classes"),
+        ([*CLEAN, 10], 10, "Or 10 is no class, but padding or a mistake"),
         ([0, 70, 140] * 9, 3, "or the labels are codes"),
         ([label - 5 for label in CLEAN], 10, "some labels are negative"),
-        ([*FROM_ONE, 11], 10, "0 never occurs. Subtract 1 from each that is not ignored. One sample is bad besides"),
-        ([*FROM_ONE, 11, 4000, -3], 10, "Subtract 1 from each that is not ignored. A few samples are bad besides"),
-        ([*range(1, 11), *range(1, 12)], 10, "The labels start at 1, since 0 never occurs"),
-        ([*range(1, 13)] * 50, 10, "or there are 12 classes"),
-        ([*FROM_ONE, 0], 10, "the samples that hold 0 are bad"),
-        ([*CLEAN, 4000], 7, "label 9 needs num_classes=10. One sample is bad besides"),
-        (
-            [[label, 255] for label in FROM_ONE],
-            10,
-            "ignore_index=255. Other labels are out of range too. The labels st",
-        ),
+        ([*FROM_ONE, 11], 10, "0 never occurs. Subtract 1 from each that is not ignored. Rare labels"),
+        ([*FROM_ONE, 11, 4000, -3], 10, "is not ignored. Rare labels are out of range too, and may be corrupt: -3, 11"),
+        ([*range(1, 13)] * 50, 10, "or the labels are codes that must be mapped to 0..9"),
+        ([*FROM_ONE, 0], 10, "Either the labels start at 1"),
+        ([*CLEAN, 4000], 7, "label 9 needs num_classes=10. Rare labels"),
+        ([[label, 255] for label in FROM_ONE], 10, "unlabelled pixels, but other labels are out of range too"),
         ([[0, 1, 1, grey, 255] for grey in range(2, 255)], 3, "resized with interpolation"),
         ([0, 70, 140] * 9, 1, "so num_classes is wrong"),
         ([1] * 9, 1, "so num_classes is wrong"),
@@ -77,7 +72,7 @@ def test_an_audit_and_a_finding_give_the_same_advice_for_the_same_labels(labels)
 def test_following_the_conclusion_for_labels_from_1_and_one_bad_sample_gives_a_clean_dataset():
     labels = [*FROM_ONE[:417], 11, *FROM_ONE[417:]]
     conclusion = conclusion_of(labels, 10)
-    assert "Subtract 1" in conclusion and "11 in dataset[417]" in conclusion
+    assert "Subtract 1" in conclusion and conclusion.endswith("may be corrupt: 11.")
     assert "num_classes=" not in conclusion
     del labels[417]
     report = gpuguard.audit([label - 1 for label in labels], 10)
@@ -115,10 +110,9 @@ def test_a_real_class_with_an_odd_name_is_not_called_a_stray_folder(classes):
 )
 def test_any_counts_get_one_short_printable_conclusion(counts, num_classes, ignore_index, classes):
     bad = sum(count for label, count in counts.items() if label not in (*range(num_classes), ignore_index))
-    sizes = {"samples": sum(counts.values()), "out_of_range": bad, "unreadable": 0}
-    conclusion = conclude(counts, num_classes=num_classes, ignore_index=ignore_index, classes=classes, **sizes)
+    conclusion = conclude(Survey(counts, num_classes, ignore_index, sum(counts.values()), bad, classes or ()))
     assert conclusion.isprintable() and 0 < len(conclusion) < 1500
-    assert ("Every label is in range" in conclusion or "No label was found" in conclusion) == (not bad)
+    assert ("is in range" in conclusion or "No label was found" in conclusion) == (not bad)
     assert "to 0..0" not in conclusion
     if "The labels start at 1" in conclusion:
         assert 0 not in counts

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from .._diagnose.files.files import class_names, describe_dataset
-from .._diagnose.labels.conclusion import conclude
+from .._diagnose.labels.conclusion import Survey, conclude
 from .bad_sample import BadSample
 from .channel import channel
 from .judge import Judgement
@@ -142,13 +142,12 @@ class Account:
         counts = self._tally.counts.copy()
         if advice := advise_unless_labels(counts, has_good=self._tally.good_reads > 0):
             return advice
-        conclusion = conclude(
+        survey = Survey(
             self._tally.extremes.copy(),
-            num_classes=self._rules.judge.num_classes,
-            ignore_index=self._rules.judge.ignore_index,
-            samples=self._tally.good_reads + self._tally.bad_reads,
-            out_of_range=counts[Fault.OUT_OF_RANGE] + counts[Fault.JUST_PAST_THE_END],
-            unreadable=counts[Fault.UNREADABLE],
-            classes=class_names(self._dataset),
+            self._rules.judge.num_classes,
+            self._rules.judge.ignore_index,
+            samples=self._tally.good_reads + self._tally.bad_reads - counts[Fault.UNREADABLE],
+            bad_samples=counts[Fault.OUT_OF_RANGE] + counts[Fault.JUST_PAST_THE_END],
+            classes=class_names(self._dataset) or (),
         )
-        return f"{conclusion} This rests on the samples read so far, and gpuguard.audit reads them all."
+        return f"{conclude(survey)} This rests on the samples read so far, and gpuguard.audit reads them all."

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from .._diagnose.labels.conclusion import conclude
+from .._diagnose.labels.conclusion import Survey, conclude
 from .bad_sample import BadSample
 
 if TYPE_CHECKING:
@@ -49,16 +49,9 @@ def format_audit(audit: "Audit") -> str:
 
 def conclude_audit(audit: "Audit") -> str:
     unreadable = sum(bad.error is not None for bad in audit.bad)
-    return conclude(
-        audit.counts,
-        num_classes=audit._classes,
-        ignore_index=audit._ignored,
-        samples=audit._size,
-        out_of_range=len(audit.bad) - unreadable,
-        unreadable=unreadable,
-        classes=audit._class_names,
-        first_samples={bad.value: bad.sample for bad in reversed(audit.bad) if bad.value is not None},
-    )
+    readable, out_of_range = audit._size - unreadable, len(audit.bad) - unreadable
+    classes = audit._class_names or ()
+    return conclude(Survey(audit.counts, audit._classes, audit._ignored, readable, out_of_range, classes))
 
 
 def format_samples(samples: list[BadSample], where: str) -> list[str]:

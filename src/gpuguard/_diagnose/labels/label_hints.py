@@ -106,7 +106,7 @@ def _largest_beside_255(labels: LabelFacts) -> int:
     return 0
 
 
-def is_interpolated(labels: LabelFacts) -> bool:
+def _is_interpolated(labels: LabelFacts) -> bool:
     """Return True if a mask has values far from its classes and below 255, as blending the two would give."""
     far_from_classes = min(128, 2 * labels.num_classes + 16)
     return labels.may_be_mask and labels.num_classes < 128 and _largest_beside_255(labels) >= far_from_classes
@@ -176,7 +176,7 @@ BY_VALUE: tuple[Hint[LabelFacts], ...] = (
     ),
     Hint(
         "interpolated mask",
-        is_interpolated,
+        _is_interpolated,
         "Values between the labels and 255 suggest a mask that was resized with interpolation, saved as JPEG, or "
         "drawn in shades of grey. Resize with mode='nearest', then map its values to class numbers.",
     ),
