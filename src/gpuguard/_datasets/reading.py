@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from .._diagnose.files.files import File, FileFinder, carried_id, file_in_sample, has_unknown_order, row_id
+from .._diagnose.files.files import File, carried_id, file_in_sample, find_file, has_unknown_order
 from .._diagnose.files.introspect import is_a
 from .._diagnose.files.wrappers import inner_datasets, is_skip_bad
 from .bad_sample import BadSample
@@ -126,23 +126,19 @@ def own_id(sample: object) -> str | None:
 
 def name_by_sample(bad: BadSample, sample: object) -> BadSample:
     """Add the id and the file that the sample itself holds. Unless its label is at fault, any of its files may be."""
-    return _named(bad, own_id(sample), file_in_sample(sample, every_file=bad.error is not None))
+    file = file_in_sample(sample, every_file=bad.error is not None)
+    return _with_file(dataclasses.replace(bad, id=own_id(sample)), file)
 
 
-def name_by_dataset(samples: Iterable[BadSample], dataset: Any) -> list[BadSample]:
-    """Add the ids and the files that the dataset lists, where the samples held none."""
-    finder = FileFinder(dataset, len(dataset))
-    named = []
-    for bad in samples:
-        file = None if bad._file_text else finder.find(bad.sample, every_file=bad.error is not None)
-        named.append(_named(bad, bad.id or row_id(dataset, bad.sample), file))
-    return named
+def name_by_dataset(bad: BadSample, dataset: Any) -> BadSample:
+    """Add the file that the dataset lists, if the sample held none."""
+    if bad._file_text:
+        return bad
+    return _with_file(bad, find_file(dataset, bad.sample, every_file=bad.error is not None, length=len(dataset)))
 
 
-def _named(bad: BadSample, sample_id: str | None, file: File | None) -> BadSample:
-    if file is None:
-        return dataclasses.replace(bad, id=sample_id)
-    return dataclasses.replace(bad, id=sample_id, source=file.path, _file_text=file.text)
+def _with_file(bad: BadSample, file: File | None) -> BadSample:
+    return bad if file is None else dataclasses.replace(bad, source=file.path, _file_text=file.text)
 
 
 def advise_on_ended_stream(dataset: Any) -> str:

@@ -75,7 +75,7 @@ class SkipBadDataset(SkipBad, Dataset[Any]):
             if self._tally.faults.get(index) is not None:
                 channel.call(self._tally.forgive, index)
         elif delivered_indices(self._dataset, indices)[slot] == index:  # If not, an inner `skip_bad` put it here.
-            (bad,) = name_by_dataset([name_by_sample(bad, sample)], self._dataset)
+            bad = name_by_dataset(name_by_sample(bad, sample), self._dataset)
             ordered_length = len(self._split_being_read()) if indices == sorted(indices) else 0
             name = f"dataset[{index}]"
             account.add_bad(index, bad, name, judgement, is_replacement=is_spare, ordered_length=ordered_length)

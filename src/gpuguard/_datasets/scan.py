@@ -106,8 +106,8 @@ def _scan_map_style(dataset: Any, judge: Judge, num_workers: int, rank: int, ran
                 result.has_label = any(probe.has_label for probe in further_on)
                 if not result.has_label:
                     raise ValueError(result.missing_label)
-    result.bad = name_by_dataset(result.bad, dataset)
-    result.non_finite = name_by_dataset(result.non_finite, dataset)
+    result.bad = [name_by_dataset(bad, dataset) for bad in result.bad]
+    result.non_finite = [name_by_dataset(bad, dataset) for bad in result.non_finite]
     return result
 
 
