@@ -154,7 +154,7 @@ def test_the_faulty_sample_is_mostly_named():
     ("kind", "words"),
     [
         ("class 91 of 80", "a value that none of the 159 before it did: labels has 91, where they had 0..79."),
-        ("a centre in a row with its class", ": column 1 of batch has 1.09, where they had 0"),
+        ("a centre in a row with its class", ": batch has 1.09, where they had 0..1 and whole numbers."),
         ("a stray pixel beside the void", ": batch has 38, where they had 0..18."),
         ("a NaN", ": batch has NaN, where they had only finite numbers."),
         ("a long text", "ids has shape [4, 600]"),
@@ -172,6 +172,14 @@ def test_a_value_that_the_job_has_outlived_is_no_lead_unless_it_was_only_fetched
     labels = with_value(torch.randint(10, (640,)), 590, 91)
     assert lead_after(labels) is None
     assert lead_after(labels, fetched=16).startswith("One of the last 13 batches held a value that none of the 147")
+
+
+def test_a_whole_number_among_floats_is_a_lead_only_beyond_their_range():
+    torch.manual_seed(0)
+    assert lead_after(with_value((torch.randn(640, 9) * 3).relu(), (637, 0), 2.0)) is None
+    targets = torch.randn(640, 9).clamp(0, 0.9)
+    assert lead_after(with_value(targets, (637, 0), 1.0)) is None
+    assert "has 255, where they had 0..1. It is in dataset[637]" in lead_after(with_value(targets, (637, 0), 255.0))
 
 
 def test_the_first_steps_show_the_ranges():

@@ -8,10 +8,13 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
+from .._text import printable
 from . import array_copies
 from .array_copies import LargeCopy
 from .plain_values import unpack
 from .snapshot import EACH, PYTHON, Leaf, Path
+
+_MAX_NAME_LENGTH = 60
 
 
 class Field:
@@ -26,7 +29,8 @@ class Field:
     def name(self) -> str:
         """Return `labels` or `target.boxes`, or `batch[1]` for a field that has only a position."""
         names = [step for step in self.path if type(step) is str and step != EACH]
-        return ".".join(names) or "batch" + "".join(f"[{step}]" for step in self.path if step != EACH)
+        positions = "".join(f"[{step}]" for step in self.path if step != EACH)
+        return printable(".".join(names) or f"batch{positions}", _MAX_NAME_LENGTH)
 
     @property
     def is_list(self) -> bool:
