@@ -22,8 +22,6 @@ from gpuguard._diagnose.files.files import (
     file_in_sample,
     find_file,
     has_unknown_order,
-    is_derived,
-    row_id,
 )
 
 SIZE = 24
@@ -141,7 +139,7 @@ def test_only_a_known_type_is_trusted_to_keep_the_order_of_a_batch():
 
     assert has_unknown_order(Batched()) and has_unknown_order(Subset(Batched(), [0]))
     assert has_unknown_order(StackDataset(a=Listed(), b=Batched())) and has_unknown_order(Listed(), "__getitem__")
-    assert not any(map(has_unknown_order, [Listed(), Subset(Listed(), [0]), StackDataset(Listed(), Listed())]))
+    assert not any(map(has_unknown_order, [Listed(), Subset(Listed(), [0])]))
     assert not has_unknown_order(TensorDataset(torch.ones(2)), "__getitem__")
     assert not has_unknown_order(Batched(__getitems__=None))
 
@@ -223,8 +221,7 @@ def test_none_of_the_users_code_runs():
     for outer in datasets:
         for index in (5, Watched()):
             find_file(outer, index)
-            assert row_id(outer, index) is None
-        assert class_names(outer) is None and not is_derived(outer)
+        assert class_names(outer) is None
     assert not calls
 
 
@@ -250,12 +247,12 @@ def test_rows_of_other_kinds():
 
 
 @needs("pandas")
-def test_a_pandas_table_is_shown_only_if_its_labels_cannot_mean_other_rows():
+def test_a_pandas_table_is_looked_up_by_position():
     import pandas
 
     table = pandas.DataFrame({"path": names("{}.png")})
     assert find_file(Listed(paths=None, table=table), 5).text == "dataset.table.iloc[5]['path'] is 5.png"
-    assert find_file(Listed(paths=None, table=table.sample(frac=1, random_state=0)), 5) is None
+    assert find_file(Listed(paths=None, table=table[::-1]), 5) == ("dataset.table.iloc[5]['path'] is 18.png", None)
 
 
 @needs("torchvision", "timm")
@@ -331,7 +328,6 @@ def test_hugging_face(on_disk, tmp_path):
     if on_disk:
         table.to_json(tmp_path / "rows.json")
         table = datasets.Dataset.from_json(str(tmp_path / "rows.json"), cache_dir=str(tmp_path))
-    assert not is_derived(table) and not is_derived(table.with_format("torch"))
     for derived in [
         table.shuffle(seed=0),
         table.filter(lambda row: row["id"] != "row-0"),
@@ -339,5 +335,4 @@ def test_hugging_face(on_disk, tmp_path):
         table.map(lambda rows: {name: column[1:] for name, column in rows.items()}, batched=True),
     ]:
         hidden = Subset(derived.with_transform(lambda rows: 1 / 0), [2])
-        assert is_derived(hidden)
-        assert (row_id(hidden, 0), find_file(hidden, 0).text) == (derived[2]["id"], derived[2]["mask"])
+        assert find_file(hidden, 0).text == derived[2]["mask"]

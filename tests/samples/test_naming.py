@@ -602,6 +602,17 @@ def test_one_text_that_looks_like_a_file_among_others_that_do_not(collate, is_li
     assert (error.sample, error.source) == (5, None) and "SECRET" not in str(error)
 
 
+@pytest.mark.parametrize("collate", [None, lambda batch: default_collate(batch)])
+@pytest.mark.parametrize("name", [0, "data", "input", "target", "source"])
+def test_a_text_that_looks_like_a_file_in_a_batch_of_one(name, collate):
+    start()
+    rows = [{name: "SECRET.png" if index == 5 else f"word{index}", "y": 38 if index == 5 else 1} for index in range(8)]
+    for dataset in (rows, Computed(8, rows.__getitem__)):
+        (batch,) = DataLoader(dataset, sampler=[5], collate_fn=collate)
+        text = str(error_for(batch["y"])) + str(gpuguard.audit(dataset, 10, key="y"))
+        assert text.count("dataset[5]") >= 2 and "SECRET" not in text
+
+
 def test_a_file_is_a_fact_only_if_the_sample_carries_it():
     class Files(Computed):
         def __getitem__(self, index):
@@ -634,16 +645,16 @@ def test_a_files_name_and_a_samplers_key_stay_one_printable_piece(name):
 
 @needs("datasets")
 @pytest.mark.slow
-def test_the_index_of_a_filtered_hugging_face_dataset_is_said_to_be_its_own():
+def test_a_sample_of_a_filtered_hugging_face_dataset_is_shown_with_its_id():
     import datasets
 
     start()
     rows = [{"id": f"row-{index}", "label": 38 if index == 77 else index % 10} for index in range(100)]
     dataset = datasets.Dataset.from_list(rows).filter(lambda row: row["label"] != 3).shuffle(0)
-    loader = DataLoader(dataset.with_format("torch", columns=["label"]), 8)
+    loader = DataLoader(dataset.with_format("torch"), 8)
     (error,) = [error_for(batch["label"]) for batch in loader if is_bad(batch["label"]).any()]
     assert dataset[error.sample]["id"] == "row-77"
-    assert row_of(error).startswith(f"dataset[{error.sample}], id row-77 (the index is into the loader's own dataset")
+    assert row_of(error) == f"dataset[{error.sample}], id row-77"
 
 
 @needs("torchdata")

@@ -20,10 +20,10 @@ _COPY_NUMBER = re.compile(r" \(?\d{1,6}\)?(?=\.\w+\Z)")  # As in "img (1).png".
 
 # These match the names of attributes, fields and folders.
 _FILE_WORD = re.compile(r"((?<!pro)file|path|fname)s?_?(name|list)?s?\Z", re.IGNORECASE)
+_MEDIA_WORD = re.compile(r"(name|ur[li]|image|img|mask|audio|video)s?\Z", re.IGNORECASE)
 _PROSE_WORD = re.compile(
     r"text|caption|sentence|prompt|question|answer|content|title|message|query|body|word|token", re.IGNORECASE
 )
-_MEDIA_WORD = re.compile(r"file|path|name|ur[li]|audio|wav|video|depth|source|key|(?<![a-z])id", re.IGNORECASE)
 _LABEL_WORD = re.compile(r"label|mask|target|annot|seg|semantic|(?<![a-z])(gts?|anns?)(?![a-z])", re.IGNORECASE)
 _INPUT_WORD = re.compile(r"image|img|input|frame|photo|rgb", re.IGNORECASE)
 
@@ -33,50 +33,48 @@ _MAX_FIELDS = 256
 _MAX_DEPTH = 4
 
 
-class ListedFile(NamedTuple):
-    path: str
-    #: The Python expression that gives the path, such as `dataset.samples[137][0]`.
+class Found(NamedTuple):
+    text: str
+    #: The Python expression that gives it, such as `dataset.samples[137][0]`.
     expression: str
-    #: Whether the sample is known to come from this file.
-    is_certain: bool
-
-
-class Naming(NamedTuple):
-    """What a value is called, which says whether a string may be taken for a file's name."""
-
     #: The innermost field or attribute that has a name.
     name: str = ""
-    #: Whether that is a field of the sample. An attribute such as `items` or `data` says nothing.
-    is_field: bool = False
-    #: Whether the dataset's type is known to list its files there.
-    holds_files: bool = False
+    is_path_object: bool = False
 
 
-def find_paths(value: Any, expression: str, naming: Naming, depth: int = _MAX_DEPTH) -> Iterator[tuple[str, str]]:
-    """Yield each path in a value or in its nested containers, with the expression that leads to it."""
-    if issubclass(type(value), str):
-        text = str.__str__(value)
-        if text and (naming.holds_files or _is_file_name(text, naming)):
-            yield text, expression
-    elif is_exactly(value, "pathlib", "PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath"):
-        yield str(value), expression
-    elif is_exactly(value, "tarfile", "TarInfo"):
-        yield value.name, f"{expression}.name"
-    elif depth > 0:
-        for accessor, name, part in _parts(value):
-            inner = Naming(name, is_field=True) if type(name) is str and not name.isdigit() else naming
-            yield from find_paths(part, expression + accessor, inner, depth - 1)
+def paths_in_row(row: Any, others: Iterable[Any], expression: str = "", name: str = "") -> Iterator[Found]:
+    """Yield each path in a row. `name` is what the row's list is called, and `others` are its neighbours there.
 
-
-def paths_in_row(row: Any, others: Iterable[Any], expression: str, naming: Naming) -> list[tuple[str, str]]:
-    """Return what `find_paths` yields, without a string that is alone of its kind in its column.
-
-    In a column of texts, one may look like a file's name. In a column of files, the `others` do too.
+    In a column of texts, one may look like a file's name. In a column of files, the others do too. A row that has no
+    neighbours has only its fields' names to show for it, or the disk.
     """
-    found = list(find_paths(row, expression, naming))
-    others = list(others) if found and not naming.holds_files else []
-    columns = {column for other in others for _, column in find_paths(other, expression, naming)}
-    return [(path, column) for path, column in found if not others or column in columns or os.path.exists(path)]
+    others = list(others)
+    beside = [found for other in others for found in strings_in(other, expression, name) if _looks_like_file(found)]
+    for found in strings_in(row, expression, name):
+        column = {other.text for other in beside if other.expression == found.expression}
+        if _FILE_WORD.search(found.name) or _MEDIA_WORD.search(found.name):
+            is_in_column_of_files = bool(column) or not others
+        else:
+            is_in_column_of_files = bool(column - {found.text})
+        if found.is_path_object or (is_in_column_of_files and _looks_like_file(found)) or _is_on_disk(found):
+            yield found
+
+
+def is_file_name(text: str, name: str) -> bool:
+    return any(paths_in_row(text, (), name=name))
+
+
+def strings_in(value: Any, expression: str, name: str = "", depth: int = _MAX_DEPTH) -> Iterator[Found]:
+    """Yield each string and each `pathlib` path in a value or in its small containers, unless it is called a text."""
+    if issubclass(type(value), str):
+        if 0 < str.__len__(value) <= _MAX_NAME_LENGTH and (_FILE_WORD.search(name) or not _PROSE_WORD.search(name)):
+            yield Found(str.__str__(value), expression, name)
+    elif is_exactly(value, "pathlib", "PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath"):
+        yield Found(str(value), expression, name, is_path_object=True)
+    elif depth > 0:
+        for accessor, key, part in _parts(value):
+            inner_name = key if type(key) is str and not key.isdigit() else name
+            yield from strings_in(part, expression + accessor, inner_name, depth - 1)
 
 
 def _parts(value: Any) -> list[tuple[str, object, Any]]:
@@ -93,31 +91,31 @@ def _parts(value: Any) -> list[tuple[str, object, Any]]:
     return [(f".{name}", name, attributes.get(name)) for name in attributes.get("__dataclass_fields__", ())]
 
 
-def _is_file_name(text: str, naming: Naming) -> bool:
-    """Tell a file's name from a title or a sentence, which may also hold a slash, or end in a dot and a word."""
-    name = naming.name
-    is_called_file = _FILE_WORD.search(name)
-    if len(text) > _MAX_NAME_LENGTH or (_PROSE_WORD.search(name) and not is_called_file):
-        return False
-    text = without_secrets(text) if is_url(text) else text
-    has_extension = _ANY_EXTENSION.search(text)
-    if len(_COPY_NUMBER.sub("", text).split()) == 1:
-        may_be_media = not naming.is_field or any(word.search(name) for word in (_MEDIA_WORD, _LABEL_WORD, _INPUT_WORD))
-        if (may_be_media and _MEDIA_EXTENSION.search(text)) or (has_extension and is_called_file):
-            return True
-        # Labels are often kept in text files, as in "labels/0137.txt".
-        if has_extension and may_be_media and _LABEL_WORD.search(os.path.dirname(text)):
-            return True
-    # Of any other string, only the disk can tell.
-    return bool(has_extension or _SEPARATOR.search(text.strip("/\\"))) and os.path.exists(text)
+def _looks_like_file(found: Found) -> bool:
+    """Return True for one word with an extension. A title or a sentence may also end in a dot and a word."""
+    text = without_secrets(found.text) if is_url(found.text) else found.text
+    extension = _ANY_EXTENSION if _FILE_WORD.search(found.name) else _MEDIA_EXTENSION
+    return bool(extension.search(text)) and len(_COPY_NUMBER.sub("", text).split()) == 1
 
 
-def likeliest_to_hold_label(files: list[ListedFile]) -> list[ListedFile]:
+def _is_on_disk(found: Found) -> bool:
+    text = found.text
+    return bool(_ANY_EXTENSION.search(text) or _SEPARATOR.search(text.strip("/\\"))) and os.path.exists(text)
+
+
+def likeliest_to_hold_label(files: list[Found]) -> list[Found]:
     """Return the files that are listed as labels, if any are, without those that are plainly the model's input."""
 
-    def is_input(file: ListedFile) -> bool:
-        words = " ".join([file.expression, *_SEPARATOR.split(file.path)[-2:]])
+    def is_input(file: Found) -> bool:
+        words = " ".join([file.expression, *_SEPARATOR.split(file.text)[-2:]])
         return bool(_INPUT_WORD.search(words)) and not _LABEL_WORD.search(words)
 
     files = [file for file in files if _LABEL_WORD.search(file.expression)] or files
     return [file for file in files if not is_input(file)] or files
+
+
+Naming = str
+
+
+def find_paths(text: str, expression: str, name: str) -> Iterator[Found]:
+    return paths_in_row(text, (), expression, name)

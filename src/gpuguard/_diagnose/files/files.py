@@ -4,14 +4,14 @@ A file is stated plainly only if the sample carries it or the dataset is of a kn
 user's own class is a guess, and is shown as the lookup that it is: `dataset.paths[137] is labels/0137.txt`.
 """
 
-import contextlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from ..._signals import ignoring
 from ..._text import is_url, printable, without_secrets
-from .filenames import ListedFile, Naming, likeliest_to_hold_label, paths_in_row
+from .filenames import Found, likeliest_to_hold_label, paths_in_row, strings_in
 from .introspect import (
     as_integer,
     attributes_of,
@@ -19,7 +19,6 @@ from .introspect import (
     getitem_name,
     is_a,
     is_exactly,
-    is_hugging_face,
     is_pandas,
     known_length,
     read_row,
@@ -28,24 +27,12 @@ from .wrappers import find_row, inner_datasets, is_skip_bad
 
 #: By the module of the class that reads the samples, the attributes in which it looks up their files.
 _LISTS_OF_FILES = {
-    f"{package}.{module}": attributes.split()
-    for package, modules, attributes in [
-        ("torchvision.datasets", "folder", "samples"),
-        ("torchvision.datasets", "cityscapes kitti voc", "images targets"),
-        ("torchvision.datasets", "sbd", "images masks"),
-        ("torchvision.datasets", "oxford_iiit_pet", "_images _segs"),
-        ("torchvision.datasets", "clevr dtd fgvc_aircraft flowers102 food101 sun397", "_image_files"),
-        ("torchvision.datasets", "gtsrb imagenette rendered_sst2 stanford_cars", "_samples"),
-        ("torchvision.datasets", "_optical_flow", "_image_list _flow_list"),
-        ("torchvision.datasets", "_stereo_matching", "_images _disparities"),
-        ("torchvision.datasets", "celeba", "filename"),
-        ("torchvision.datasets", "lfw", "data"),
-        ("torchvision.datasets", "places365", "imgs"),
-        ("torchvision.datasets", "sbu", "photos"),
-        ("torchvision.datasets", "widerface", "img_info"),
-        ("timm.data.readers", "reader_image_folder reader_image_tar reader_image_in_tar", "samples"),
-    ]
-    for module in modules.split()
+    "torchvision.datasets.folder": ("samples",),
+    "torchvision.datasets.cityscapes": ("images", "targets"),
+    "torchvision.datasets.kitti": ("images", "targets"),
+    "torchvision.datasets.voc": ("images", "targets"),
+    "torchvision.datasets.oxford_iiit_pet": ("_images", "_segs"),
+    "timm.data.readers.reader_image_folder": ("samples",),
 }
 _COCO = "torchvision.datasets.coco"
 _ID_FIELDS = ("id", "uid", "uuid", "guid", "sample_id", "example_id", "image_id", "__key__")
@@ -93,11 +80,6 @@ def has_unknown_order(dataset: object, method: str = "__getitems__", depth: int 
         return False
     if inner := inner_datasets(dataset):
         return any(has_unknown_order(member, method) for member in inner)
-    if getitem_name(dataset) == "torch.utils.data.dataset.StackDataset":
-        members = attributes["datasets"]
-        return any(
-            has_unknown_order(member, method) for member in (members.values() if type(members) is dict else members)
-        )
     return getitem_name(dataset) != "torch.utils.data.dataset.TensorDataset"
 
 
@@ -107,13 +89,15 @@ def find_file(dataset: object, index: object, *, every_file: bool = False, lengt
     With `every_file`, return the input's file too. That suits a sample that failed to load or that holds a NaN. The
     dataset's `length` rules out the lists that do not go with its samples.
     """
-    return FileFinder(dataset, length).find(index, every_file=every_file)
+    with ignoring(*_UNEXPECTED_LAYOUT):
+        files, is_certain = _list_files(dataset, index, length, "dataset")
+        return _describe(files, is_certain, every_file)
+    return None
 
 
 def file_in_sample(sample: object, others: Iterable[object] = (), *, every_file: bool = False) -> File | None:
     """Return the file that a sample names, anywhere in its small containers. `others` are samples like it."""
-    paths = paths_in_row(sample, others, "", Naming())
-    return _describe([ListedFile(*found, is_certain=True) for found in paths], every_file)
+    return _describe(list(paths_in_row(sample, others)), True, every_file)
 
 
 def carried_id(fields: Mapping[str, object]) -> str | None:
@@ -126,38 +110,13 @@ def carried_id(fields: Mapping[str, object]) -> str | None:
     return None
 
 
-def row_id(dataset: object, index: object) -> str | None:
-    """Return the printable `id` of a Hugging Face dataset's row, even if its format or transform hides that column."""
-    with contextlib.suppress(*_UNEXPECTED_LAYOUT):
-        row = find_row(dataset, index)
-        if row is not None and is_hugging_face(row.dataset):
-            return carried_id(read_row(row.dataset, range(count_rows(row.dataset) or 0)[row.position]))
-    return None
-
-
 def innermost_place(dataset: object, index: object) -> tuple[int, int] | None:
     """Return the id of the dataset that really reads `dataset[index]`, inside any wrappers, and the index there."""
-    with contextlib.suppress(*_UNEXPECTED_LAYOUT):
+    with ignoring(*_UNEXPECTED_LAYOUT):
         row = find_row(dataset, index)
         if row is not None and row.dataset is not None:
             return id(row.dataset), row.position
     return None
-
-
-def is_derived(dataset: object) -> bool:
-    """Return True for a Hugging Face dataset after `filter`, `shuffle`, `select` or `map`, also inside a wrapper.
-
-    An index into such a dataset need not be the number of a row in the user's file.
-    """
-    if not is_hugging_face(dataset):
-        return any(is_derived(inner) for inner in inner_datasets(dataset))
-    attributes = attributes_of(dataset)
-    table = attributes["_data"]
-    # `map` writes its fingerprint into the new table, and `select` of a range slices the table.
-    was_mapped = b'"fingerprint"' in (table.schema.metadata or {}).get(b"huggingface", b"")
-    was_sliced = any(replay[0] == "slice" for replay in getattr(table, "replays", ()))
-    starts_late = any(column.num_chunks and column.chunk(0).offset for column in table.columns)
-    return attributes["_indices"] is not None or was_mapped or was_sliced or starts_late
 
 
 def class_names(dataset: object) -> tuple[str, ...] | None:
@@ -170,79 +129,58 @@ def class_names(dataset: object) -> tuple[str, ...] | None:
     return answers.pop() if len(answers) == 1 else None
 
 
-class FileFinder:
-    """Finds the files of many samples, and inspects the dataset only once."""
-
-    def __init__(self, dataset: object, length: int | None = None) -> None:
-        self._dataset = dataset
-        self._length = length
-        self._columns: dict[int, dict[str, Any]] = {}  # by the id of the dataset, or of one inside it
-
-    def find(self, index: object, *, every_file: bool = False) -> File | None:
-        """Return what `find_file` does."""
-        with contextlib.suppress(*_UNEXPECTED_LAYOUT):
-            files = self._list_files(self._dataset, self._length, index, "dataset", _MAX_NESTING)
-            return _describe(list(files), every_file)
-        return None
-
-    def _list_files(
-        self, outer: object, length: int | None, index: object, expression: str, depth: int
-    ) -> Iterator[ListedFile]:
-        row = find_row(outer, index)
-        if row is None or depth < 0:
-            return
-        dataset, position = row.dataset, row.position
-        expression += row.route
-        module = getitem_name(dataset).rpartition(".")[0]
-        if count_rows(dataset) is not None:
-            yield from _files_in_row(dataset, position, expression, Naming(), is_certain=True)
-        elif module in _LISTS_OF_FILES:
-            for name in _LISTS_OF_FILES[module]:
-                rows = attributes_of(dataset).get(name)
-                yield from _files_in_row(
-                    rows, position, f"{expression}.{name}", Naming(holds_files=True), is_certain=True
-                )
-        elif is_a(dataset, _COCO, "CocoDetection") and "coco" in attributes_of(dataset):
-            yield from _coco_image(dataset, position, expression)
+def _list_files(
+    outer: object, index: object, length: int | None, expression: str, depth: int = _MAX_NESTING
+) -> tuple[list[Found], bool]:
+    """Return the paths that a dataset lists for a sample, and whether the sample is known to come from them."""
+    row = find_row(outer, index)
+    if row is None or depth < 0:
+        return [], False
+    dataset, position = row.dataset, row.position
+    expression += row.route
+    if count_rows(dataset) is not None:
+        return _files_in_row(dataset, position, expression), True
+    if is_a(dataset, _COCO, "CocoDetection") and "coco" in attributes_of(dataset):
+        return _coco_image(dataset, position, expression)
+    files: list[Found] = []
+    if names := _LISTS_OF_FILES.get(getitem_name(dataset).rpartition(".")[0]):
+        for name in names:
+            rows = attributes_of(dataset).get(name)
+            files += strings_in(read_row(rows, position), f"{expression}.{name}") if count_rows(rows) else ()
+        return files, True
+    length = length if dataset is outer else None
+    for name, rows in _find_columns(dataset, length).items():
+        if count_rows(rows) is None:
+            files += _list_files(rows, position, length, f"{expression}.{name}", depth - 1)[0]
         else:
-            length = length if dataset is outer else None
-            if id(dataset) not in self._columns:
-                self._columns[id(dataset)] = _find_columns(dataset, length)
-            for name, rows in self._columns[id(dataset)].items():
-                lookup = f"{expression}.{name}"
-                if count_rows(rows) is None:
-                    files = self._list_files(rows, length, position, lookup, depth - 1)
-                    yield from (file._replace(is_certain=False) for file in files)
-                else:
-                    yield from _files_in_row(rows, position, lookup, Naming(name), is_certain=False)
+            files += _files_in_row(rows, position, f"{expression}.{name}", name)
+    return files, False
 
 
-def _files_in_row(rows: Any, position: int, expression: str, naming: Naming, *, is_certain: bool) -> list[ListedFile]:
+def _files_in_row(rows: Any, position: int, expression: str, name: str = "") -> list[Found]:
     size = count_rows(rows) or 0
     if not -size <= position < size:
         return []
     position %= size
     expression += f".iloc[{position}]" if is_pandas(rows) else f"[{position}]"
     others = (read_row(rows, other) for other in (position - 1, position + 1) if 0 <= other < size)
-    paths = paths_in_row(read_row(rows, position), others, expression, naming)
-    return [ListedFile(*found, is_certain) for found in paths]
+    return list(paths_in_row(read_row(rows, position), others, expression, name))
 
 
-def _coco_image(dataset: object, position: int, expression: str) -> Iterator[ListedFile]:
+def _coco_image(dataset: object, position: int, expression: str) -> tuple[list[Found], bool]:
     """A COCO dataset lists ids, and keeps the names of its images in pycocotools' index."""
     attributes = attributes_of(dataset)
     row = read_row(attributes["ids"], position)
     image_id = row if type(row) is str else as_integer(row)
-    # dict's own `get` runs no code of a subclass, and adds no key to a defaultdict.
-    image: dict[str, Any] = dict.get(attributes_of(attributes["coco"])["imgs"], image_id, {})
-    name = str.__str__(image["file_name"] if type(image) is dict else "")
+    # dict's own methods run no code of a subclass, and `get` adds no key to a defaultdict.
+    image: Any = dict.get(attributes_of(attributes["coco"])["imgs"], image_id)
+    name = str.__str__(dict.__getitem__(image, "file_name"))
     root = attributes["root"]
     has_plain_root = type(root) is str or is_exactly(root, "pathlib", "PosixPath", "WindowsPath")
     # A subclass may open any file, also by overriding `_load_image`.
     is_certain = has_plain_root and is_exactly(dataset, _COCO, "CocoDetection", "CocoCaptions")
     lookup = f"{expression}.coco.imgs[{image_id!r}]['file_name']"
-    if name:
-        yield ListedFile(os.path.join(root, name) if is_certain else name, lookup, is_certain)
+    return [Found(os.path.join(root, name) if is_certain else name, lookup)], is_certain
 
 
 def _find_columns(dataset: object, length: int | None) -> dict[str, Any]:
@@ -259,29 +197,16 @@ def _find_columns(dataset: object, length: int | None) -> dict[str, Any]:
     if any(_ORDER_WORD.search(name) for name in lengths):  # It probably maps each index to another row.
         return {}
     length = length or known_length(dataset) or max(filter(None, lengths.values()), default=None)
-    fitting = (name for name, own in lengths.items() if own in (length, None))
-    return {name: attributes[name] for name in fitting if not _has_shuffled_labels(attributes[name])}
+    return {name: attributes[name] for name, own in lengths.items() if own in (length, None)}
 
 
-def _has_shuffled_labels(table: Any) -> bool:
-    """Return True for a pandas table on which `loc` and `iloc` both work, but give different rows."""
-    if not is_pandas(table) or table.index.dtype.kind not in "iu":
-        return False
-    return not table.index.is_monotonic_increasing and bool(table.index.max() == len(table) - 1)
-
-
-def _describe(files: list[ListedFile], every_file: bool) -> File | None:
-    by_path: dict[str, ListedFile] = {}
+def _describe(files: list[Found], is_certain: bool, every_file: bool) -> File | None:
+    by_path: dict[str, str] = {}
     for file in files if every_file else likeliest_to_hold_label(files):
-        by_path.setdefault(file.path, file)
-    files = list(by_path.values())[:_MAX_FILES]
-    if not files:
+        by_path.setdefault(file.text, "" if is_certain else f"{printable(file.expression)} is ")
+    paths = list(by_path)[:_MAX_FILES]
+    if not paths:
         return None
-    texts = [
-        printable(file.path) if file.is_certain else f"{printable(file.expression)} is {printable(file.path)}"
-        for file in files
-    ]
     # A URL without its password or its query may lead to another file.
-    is_shortened = any(is_url(path) and without_secrets(path) != path for path in by_path)
-    is_fact = all(file.is_certain for file in files) and not is_shortened
-    return File(", ".join(texts), ", ".join(file.path for file in files) if is_fact else None)
+    is_fact = is_certain and not any(is_url(path) and without_secrets(path) != path for path in paths)
+    return File(", ".join(by_path[path] + printable(path) for path in paths), ", ".join(paths) if is_fact else None)

@@ -13,7 +13,7 @@ from ..._record.sampler_indices import list_indices
 from ..._signals import comes_from_signal_handler
 from ..._text import printable
 from ..._torch.unobserved import runs_unobserved
-from .files import FileFinder, describe_dataset
+from .files import describe_dataset, find_file
 
 _READING = "while the DataLoader read"
 #: For each cause, the start of its finding and the words that lead up to the samples.
@@ -42,23 +42,23 @@ def explain_failure(failure: Failure) -> None:
         if is_read:
             return
         dataset = None  # The indices are those of the user's dataset, but this is only what reads it.
-    finder = FileFinder(dataset, length)
-    samples = _describe(indices, finder, is_read)
+    is_certain = is_read and len(indices) == 1
+    with_files = indices if is_certain or (not is_read and len(indices) <= _MOST_WITH_FILES) else []
+    files = [file for index in with_files if (file := find_file(dataset, index, every_file=True, length=length))]
+    samples = _describe(indices, "; ".join(file.text for file in files), is_read)
     note = f"{SAW}this happen {when} {samples}"
     if cause is Cause.INTERRUPT or (cause is Cause.READ and _is_not_ours_to_report(error)):
         _add_once(error, note)
         return
 
     numbers = tuple(index for index in indices if type(index) is int)
-    is_certain = is_read and len(indices) == 1
-    file = finder.find(indices[0], every_file=True) if is_certain else None
     finding = Finding(
         kind="error",
         outcome="raised",
         # The error's own text is left out, since it may quote the sample.
         message=f"{headline.format(error=printable(type(error).__name__))} {when} {samples}",
         sample=numbers[0] if is_certain and numbers else None,
-        source=file.path if file else None,
+        source=files[0].path if is_certain and files else None,
         dataset=describe_dataset(dataset, length),
         candidates=None if is_certain else numbers or None,
     )
@@ -85,15 +85,12 @@ def _name(index: object) -> str:
     return f"dataset[{printable(repr(index), 100)}]"
 
 
-def _describe(indices: list[object], finder: FileFinder, is_read: bool) -> str:
+def _describe(indices: list[object], files: str, is_read: bool) -> str:
     if len(indices) == 1:
-        file = finder.find(indices[0], every_file=True)
-        return _name(indices[0]) + (f", {file.text}" if file else "")
+        return _name(indices[0]) + (f", {files}" if files else "")
     if is_read:
         return f"these indices together: {list_indices(indices)}. gpuguard.audit can tell which of them fails."
-    files = [finder.find(index, every_file=True) for index in indices] if len(indices) <= _MOST_WITH_FILES else []
-    listed = "; ".join(file.text for file in files if file)
-    return f"these indices of the dataset: {list_indices(indices)}" + (f" ({listed})" if listed else "")
+    return f"these indices of the dataset: {list_indices(indices)}" + (f" ({files})" if files else "")
 
 
 def _add_once(error: BaseException, note: str) -> None:

@@ -11,7 +11,6 @@ from .batch import Batch
 
 MAX_NAMED = 5  # More samples than these are listed without their files.
 _MAX_CANDIDATES = 4096
-_DERIVED = " (the index is into the loader's own dataset, and may not be the row of your file)"
 
 
 class Place(NamedTuple):
@@ -50,15 +49,13 @@ def name(places: Sequence[Place], basis: Basis, *, every_file: bool = False) -> 
     (place,) = places
     index = place.index_in_dataset
     file = _file(place, every_file)
-    is_derived = files.is_derived(dataset)
-    own_id = None
-    if index is None or is_derived:
-        own_id = files.carried_id(batch.carried(place.slot)) or files.row_id(dataset, index)
+    # An index need not be the row of the user's file, as after a Hugging Face dataset's `filter` or `shuffle`.
+    own_id = files.carried_id(batch.carried(place.slot)) if index is None or file is None else None
     text = ", ".join(filter(None, [_label(place), own_id and f"id {own_id}", file and file.text]))
     # One file may hold many samples, so in the identity it stands for the dataset, which an epoch may load anew.
     address = _address(place)
     return sample._replace(
-        text=text + _DERIVED if is_derived else text,
+        text=text,
         index=index if type(index) is int else None,
         source=file.path if file else None,
         identity=address and (file.text if file else address[0], address[1]),
