@@ -102,8 +102,8 @@ class Judge:
                 f"Pass num_classes too, or leave {name} out if the data has no class labels."
             )
 
-    def judge(self, index: int, sample: Any, checks_range: bool = True) -> Judgement:
-        """Judge a sample that was read. Without `checks_range`, the caller checks many samples' labels at once."""
+    def judge(self, index: int, sample: Any) -> Judgement:
+        """Judge a sample that was read."""
         non_finite = None
         try:
             if sample is None:  # Many datasets return None for a file that they could not read.
@@ -115,19 +115,12 @@ class Judge:
             labels = to_labels(find_label(sample, self.key))
         except Exception as error:
             return self.judge_error(index, error)._replace(non_finite=non_finite)
-        ends = extremes(labels, self.ignore_index) if checks_range else ()
-        return Judgement(None if self.allows(ends) else self.find_out_of_range(index, labels), non_finite, labels, ends)
-
-    def allows(self, ends: tuple[int, ...]) -> bool:
-        """Return True if labels with these `extremes` are all in range."""
-        return not ends or self.num_classes is None or (ends[0] >= 0 and ends[-1] < self.num_classes)
-
-    def find_out_of_range(self, index: int, labels: Labels) -> BadSample | None:
-        """Return the record of a sample with these labels, if one of them is out of range."""
-        if self.num_classes is None or self.allows(extremes(labels, self.ignore_index)):
-            return None
-        value, position, count = locate_out_of_range(labels, self.num_classes, self.ignore_index)
-        return BadSample(index, value=value, position=position, count=count)
+        bad = None
+        ends = extremes(labels, self.ignore_index)
+        if ends and (ends[0] < 0 or ends[-1] >= self.num_classes):
+            value, position, count = locate_out_of_range(labels, self.num_classes, self.ignore_index)
+            bad = BadSample(index, value=value, position=position, count=count)
+        return Judgement(bad, non_finite, labels, ends)
 
     def judge_error(self, index: int, error: Exception) -> Judgement:
         """Judge a sample that raised an exception, or raise that again if the sample is not at fault."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from .labels import Labels
 
 _MAX_BINS = 2**20
+_MOST_LABELS_TO_JOIN = 2**12
 
 
 class LabelCounts:
@@ -19,12 +20,22 @@ class LabelCounts:
         # loop over them would take longer than loading them. The counter takes single, negative and huge labels.
         self._bins = torch.zeros(0, dtype=torch.int64, device="cpu")
         self._counter: Counter[int] = Counter()
+        # Counting a text or a small mask costs as much as counting many, so they wait and are joined.
+        self._waiting: list[Tensor] = []
 
     def add(self, labels: Labels) -> None:
         if isinstance(labels, int):
             self._counter[labels] += 1
-        elif labels.numel():
+        elif labels.numel() > _MOST_LABELS_TO_JOIN:
             self._add_tensor(labels.flatten())
+        elif labels.numel():
+            self._waiting.append(labels.flatten().clone())  # A dataset may refill the same buffer for each sample.
+
+    def finish(self) -> None:
+        """Count the labels that wait. Call it after the last `add`."""
+        if self._waiting:
+            self._add_tensor(torch.cat(self._waiting))
+            self._waiting.clear()
 
     def merge(self, other: Self) -> None:
         self._counter.update(other._counter)

@@ -53,12 +53,11 @@ def _reads_batches(dataset: object) -> bool:
 class Reader:
     """Reads a map-style dataset as a DataLoader would. A read that fails is tried once more."""
 
-    def __init__(self, dataset: Any, judge: Judge, *, checks_range: bool = True) -> None:
+    def __init__(self, dataset: Any, judge: Judge) -> None:
         self.reads_batches = _reads_batches(dataset)
         self._dataset = dataset
         self._judge = judge
         self._has_unknown_order = self.reads_batches and has_unknown_order(dataset)
-        self._checks_range = checks_range or self._has_unknown_order
 
     def read(self, index: int, *, as_batch: bool = False, may_retry: bool = True) -> Judged:
         try:
@@ -66,7 +65,7 @@ class Reader:
         except Exception as error:
             sample, judgement = None, self._judge.judge_error(index, error)
         else:
-            judgement = self._judge.judge(index, sample, self._checks_range)
+            judgement = self._judge.judge(index, sample)
         if sample is None and may_retry:
             return self.read(index, as_batch=as_batch, may_retry=False)
         return sample, judgement
@@ -98,8 +97,7 @@ class Reader:
             return []
         if any(sample is None for sample in samples):
             return []
-        pairs = zip(indices, samples, strict=True)
-        return [(sample, self._judge.judge(index, sample, self._checks_range)) for index, sample in pairs]
+        return [(sample, self._judge.judge(index, sample)) for index, sample in zip(indices, samples, strict=True)]
 
     def _get(self, index: int) -> Any:
         try:

@@ -18,7 +18,7 @@ from .judge import Judge, Judgement, ReadyBatchError
 from .open_files import sparing_later_workers
 from .ranks import gather, place_in
 from .reading import Judged, Reader, advise_on_ended_stream, by_position, is_map_style, name_by_dataset
-from .scan_result import Collector, ScanResult, join, join_streams
+from .scan_result import ScanResult, join, join_streams
 
 _MAX_TASK_SIZE = 512  # The most samples that a worker reads before it reports back.
 # A Hugging Face dataset reads short rows far faster in large batches. Images would fill the memory, so a batch
@@ -53,15 +53,14 @@ class _RangeScanner(Dataset[ScanResult]):
     """Scans a range of a map-style dataset. It runs in the workers, so that only the counts travel back."""
 
     def __init__(self, dataset: Any, judge: Judge) -> None:
-        self._judge = judge
-        self._reader = Reader(dataset, judge, checks_range=False)
+        self._reader = Reader(dataset, judge)
         self._batch_size = 1
 
     def __getitem__(self, task: range) -> ScanResult:
-        collector = Collector(self._judge)
-        for index, (sample, judgement) in zip(task, self._read(task), strict=True):
-            collector.add(index, sample, judgement)
-        return collector.finish()
+        result = ScanResult()
+        for sample, judgement in self._read(task):
+            result.add(sample, judgement)
+        return result.finish()
 
     def _read(self, task: range) -> Iterator[Judged]:
         while task and self._reader.reads_batches:
@@ -122,7 +121,7 @@ class _StreamScanner(IterableDataset[tuple[int, ScanResult]]):
     def __iter__(self) -> Iterator[tuple[int, ScanResult]]:
         worker = get_worker_info() if self._has_workers else None
         reader = 0 if worker is None else worker.id
-        collector = Collector(self._judge)
+        result = ScanResult()
         samples = iter(self._dataset)
         for position in range(sys.maxsize):
             try:
@@ -131,24 +130,22 @@ class _StreamScanner(IterableDataset[tuple[int, ScanResult]]):
                 break
             except Exception as error:
                 # An iterator that has raised cannot be trusted to go on, or ever to end.
-                self._add_ending(collector, position, error)
+                self._add_ending(result, position, error)
                 break
-            collector.add(position, sample, self._judge.judge(position, sample, checks_range=False))
+            result.add(sample, self._judge.judge(position, sample))
             if position < _SAMPLES_IN_CHECKSUM:
-                collector.result.checksum += zlib.crc32(ascii((position, sample)).encode())
-            if position == _SAMPLES_TO_FIND_LABEL or collector.result.size == _MAX_TASK_SIZE:
-                yield reader, collector.finish()
-                collector = Collector(self._judge)
-        yield reader, collector.finish()
+                result.checksum += zlib.crc32(ascii((position, sample)).encode())
+            if position == _SAMPLES_TO_FIND_LABEL or result.size == _MAX_TASK_SIZE:
+                yield reader, result.finish()
+                result = ScanResult()
+        yield reader, result.finish()
 
-    def _add_ending(self, collector: Collector, position: int, error: Exception) -> None:
+    def _add_ending(self, result: ScanResult, position: int, error: Exception) -> None:
         bad = self._judge.judge_error(position, error).bad
         assert bad is not None
-        advice = advise_on_ended_stream(self._dataset)
-        collector.result.is_complete = False
-        collector.result.remarks += [f"It ended with {bad.describe_fault()}.", advice]
-        bad = dataclasses.replace(bad, error=f"{bad.error} (the dataset was read no further)")
-        collector.add(position, None, Judgement(bad))
+        result.is_complete = False
+        result.remarks += [f"It ended with {bad.describe_fault()}.", advise_on_ended_stream(self._dataset)]
+        result.add(None, Judgement(dataclasses.replace(bad, error=f"{bad.error} (the dataset was read no further)")))
 
 
 def _scan_stream(dataset: Iterable[Any], judge: Judge, num_workers: int) -> ScanResult:

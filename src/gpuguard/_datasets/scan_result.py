@@ -1,22 +1,13 @@
 """What an audit has found in a part of a dataset, and how the parts are put together."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from pathlib import PurePath
+from collections.abc import Sequence
 from typing import Any, Self
 
-import torch
-from torch import Tensor
-
 from .bad_sample import BadSample
-from .judge import Judge, Judgement
+from .judge import Judgement
 from .label_counts import LabelCounts
-from .labels import extremes
 from .reading import name_by_sample
-
-_LABELS_TO_JOIN = 2**17
-_SAMPLES_TO_JOIN = 512
-_MOST_FIELDS = 8  # A longer list is data.
 
 
 @dataclasses.dataclass
@@ -25,7 +16,7 @@ class ScanResult:
     bad: list[BadSample] = dataclasses.field(default_factory=list)
     non_finite: list[BadSample] = dataclasses.field(default_factory=list)
     counts: LabelCounts = dataclasses.field(default_factory=LabelCounts)
-    #: Whether any sample had the label's field, and the complaint about the first that did not.
+    #: Whether any sample had a label, and the complaint about the first that lacked its field.
     has_label: bool = False
     missing_label: str | None = None
     is_complete: bool = True
@@ -33,6 +24,22 @@ class ScanResult:
     remarks: list[str] = dataclasses.field(default_factory=list)
     #: A checksum of a stream's first samples.
     checksum: int = 0
+
+    def add(self, sample: Any, judgement: Judgement) -> None:
+        self.size += 1
+        if judgement.bad is not None:
+            self.bad.append(name_by_sample(judgement.bad, sample))
+        if judgement.non_finite is not None:
+            self.non_finite.append(name_by_sample(judgement.non_finite, sample))
+        if judgement.labels is not None:
+            self.counts.add(judgement.labels)
+            self.has_label = True
+        elif judgement.lacks_label:
+            self.missing_label = self.missing_label or str(judgement.error)
+
+    def finish(self) -> Self:
+        self.counts.finish()
+        return self
 
     def merge(self, other: Self) -> None:
         self.size += other.size
@@ -76,72 +83,3 @@ def join_streams(parts: Sequence[ScanResult], readers: str) -> ScanResult:
         renumber(part.bad, reader)
         renumber(part.non_finite, reader)
     return join(parts)
-
-
-class Collector:
-    """Gathers judgements into a result.
-
-    Counting and checking a text or a small mask costs as much as doing so for many, and more than loading it. So the
-    labels of several samples are joined, and the samples are checked one by one only if that finds a bad label.
-    """
-
-    def __init__(self, judge: Judge) -> None:
-        self.result = ScanResult()
-        self._judge = judge
-        self._pending: list[tuple[int, Tensor, object]] = []
-        self._pending_labels = 0
-
-    def add(self, index: int, sample: Any, judgement: Judgement) -> None:
-        result = self.result
-        result.size += 1
-        if judgement.non_finite is not None:
-            result.non_finite.append(name_by_sample(judgement.non_finite, sample))
-        if judgement.lacks_label:
-            result.missing_label = result.missing_label or str(judgement.error)
-        elif sample is not None:
-            result.has_label = True
-
-        bad = judgement.bad
-        labels = judgement.labels
-        if bad is None and isinstance(labels, Tensor) and labels.numel() < _LABELS_TO_JOIN:
-            # A dataset may refill the same buffer for each sample.
-            self._pending.append((index, labels.clone(), _naming_fields(sample)))
-            self._pending_labels += labels.numel()
-            if self._pending_labels >= _LABELS_TO_JOIN or len(self._pending) >= _SAMPLES_TO_JOIN:
-                self._check_pending()
-        elif labels is not None:
-            result.counts.add(labels)
-            bad = bad or self._judge.find_out_of_range(index, labels)
-        if bad is not None:
-            result.bad.append(name_by_sample(bad, sample))
-
-    def finish(self) -> ScanResult:
-        self._check_pending()
-        return self.result
-
-    def _check_pending(self) -> None:
-        if not self._pending:
-            return
-        joined = torch.cat([labels.flatten() for _, labels, _ in self._pending])
-        self.result.counts.add(joined)
-        if not self._judge.allows(extremes(joined, self._judge.ignore_index)):
-            for index, labels, fields in self._pending:
-                if bad := self._judge.find_out_of_range(index, labels):
-                    self.result.bad.append(name_by_sample(bad, fields))
-        self._pending.clear()
-        self._pending_labels = 0
-
-
-def _naming_fields(sample: Any, depth: int = 1) -> Any:
-    """Return the fields that may hold a sample's id or file, so that its images need not be kept."""
-    if isinstance(sample, (tuple, list)):
-        items: Any = enumerate(sample[:_MOST_FIELDS])
-    else:
-        items = (sample if isinstance(sample, Mapping) else getattr(sample, "__dict__", {})).items()
-    fields = {}
-    for key, part in items:
-        if isinstance(part, (str, int, PurePath)):
-            fields[key] = part
-        elif type(part) is dict and depth:
-            fields[key] = _naming_fields(part, depth - 1)
-    return fields
