@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import random
 import sys
-import time
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -21,10 +20,8 @@ from .reading import Judged, Reader, advise_on_ended_stream, by_position, is_map
 from .scan_result import ScanResult, join, join_streams
 
 _MAX_TASK_SIZE = 512  # The most samples that a worker reads before it reports back.
-# A Hugging Face dataset reads short rows far faster in large batches. Images would fill the memory, so a batch
-# grows only while it is quick to read.
-_QUICK_BATCH_SECONDS = 0.02
-_SAMPLES_TO_FIND_LABEL = 20  # If none of so many has the label's field, `key` is probably wrong.
+_BATCH_SIZE = 32  # A Hugging Face dataset reads far faster in batches, but many large images would fill the memory.
+_SAMPLES_TO_FIND_LABEL = 500  # If none of so many has the label's field, `key` is probably wrong.
 _SAMPLES_IN_CHECKSUM = 4
 
 
@@ -54,7 +51,6 @@ class _RangeScanner(Dataset[ScanResult]):
 
     def __init__(self, dataset: Any, judge: Judge) -> None:
         self._reader = Reader(dataset, judge)
-        self._batch_size = 1
 
     def __getitem__(self, task: range) -> ScanResult:
         result = ScanResult()
@@ -64,16 +60,11 @@ class _RangeScanner(Dataset[ScanResult]):
 
     def _read(self, task: range) -> Iterator[Judged]:
         while task and self._reader.reads_batches:
-            started = time.perf_counter()
             try:
-                batch = self._reader.read_batch(list(task[: self._batch_size]), _is_listed)
+                yield from self._reader.read_batch(list(task[:_BATCH_SIZE]), _is_listed)
+                task = task[_BATCH_SIZE:]
             except ReadyBatchError:
                 self._reader.reads_batches = False
-                break
-            if time.perf_counter() - started < _QUICK_BATCH_SECONDS:
-                self._batch_size = min(2 * self._batch_size, _MAX_TASK_SIZE)
-            task = task[len(batch) :]
-            yield from batch
         yield from map(self._reader.read, task)
 
 
@@ -87,41 +78,27 @@ def _scan_map_style(dataset: Any, judge: Judge, num_workers: int, rank: int, ran
     # Many tasks for each reader keep them evenly busy, and the progress bar moving. All ranks must cut the same tasks.
     least_tasks = 16 * max(num_workers, 1) if ranks == 1 else 128 * ranks
     task_size = max(1, min(_MAX_TASK_SIZE, size // least_tasks))
-    starts = range(rank * task_size, size, ranks * task_size)
-
-    def read(tasks: Iterable[range]) -> Iterable[ScanResult]:
-        if num_workers:
-            return DataLoader(scanner, batch_size=None, sampler=tasks, num_workers=num_workers)
-        return map(scanner.__getitem__, tasks)
-
-    result = ScanResult()
-    with _reading(size // ranks, num_workers, is_stream=False) as advance:
-        for part in read(range(start, min(start + task_size, size)) for start in starts):
-            result.merge(part)
-            advance(part.size)
-            if result.lacks_labels and result.size >= _SAMPLES_TO_FIND_LABEL:
-                # An unlabelled split may come first, so look further on before giving up.
-                further_on = read([range(index, index + 1) for index in (size // 2, size - 1)])
-                result.has_label = any(probe.has_label for probe in further_on)
-                if not result.has_label:
-                    raise ValueError(result.missing_label)
+    tasks = (range(start, min(start + task_size, size)) for start in range(rank * task_size, size, ranks * task_size))
+    parts: Iterable[ScanResult] = map(scanner.__getitem__, tasks)
+    if num_workers:
+        parts = DataLoader(scanner, batch_size=None, sampler=tasks, num_workers=num_workers)
+    result = join(_collect(parts, num_workers, total=size // ranks))
     result.bad = [name_by_dataset(bad, dataset) for bad in result.bad]
     result.non_finite = [name_by_dataset(bad, dataset) for bad in result.non_finite]
     return result
 
 
-class _StreamScanner(IterableDataset[tuple[int, ScanResult]]):
-    """Scans whatever a stream gives to this worker, and yields the worker's number with each part."""
+class _StreamScanner(IterableDataset[ScanResult]):
+    """Scans whatever a stream gives to this worker, and yields the result in parts."""
 
     def __init__(self, dataset: Iterable[Any], judge: Judge, *, has_workers: bool) -> None:
         self._dataset = dataset
         self._judge = judge
         self._has_workers = has_workers
 
-    def __iter__(self) -> Iterator[tuple[int, ScanResult]]:
+    def __iter__(self) -> Iterator[ScanResult]:
         worker = get_worker_info() if self._has_workers else None
-        reader = 0 if worker is None else worker.id
-        result = ScanResult()
+        result = ScanResult(worker=0 if worker is None else worker.id)
         samples = iter(self._dataset)
         for position in range(sys.maxsize):
             try:
@@ -135,10 +112,10 @@ class _StreamScanner(IterableDataset[tuple[int, ScanResult]]):
             result.add(sample, self._judge.judge(position, sample))
             if position < _SAMPLES_IN_CHECKSUM:
                 result.checksum += zlib.crc32(ascii((position, sample)).encode())
-            if position == _SAMPLES_TO_FIND_LABEL or result.size == _MAX_TASK_SIZE:
-                yield reader, result.finish()
-                result = ScanResult()
-        yield reader, result.finish()
+            if result.size == _MAX_TASK_SIZE:
+                yield result.finish()
+                result = ScanResult(worker=result.worker)
+        yield result.finish()
 
     def _add_ending(self, result: ScanResult, position: int, error: Exception) -> None:
         bad = self._judge.judge_error(position, error).bad
@@ -156,21 +133,12 @@ def _scan_stream(dataset: Iterable[Any], judge: Judge, num_workers: int) -> Scan
     parts: Any = _StreamScanner(dataset, judge, has_workers=num_workers > 0)
     if num_workers:
         parts = DataLoader(parts, batch_size=None, num_workers=num_workers)
+    return join_streams(_collect(parts, num_workers, total=None), "workers")
 
+
+def _collect(parts: Iterable[ScanResult], num_workers: int, *, total: int | None) -> list[ScanResult]:
+    """Do the reading, and return each worker's result. `total` is the number of samples, or None for a stream."""
     by_worker: defaultdict[int, ScanResult] = defaultdict(ScanResult)
-    with _reading(None, num_workers, is_stream=True) as advance:
-        for worker, part in parts:
-            by_worker[worker].merge(part)
-            advance(part.size)
-            has_label = any(result.has_label for result in by_worker.values())
-            if not has_label and part.lacks_labels and len(by_worker) >= num_workers:
-                raise ValueError(part.missing_label)
-    return join_streams([by_worker[worker] for worker in sorted(by_worker)], "workers")
-
-
-@contextlib.contextmanager
-def _reading(total: int | None, num_workers: int, *, is_stream: bool) -> Iterator[Callable[[int], object]]:
-    """Yield the function that advances the progress bar."""
     with contextlib.ExitStack() as stack:
         advance: Callable[[int], object] = int
         if _has_terminal():
@@ -178,8 +146,14 @@ def _reading(total: int | None, num_workers: int, *, is_stream: bool) -> Iterato
 
             advance = stack.enter_context(tqdm(desc="audit", total=total, unit=" samples", leave=False)).update
         if not num_workers:
-            stack.enter_context(sparing_later_workers(is_stream=is_stream))
-        yield advance
+            stack.enter_context(sparing_later_workers(is_stream=total is None))
+        for part in parts:
+            result = by_worker[part.worker]
+            result.merge(part)
+            advance(part.size)
+            if result.lacks_labels and result.size >= _SAMPLES_TO_FIND_LABEL:
+                raise ValueError(result.missing_label)
+    return [by_worker[worker] for worker in sorted(by_worker)]
 
 
 def _has_terminal() -> bool:

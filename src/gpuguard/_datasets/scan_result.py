@@ -24,6 +24,8 @@ class ScanResult:
     remarks: list[str] = dataclasses.field(default_factory=list)
     #: A checksum of a stream's first samples.
     checksum: int = 0
+    #: The worker that has read this part of a stream.
+    worker: int = 0
 
     def add(self, sample: Any, judgement: Judgement) -> None:
         self.size += 1
