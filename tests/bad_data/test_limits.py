@@ -97,7 +97,9 @@ def test_half_the_limit_never_stops_a_job(workers, epochs):
     assert sorted(finding.sample for finding in skipped()) == list(range(0, 4000, 200))
 
 
-@pytest.mark.parametrize("bad", [range(300, 900, 50), range(1000, 1099)], ids=["near the start", "side by side"])
+@pytest.mark.parametrize(
+    "bad", [range(300, 900, 50), range(0, 900, 15), range(1000, 1099)], ids=["near the start", "often", "side by side"]
+)
 def test_bad_files_that_lie_together_do_not_stop_a_job(bad):
     dataset = gpuguard.skip_bad(Files(50_000, dict.fromkeys(bad, OSError())), 3, training=True)
     assert epoch(dataset, sampler=range(2000)) == 2000
@@ -172,7 +174,7 @@ def test_a_small_part_stops_even_if_its_bad_files_are_one_block(workers):
 
 def test_scattered_bad_files_stop_an_ordered_sampler_in_its_first_epoch():
     raw = Files(50_000, {index: 38 for index in range(100) if index % 5 < 2})
-    with pytest.raises(RuntimeError, match="11 bad samples among the 26 read so far"):
+    with pytest.raises(RuntimeError, match="read so far, which is far more than limit"):
         epoch(gpuguard.skip_bad(raw, 3, training=True), 10, sampler=range(100))
 
 

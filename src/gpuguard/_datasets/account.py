@@ -10,12 +10,12 @@ from .._diagnose.labels.conclusion import Survey, conclude
 from .bad_sample import BadSample
 from .channel import channel
 from .judge import Judgement
-from .limits import LONGEST_RUN, Fault, SkipRules, advise_unless_labels, report_skip, stop_error
+from .limits import ALWAYS_ALLOWED, LONGEST_RUN, Fault, SkipRules, advise_unless_labels, report_skip, stop_error
 from .tally import Tally
 
 _MOST_UNCOUNTED_READS = 256
 _SUSPICIOUS_RUN = 6  # Stray bad files hardly ever come so many in a row.
-_RUNS_IN_A_BLOCK = 3  # This leaves room for a stray bad file near the block, or for a first look at one batch.
+_READS_PER_RUN = 10  # If bad samples begin anew more often than this, they are no one cluster.
 
 
 class Account:
@@ -70,8 +70,7 @@ class Account:
         if bad.value is not None and bad.value not in judgement.extremes:
             self._uncounted_extremes.append(bad.value)
         self._count_good_reads()
-        is_in_run = len(self._run) >= _SUSPICIOUS_RUN
-        identity = channel.call(self._tally.add_bad, identity, self._rules.kind_of(bad), text, is_in_run)
+        identity = channel.call(self._tally.add_bad, identity, self._rules.kind_of(bad), text)
         if identity is not None:
             self._unreported.append((identity, text, bad))
         if not is_replacement:
@@ -89,18 +88,20 @@ class Account:
 
     def _stop_if_too_many(self, latest: Judgement, ordered_length: int) -> None:
         counts = self._tally.counts.copy()
-        share = self._outside_blocks(counts.total(), ordered_length), self._distinct_reads
+        share = self._evidence(counts.total(), ordered_length), self._distinct_reads
         if headline := self._rules.reason_to_stop(counts, run=len(self._run), size=self._size, share=share):
             raise self.error(headline, latest)
 
-    def _outside_blocks(self, bad: int, ordered_length: int) -> int:
-        """Return how many bad samples lie outside blocks of neighbours, which say nothing about the rest.
+    def _evidence(self, bad: int, ordered_length: int) -> int:
+        """Return how many of the bad samples say something about those that are still to come.
 
-        If they keep coming round, a sampler has chosen a small part of the dataset, and there is no rest.
+        Damaged files often lie close together, so in an ordered reading the first hundred may be all that there are.
+        If they keep coming round, a sampler has chosen a small part of the dataset, and nothing is still to come.
         """
-        if bad > self._rules.limit * ordered_length or self._tally.bad_reads > 2 * bad:
+        are_everywhere = self._runs > max(ALWAYS_ALLOWED, self._good_reads / _READS_PER_RUN)
+        if are_everywhere or bad > self._rules.limit * ordered_length or self._tally.bad_reads > 2 * bad:
             return bad
-        return 0 if self._runs <= _RUNS_IN_A_BLOCK else bad - min(self._tally.in_long_runs, LONGEST_RUN)
+        return bad - LONGEST_RUN
 
     def report(self) -> None:
         """Deliver the new bad samples. Call it once they are skipped, so that a wrong `key` gives its error alone."""

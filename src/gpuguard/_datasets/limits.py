@@ -18,8 +18,6 @@ LONGEST_RUN = 100
 
 #: A share is surely above another if chance alone would give it less often than this.
 _CHANCE = 1e-6
-#: Damaged files often lie side by side. So a few of them must make up this many times the limit to stop a job early.
-_FACTOR_FOR_A_CLUSTER = 10
 
 
 class Fault(enum.Enum):
@@ -62,7 +60,7 @@ class SkipRules(NamedTuple):
         found, allows = f"skip_bad found {bad:,} bad samples among the", f"than limit={self.limit:g} allows"
         if size is not None and bad > self.limit * size:
             return f"{found} {size:,} of the dataset, which is more {allows}"
-        if share is not None and self._is_far_above_limit(*share, may_be_cluster=size is not None):
+        if share is not None and self._is_far_above_limit(*share):
             return f"{found} {share[1]:,} read so far, which is far more {allows}"
         if just_past_the_end > ALWAYS_ALLOWED:
             return (
@@ -71,11 +69,8 @@ class SkipRules(NamedTuple):
             )
         return None
 
-    def _is_far_above_limit(self, bad: int, read: int, *, may_be_cluster: bool) -> bool:
-        is_cluster = may_be_cluster and bad < LONGEST_RUN and bad <= _FACTOR_FOR_A_CLUSTER * self.limit * read
-        if bad <= ALWAYS_ALLOWED or is_cluster:
-            return False
-        return _is_surely_above(bad / read, min(2 * self.limit, (1 + self.limit) / 2), read)
+    def _is_far_above_limit(self, bad: int, read: int) -> bool:
+        return bad > ALWAYS_ALLOWED and _is_surely_above(bad / read, min(2 * self.limit, (1 + self.limit) / 2), read)
 
 
 def _is_surely_above(share: float, other: float, samples: int) -> bool:

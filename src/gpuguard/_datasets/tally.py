@@ -33,8 +33,6 @@ class Tally(Shared):
         self.counts: Counter[Fault] = Counter()
         self.good_reads = 0
         self.bad_reads = 0
-        #: How many bad samples were first met straight after several others.
-        self.in_long_runs = 0
         #: The lines that describe the latest bad samples.
         self.latest: deque[str] = deque(maxlen=_SHOWN_SAMPLES)
         # Counting all of a mask's labels would cost too much. Its lowest and highest still show if 0 ever occurs.
@@ -49,7 +47,7 @@ class Tally(Shared):
         self.good_reads += reads
         self.extremes.update(extremes)
 
-    def add_bad(self, identity: Hashable, fault: Fault, text: str, is_in_run: bool) -> Hashable:
+    def add_bad(self, identity: Hashable, fault: Fault, text: str) -> Hashable:
         """Count a bad read. Return the sample's identity if no process has met it before, and else None."""
         self.bad_reads += 1
         if isinstance(identity, Unnamed):
@@ -58,7 +56,6 @@ class Tally(Shared):
             self._unnamed_in_pass[identity] += 1
             identity = (*identity, self._unnamed_in_pass[identity])
         is_new = identity not in self.faults
-        self.in_long_runs += is_new and is_in_run
         if self.faults.get(identity) is None:
             self.faults[identity] = fault
             self.counts[fault] += 1
