@@ -212,23 +212,12 @@ def test_a_known_error_is_listed_however_many_unknown_ones_precede_it():
     assert (len(found), found[-1][1]) == (21, "GPU memory exhausted")
 
 
-def test_the_answer_does_not_depend_on_where_a_block_ends(monkeypatch):
-    log = "\n".join([caught(OOM).replace("of ", "of\n"), STEPS, uncaught(CUBLAS), STEPS, KEY_ERROR, STEPS])
-    whole = listed(log)
-    monkeypatch.setattr(log_scan, "_BLOCK_CHARACTERS", 0)
-    monkeypatch.setattr(log_scan, "_CHARACTERS_AHEAD", 200)
-    in_lines = log_files.read_text(iter((log + "\n" * 1000).splitlines(keepends=True)))
-    assert [(failure.location, failure.entry.name) for failure in in_lines] == whole
-    assert len(whole) == 3
-
-
 def test_an_error_far_into_a_very_long_line_is_found():
     for length in (7990, 20_000):
         assert best(STEPS, f"{'token ' * (length // 6)}{OOM}").location == "line 4"
 
 
-def test_the_answer_does_not_depend_on_noise_or_on_where_the_chunks_end(monkeypatch):
-    monkeypatch.setattr(log_scan, "_BLOCK_CHARACTERS", 20_000)
+def test_the_answer_does_not_depend_on_noise_or_on_where_the_chunks_end():
     noise = st.text("abc \r\n\t\x1b[;0m%|\u2588\u4e0a", max_size=50)
 
     @settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -460,8 +449,8 @@ def test_ctrl_c_ends_the_log_and_still_gives_the_answer():
     ids=["an endless line", "a flood of asserts", "many caught errors"],
 )
 def test_memory_does_not_grow_with_the_log(filler, monkeypatch):
-    for size in ("_BLOCK_CHARACTERS", "_CHARACTERS_BEHIND", "_CHARACTERS_AHEAD"):
-        monkeypatch.setattr(log_scan, size, 500)
+    for size in ("_LINES_ABOVE", "_LINES_BELOW"):
+        monkeypatch.setattr(log_scan, size, 5)
 
     def peak_memory(count):
         chunk = filler * (2**15 // len(filler))

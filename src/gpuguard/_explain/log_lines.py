@@ -9,6 +9,9 @@ from .catalogue.entry import CUDA, Entry, Kind
 from .error_evidence import FRAME, Evidence
 from .failure import Failure, Severity
 
+#: A line's number and its text.
+Line = tuple[int, str]
+
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\xa0\u2028-\u202e\u2066-\u2069\ufeff]")
 _SOURCE_CODE = re.compile(
     r"""^(?:\[\w+\]:\ ?|\d+:\ )?(?:                               # a launcher's label for the rank, and then:
@@ -28,8 +31,8 @@ _WARNING = re.compile(r"(?<!nccl )(warn(ing)?|\binfo)\b|\bdebug\b|\[w\d* |\b[wi]
 _TENSORFLOW = re.compile(r"\b[WIE] (tensorflow|external)/|\b(cuda_(driver|platform|dnn|blas|fft)|dso_loader)\.cc")
 _EXCEPTION = re.compile(r"(?<![\w'\"(.])(?:\w+\.)*[A-Z]\w*(?:Error|Exception)(?:: |:?$)|KeyboardInterrupt$|what\(\): ")
 _KILLED = re.compile(r"DUE TO TIME LIMIT|DUE TO PREEMPTION|Segmentation fault|(^|\d )Killed\b|\.py: error: ")
-#: Each line that `unknown_error` accepts holds one of these.
-CRASH_WORDS = ("Error", ".py: error", "Exception", "Interrupt", "what(): ", "DUE TO ", "Segmentation fault", "Killed")
+#: Each line that `unknown_error` accepts holds one of these, and so does the first line of a message of gpuguard's.
+CRASH_WORDS = re.compile(r"Error|\.py: error|Exception|Interrupt|what\(\): |DUE TO |Segmentation fault|Killed|gpuguard")
 #: What gloo and the store raise on a rank whose peer has died. The catalogue has NCCL's errors.
 LOST_PEER = re.compile(r"(?i)connection (reset|closed)|socket timeout|timed out waiting \d+ms|Dist\w+Error")
 _SECONDARY = re.compile(
@@ -50,9 +53,9 @@ _TOP_OF_THE_PROGRAM = re.compile(
 _LONGEST_MESSAGE = 16  # lines, from a traceback's last frame to the end of its error's message
 
 
-def without_control_characters(line: str) -> str:
+def cleaned(line: str) -> str:
     """Return a log's line with spaces in place of the characters that a terminal would act on."""
-    return _CONTROL_CHARACTER.sub(" ", line)
+    return _CONTROL_CHARACTER.sub(" ", line).rstrip()
 
 
 def is_source_of_frame(line: str, previous: str) -> bool:
@@ -86,7 +89,7 @@ def traceback_above(upwards: Iterator[str]) -> str:
             # A child's traceback is part of its parent's error, and only the parent's shows whether that was caught.
             if not _CHILD_TRACEBACK.search("".join(lines[-3:])):
                 break
-    return "".join(f"{line}\n" for line in reversed(lines))
+    return "".join(f"{line.rstrip()}\n" for line in reversed(lines))
 
 
 def is_uncaught(line: str, traceback: str) -> bool:

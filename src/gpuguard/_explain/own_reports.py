@@ -6,7 +6,7 @@ the headline tell what it is about.
 
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from .._text import without_secrets
 from . import catalogue, log_lines, markers
@@ -14,13 +14,16 @@ from .catalogue.asserts import ASSERT
 from .catalogue.entry import Entry, Kind
 from .error_evidence import Evidence
 from .failure import Failure, Severity
+from .log_lines import Line
 
 # A logger may write its name, "gpuguard: ", before the message's own prefix.
 _HEADLINE = re.compile(
     r"(?:(?:gpuguard\.)?(?P<error>OutOfRangeError|NonFiniteError)(?:: |\(['\"])"
     rf"|{markers.PREFIX}(?!.{{0,60}}{markers.PREFIX})|(?={markers.SAW}|{markers.SUMMARY}))(?P<text>.*)"
 )
-_ROW = re.compile(r"  (?=[a-z ]{9}\S)[a-z]+ +\S| {11}\S")
+#: A label is followed by two spaces or more, unless it has eight letters. A long row goes on below its text.
+_FIRST_ROW = re.compile(r"  (?:[a-z]+  +|[a-z]{8} )\S")
+_ROW = re.compile(rf"{_FIRST_ROW.pattern}| {{11}}\S")
 _LEAD_ROW = re.compile(r"^  lead +(.*(?:\n {11}.*)*)", re.MULTILINE)
 #: A launcher's label for a rank. Other numbers in a prefix, such as the time, change from one line to the next.
 _RANK = re.compile(r"(?:rank|default|pid=)\W?(\d+)|^ *(\d+): ", re.IGNORECASE)
@@ -69,54 +72,40 @@ _HEADLINES = (
 )
 
 
-def _without_prefix(lines: list[str], prefix: str) -> Iterator[str]:
-    """Strip a prefix from the lines that have it, and leave out the lines of other ranks."""
-    any_numbers = re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", prefix))))
-    for line in map(str.rstrip, filter(str.strip, lines)):
-        match = any_numbers.match(line)
-        if match is None:
-            yield line
-        elif _RANK.findall(match[0]) == _RANK.findall(prefix):
-            yield line[match.end() :]
+def _without_prefix(headline: re.Match[str], lines: list[Line]) -> Iterator[tuple[Line, str]]:
+    """Yield each line that may be from the headline's rank, with its text after the prefix."""
+    width = headline.start()
+    rank = _RANK.findall(headline.string, 0, width)
+    own = (line for line in lines if _RANK.findall(line[1], 0, headline.start()) in (rank, []))
+    for index, line in enumerate(own):
+        # A logger may add words to the headline alone, so the first row shows how wide the other lines' prefix is.
+        if index == 0 and (first_row := _FIRST_ROW.search(line[1])):
+            width = min(width, first_row.start())
+        yield line, log_lines.cleaned(line[1])[width:]
 
 
-def _take_message(headline: str, lines: Iterable[str]) -> list[str]:
-    """Return the headline, and those of the following lines that belong to its message."""
-    row = re.compile(r"  \S") if headline.startswith(markers.SUMMARY) else _ROW
-    message = [headline]
-    wrapped: list[str] = []  # These belong to the row above them only if more of the message follows.
-    in_rows = True
-    for line in lines:
-        previous = (wrapped or message)[-1]
-        if not row.match(line) and _HEADLINE.search(line):
+def _take_message(headline: re.Match[str], below: deque[Line]) -> list[str]:
+    """Return a message's lines without their prefix. They are taken out of `below`, since they only quote errors."""
+    if "\\n  " in headline["text"]:  # A repr and a log in JSON hold the whole message in one line.
+        text = re.sub(r"""['"][)},][^\\]*$""", "", headline["text"])
+        return re.sub(r"\\(.)", lambda escape: escape[1].replace("n", "\n"), text).split("\n")
+    message = [headline["text"]]
+    wrapped: list[str] = []  # These belong to the line above them only if more of the message follows.
+    is_mid_sentence = False
+    for line, text in _without_prefix(headline, list(below)):
+        is_row = _ROW.match(text)
+        if _HEADLINE.match(text):
             break
-        if line.startswith(markers.CLOSING_LINE_STARTS):
-            in_rows = line.startswith(markers.ALSO_FOUND)
-        elif in_rows and not row.match(line):
-            if len(previous) < _SHORTEST_WRAPPED_LINE or len(wrapped) == _MOST_WRAPPED_LINES or row is not _ROW:
-                break
-            wrapped.append(line)
-            continue
-        elif not in_rows and previous.endswith("."):
+        if is_row or is_mid_sentence or text.startswith(markers.CLOSING_LINE_STARTS):
+            message += [*wrapped, text]
+            wrapped = []
+            is_mid_sentence = not is_row and not text.endswith(".")
+            below.remove(line)
+        elif len(message[-1]) >= _SHORTEST_WRAPPED_LINE and len(wrapped) < _MOST_WRAPPED_LINES:
+            wrapped.append(text)
+        else:
             break
-        message += [*wrapped, line]
-        wrapped = []
     return message
-
-
-def _read_from(headline: re.Match[str], after: str) -> list[str]:
-    text = headline["text"]
-    if "\\n  " in text:  # A repr and a log in JSON hold the whole message in one line.
-        text = re.sub(r"""['"][)},][^\\]*$""", "", text)
-        first, *lines = re.sub(r"\\(.)", lambda escape: escape[1].replace("n", "\n"), text).split("\n")
-        return _take_message(first, lines)
-    lines = after.splitlines()
-    # A logger may add its own words to the launcher's prefix, on the first line alone, and rich's pads the other lines
-    # instead. The right prefix is the one that gives the longest message.
-    prefix = headline.string[: headline.start()]
-    starts = (prefix[: gap.end()] for gap in re.finditer(r"[ :\]] ?", prefix[:80]))
-    prefixes = sorted({prefix, "", " " * len(prefix), *starts})
-    return max((_take_message(text.rstrip(), _without_prefix(lines, start)) for start in prefixes), key=len)
 
 
 def _classify(headline: re.Match[str], message: list[str], evidence: Evidence) -> Entry | None:
@@ -130,16 +119,15 @@ def _classify(headline: re.Match[str], message: list[str], evidence: Evidence) -
     return next((entry for words, entry in _HEADLINES if words.match(message[0])), NOTE if is_below_an_error else None)
 
 
-def read(evidence: Evidence, location: str, own_lines: deque[str]) -> Failure | None:
-    """Return the message of gpuguard's that starts in a line, if one does. Add its other lines to `own_lines`."""
+def read(evidence: Evidence, location: str, below: deque[Line]) -> Failure | None:
+    """Return the message of gpuguard's that starts in a line, if one does."""
     headline = _HEADLINE.search(evidence.line)
     if headline is None or log_lines.is_quotation(evidence.line, headline.start()):
         return None
-    message = [log_lines.without_control_characters(line) for line in _read_from(headline, evidence.after)]
+    message = _take_message(headline, below)
     entry = _classify(headline, message, evidence)
     if entry is None:
         return None
-    own_lines.extend(line for line in message[1:] if line.startswith((" ", *markers.CLOSING_LINE_STARTS)))
     report = without_secrets("\n".join(message))
     lead = _LEAD_ROW.search(report) if entry is EXPLANATION else None
     failure = Failure(entry, evidence, Severity.ERROR, location, report, " ".join(lead[1].split()) if lead else "")
