@@ -136,7 +136,7 @@ def test_the_command_lists_each_kind_with_its_lines_and_explains_the_first_that_
     status, text, _ = command("\n".join([WARNING, *[caught(OOM)] * 6, KEY_ERROR, LAUNCHER]).encode())
     paragraphs = text.split("\n\n")
     assert status == 0
-    assert paragraphs[:2] == ["line 31: KeyError: 'label'", "This is no CUDA or cache failure that gpuguard knows."]
+    assert paragraphs[:2] == ["line 31: KeyError: 'label'", "gpuguard does not know this error."]
     assert "Also, line 5 (GPU memory exhausted): torch.OutOfMemoryError" in text
     assert "also at line 9; line 13; line 17, and elsewhere.\n\ngpuguard: GPU memory exhausted" in text
     assert paragraphs[-1].startswith("Also, line 1 (kernel cache unavailable, a warning)")
@@ -172,7 +172,6 @@ def test_a_rank_that_only_lost_its_peer_gives_way_though_it_wrote_first():
     [
         ([SHM, uncaught(NCCL_ERROR)], "shared memory too small", 0),
         (["a.c:5:10: fatal error: Python.h: No such file or directory", KEY_ERROR, STEPS], "Python headers missing", 0),
-        ([DRIVER, uncaught("RuntimeError: No CUDA GPUs are available")], "driver too old or missing", 0),
         ([caught(OOM), uncaught("RuntimeError: Engine core initialization failed.")], "GPU memory exhausted", 0),
         ([caught(OOM), DURING, KEY_ERROR], "GPU memory exhausted", 0),
         ([uncaught(f"{NCCL_ERROR}\nLast error:\n{SEGMENT}")], "shared memory too small", 0),
@@ -180,12 +179,16 @@ def test_a_rank_that_only_lost_its_peer_gives_way_though_it_wrote_first():
         ([THREAD, STEPS, uncaught(CUBLAS)], "device-side assert", 1),
         ([uncaught(CUBLAS), STEPS, THREAD], "device-side assert", 1),
         ([uncaught(ASSERT), STEPS, uncaught(OOM)], "device-side assert", 1),  # the next run of a sweep
-        ([DRIVER, STEPS, uncaught("RuntimeError: No CUDA GPUs are available")], "driver too old or missing", 0),
     ],
 )
 def test_a_cause_beats_its_effect(parts, name, fatal):
     explanation = explain("\n".join(parts))
     assert (explanation.name, explanation.fatal) == (name, fatal)
+
+
+def test_the_warning_that_says_why_there_is_no_gpu_is_listed_with_the_error():
+    explanation = explain("\n".join([DRIVER, STEPS, uncaught("RuntimeError: No CUDA GPUs are available")]))
+    assert (explanation.name, "line 1 (driver too old or missing, a warning)" in explanation.cause) == ("no GPU", True)
 
 
 def test_the_explanation_of_a_log_names_its_other_failures():

@@ -208,9 +208,9 @@ def test_a_job_whose_metric_gets_the_tolerated_label():
         torch.nn.functional.cross_entropy(logits, labels).backward()
         confusion = torch.bincount(labels * 10 + logits.argmax(1), minlength=100).reshape(10, 10)
     """
-    first, tolerated = log_files.read_text(iter([python(program, status=1).stderr]))
+    first, note, tolerated = log_files.read_text(iter([python(program, status=1).stderr]))
     assert first.quotation.startswith("RuntimeError: shape '[10, 10]' is invalid")
-    assert "38" in first.report
+    assert "38" in note.report
     assert (tolerated.entry.name, "got target 38" in tolerated.report) == ("tolerated label", True)
 
 

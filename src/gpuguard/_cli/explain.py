@@ -48,20 +48,17 @@ def _complain(text: str) -> None:
 
 
 def _paragraphs(failures: list[Failure], explained: Failure) -> Iterator[str]:
-    headlines = set()  # A report that is printed when it is found is repeated in the note on the error.
     for failure in failures:
         place = describe_briefly(failure) if failure.known else failure.location
         lines = [f"{failure.location if failure is failures[0] else f'Also, {place}'}: {failure.quotation}"]
-        is_explained = failure is explained and failure.known
-        headline, _, rest = failure.report.partition("\n")
-        if failure.report and not is_explained and headline not in headlines:
-            lines.append(rest if headline in failure.evidence.line else failure.report)
-        headlines.add(headline)
+        if failure.report and failure is not explained:
+            headline, _, rest = failure.report.partition("\n")
+            lines.append(rest if headline in failure.quotation else failure.report)
         if failure.also_at:
             more = ", and elsewhere" if len(failure.also_at) > MOST_PLACES else ""
             lines.append(f"It is also at {'; '.join(failure.also_at[:MOST_PLACES])}{more}.")
         yield "\n".join(filter(None, lines))
-        if is_explained:
+        if failure is explained:
             yield str(explain_failure(failure))
-        elif failure is failures[0] and not failure.report:
-            yield "This is no CUDA or cache failure that gpuguard knows."
+        elif failure is failures[0]:
+            yield "gpuguard does not know this error."

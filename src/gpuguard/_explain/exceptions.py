@@ -2,7 +2,7 @@
 
 import traceback
 
-from . import log_lines, own_reports
+from . import log_lines
 from .error_notes import Note, has_note
 from .failure import Failure
 from .log_scan import scan
@@ -33,7 +33,7 @@ def _failures_in(error: BaseException) -> list[Failure]:
 
 
 def _weight(failure: Failure) -> tuple[object, ...]:
-    return failure.entry.kind, failure.entry.fatal, own_reports.is_report(failure), failure.entry.printed
+    return failure.entry.kind, failure.entry.fatal, bool(failure.report), failure.entry.printed
 
 
 def _is_gpuguards(error: BaseException) -> bool:

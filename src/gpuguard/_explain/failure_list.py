@@ -19,8 +19,7 @@ MOST_PLACES = 3
 
 def _detail(failure: Failure) -> tuple[object, ...]:
     """Rank the accounts of one kind. Of an assert, gpuguard's report says most, then the kernel's own line."""
-    is_report = own_reports.is_report(failure)
-    return failure.severity, is_report, failure.entry.printed, bool(failure.report), "\n" in failure.report
+    return failure.severity, bool(failure.report), failure.entry.printed, "\n" in failure.report
 
 
 def _keep(by_kind: dict[str, Failure], failure: Failure) -> None:
@@ -49,31 +48,16 @@ def _keep(by_kind: dict[str, Failure], failure: Failure) -> None:
 def _collect(found: Iterable[Failure]) -> list[Failure]:
     """Return one failure of each kind, with what later lines have added to it."""
     by_kind: dict[str, Failure] = {}
-    previous = None
     for failure in found:
-        entry = failure.entry
-        traceback = previous.evidence.traceback if previous else ""
-        if not (traceback and failure.evidence.traceback.startswith(traceback)):
-            previous = None  # It matters only to the later lines of its own message.
-        if entry is own_reports.EXPLANATION:
+        if failure.entry is own_reports.EXPLANATION:
             for kept in by_kind.values():
                 if failure.evidence.text.endswith(kept.entry.name.lower()):
                     kept.lead = kept.lead or failure.lead
             continue
-        if entry is own_reports.NOTE and previous:
-            previous.report = previous.report or failure.report
-            failure = previous
-        elif entry is own_reports.BAD_VALUE_THAT_ASSERTED:  # It is about whichever fault ended the context.
+        if failure.entry is own_reports.BAD_VALUE_THAT_ASSERTED:  # It is about whichever fault ended the context.
             fault = next((kept for kept in by_kind.values() if kept.entry.fatal), failure)
-            failure.entry = entry._replace(name=fault.entry.name)
-        elif entry.name == "no GPU":  # torch only warns of why CUDA cannot start, and later raises this.
-            for kept in by_kind.values():
-                if "cuda initialization:" in kept.evidence.text:
-                    kept.severity = max(kept.severity, failure.severity)
-        elif previous and not previous.known and entry.kind is Kind.CAUSE and failure.severity is Severity.FINAL:
-            previous.entry = previous.entry._replace(kind=Kind.SECONDARY)  # It only passes this error on.
+            failure.entry = failure.entry._replace(name=fault.entry.name)
         _keep(by_kind, failure)
-        previous = failure
     return list(by_kind.values())
 
 

@@ -52,8 +52,9 @@ _TOLERATED = _report(
     "tolerated a bad label in the loss, but other code, such as a metric, still got it",
     "Correct the sample, or keep it out of the batch with gpuguard.skip_bad(dataset, num_classes, training=True).",
 )
-#: A note that belongs to the error above it.
-NOTE = Entry("other error", "", "gpuguard added a note to this error. The note follows.", "", kind=Kind.UNKNOWN)
+NOTE = Entry(
+    "note on an error", "", "gpuguard added a note to the error above it. The note follows.", "", kind=Kind.UNKNOWN
+)
 #: A message that only repeats what the log has elsewhere: an explanation, apart from its lead, or the summary.
 EXPLANATION = NOTE._replace(name="explanation")
 
@@ -137,8 +138,3 @@ def read(evidence: Evidence, location: str, below: deque[Line]) -> Failure | Non
     elif entry.kind is Kind.HARMLESS:
         failure.severity = Severity.WARNING
     return failure
-
-
-def is_report(failure: Failure) -> bool:
-    """Return True if the failure is a finding of gpuguard's, as against an entry of the catalogue."""
-    return failure.known and not failure.entry.phrases

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from .._text import without_secrets
-from . import own_reports
 from .catalogue.entry import Kind, Text
 from .error_evidence import Evidence
 from .explanation import Explanation
@@ -47,7 +46,7 @@ def describe_briefly(failure: Failure) -> str:
 
 def render(failure: Failure, rerun_advice: str, others: Sequence[Failure] = ()) -> Explanation:
     """Return the explanation of a failure. `others` are the log's other failures, whose reports are repeated too."""
-    entry = failure.entry if failure.known else own_reports.NOTE
+    entry = failure.entry
     cause = [_fill(entry.cause, failure.evidence)]
     # Beside torch, an asynchronous error may be either library's.
     is_cupys = failure.evidence.is_without_torch if entry.asynchronous else failure.evidence.comes_from_cupy

@@ -4,7 +4,7 @@ import traceback
 
 from .._caches import damaged_entry
 from .._diagnose.notes.advise import explain_failure
-from .._explain import exceptions, own_reports
+from .._explain import exceptions
 from .._explain.catalogue.asserts import ASSERT
 from .._explain.catalogue.entry import Kind
 from .._explain.error_notes import FindingNote, Note, add_note, has_note
@@ -40,7 +40,7 @@ def handle_error(host: Host, guard: Guard, error: BaseException, goes_to_stderr:
 def _annotate(host: Host, guard: Guard, error: BaseException, goes_to_stderr: bool) -> str:
     settings = guard.settings
     failure = exceptions.find_failure(error)
-    if settings is None or (failure and own_reports.is_report(failure)):  # The message has a child process's report.
+    if settings is None or (failure and failure.report):  # The message has a child process's report.
         return ""
     reports: list[tuple[str, bool]] = []
     if failure and failure.entry.asynchronous:
@@ -79,7 +79,6 @@ def _explain(host: Host, guard: Guard, failure: Failure, has_its_finding: bool) 
 
             find_lead = lead.find_lead if entry.fatal else lead.find_memory_lead
             failure.lead = " ".join((find_lead(record.deliveries()) or "").splitlines())
-    failure.report = ""  # A worker's note, which the error's message already holds.
     return explain_failure(failure, host)
 
 
