@@ -17,8 +17,10 @@ def _message(error: BaseException) -> str:
         return ""
 
 
-def _members(error: BaseException) -> list[BaseException]:
-    return list(error.exceptions) if isinstance(error, BaseExceptionGroup) else []
+def _behind(error: BaseException, earlier: BaseException | None) -> list[BaseException]:
+    """Return the members of a group, from the last, and then the earlier error if there is one."""
+    members = reversed(error.exceptions) if isinstance(error, BaseExceptionGroup) else ()
+    return [link for link in (*members, earlier) if link is not None]
 
 
 def _failures_in(error: BaseException) -> list[Failure]:
@@ -42,22 +44,15 @@ def _is_gpuguards(error: BaseException) -> bool:
 
 def find_failure(error: BaseException) -> Failure | None:
     """Return the failure that explains an exception, or None if the catalogue does not know it."""
-    pending = [error]
+    errors = [error]
     failures: list[Failure] = []
-    for _ in range(_MOST_ERRORS):
-        if not pending:
-            break
-        error = pending.pop()
-        if _is_gpuguards(error):  # Its own errors explain themselves.
-            continue
-        own_failures = _failures_in(error)
-        failures = own_failures + failures
-        pending += _members(error)
-        if error.__cause__ is not None:
-            pending.append(error.__cause__)
-        # An unrelated error inside an `except` block is not explained by the one that was caught.
-        elif error.__context__ is not None and own_failures:
-            pending.append(error.__context__)
+    for link in errors:
+        if not _is_gpuguards(link):  # Its own errors explain themselves.
+            own_failures = _failures_in(link)
+            failures = own_failures + failures
+            # An unrelated error inside an `except` block is not explained by the one that was caught.
+            earlier = link.__context__ if link.__cause__ is None and own_failures else link.__cause__
+            errors += _behind(link, earlier)[: _MOST_ERRORS - len(errors)]
     return max(failures, key=_weight, default=None)
 
 
@@ -70,24 +65,10 @@ def only_lost_its_peer(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and bool(log_lines.LOST_PEER.search(text))  # An OSError is a download's.
 
 
-def _printed_errors(error: BaseException) -> list[BaseException]:
-    """Return the exceptions that Python prints for this one: itself, its chain, and the members of any group."""
+def has_been_noted(error: BaseException, kind: type[Note]) -> bool:
+    """Return True if the error, or one that Python prints with it, is gpuguard's own or has such a note."""
     errors = [error]
     for link in errors:
         earlier = link.__cause__ if link.__suppress_context__ else link.__context__
-        errors += [*_members(link), *([] if earlier is None else [earlier])][: _MOST_ERRORS - len(errors)]
-    return errors
-
-
-def has_been_noted(error: BaseException, kind: type[Note]) -> bool:
-    """Return True if the error, or one in its chain, is gpuguard's own or has such a note."""
-    return any(_is_gpuguards(link) or has_note(link, kind) for link in _printed_errors(error))
-
-
-def printed_text(error: BaseException) -> str:
-    """Return the messages and notes that Python prints for an exception, including those of its chain."""
-    texts: list[str] = []
-    for link in _printed_errors(error):
-        notes = getattr(link, "__notes__", None)
-        texts += [_message(link), *(map(str, notes) if isinstance(notes, list) else ())]
-    return "\n".join(texts)
+        errors += _behind(link, earlier)[: _MOST_ERRORS - len(errors)]
+    return any(_is_gpuguards(link) or has_note(link, kind) for link in errors)

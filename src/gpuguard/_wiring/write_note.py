@@ -84,7 +84,7 @@ def _explain(host: Host, guard: Guard, failure: Failure, has_its_finding: bool) 
 
 def _not_yet_printed(parts: list[str], error: BaseException) -> list[str]:
     """Leave out the parts that Python will print anyway, on a chained error or inside a worker's message."""
-    printed = exceptions.printed_text(error) if any(parts) else ""
+    printed = "".join(traceback.format_exception(error)) if any(parts) else ""
     return [part for part in parts if part and part.partition("\n")[0] not in printed]
 
 
