@@ -127,13 +127,12 @@ def test_a_bare_container(site):
         ({"architectures": ["sm_100a", "compute_90a"]}, {"capabilities": ["10.3"]}, "compute capability 10.3"),
         ({}, {"cuda": "11.8"}, "the driver goes up to 11.8"),
         ({}, {"cuda": None, "gpus": []}, "no NVIDIA driver"),
-        ({}, {"gpus": []}, "CUDA_VISIBLE_DEVICES is '-1'"),
+        ({}, {"gpus": []}, "the driver shows none"),
         ({"cuda": None}, {}, "not a CUDA build"),
         ({"cuda": None}, {"cuda": None, "gpus": []}, None),
     ],
 )
-def test_whether_torch_can_use_the_gpu(torch, driver, words, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+def test_whether_torch_can_use_the_gpu(torch, driver, words):
     found = problems.problems(
         {
             "torch": {"version": "2.7.0", "cuda": "12.6", "architectures": ["sm_75", "sm_80", "sm_90"], **torch},

@@ -138,7 +138,7 @@ def test_the_command_lists_each_kind_with_its_lines_and_explains_the_first_that_
     assert status == 0
     assert paragraphs[:2] == ["line 31: KeyError: 'label'", "gpuguard does not know this error."]
     assert "Also, line 5 (GPU memory exhausted): torch.OutOfMemoryError" in text
-    assert "also at line 9; line 13; line 17, and elsewhere.\n\ngpuguard: GPU memory exhausted" in text
+    assert "include line 9; line 13; line 17.\n\ngpuguard: GPU memory exhausted" in text
     assert paragraphs[-1].startswith("Also, line 1 (kernel cache unavailable, a warning)")
     assert text.count("gpuguard: ") == 1
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from .._diagnose.notes.advise import explain_failure
 from .._explain import log_files
 from .._explain.failure import Failure
-from .._explain.failure_list import MOST_PLACES, first_explainable
+from .._explain.failure_list import first_explainable
 from .._explain.render import describe_briefly
 from .._stderr import write_to_stderr
 from .._text import printable
@@ -55,8 +55,7 @@ def _paragraphs(failures: list[Failure], explained: Failure) -> Iterator[str]:
             headline, _, rest = failure.report.partition("\n")
             lines.append(rest if headline in failure.quotation else failure.report)
         if failure.also_at:
-            more = ", and elsewhere" if len(failure.also_at) > MOST_PLACES else ""
-            lines.append(f"It is also at {'; '.join(failure.also_at[:MOST_PLACES])}{more}.")
+            lines.append(f"Other places include {'; '.join(failure.also_at)}.")
         yield "\n".join(filter(None, lines))
         if failure is explained:
             yield str(explain_failure(failure))

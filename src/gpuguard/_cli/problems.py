@@ -1,6 +1,5 @@
 """Reads the facts that `doctor` has gathered, and words each problem with its remedy."""
 
-import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -73,11 +72,10 @@ def _gpu_problems(report: Report) -> Iterator[str]:
             "Install one, or run on a node that has a GPU. A container needs --gpus all."
         )
     elif not driver["gpus"]:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        check = "Check nvidia-smi"
-        if visible is not None:
-            check = f"CUDA_VISIBLE_DEVICES is {printable(repr(visible))}. Check that"
-        yield f"The GPU cannot be used: the driver shows none. {check}, and that the job or container asked for a GPU."
+        yield (
+            "The GPU cannot be used: the driver shows none. Check nvidia-smi and CUDA_VISIBLE_DEVICES, and that the "
+            "job or container asked for a GPU."
+        )
     elif _major_version(driver["cuda"]) < _major_version(torch["cuda"]):  # A driver runs later minor versions.
         yield (
             f"The GPU cannot be used: torch is built for CUDA {torch['cuda']}, and the driver goes up to "
@@ -100,10 +98,7 @@ def _library_problems(report: Report) -> Iterator[str]:
         yield wheels
     triton = report["triton"]
     if triton and not triton["compiler"]:
-        reason = "there is none"
-        if "CC" in os.environ:
-            reason = f"CC names {printable(repr(os.environ['CC']))}, which is not a program"
-        yield f"Triton and torch.compile need a C compiler, and {reason}. Install gcc, or set CC to a compiler."
+        yield "Triton and torch.compile need a C compiler, and find none. Install gcc, or correct CC if it is set."
     if triton and triton["missing_header"]:
         header = printable(triton["missing_header"])
         yield f"Triton and torch.compile need {header}, which is missing. {INSTALL_PYTHON_HEADERS}"
@@ -112,14 +107,11 @@ def _library_problems(report: Report) -> Iterator[str]:
 def _memory_problems(report: Report) -> Iterator[str]:
     """Yield a problem if there is too little shared memory."""
     shared = report["shared_memory"]
-    if not shared or shared["free"] >= _LEAST_SHARED_BYTES:
-        return
-    is_small = shared["size"] < 2 * _LEAST_SHARED_BYTES
-    remedy = "Start the container with --shm-size=8g or --ipc=host." if is_small else "See what fills it."
-    yield (
-        f"/dev/shm has {shared['free'] // _MIB} of {shared['size'] // _MIB} MiB free, too little for NCCL and "
-        f"DataLoader workers. {remedy}"
-    )
+    if shared and shared["free"] < _LEAST_SHARED_BYTES:
+        yield (
+            f"/dev/shm has {shared['free'] // _MIB} of {shared['size'] // _MIB} MiB free, too little for NCCL and "
+            "DataLoader workers. See what fills it, or start the container with --shm-size=8g or --ipc=host."
+        )
 
 
 def _cache_problems(report: Report) -> Iterator[str]:

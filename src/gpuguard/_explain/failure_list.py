@@ -13,8 +13,7 @@ from .failure import Failure, Severity
 
 #: The catalogue's kinds are few, but other errors have countless names.
 _MOST_UNKNOWN_ERRORS = 20
-#: One more place than these is kept, to show that there are more.
-MOST_PLACES = 3
+_MOST_PLACES = 3
 
 
 def _detail(failure: Failure) -> tuple[object, ...]:
@@ -34,11 +33,11 @@ def _keep(by_kind: dict[str, Failure], failure: Failure) -> None:
     kept = by_kind.setdefault(kind, failure)
     if kept is failure:
         return
-    if failure.entry is own_reports.LINE_OF_A_NAN and len(kept.also_at) < MOST_PLACES:
+    if failure.entry is own_reports.LINE_OF_A_NAN and len(kept.also_at) < _MOST_PLACES:
         kept.report += f"\n{failure.report}"  # Where passes differ, each line is as likely as the first.
     better, other = (failure, kept) if _detail(failure) > _detail(kept) else (kept, failure)
     places = dict.fromkeys([*kept.also_at, other.location])
-    better.also_at = [place for place in places if place != better.location][: MOST_PLACES + 1]
+    better.also_at = [place for place in places if place != better.location][:_MOST_PLACES]
     better.lead = kept.lead
     if failure.severity > kept.severity:  # It takes its own place in the order, and not that of the lesser one.
         del by_kind[kind]

@@ -26,13 +26,7 @@ _BUILT_EXTENSION = re.compile(
 _TORCHS_OWN_FOLDER = re.compile(r"/\.cache/torch_extensions$|/torch_extensions/(cache/)?py3\d+t?_[\w.-]+$")
 
 #: Triton and torch.compile need them at run time.
-INSTALL_PYTHON_HEADERS = "Install Python's headers: python3.X-dev on Debian and Ubuntu, python3-devel on Red Hat."
-
-
-def _python_headers(evidence: Evidence) -> str:
-    if evidence.on_windows:
-        return "Use a full Python. An embedded one needs the `include` and `libs` folders of the same version."
-    return INSTALL_PYTHON_HEADERS
+INSTALL_PYTHON_HEADERS = "Install this Python's headers, as python3.X-dev or python3-devel, or use one that has them."
 
 
 def _stale_build(evidence: Evidence) -> str | None:
@@ -106,7 +100,7 @@ ENTRIES = (
         "Python headers missing",
         _NOT_FOUND,
         "A compiler needs Python's headers, as Triton's does at run time, and they are not installed.",
-        _python_headers,
+        INSTALL_PYTHON_HEADERS,
         must_match=r"\b(python|pyconfig)\.h\b",
         printed=True,
     ),

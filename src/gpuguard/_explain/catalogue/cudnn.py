@@ -1,23 +1,16 @@
 """The statuses by which cuDNN 9 refuses a call. Each one's name is its category and then its reason."""
 
-import re
-
-from ..error_evidence import Evidence
 from .entry import Entry, Kind
 
+_REFUSED = "cuDNN refuses the call. The name of its status gives the reason."
 _WITHOUT_CUDNN = "To do without cuDNN, set torch.backends.cudnn.enabled = False for this call."
 _FOR_CUPY = "Check the arguments and the free memory, and that cuDNN fits CuPy, the driver and this GPU."
-
-
-def _reported(evidence: Evidence) -> str:
-    status = re.search(r"cudnn_status_(\w+)", evidence.text)
-    return f"cuDNN refuses the call ({status[1].replace('_', ' ')})." if status else "cuDNN refuses the call."
 
 
 def _entry(name: str, statuses: str, advice: str, kind: Kind = Kind.CAUSE) -> Entry:
     """`statuses` are given without CUDNN_STATUS_, and include their former names."""
     phrases = "|".join(f"cudnn_status_{status}" for status in statuses.split())
-    return Entry(name, phrases, _reported, advice, cupy_advice=_FOR_CUPY, kind=kind)
+    return Entry(name, phrases, _REFUSED, advice, cupy_advice=_FOR_CUPY, kind=kind)
 
 
 ENTRIES = (

@@ -66,19 +66,13 @@ _EXHAUSTED = Entry(
     cupy_advice="Look in nvidia-smi for other processes. Check the shapes at that line for a broadcast that you did "
     "not intend. Delete the arrays that you no longer need, use a smaller dtype, or work in chunks.",
     must_match=f"{CUDA}|(cuda|hip):? out of memory|allocated so far|allocation on device",
-    must_not_match="cudagetdevicecount|exceed per_process_memory_fraction|limit set to: ",
+    must_not_match="cudagetdevicecount|limit set to: ",
 )
 
 ENTRIES = (
     _EXHAUSTED,
     # These are NCCL's words.
     _EXHAUSTED._replace(phrases="failed to cuda calloc|failed to cuda malloc", must_match="", printed=True),
-    Entry(
-        _EXHAUSTED.name,
-        "exceed per_process_memory_fraction",
-        "torch refused the allocation, because the process would have more than its memory fraction allows.",
-        f"If the fraction in PYTORCH_CUDA_ALLOC_CONF is below 1, raise it. Otherwise, {_USE_LESS}",
-    ),
     Entry(
         _EXHAUSTED.name,
         "out of memory allocating",

@@ -5,9 +5,9 @@ from .entry import Entry, Kind
 _SHARED = Entry(
     "shared memory too small",
     "insufficient shared memory|out of shared memory|unable to allocate shared memory(shm)"
-    "|call to posix_fallocate failed|failed to extend /dev/shm",
-    "/dev/shm is too small or full. NCCL and worker processes pass data through it, and a container gets only "
-    "64 MB by default.",
+    "|call to posix_fallocate failed|failed to extend /dev/shm|error while creating shared memory segment",
+    "/dev/shm is probably too small or full. NCCL and worker processes pass data through it, and a container gets "
+    "only 64 MB by default.",
     "See `df -h /dev/shm`. Start Docker with --shm-size=8g or --ipc=host. In Kubernetes, mount an emptyDir with "
     "medium: Memory there. Until then, num_workers=0 and NCCL_SHM_DISABLE=1 do without it, and are slower.",
     cupy_advice="See `df -h /dev/shm`. Start Docker with --shm-size=8g or --ipc=host.",
@@ -47,8 +47,4 @@ ENTRIES = (
     _SHARED,
     _SHARED._replace(phrases="no space left on device", must_match="</torch_|/dev/shm|shared memory segment"),
     _SHARED._replace(phrases="is killed by signal: bus error|unable to write to file </torch_"),
-    _SHARED._replace(
-        phrases="error while creating shared memory segment",
-        cause="NCCL could not create a segment in /dev/shm, most often because that is too small or full.",
-    ),
 )
