@@ -11,7 +11,7 @@ import pytest
 from helpers import cli, needs, run
 
 from gpuguard._caches import probe
-from gpuguard._cli import doctor, problems
+from gpuguard._cli import doctor
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -133,7 +133,7 @@ def test_a_bare_container(site):
     ],
 )
 def test_whether_torch_can_use_the_gpu(torch, driver, words):
-    found = problems.problems(
+    found = doctor.find_problems(
         {
             "torch": {"version": "2.7.0", "cuda": "12.6", "architectures": ["sm_75", "sm_80", "sm_90"], **torch},
             "driver": {"cuda": "12.8", "gpus": ["a card"], "capabilities": ["9.0"], **driver},

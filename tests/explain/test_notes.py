@@ -336,7 +336,7 @@ def test_a_note_is_printed_once_in_a_chain_of_errors():
 
 @pytest.mark.faults
 def test_a_fault_while_explaining_is_told_and_hides_nothing(monkeypatch):
-    monkeypatch.setattr(advise, "render", lambda *_: 1 / 0)
+    monkeypatch.setattr(advise, "rerun_advice", lambda *_: 1 / 0)
     gpuguard.install()
     with caught_warnings() as texts:
         assert note_of(lambda: exec(RAISE)) == ""

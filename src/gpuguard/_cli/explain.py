@@ -3,11 +3,10 @@
 import argparse
 from collections.abc import Iterator, Sequence
 
-from .._diagnose.notes.advise import explain_failure
+from .._diagnose.notes.advise import describe_briefly, explain_failure
 from .._explain import log_files
 from .._explain.failure import Failure
 from .._explain.failure_list import first_explainable
-from .._explain.render import describe_briefly
 from .._stderr import write_to_stderr
 from .._text import printable
 

@@ -3,7 +3,7 @@
 import traceback
 
 from .._caches import damaged_entry
-from .._diagnose.notes.advise import explain_failure
+from .._diagnose.notes.advise import explain_failure, has_traceback
 from .._explain import exceptions
 from .._explain.catalogue.asserts import ASSERT
 from .._explain.catalogue.entry import Kind
@@ -11,7 +11,6 @@ from .._explain.error_notes import FindingNote, Note, add_note, has_note
 from .._explain.explanation import Explanation
 from .._explain.failure import Failure
 from .._explain.markers import PREFIX
-from .._explain.render import has_traceback
 from .._findings.finding import Finding
 from .._findings.journal import journal
 from .._findings.torchrun import claim_root_cause
@@ -93,7 +92,7 @@ def _as_finding(error: BaseException, failure: Failure | None, note: str, explan
     quotation = failure.quotation if failure else printable(type(error).__name__)
     headline, _, rows = note.removeprefix(PREFIX).partition("\n")
     filename = lineno = None
-    if failure and has_traceback(failure) and not failure.entry.asynchronous:
+    if failure and has_traceback(failure.entry) and not failure.entry.asynchronous:
         for frame, number in traceback.walk_tb(error.__traceback__):
             if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "gpuguard"):
                 filename, lineno = frame.f_code.co_filename, number

@@ -5,19 +5,69 @@ import io
 from collections.abc import Sequence
 
 from ..._explain import exceptions, log_files
-from ..._explain.error_evidence import Process
+from ..._explain.catalogue.entry import Entry, Kind, Text
+from ..._explain.error_evidence import Evidence, Process
 from ..._explain.explanation import Explanation
-from ..._explain.failure import Failure
+from ..._explain.failure import Failure, Severity
 from ..._explain.failure_list import first_explainable
-from ..._explain.render import render
+from ..._text import without_secrets
 from .install_call import rerun_advice
+
+#: Each placeholder's words on Linux and on Windows.
+_PLACEHOLDERS = {
+    "{system_log}": ("Xid lines in dmesg", "display resets in the Windows event log"),
+    "{library_path}": ("LD_LIBRARY_PATH", "PATH"),
+}
+
+
+def _fill(text: Text, evidence: Evidence) -> str:
+    filled = text if isinstance(text, str) else text(evidence)
+    for placeholder, (linux, windows) in _PLACEHOLDERS.items():
+        filled = filled.replace(placeholder, windows if evidence.on_windows else linux)
+    return without_secrets(filled)
+
+
+def has_traceback(entry: Entry) -> bool:
+    """Return False for a warning, for another program's message, and for a report, which names its own line."""
+    if entry.from_a_bad_value and not entry.asynchronous:  # Its line is in code that Inductor made for the CPU.
+        return False
+    return bool(entry.phrases) and entry.kind is not Kind.HARMLESS and (entry.fatal or not entry.printed)
+
+
+def _trust_in_the_traceback(entry: Entry, evidence: Evidence) -> str:
+    if not entry.asynchronous:
+        return "The traceback's line can be trusted."
+    if evidence.launches_block:
+        return "The traceback's line can be trusted if CUDA_LAUNCH_BLOCKING=1 was set before CUDA started."
+    return "The traceback's line cannot be trusted, because the GPU reports errors asynchronously."
+
+
+def describe_briefly(failure: Failure) -> str:
+    """Return a failure's place and its name, such as "line 12 (GPU memory exhausted, a warning)"."""
+    remark = {Severity.WARNING: ", a warning", Severity.FINAL: ", fatal" if failure.entry.fatal else ", uncaught"}
+    return f"{failure.location} ({failure.entry.name}{remark.get(failure.severity, '')})"
 
 
 def explain_failure(failure: Failure, process: Process | None = None, others: Sequence[Failure] = ()) -> Explanation:
-    """Explain a failure. Pass this process only if it raised the error."""
+    """Pass `process` only if it raised the error. `others` are a log's other failures, whose reports are repeated."""
+    entry = failure.entry
     evidence = dataclasses.replace(failure.evidence, process=process)
-    advice = rerun_advice(failure.entry, evidence)
-    return render(dataclasses.replace(failure, evidence=evidence), advice, others)
+    cause = [_fill(entry.cause, evidence)]
+    # Beside torch, an asynchronous error may be either library's.
+    is_cupys = evidence.is_without_torch if entry.asynchronous else evidence.comes_from_cupy
+    advice = [_fill((is_cupys and entry.cupy_advice) or entry.advice, evidence), rerun_advice(entry, evidence)]
+    if has_traceback(entry):
+        cause.append(_trust_in_the_traceback(entry, evidence))
+    if others:
+        cause.append(f"This is {failure.location}. The log also holds {', '.join(map(describe_briefly, others))}.")
+    if entry.fatal:
+        advice.insert(0, "Restart the process: its CUDA context is lost.")
+    elif has_traceback(entry):
+        advice.append("This error alone does not end the CUDA context.")
+
+    summary = "\n".join(filter(None, [" ".join(cause), failure.lead]))
+    text = "\n\n".join(filter(None, [summary, failure.report, *(other.report for other in others)]))
+    return Explanation(entry.name, entry.fatal, text, " ".join(filter(None, advice)))
 
 
 def explain_error_or_log(error_or_text: object, process: Process) -> Explanation | None:
