@@ -101,12 +101,14 @@ CALLS = {
     "multinomial": lambda x, ids: torch.multinomial(x + 1, 1) * x,
     "gather": lambda x, ids: x.gather(1, ids[:, None]),
 }
+# These hand their indices to two operators, and each has its own check.
+TWO_OPERATORS = ("max_norm", "smoothing with weights")
 
 
 @pytest.mark.simulator
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize(("mode", "waits"), [("strict", 1), ("record", 0)])
-def test_a_call_and_its_backward_add_one_launch_and_nothing_else(name, mode, waits):
+def test_a_call_and_its_backward_add_one_launch_an_operator_and_nothing_else(name, mode, waits):
     from simulator import controls
 
     def cost():
@@ -120,7 +122,8 @@ def test_a_call_and_its_backward_add_one_launch_and_nothing_else(name, mode, wai
     gpuguard.install(checks="all", mode=mode, nan="off")
     _, guarded = cost(), cost()
     added = {name: guarded[name] - stock[name] for name in stock}
-    assert added == dict.fromkeys(stock, 0) | {"driver_launches": 1, "waits": waits}
+    checks = 2 if name in TWO_OPERATORS else 1
+    assert added == dict.fromkeys(stock, 0) | {"driver_launches": checks, "waits": waits * checks}
 
 
 @pytest.mark.simulator

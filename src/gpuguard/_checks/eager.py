@@ -16,7 +16,7 @@ from torch.overrides import has_torch_function
 from .._errors import OutOfRangeError
 from .._guard import hide_own_frames
 from .._signals import comes_from_signal_handler, pass_on_signal
-from .._torch.hooks import Hook, Threads, ThreadState
+from .._torch.hooks import Hook, Threads
 from .._torch.operators import Operator
 from .._torch.private.dispatcher import (
     DispatchKey,
@@ -73,7 +73,7 @@ class OperatorCheck:
             self._launches.clear()
 
     def before_call(
-        self, backend: int, thread: ThreadState, args: Arguments, kwargs: Mapping[str, Any]
+        self, backend: int, args: Arguments, kwargs: Mapping[str, Any]
     ) -> CallSite | OutOfRangeError | None:
         """Check a call. Return the error to raise, or else the call's site, or None if the rule does not apply."""
         try:
@@ -90,14 +90,12 @@ class OperatorCheck:
             if has_torch_function(args):
                 # The call came from TorchScript or C++, past a subclass or a mode that must not see our own calls.
                 with DisableTorchFunction():
-                    return self._before_gpu_call(backend, thread, frame, args, kwargs)
-            if backend is _CUDA and not thread.already_checked:
+                    return self._before_gpu_call(backend, frame, args, kwargs)
+            if backend is _CUDA:
                 launch = (self._launches or self._make_launch_cache()).get(frame, args)
                 if launch and launch.launch_and_check(args):
-                    if launch.followed_by:
-                        thread.already_checked = launch.followed_by(args, frame)
                     return launch.site
-            return self._before_gpu_call(backend, thread, frame, args, kwargs)
+            return self._before_gpu_call(backend, frame, args, kwargs)
         except Exception as error:  # This is `contain_internal_errors`, without the two calls that `with` would cost.
             self.guard.report_bug(error)
             return None
@@ -110,22 +108,14 @@ class OperatorCheck:
         return self._launches
 
     def _before_gpu_call(
-        self, backend: int, thread: ThreadState, frame: FrameType | None, args: Arguments, kwargs: Mapping[str, Any]
+        self, backend: int, frame: FrameType | None, args: Arguments, kwargs: Mapping[str, Any]
     ) -> CallSite | OutOfRangeError | None:
-        if thread.already_checked:
-            is_this_call = thread.already_checked == (self.locator.name, id(frame))
-            thread.already_checked = None
-            if is_this_call:
-                return None
         ranges = self.rule.ranges(args, kwargs)
         if not ranges:
             return None
         site = self.locator.count_call(self._sites, frame, ranges)
         device = NOT_CUDA if backend is _OTHER_ACCELERATOR else args[0].get_device()
-        error = self.checker().check(Call(self.locator, site, ranges, args, device), self.policy)
-        if error is None and self.rule.followed_by:
-            thread.already_checked = self.rule.followed_by(args, frame)
-        return error or site
+        return self.checker().check(Call(self.locator, site, ranges, args, device), self.policy) or site
 
     def _check_on_cpu(self, site: CallSite, args: Arguments, kwargs: Mapping[str, Any]) -> CallSite | OutOfRangeError:
         with DisableTorchFunction():
@@ -222,7 +212,7 @@ class EagerHook(Hook):
 
                 thread.inside_hook = True
                 for check in checks:
-                    site_or_error = check.before_call(backend, thread, args, kwargs)
+                    site_or_error = check.before_call(backend, args, kwargs)
                     if type(site_or_error) is CallSite:
                         break
                     if isinstance(site_or_error, OutOfRangeError):
@@ -235,7 +225,6 @@ class EagerHook(Hook):
                         _raise_better_error(checks, backend, site_or_error, torch_error, args, kwargs)
                     raise
             except BaseException as error:
-                thread.already_checked = None
                 hide_frames(error)
                 raise
             finally:

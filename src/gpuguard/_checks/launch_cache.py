@@ -45,8 +45,6 @@ class CachedLaunch:
         #: Where a state goes after its use.
         self.used_states = self.states
         self.current_stream = functools.partial(raw_stream_getter(), launcher.device)
-        #: The rule's function of this name, or None if it named no operator at this line's first call.
-        self.followed_by = rule.followed_by
 
     @staticmethod
     def for_policy(
@@ -166,8 +164,6 @@ class LaunchCache(Generic[Launch]):
         launch = self._make_launch(launcher, Call(self._locator, site, ranges, args, device), shapes)
         if launch is None:
             return None
-        if launch.followed_by and not launch.followed_by(args, frame):
-            launch.followed_by = None
 
         # Don't cache 3-D segmentation targets. torch reshapes [N, D, H, W] to [N, 1, D*H*W] before we see it, so two
         # shapes can share a key, and we would report the wrong position.

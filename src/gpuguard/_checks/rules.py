@@ -10,7 +10,6 @@ import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -20,12 +19,10 @@ from .._findings import kinds
 from .._findings.kinds import ValueKind
 from .._signals import pass_on_signal
 from .._torch.private.dispatcher import CHUNKED_LOSS_OPERATORS
-from .._torch.torch_frames import find_callers, is_functional
+from .._torch.torch_frames import find_callers
 from .range_check import Arguments, RangeCheck, Ranges
 
 Function = TypeVar("Function", bound=Callable[..., Ranges])
-#: An operator's name, and the id of the frame that will call it.
-NextCall = tuple[str, int]
 
 _INDEX_TYPES = (torch.int64, torch.int32)
 _NARROW_TYPES = (torch.int16, torch.int8, torch.uint8, torch.bool)
@@ -46,9 +43,6 @@ class Rule:
     reshaped: bool = False
     #: Whether the operator and its backward are safe on a copy in which bad values are replaced.
     can_sanitize: bool = False
-    #: Given the arguments and the calling frame, returns the call that is sure to get the same values next, if any.
-    #: That call then needs no check of its own.
-    followed_by: Callable[[Arguments, FrameType | None], NextCall | None] | None = None
     #: The index of the argument that each range checks. Giving these lets repeated calls use the launch cache, and
     #: promises that the ranges depend only on those arrays' layouts, the first argument's shape, and `scalar_args`.
     array_args: tuple[int, ...] = ()
@@ -109,21 +103,7 @@ def _floats(kind: ValueKind, values: Tensor, high: float) -> list[RangeCheck]:
 
 # Losses
 
-
-def _gather_of_class_weights(args: Arguments, frame: FrameType | None) -> NextCall | None:
-    """With class weights and label smoothing, cross_entropy goes on to gather each target's weight."""
-    has_weights = len(args) > 2 and args[2] is not None
-    if has_weights and frame and is_functional(frame, "cross_entropy") and frame.f_locals["label_smoothing"]:
-        return "gather", id(frame)
-    return None
-
-
-_NLL_OPTIONS: dict[str, Any] = {
-    "can_sanitize": True,
-    "followed_by": _gather_of_class_weights,
-    "array_args": (1,),
-    "scalar_args": slice(4, None),
-}
+_NLL_OPTIONS: dict[str, Any] = {"can_sanitize": True, "array_args": (1,), "scalar_args": slice(4, None)}
 
 
 @rule("losses", "nll_loss_forward", **_NLL_OPTIONS)
@@ -214,13 +194,7 @@ def _ids(weight: Tensor, ids: Tensor, *_: Any, **__: Any) -> Ranges:
     return () if _is_zero(width) else _indices(kinds.ID, ids, rows)
 
 
-def _lookup_after_renorm(args: Arguments, frame: FrameType | None) -> NextCall | None:
-    """With `max_norm`, F.embedding renormalises through a helper, and then looks the same ids up."""
-    functional = frame and frame.f_back
-    return ("embedding", id(functional)) if functional and is_functional(functional, "embedding") else None
-
-
-@rule("embeddings", "embedding_renorm", reshaped=True, followed_by=_lookup_after_renorm)
+@rule("embeddings", "embedding_renorm", reshaped=True)
 def _renormalised_ids(weight: Tensor, ids: Tensor, *_: Any, **__: Any) -> Ranges:
     """The operator wraps a negative id. But when torch.nn.functional calls it, a lookup follows that does not."""
     rows, width = weight.shape

@@ -34,9 +34,6 @@ class ThreadState:
     #: True while an outer call, such as one under torch.func.grad, runs on the user's original indices. Autograd may
     #: have saved those, so nested calls must raise on a bad value instead of replacing it: backward would read it.
     original_may_be_saved: bool = False
-    #: The name of an operator that is about to get values which have just passed a check, and the id of the frame that
-    #: will call it. cross_entropy with label smoothing, for one, gathers with the targets that nll_loss has had.
-    already_checked: tuple[str, int] | None = None
 
 
 class Threads(threading.local):

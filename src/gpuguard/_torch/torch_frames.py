@@ -35,11 +35,6 @@ def find_callers(frame: FrameType | None) -> tuple[FrameType | None, FrameType |
     return frame, functional
 
 
-def is_functional(frame: FrameType, name: str) -> bool:
-    """Return whether a frame is running the function of this name in torch.nn.functional."""
-    return frame.f_code.co_name == name and frame.f_code.co_filename == FUNCTIONAL
-
-
 def _pipeline_functions() -> list[str]:
     """Return the names of the functions of torch's pipeline stages that this thread is running."""
     if PIPELINE_STAGE_MODULE not in sys.modules:

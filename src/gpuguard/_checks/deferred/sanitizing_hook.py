@@ -208,7 +208,6 @@ class SanitizingHook(Hook):
                 if isinstance(decision, OutOfRangeError):
                     raise decision
 
-                thread.already_checked = None
                 try:
                     return autograd_kernel(checked_keys, *decision)
                 except TORCH_ERRORS as torch_error:
