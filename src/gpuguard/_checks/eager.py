@@ -113,7 +113,7 @@ class OperatorCheck:
         ranges = self.rule.ranges(args, kwargs)
         if not ranges:
             return None
-        site = self.locator.count_call(self._sites, frame, ranges)
+        site = self.locator.count_call(self._sites, frame)
         device = NOT_CUDA if backend is _OTHER_ACCELERATOR else args[0].get_device()
         return self.checker().check(Call(self.locator, site, ranges, args, device), self.policy) or site
 

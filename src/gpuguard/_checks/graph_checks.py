@@ -130,7 +130,7 @@ def insert_check(op: Any, args: Arguments, kwargs: Mapping[str, Any], rules: Map
         return None
 
     checked_tensors = [check.array for check in ranges]
-    name = "one_hot" if one_hot_ranges else public_name(op.overloadpacket.__name__, ranges, None, functional)
+    name = "one_hot" if one_hot_ranges else public_name(op.overloadpacket.__name__, None, functional)
     if rule.reshaped and not one_hot_ranges:
         ranges = [as_passed(check, functional) for check in ranges]
     token = _trace_check(rule, call_of_node(name, node), ranges)

@@ -159,7 +159,7 @@ class LaunchCache(Generic[Launch]):
         launcher = self._checker.launcher(device) if ranges and len(ranges) == array_count else None
         if launcher is None:
             return None
-        site = self._locator.find_site(self._checker.shared.sites, frame, ranges)
+        site = self._locator.find_site(self._checker.shared.sites, frame)
         shapes = self._locator.shapes(ranges)
         launch = self._make_launch(launcher, Call(self._locator, site, ranges, args, device), shapes)
         if launch is None:

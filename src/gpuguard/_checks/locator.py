@@ -1,12 +1,9 @@
 """Recovers from the stack what the dispatcher has lost: the user's line, the function they called, and their shapes."""
 
-import ast
 import dataclasses
-import functools
-import linecache
 import sys
 from collections.abc import Iterable, Sequence
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -26,38 +23,14 @@ from .range_check import Arguments, RangeCheck, Ranges, Shapes
 _MAX_TENSORS_SHOWN = 3
 
 
-@functools.lru_cache(maxsize=256)
-def _call_at(code: CodeType, instruction: int, filename: str) -> ast.Call | None:
-    """Parse the call that an instruction makes. The file name is part of the key, since code objects ignore it."""
-    first_line, last_line, start_column, end_column = list(code.co_positions())[instruction // 2]
-    # The columns count bytes.
-    lines = [line.encode() for line in linecache.getlines(filename)[(first_line or 1) - 1 : last_line]]
-    if not lines or start_column is None:
-        return None
-    lines[-1] = lines[-1][:end_column]
-    try:
-        node = ast.parse(b"(" + b"".join(lines)[start_column:] + b")", mode="eval").body
-    except (SyntaxError, ValueError):
-        return None
-    return node if isinstance(node, ast.Call) else None
-
-
-def _written_call(frame: FrameType | None) -> ast.Call | None:
-    """Return the call that a frame is making, if its source is at hand."""
-    return _call_at(frame.f_code, frame.f_lasti, frame.f_code.co_filename) if frame else None
-
-
-def public_name(operator: str, ranges: Ranges, caller: FrameType | None, functional: FrameType | None) -> str:
+def public_name(operator: str, caller: FrameType | None, functional: FrameType | None) -> str:
     """Return the name by which the user knows an operator, such as `cross_entropy` for `nll_loss_forward`."""
     if functional:
         return functional.f_code.co_name
-    if operator.startswith("scatter"):
-        # On a GPU, one_hot and index_add arrive as a scatter. They have no Python frame, so only the source can tell.
-        written: str = getattr(getattr(_written_call(caller), "func", None), "attr", "")
-        if ranges and ranges[0].kind is kinds.CLASS:
-            return operator if written == operator else "one_hot"
-        if written.startswith("index_add"):
-            return written
+    # On a GPU, one_hot arrives as scatter_. It has no Python frame, so only the names in the caller's code can tell.
+    names = caller.f_code.co_names if caller else ()
+    if operator == "scatter_" and "one_hot" in names and operator not in names:
+        return "one_hot"
     return operator.lstrip("_").removesuffix("_only").removesuffix("_forward").replace("entropy_loss", "entropy")
 
 
@@ -66,11 +39,6 @@ def _bags_were_rows(ids: Tensor, bags: int, functional: FrameType) -> bool:
     caller = functional.f_back
     if caller and caller.f_code.co_filename.startswith(TORCH) and "offsets" in caller.f_code.co_varnames:
         return caller.f_locals.get("offsets") is None  # The caller is nn.EmbeddingBag.
-    call = _written_call(caller)
-    if call and not any(isinstance(argument, ast.Starred) for argument in call.args):
-        keywords = {keyword.arg for keyword in call.keywords}  # None stands for **kwargs.
-        if len(call.args) <= 2 and not keywords & {None, "offsets"}:
-            return True
     base = base_of(ids)
     return base is not None and base.dim() == 2 and base.shape[0] == bags and base.numel() == ids.numel()
 
@@ -124,7 +92,7 @@ class StackLocator:
         self._reshaped = reshaped
         self._overload = overload
 
-    def find_site(self, sites: CallSiteRegistry, frame: FrameType | None, ranges: Ranges = ()) -> CallSite:
+    def find_site(self, sites: CallSiteRegistry, frame: FrameType | None) -> CallSite:
         """Return the site of the call that this frame makes, registering it if it is new."""
         caller, functional = find_callers(frame)
         code = caller and caller.f_code
@@ -139,14 +107,14 @@ class StackLocator:
             # serve many of the user's.
             line = frames.line_of(caller)
             users_line = line if line and frames.is_users(line.filename) else None
-            op = public_name(self.name, ranges, caller, functional)
+            op = public_name(self.name, caller, functional)
             return CallInfo(op, line, users_line, rank=rank(), first_caller=frames.caller_of(caller))
 
         return sites.add(key, describe, self.asserts, code)
 
-    def count_call(self, sites: CallSiteRegistry, frame: FrameType | None, ranges: Ranges = ()) -> CallSite:
+    def count_call(self, sites: CallSiteRegistry, frame: FrameType | None) -> CallSite:
         """Count a call at its site, and return that."""
-        site = self.find_site(sites, frame, ranges)
+        site = self.find_site(sites, frame)
         site.calls += 1
         return site
 
@@ -159,14 +127,12 @@ class StackLocator:
     def describe(self, check: RangeCheck, args: Arguments) -> tuple[CallInfo, RangeCheck, str]:
         frame = sys._getframe(1)  # A variable that held this function's own frame would keep the stack alive.
         caller, functional = find_callers(frame)
-        op = public_name(self.name, [check], caller, functional)
+        op = public_name(self.name, caller, functional)
         module = name_innermost(running_modules(frame))
         call = CallInfo(op, frames.line_of(caller), frames.caller_of(caller), module, rank())
 
         if self._reshaped:
             check = as_passed(check, functional)
-        elif op.startswith("index_add") and check.array.dim() > 1:  # torch has repeated the index for each column.
-            check = dataclasses.replace(check, array=check.array.flatten(1)[:, 0])
 
         if functional:
             names = list(functional.f_code.co_varnames[: functional.f_code.co_argcount])

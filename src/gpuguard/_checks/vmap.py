@@ -52,7 +52,7 @@ def _check_targets(check: OperatorCheck, frame: FrameType | None, args: Argument
         targets = _unwrap(ranges[0].array) if ranges else None
         if targets is not None:
             ranges = [dataclasses.replace(ranges[0], array=targets)]
-            site = check.locator.count_call(check.guard.shared.sites, frame, ranges)
+            site = check.locator.count_call(check.guard.shared.sites, frame)
             return check.checker().check(Call(check.locator, site, ranges, args, targets.get_device()), check.policy)
     return None
 

@@ -129,7 +129,7 @@ class SanitizingCheck:
         ranges = self.rule.ranges(args, {})
         if not ranges:
             return None
-        site = self._locator.count_call(self._sanitizer.shared.sites, frame, ranges)
+        site = self._locator.count_call(self._sanitizer.shared.sites, frame)
         device = args[0].get_device()
         try:
             finding = self._checker.find(Call(self._locator, site, ranges, args, device))
