@@ -33,17 +33,16 @@ class _Recorded(NamedTuple):
     finding: OutOfRangeFinding
     device: int
     launch: int
+    #: Whether torch's kernel is sure to assert on this value.
     asserts: bool
 
 
-def _cuda_may_accept(finding: OutOfRangeFinding) -> bool:
+def _may_pass(finding: OutOfRangeFinding) -> bool:
     """Return True if torch may not assert on the value: it ignores some offsets, and cuts some indices to 32 bits."""
-    if finding.kind in (kinds.OFFSET, kinds.FIRST_OFFSET):
+    if finding.kind is kinds.OFFSET:
         return True
-    if not isinstance(finding.value, int):
-        return False
     as_int32 = (finding.value + 2**31) % 2**32 - 2**31
-    return as_int32 != finding.value and finding.low <= as_int32 <= finding.high
+    return isinstance(finding.value, int) and as_int32 != finding.value and finding.low <= as_int32 <= finding.high
 
 
 def _has_time_for_torch() -> bool:
@@ -127,7 +126,8 @@ class AsyncFindings:
         if not journal.has(key) and journal.count_in(site.call) < _MAX_REPORTED:
             finding = self._reporter.diagnose(finding, evidence)
             self._reporter.report(finding, outcomes.RECORDED, key, site.call)
-        self._recorded.append(_Recorded(finding, device, result.launch, site.asserts))
+        if finding.kind is not kinds.FIRST_OFFSET:  # CUDA never reads it, so it is behind no error.
+            self._recorded.append(_Recorded(finding, device, result.launch, site.asserts and not _may_pass(finding)))
 
     def adopt_deferred(self) -> None:
         """Report and keep the findings of the pending deferred checks. The context is lost, so none can be raised."""
@@ -137,36 +137,28 @@ class AsyncFindings:
                 self._abandoned.append(finding)
                 self._reporter.report(finding, outcomes.REPLACED_BUT_FATAL, key)
 
-    def notes_for_error(self, context_lost: bool, brief: bool = False) -> list[tuple[str, bool]]:
-        """Return the findings that may lie behind an asynchronous error, each with whether it surely is the cause.
-
-        Each has been reported by now. With `brief`, the note refers to that report instead of repeating it.
-        """
+    def notes_for_error(self, context_lost: bool) -> list[tuple[str, bool]]:
+        """Return the findings that may lie behind an asynchronous error, each with whether it surely is the cause."""
         with self.lock:
             self.poll()
             if context_lost:
                 self.adopt_deferred()
             notes = [(finding, outcomes.REPLACED_BUT_FATAL, True) for finding in self._abandoned]
             notes += self._suspects(context_lost)
-        return [(self._note(finding, outcome, brief), is_the_cause) for finding, outcome, is_the_cause in notes]
+        return [(self._note(finding, outcome), is_the_cause) for finding, outcome, is_the_cause in notes]
 
-    def _note(self, finding: OutOfRangeFinding, outcome: str, brief: bool) -> str:
+    def _note(self, finding: OutOfRangeFinding, outcome: str) -> str:
         if not finding.job_has_dataset:  # No sample has been looked for yet.
             finding = self._reporter.diagnose(finding, Evidence())
-        if brief:
-            return PREFIX + finding.follow_up(outcome)
         return PREFIX + self._reporter.message(finding, outcome)
 
     def _suspects(self, context_lost: bool) -> list[tuple[OutOfRangeFinding, str, bool]]:
-        candidates = [entry for entry in self._recorded if entry.finding.kind is not kinds.FIRST_OFFSET]
         # A device-side assert stops all later kernels. So only a finding from the device's last check can have killed
         # the context: if another check ran after it, the bad value did not assert.
-        last = [entry for entry in candidates if entry.launch == self._latest_launch_by_device.get(entry.device)]
-        fatal = [entry for entry in last if entry.asserts and not _cuda_may_accept(entry.finding)]
-        if fatal:
-            return [(entry.finding, outcomes.RECORDED_AND_FATAL, True) for entry in fatal]
+        last = [entry for entry in self._recorded if entry.launch == self._latest_launch_by_device.get(entry.device)]
+        if any(entry.asserts for entry in last):
+            return [(entry.finding, outcomes.RECORDED_AND_FATAL, True) for entry in last if entry.asserts]
         if context_lost and last:
             return [(entry.finding, outcomes.RECORDED_AND_SUSPECT, False) for entry in last]
         # A check on another stream may have slipped in before the assert, so the latest finding is still worth showing.
-        earlier = [entry for entry in candidates if not _cuda_may_accept(entry.finding)]
-        return [(entry.finding, outcomes.RECORDED, False) for entry in earlier[-1:]]
+        return [(entry.finding, outcomes.RECORDED, False) for entry in self._recorded if entry.asserts][-1:]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._errors import OutOfRangeError, error_class
 from .._findings import kinds
-from .._findings.finding import Finding
+from .._findings.finding import Finding, Outcome
 from .._findings.journal import journal
 from .._findings.out_of_range import CallInfo, OutOfRangeFinding
 from .._guard import Guard
@@ -62,10 +62,16 @@ class Reporter:
         return finding
 
     def message(self, finding: OutOfRangeFinding, closing: str | None) -> str:
-        """Return the finding's text, closed by sentences from `outcomes` and by why `tolerate` did not help."""
+        """Return the finding's text, closed by sentences from `outcomes`."""
         with self.guard.contain_internal_errors():
-            return finding.message(self.budget.complete(finding, closing) if self.budget else closing)
+            return finding.message(closing)
         return f"{finding.call.op} got {finding.value} at {list(finding.position)}, which is out of range"
+
+    def _for_programs(self, finding: OutOfRangeFinding, outcome: Outcome, closing: str | None) -> Finding:
+        """Under `tolerate`, the message also says why that did not help."""
+        with self.guard.contain_internal_errors():
+            closing = self.budget.complete(finding, closing) if self.budget else closing
+        return finding.for_programs(outcome, self.message(finding, closing))
 
     def deliver(self, finding: Finding, key: Hashable = None, series: Hashable = None) -> None:
         with self.guard.contain_internal_errors():
@@ -73,13 +79,13 @@ class Reporter:
 
     def report(self, finding: OutOfRangeFinding, closing: str, key: Hashable, series: Hashable = None) -> None:
         """Deliver a finding that there is no call to raise from. The journal prints it."""
-        self.deliver(finding.for_programs("reported", self.message(finding, closing)), key, series)
+        self.deliver(self._for_programs(finding, "reported", closing), key, series)
 
     def error(
         self, finding: OutOfRangeFinding, closing: str | None, *, index_error: bool = False, is_repeat: bool = False
     ) -> OutOfRangeError:
         """Deliver a finding unless it is a repeat, and return its error. With `index_error` that is an IndexError."""
-        public = finding.for_programs("raised", self.message(finding, closing))
+        public = self._for_programs(finding, "raised", closing)
         if not is_repeat:
             self.deliver(public)
         caller = finding.call.caller

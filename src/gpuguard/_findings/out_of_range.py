@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from .._torch.modules import ModuleName
 
 _DO_NOT_SKIP_ALONE = "Do not skip the batch on this rank alone: the other ranks would wait for it."
-_SKIP_BAD = "If the value is a bad label or id, gpuguard.skip_bad(dataset, ..., training=True) leaves its sample out."
 
 
 class CallInfo(NamedTuple):
@@ -150,14 +149,6 @@ class OutOfRangeFinding(NamedTuple):
             "hint": self.hint,
         }
         return format_message(f"{call.op} got {self._fill(self.kind.problem)}", rows, outcome)
-
-    def follow_up(self, outcome: str) -> str:
-        """Return a short note for an error, which refers to the whole message that has been printed before."""
-        headline = f"see the report above on the value {self._value_as_text()} in {self.call.op}."
-        rows = {"sample": self.sample_row(), "where": self.call.location()}
-        if self.kind.may_come_from_data and self.job_has_dataset:
-            rows["hint"] = _SKIP_BAD
-        return format_message(headline, rows, outcome)
 
     def _value_as_text(self) -> str:
         """Return the value in few digits, but in enough that it is seen to be out of range."""

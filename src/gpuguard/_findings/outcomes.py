@@ -31,13 +31,10 @@ STILL_PENDING = (
 )
 REPLACED_BUT_FATAL = (
     "gpuguard replaced this value for this operation, but CUDA failed before backward finished.\n"
-    f"Other code, such as a metric, probably used the original. {RESTART_NEEDED}."
+    f"Other code, such as a metric, probably used the original. {RESTART_NEEDED}.\n"
+    "Other code is safe only if the sample is corrected, or kept out of the batch with gpuguard.skip_bad."
 )
 TOLERATED = "The operation ran with these targets ignored. Other code, such as a metric, still gets the originals."
-SKIP_BAD_INSTEAD = (
-    "Other code is beyond what tolerate can protect. Correct the sample, or keep it out of the batch with\n"
-    "gpuguard.skip_bad(dataset, num_classes, training=True)."
-)
 
 # `tolerate` is set, and the error is raised all the same.
 NOT_TOLERATED = "It was not tolerated, because {}."

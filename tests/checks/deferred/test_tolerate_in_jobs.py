@@ -61,17 +61,15 @@ def test_a_metric_that_fails_on_the_original_label(tmp_path, mode, device):
 
 
 @needs("timm")
-def test_label_smoothing_by_gather_gets_one_report_with_the_line_and_the_reason(tmp_path):
+def test_label_smoothing_by_gather_gets_the_line_and_is_given_the_reason_once(tmp_path):
     set_up = "import timm.loss; criterion = timm.loss.LabelSmoothingCrossEntropy(); metric = lambda *_: None"
     log = log_of(tmp_path, set_up, "strict", "cuda")
-    assert log.partition(SUMMARY)[0].count("gather got index 38") == 1
     assert log.count("It was not tolerated, because only the class targets of cross_entropy") == 1
-    report, _, note = log.partition("see the report above on the value 38 in gather")
+    report, _, note = log.partition(SUMMARY)[0].partition("Traceback")
     for part in (report, note):
-        assert "first called from train.py:12" in part
+        assert part.count("gather got index 38") == 1 and "first called from train.py:12" in part
     assert "Restart needed" in note
     assert "gpuguard.skip_bad" in note
 
     explanation = explained(tmp_path, log)
     assert explanation.count("a bad value at index[1, 0]") == 1
-    assert "It was not tolerated" in explanation

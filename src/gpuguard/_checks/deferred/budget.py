@@ -55,12 +55,10 @@ class ToleranceBudget:
 
     def complete(self, finding: OutOfRangeFinding, closing: str | None) -> str | None:
         """Return a message's closing sentences, with what a user of `tolerate` needs to know."""
-        if not self.limit or closing in (outcomes.TOLERATED, outcomes.STILL_PENDING):
+        if not self.limit or closing in (outcomes.STILL_PENDING, outcomes.REPLACED_BUT_FATAL):
             return closing
         may_have_target_left = finding.stats is None or finding.good is not None
         why_not = finding.why_not_tolerated or self.why_not(finding, may_have_target_left)
-        if closing == outcomes.REPLACED_BUT_FATAL:
-            return closing if why_not else f"{closing}\n{outcomes.SKIP_BAD_INSTEAD}"
         why_no_copy = outcomes.BECAUSE_NO_GRAD if finding.gradients_are_off else outcomes.BECAUSE_NOT_EAGER
         not_tolerated = outcomes.NOT_TOLERATED.format(why_not or why_no_copy)
         return f"{closing}\n{not_tolerated}" if closing else not_tolerated
