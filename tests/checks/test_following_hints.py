@@ -46,7 +46,7 @@ def train(dataset, num_classes, batch_size=10, shift=0):
 # One bad sample
 
 
-@pytest.mark.parametrize("label", [3, 7, -1, 255, 2**40])
+@pytest.mark.parametrize("label", [4, 7, -1, 255, 2**40])
 def test_the_skip_bad_call_of_a_hint_leaves_out_the_one_bad_sample(label):
     gpuguard.install(checks="all")
     dataset = with_one(label)
@@ -150,6 +150,13 @@ def test_labels_from_1_are_not_skipped_although_many_batches_pass_before_the_las
     assert set(train(pairs(label - 1 for label in labels), 300)) == set(range(300))
 
 
+def test_one_label_just_past_the_end_is_left_to_the_audit():
+    gpuguard.install(checks="all")
+    error = error_of(lambda: train(with_one(3), 3))
+    assert "look at this batch's data first" in error.hint and "skip_bad" not in error.hint
+    assert [bad.sample for bad in paste("audit", error, with_one(3)).bad] == [417]
+
+
 def test_a_bad_sample_in_the_first_batches_is_too_early_to_tell():
     gpuguard.install(checks="all")
     assert "skip_bad" not in error_of(lambda: train(with_one(7, at=23), 3)).hint
@@ -222,7 +229,7 @@ def test_earlier_runs_of_the_same_line_are_not_counted():
     gpuguard.install(checks="all")
     train(with_one(0), 3)
     counts = [counted(error_of(lambda: train(with_one(7, at=85), 3))) for _ in range(3)]
-    assert counts == [8, None, None]
+    assert counts == [8, 8, 8]
 
 
 def test_batches_that_the_loss_never_saw_or_refused_are_not_called_clean():

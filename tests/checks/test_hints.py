@@ -167,7 +167,6 @@ CASES = {
         labels(3, [3, 3]),
         after_clean_batches(4, [3, 3]),
     ),
-    "outlier": Case("mistyped annotation", labels(3, [0, 1, 2] * 50 + [3]), labels(5, [1, 44, 45])),
     "no room for the blank": Case(
         "4 symbols besides, label 4 needs 5 outputs", ctc(4, [1, 4]), ctc(4, [1, 9]), ctc(5, [1, 4])
     ),

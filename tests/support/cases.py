@@ -32,7 +32,7 @@ CTC = "F.ctc_loss(Z(6,2,4).log_softmax(-1), {}, [6,6], {})"
 DEFAULT_GROUPS = [
     Bad("F.cross_entropy(Z(3,7), T([2,-100,5]), ignore_index=-1)", CE, -100, (1,), "ignore_index=-100"),
     Bad("F.cross_entropy(Z(3,6), T([4,-1,0]))", CE, -1, (1,), "ignore_index=-1,"),
-    Bad("F.cross_entropy(Z(3,5), T([1,44,0]))", CE, 44, (1,), "mistyped"),
+    Bad("F.cross_entropy(Z(3,5), T([1,44,0]))", CE, 44, (1,), "or they are corrupt"),
     Bad("F.cross_entropy(Z(3,4), T([0,6,9]))", CE, 6, (1,), "needs 10 outputs"),
     Bad("F.cross_entropy(Z(3,11), T([0,5,11]))", CE, 11, (2,), "one short"),
     Bad("F.cross_entropy(Z(1,2,1,3), T([[[0,131,255]]]))", CE, 131, (0, 0, 1), "interpolation"),

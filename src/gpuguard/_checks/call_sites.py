@@ -23,7 +23,7 @@ class CallSite:
     #: The code object whose id is in the site's key. Keeping it alive keeps any other from getting that id.
     code: object = None
     calls: int = 0
-    findings: int = 0
+    calls_until_finding: int = 0
     #: The number of its latest launch that did not sync, that of the next backward pass if it is known, and whether
     #: gradients were off.
     latest_launch: tuple[int, int | None, bool] = (0, None, False)
@@ -33,14 +33,11 @@ class CallSite:
         step = clock.backward_passes + 1 if clock.is_running and not stream else None
         self.latest_launch = (launch, step, gradients_are_off)
 
-    def count_finding(self, finding: OutOfRangeFinding, earlier_calls: int | None = None) -> OutOfRangeFinding:
-        """Count a finding, and return it with the site's history. By default it is of the latest call."""
-        if earlier_calls is None:
-            earlier_calls = self.calls - 1
-        earlier_findings = self.findings if self.number else 0
-        finding = finding._replace(clean_calls=max(0, earlier_calls - self.findings), earlier_findings=earlier_findings)
-        self.findings += 1
-        return finding
+    def count_finding(self, finding: OutOfRangeFinding) -> OutOfRangeFinding:
+        """Return the finding with the number of calls that have passed since the one before it."""
+        clean_calls = max(0, self.calls - 1 - self.calls_until_finding)
+        self.calls_until_finding = self.calls
+        return finding._replace(clean_calls=clean_calls)
 
 
 class CallSiteRegistry:
@@ -48,7 +45,7 @@ class CallSiteRegistry:
         self.by_key: dict[Hashable, CallSite] = {}
         # Site 0 stands for all that come after the registry is full. Its counts are so high that it never seems new,
         # and never seems to have had a clean call.
-        self.by_number = [CallSite(0, CallInfo("an operator"), calls=sys.maxsize // 2, findings=sys.maxsize)]
+        self.by_number = [CallSite(0, CallInfo("an operator"), calls=sys.maxsize // 2, calls_until_finding=sys.maxsize)]
         self._lock = threading.RLock()
 
     def add(self, key: Hashable, describe: Callable[[], CallInfo], asserts: bool, code: object = None) -> CallSite:

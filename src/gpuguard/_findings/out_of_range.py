@@ -68,9 +68,8 @@ class OutOfRangeFinding(NamedTuple):
     tensors: str = ""
     #: None for an asynchronous finding, whose tensor is gone.
     stats: ValueStats | None = None
-    #: How many earlier calls of the same line had no bad value, and how many had one.
+    #: How many calls of the same line have passed since it last had a bad value.
     clean_calls: int = 0
-    earlier_findings: int = 0
     #: The number of the first backward pass after the call, and whether the call ran under no_grad or inference_mode.
     step: int | None = None
     gradients_are_off: bool = False

@@ -178,6 +178,6 @@ class BackwardSync:
             with self._guard.contain_internal_errors(), DisableTorchFunction():
                 any_target_left = call.any_target_left()
                 finding, values = call.examine(result)
-            finding = self._reporter.diagnose(call.with_history(finding), Evidence(values))
+            finding = self._reporter.diagnose(call.pattern.site.count_finding(finding), Evidence(values))
             if refused := self._sanitizer.try_to_tolerate(finding, any_target_left):
                 yield refused, call.journal_key(result)

@@ -71,7 +71,6 @@ class DeferredCall:
         #: Each original with its sanitized copy.
         self.arrays = arrays
         self._first_dtype = first_dtype
-        self._earlier_calls = pattern.site.calls
         pattern.site.calls += 1
         self._step = clock.backward_passes + 1
 
@@ -98,10 +97,6 @@ class DeferredCall:
 
     def journal_key(self, result: KernelResult) -> Hashable:
         return ("deferred", self.pattern.launcher.device, result.launch)
-
-    def with_history(self, finding: OutOfRangeFinding) -> OutOfRangeFinding:
-        """Count the finding at its site, and return it with the number of earlier calls."""
-        return self.pattern.site.count_finding(finding, self._earlier_calls)
 
     def finding(self, result: KernelResult) -> OutOfRangeFinding:
         """Return what the kernel's result alone says. It makes no CUDA call."""

@@ -187,4 +187,6 @@ class PendingChecks:
         with self._lock:
             failed = self.peek_failed()
             self.queues = {}
-        return [(call.with_history(call.finding(result)), call.journal_key(result)) for result, call in failed]
+        return [
+            (call.pattern.site.count_finding(call.finding(result)), call.journal_key(result)) for result, call in failed
+        ]

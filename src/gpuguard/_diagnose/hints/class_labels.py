@@ -1,20 +1,12 @@
 """Hints for class labels. The causes that an audit can see too are in `label_hints`, and the others are here."""
 
-import math
-
 from ..._findings import kinds
 from ..._findings.out_of_range import OutOfRangeFinding
 from ..labels.class_list import advise_on_stray_folders, describe_classes
 from ..labels.hint import Hint, first_that_fits
 from ..labels.label_hints import LabelFacts, hint_by_classes, hint_by_range, hint_by_value
 from .common import are_just_past_the_end, fields_of, holds_token_ids, is_one_past_the_end
-from .earlier_batches import (
-    advise_skipping,
-    audit_call,
-    has_run_clean,
-    looks_like_one_bad_sample,
-    would_have_been_seen,
-)
+from .earlier_batches import advise_skipping, audit_call, has_run_clean, looks_like_one_bad_sample
 
 KINDS = (kinds.TARGET, kinds.LABEL, kinds.CTC_LABEL, kinds.CLASS)
 
@@ -45,17 +37,6 @@ def label_facts(finding: OutOfRangeFinding) -> LabelFacts:
     )
 
 
-def _is_outlier(finding: OutOfRangeFinding) -> bool:
-    """Return True if the batch alone shows that the bad label is rare, or far from all the others."""
-    if finding.stats is None or finding.good is None:
-        return False
-    count = math.prod(finding.shape)
-    if finding.stats.bad_count == 1 and finding.value > 2 * finding.size:
-        return True
-    values_per_bad_one = count / finding.stats.bad_count
-    return values_per_bad_one >= 100 and would_have_been_seen(finding, values_per_bad_one)
-
-
 #: For labels that are past the end.
 HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
     Hint(
@@ -69,12 +50,6 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
         has_run_clean,
         "Since {were_clean}, look at this batch's data first. If {value} is a real class that comes late or rarely, "
         "{head} is too small. {audit_tells_which}",
-    ),
-    Hint(
-        "outlier",
-        _is_outlier,
-        "Few values are bad, so look at this position first: it may be a mistyped annotation. If {value} is a real "
-        "class, {head} is too small. {audit_tells_which}",
     ),
     Hint(
         "no room for the blank",

@@ -9,82 +9,41 @@ from ..._text import printable
 _MANY_BATCHES = 5
 # If a value should have turned up this often by now, and has not, the chance that it is an ordinary class is below 1%.
 _EXPECTED_SIGHTINGS = 5
-# A vector this long is no batch of labels, but masks or sequences that were flattened.
-_FLATTENED = 1024
 
 
-def _clean_batches_per_finding(finding: OutOfRangeFinding) -> float:
-    """Estimate how many batches pass for each that does not.
-
-    A line may run many times for each batch, and a loader may have been read before training, so both counts limit it.
-    """
-    calls = finding.clean_calls / (1 + finding.earlier_findings)
-    if finding.sample and finding.sample.earlier_batches is not None:
-        return min(calls, finding.sample.earlier_batches)
-    return calls
+def _clean_batches(finding: OutOfRangeFinding) -> int:
+    """A line may run many times for each batch, and a loader may have been read before training, so both limit it."""
+    batches = finding.sample.earlier_batches if finding.sample else None
+    return finding.clean_calls if batches is None else min(finding.clean_calls, batches)
 
 
-def would_have_been_seen(finding: OutOfRangeFinding, values_seen: float) -> bool:
-    """Return True if so many good values show that the bad one is no ordinary class.
+def has_run_clean(finding: OutOfRangeFinding) -> bool:
+    """Return True if so many batches were clean that the bad value must be rare, or come late in the dataset.
 
     With labels from 1 to 1000 and 1000 outputs, only one label in a thousand is bad. Dozens of batches pass before the
     first, and its sample is not at fault.
     """
     # Suppose that every value up to this one is a class, and that they are equally common.
-    classes_out_of_range = max(1, finding.value + 1 - finding.size)
-    share = classes_out_of_range / (finding.size + classes_out_of_range)
-    return values_seen * share >= _EXPECTED_SIGHTINGS
-
-
-def has_run_clean(finding: OutOfRangeFinding) -> bool:
-    """Return True if so many batches were clean that the bad value must be rare, or come late in the dataset."""
-    if _clean_batches_per_finding(finding) < _MANY_BATCHES:
-        return False
-    if not -1 <= finding.value <= 2 * finding.size:
-        return True
+    share = 1 - finding.size / (finding.value + 1) if finding.value >= finding.size else 1
     # Each row counts once, since the pixels of one mask are much alike.
-    rows_per_call = finding.shape[0] if finding.shape else 1
-    return would_have_been_seen(finding, rows_per_call * finding.clean_calls / (1 + finding.earlier_findings))
+    rows_seen = finding.clean_calls * math.prod(finding.shape[:1])
+    return _clean_batches(finding) >= _MANY_BATCHES and rows_seen * share >= _EXPECTED_SIGHTINGS
 
 
 def describe_clean_run(finding: OutOfRangeFinding) -> str:
-    """Return "17 earlier batches were clean", or the same with no number unless it is certain.
-
-    The number is the loader's. It holds only if this line has checked as many batches, and has found none bad.
-    """
-    batches = finding.sample.earlier_batches if finding.sample else None
-    if batches is not None and finding.clean_calls >= batches and not finding.earlier_findings:
-        return f"{batches:,} earlier batches were clean"
+    """Return "17 earlier batches were clean". The number is the loader's, if this line has passed as many calls."""
+    if finding.sample and finding.sample.earlier_batches == _clean_batches(finding):
+        return f"{_clean_batches(finding):,} earlier batches were clean"
     return "earlier calls were clean"
 
 
-def _may_be_sorted_by_class(finding: OutOfRangeFinding) -> bool:
-    """Return True if the batch ends with the bad labels, right after the last class that fits."""
-    if not finding.position or math.prod(finding.shape[1:]) > 1:
-        return False
-    is_next_class = finding.value == finding.size
-    if finding.stats is None or finding.good is None:
-        return is_next_class
-    are_last = finding.position[0] + finding.stats.bad_count == finding.shape[0]
-    lowest, highest = finding.good
-    return are_last and highest == finding.high and (lowest == highest or (is_next_class and lowest > 0))
-
-
-def _could_be_from_one_sample(finding: OutOfRangeFinding) -> bool:
-    """Return True if there are few enough bad values that one sample could hold them all."""
-    if finding.stats is None or finding.stats.bad_count == 1:
-        return True
-    if len(finding.shape) > 1:
-        return finding.stats.bad_count <= math.prod(finding.shape[1:])
-    if finding.shape[0] >= _FLATTENED:
-        return finding.stats.bad_count <= finding.shape[0] / 2
-    # A detector repeats a box's label for each anchor that matches the box.
-    return finding.kind is kinds.INDEX and finding.bad[0] == finding.bad[1] != finding.size
-
-
 def looks_like_one_bad_sample(finding: OutOfRangeFinding) -> bool:
-    """Return True if the fault seems to lie in one sample, after many good ones."""
-    return has_run_clean(finding) and _could_be_from_one_sample(finding) and not _may_be_sorted_by_class(finding)
+    """Return True if the fault seems to lie in one sample, after many good ones.
+
+    A value that is one past the end may be the next class, in data that is sorted by class.
+    """
+    are_few = finding.stats is None or finding.stats.bad_count <= max(1, math.prod(finding.shape) / 2)
+    return has_run_clean(finding) and are_few and finding.value != finding.size
 
 
 def _arguments(finding: OutOfRangeFinding) -> list[str]:
@@ -115,9 +74,7 @@ def advise_skipping_nan(finding: OutOfRangeFinding) -> str:
     """Return the sentence with the `skip_bad` call to paste, or "" unless a NaN came from a rare sample."""
     sample = finding.sample
     is_from_sample = sample is not None and (sample.index is not None or sample.key is not None)
-    if is_from_sample and _clean_batches_per_finding(finding) >= _MANY_BATCHES:
-        return _skip_with(["dataset"], finding)
-    return ""
+    return _skip_with(["dataset"], finding) if is_from_sample and _clean_batches(finding) >= _MANY_BATCHES else ""
 
 
 def advise_skipping(finding: OutOfRangeFinding) -> str:
