@@ -86,10 +86,6 @@ def shifted(held, shift):
     return from_dataset(kinds.TARGET, held + shift, 10, key=1, shift=shift)
 
 
-def unseen_id(value):
-    return late(kinds.ID, value, 40)._replace(clean_calls=400)
-
-
 CASES = {
     "garbage": Case("uninitialised or corrupt memory", labels(5, [0, 2**40]), labels(5, [0, 9000])),
     "shifted marker": Case("leave the entries that hold 255 out of the loss", shifted(255, -1), shifted(11, -1)),
@@ -185,7 +181,6 @@ CASES = {
     "negative padding": Case("give it a row of its own", ids(9, [3, -1]), ids(9, [3, -2]), ids(10, [3, 9])),
     "negative id": Case("an offset that was subtracted", ids(9, [3, -2]), ids(9, [3, 20])),
     "one row": Case("its size is probably wrong", ids(1, [0, 7]), ids(2, [0, 7]), ids(8, [0, 7])),
-    "corrupt id": Case("id 900 may be corrupt", unseen_id(900), unseen_id(41)),
     "offset positions": Case(
         "fits 4 tokens. Truncate", ids(6, [2, 3, 4, 5, 6]), ids(6, [2, 4, 3, 5, 6]), ids(6, [2, 3, 4, 5])
     ),
@@ -204,27 +199,26 @@ CASES = {
     "unseen category": Case(
         "size the table by the largest id plus 1", ids(451, [0, 451]), ids(451, [0, 900]), ids(452, [0, 451])
     ),
-    "raw codes": Case("id 57 needs 58 rows", ids(40, [3, 57]), ids(40, [3, 41]), ids(58, [3, 57])),
+    "raw codes": Case(
+        "id 57 is corrupt, or it is real and needs 58 rows", ids(40, [3, 57]), ids(40, [3, 41]), ids(58, [3, 57])
+    ),
     # Indices
     "pooling": Case("pass that size as output_size", unpool(), "Z(4)[T([18])]", unpool(", output_size=(5,5)")),
-    "full cache": Case(
-        "buffer of 4 may have been outgrown", "Z(4).index_copy(0, T([4]), Z(1))", "Z(4).index_copy(0, T([9]), Z(1))"
-    ),
     "no wrapping": Case(
         "If -1 should, add 3", "Z(3).gather(0, T([-1]))", "Z(3)[T([-4])]", "Z(3).gather(0, T([-1]) + 3)"
     ),
     "one entry": Case(
         "needs two output channels", "Z(1).gather(0, T([0,1]))", "Z(2).gather(0, T([0,5]))", "Z(2).gather(0, T([0,1]))"
     ),
-    "labels as indices": Case(
-        "The indices are the dataset's labels. Either there are more classes than 4",
+    "label field": Case(
+        "These indices may be class labels. Either there are more classes than 4",
         from_dataset(kinds.INDEX, 7, 4, key="class_labels"),
         from_dataset(kinds.INDEX, 7, 4, key="lengths"),
     ),
-    "label position": Case(
+    "label axis": Case(
         "These indices may be class labels. Either the labels start at 1",
-        late(kinds.INDEX, 4, 4)._replace(in_label_position=True),
-        late(kinds.INDEX, 4, 4),
+        late(kinds.INDEX, 4, 4)._replace(axis=1),
+        late(kinds.INDEX, 4, 4)._replace(axis=0),
     ),
     "one past the end": Case(
         "far edge, as of an image, clamp it to 12",
@@ -254,10 +248,9 @@ CASES = {
     "void or unscaled mask": Case(
         "255 marks void entries, which must be left out",
         bce(".5,.5", "1.,255."),
-        bce(".5,.5", "0.,255."),
+        bce(0.5, 2.0),
         bce(0.5, 1.0),
     ),
-    "unscaled mask": Case("Divide it by 255", bce(".5,.5", "0.,255."), bce(0.5, 2.0), bce(".5,.5", "0.,255/255")),
     "logits in sampling": Case(
         "Turn them into probabilities",
         "torch.bernoulli(T([-2.]))",
@@ -442,11 +435,12 @@ def test_a_tolerated_finding_keeps_none_of_the_training_loops_tensors_alive():
         (late(kinds.TARGET, -1, 3, ignored=-100), "leave out any split that has no labels"),
         (from_dataset(kinds.INDEX, 9, 5, key=1), "may be class labels"),
         ("Z(9)[R(12)]", "If they number rows"),
+        ("Z(4).index_copy(0, T([4]), Z(1))", "a cache, it has been outgrown"),
         (ids(4, [[4]]), "If it is a position"),
         ("Z(2)[T([0,255])]", "Map 255 to 1"),
         ("Z(9).gather(0, T([1,-100]))", "gather has no ignore_index"),
-        (bce(".5,.5,.5", "1.,2.,255."), "If it holds labels"),
-        (bce(".5,.5,.5", "1.,200.,255."), "looks like an image"),
+        (bce(".5,.5,.5", "1.,2.,255."), "If it holds other labels"),
+        (bce(".5,.5,.5", "1.,200.,255."), "Divide by 255 only if the target is an image"),
     ],
 )
 def test_what_only_resembles_a_cause_gets_the_alternative_too(program, words):

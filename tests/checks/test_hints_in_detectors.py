@@ -37,7 +37,7 @@ def follow_the_hint(model, loss_of, dataset):
     error = caught.value
     assert (error.value, error.sample) == (91, 25)
     assert error.caller[0] == __file__ and error.lineno
-    assert error.hint.startswith("The indices are the dataset's labels. Few values are bad and 12 earlier batches")
+    assert error.hint.startswith("These indices may be class labels. Few values are bad and 12 earlier batches")
     call = re.search(r"gpuguard\.skip_bad\(.*?\)", str(error))[0]
     losses = train(loss_of, eval(call, {"gpuguard": gpuguard, "dataset": dataset}))
     assert len(losses) == 14 and losses.isfinite().all()

@@ -75,9 +75,8 @@ class OutOfRangeFinding(NamedTuple):
     gradients_are_off: bool = False
     #: What the user calls the array, as given to `check_targets`.
     name: str | None = None
-    #: For one of CuPy's indices, the axis that it indexes, and whether it stands where class labels usually do.
+    #: For one of CuPy's indices, the axis that it indexes.
     axis: int | None = None
-    in_label_position: bool = False
     #: The message of torch's own error, if ours takes its place. Programs and their tests look for those words.
     torch_says: str | None = None
     #: One of the reasons in `outcomes`, where the detector knows why `tolerate` cannot help.

@@ -51,12 +51,5 @@ def find_bad_index(op: str, array: Any, indices: Sequence[IndexArray], caller: F
             _range_of(index), call, lambda part: part if part.itemsize == 8 else part.astype("i8")
         ):
             tensors = f"array {array.dtype} {list(array.shape)}, index {values.dtype} {list(values.shape)}"
-            # Labels stand in `probabilities[rows, labels]`, `table[:, labels]` and `eye[labels]`.
-            is_their_place = index.axis is not None and (len(indices) > 1 or index.axis or len(set(array.shape)) == 1)
-            numbers_the_rows = finding.stats is not None and finding.stats.counts_up_from == 0
-            return finding._replace(
-                tensors=f"{tensors}, cuda:{array.data.device_id}",
-                axis=index.axis,
-                in_label_position=bool(is_their_place) and not numbers_the_rows,
-            )
+            return finding._replace(tensors=f"{tensors}, cuda:{array.data.device_id}", axis=index.axis)
     return None

@@ -8,8 +8,6 @@ from ..labels.label_hints import LabelFacts, hint_by_classes, hint_by_range, hin
 from .common import are_just_past_the_end, fields_of, holds_token_ids, is_one_past_the_end
 from .earlier_batches import advise_skipping, audit_call, has_run_clean, looks_like_one_bad_sample
 
-KINDS = (kinds.TARGET, kinds.LABEL, kinds.CTC_LABEL, kinds.CLASS)
-
 _LOSSES_OF_TOKENS = ("liger_fused_linear_cross_entropy", "cut_cross_entropy", "trl_chunked_logprob")
 # Even a vocabulary of single characters has about this many.
 _FEWEST_TOKENS = 28
@@ -63,8 +61,7 @@ def _hint_by_place(finding: OutOfRangeFinding, labels: LabelFacts) -> str:
     """Return the causes that fit where the bad labels lie and how many they are, and show the dataset's classes."""
     hint = None
     if labels.bad[0] >= 0 and not labels.may_be_tokens:
-        fields = fields_of(finding) | labels.fields
-        hint = first_that_fits(HINTS, finding, fields)
+        hint = first_that_fits(HINTS, finding, fields_of(finding) | labels.fields)
     hint = hint or hint_by_range(labels)
     if labels.classes:
         return f"{hint} {advise_on_stray_folders(labels.classes) or describe_classes(labels.classes)}"

@@ -9,14 +9,14 @@ _LONG_ROW = 32
 _SHORTEST_SEQUENCE = 8
 
 
-def only_bad_value_is(finding: OutOfRangeFinding, value: float) -> bool:
-    """Return True if every bad value that was seen is this one."""
-    return finding.bad == (value, value)
+def shift_of(finding: OutOfRangeFinding) -> int:
+    """Return what the loop added to the dataset's value, as in `labels - 1`."""
+    return finding.sample.shift if finding.sample else 0
 
 
 def is_one_past_the_end(finding: OutOfRangeFinding) -> bool:
     """Return True if every bad value that was seen equals the size."""
-    return only_bad_value_is(finding, finding.size)
+    return finding.bad == (finding.size, finding.size)
 
 
 def are_just_past_the_end(finding: OutOfRangeFinding) -> bool:
@@ -45,6 +45,7 @@ def holds_token_ids(finding: OutOfRangeFinding) -> bool:
 def fields_of(finding: OutOfRangeFinding) -> dict[str, object]:
     """Return the values that the text of any hint may use."""
     largest = finding.bad[1]
+    shift = shift_of(finding)
     return {
         "op": finding.call.op,
         "value": finding.value,
@@ -54,6 +55,9 @@ def fields_of(finding: OutOfRangeFinding) -> dict[str, object]:
         "largest": largest,
         "needed": largest + 1,
         "column": finding.position[-1] if finding.position else 0,
+        "held": finding.value - shift,
+        "held_range": f"{-shift}..{finding.high - shift}",
+        "shifts": f"adds {shift} to" if shift > 0 else f"subtracts {-shift} from",
         "were_clean": describe_clean_run(finding),
         "skip_bad": advise_skipping(finding),
         "skip_nan": advise_skipping_nan(finding),

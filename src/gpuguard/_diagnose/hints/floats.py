@@ -5,21 +5,8 @@ import math
 from ..._findings import kinds
 from ..._findings.out_of_range import OutOfRangeFinding
 from ..labels.hint import Hint
-from .common import only_bad_value_is
 
 KINDS = (kinds.PREDICTION, kinds.SOFT_TARGET, kinds.WEIGHT, kinds.ROW_SUM, kinds.PROBABILITY, kinds.RATE)
-
-
-def _may_be_labels_and_void(finding: OutOfRangeFinding) -> bool:
-    """Return True if the values are 255 and a few small ones.
-
-    An image would have shades all the way up to 255, and a binary mask nothing but 0 and 255.
-    """
-    if finding.stats is None:
-        return only_bad_value_is(finding, 255)
-    largest_good = finding.good[1] if finding.good else 0
-    largest_other = finding.stats.largest_below_255 or largest_good
-    return finding.bad[1] == 255 and 0 < largest_other < 128
 
 
 HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
@@ -53,14 +40,9 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
     ),
     Hint(
         "void or unscaled mask",
-        lambda finding: finding.kind is kinds.SOFT_TARGET and _may_be_labels_and_void(finding),
-        "Divide by 255 only if the target is an image that runs from 0 to 255. If it holds labels, then 255 "
-        "marks void entries, which must be left out of the loss, and the others must be 0 or 1.",
-    ),
-    Hint(
-        "unscaled mask",
         lambda finding: finding.kind is kinds.SOFT_TARGET and finding.bad[1] == 255,
-        "The target looks like an image with values up to 255. Divide it by 255.",
+        "Divide by 255 only if the target is an image, or a mask of only 0 and 255. If it holds other labels, then 255 "
+        "marks void entries, which must be left out of the loss, and the others must be 0 or 1.",
     ),
     Hint(
         "logits in sampling",

@@ -1,12 +1,8 @@
 """Hints for the ids of an embedding table. Tokens, positions and categories need different cures."""
 
-from ..._findings import kinds
 from ..._findings.out_of_range import OutOfRangeFinding
 from ..labels.hint import Hint
 from .common import POSITIONS, are_just_past_the_end, holds_token_ids
-from .earlier_batches import has_run_clean
-
-KINDS = (kinds.ID,)
 
 
 def _may_be_text(finding: OutOfRangeFinding) -> bool:
@@ -56,21 +52,15 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
         "Resize the table only if you added these tokens yourself, or train from scratch. {skip_bad}",
     ),
     Hint(
-        "corrupt id",
-        lambda finding: has_run_clean(finding) and not are_just_past_the_end(finding),
-        "Since {were_clean}, look at this batch's data first: id {value} may be corrupt, or come from another "
-        "tokenizer or list of categories. Enlarge the table only if it is real. {skip_bad}",
-    ),
-    Hint(
         "unseen category",
         are_just_past_the_end,
         "Id {value} is just past the end. If it is a real category, or the ids count from 1, size the table by the "
-        "largest id plus 1. If it is a position, the sequence has outgrown the table. {skip_bad}",
+        "largest id plus 1. If it is a position, the sequence has outgrown the table.",
     ),
     Hint(
         "raw codes",
         lambda finding: True,
-        "Either the ids are codes with gaps, which must be mapped to 0..{high}, or the table was sized for a smaller "
-        "vocabulary: id {largest} needs {needed} rows.",
+        "Either the ids are codes with gaps, which must be mapped to 0..{high}, or id {largest} is corrupt, or it is "
+        "real and needs {needed} rows. {skip_bad}",
     ),
 )
