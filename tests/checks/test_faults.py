@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.faults]
 # With these broken, a bad value cannot be found.
 ON_THE_WAY_IN = [
     "_checks.rules:Rule.ranges",
-    "_checks.locator:StackLocator.find_site",
+    "_checks.locator:Locator.find_site",
     "_checks.checker:Checker.launcher",
 ]
 # With these, plain torch finds it.

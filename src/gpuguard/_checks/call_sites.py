@@ -1,8 +1,8 @@
 """Numbers the lines that call checked operators, so that a result from the GPU can be traced back to its line."""
 
+import itertools
 import sys
-import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from .._findings.out_of_range import CallInfo, OutOfRangeFinding
@@ -16,12 +16,13 @@ _MAX_SITES = 10_000
 class CallSite:
     """One line that calls one operator."""
 
-    number: int
     call: CallInfo
     #: Whether torch's CUDA kernel asserts on a bad value.
     asserts: bool = True
+    argument_names: Sequence[str] = ()
     #: The code object whose id is in the site's key. Keeping it alive keeps any other from getting that id.
     code: object = None
+    number: int = 0
     calls: int = 0
     calls_until_finding: int = 0
     #: The number of its latest launch that did not sync, that of the next backward pass if it is known, and whether
@@ -43,20 +44,16 @@ class CallSite:
 class CallSiteRegistry:
     def __init__(self) -> None:
         self.by_key: dict[Hashable, CallSite] = {}
-        # Site 0 stands for all that come after the registry is full. Its counts are so high that it never seems new,
-        # and never seems to have had a clean call.
-        self.by_number = [CallSite(0, CallInfo("an operator"), calls=sys.maxsize // 2, calls_until_finding=sys.maxsize)]
-        self._lock = threading.RLock()
+        #: Number 0 stands for all sites that come after the registry is full.
+        self.by_number = {0: CallSite(CallInfo("an operator"))}
+        self._numbers = itertools.count(1)
 
-    def add(self, key: Hashable, describe: Callable[[], CallInfo], asserts: bool, code: object = None) -> CallSite:
-        """Register a site that is not in `by_key` yet, and return it."""
+    def add(self, key: Hashable, site: CallSite) -> CallSite:
+        """Register a site that is not in `by_key` yet, and return the one to use."""
         if len(self.by_number) >= _MAX_SITES:
-            return self.by_number[0]
-        call = describe()
-        with self._lock:
-            site = CallSite(len(self.by_number), call, asserts, code)
-            self.by_number.append(site)
-            return self.by_key.setdefault(key, site)
-
-    def after_fork(self) -> None:
-        self._lock = threading.RLock()
+            # Its counts are so high that it never seems new, and never seems to have had a clean call.
+            site.calls = site.calls_until_finding = sys.maxsize // 2
+            return site
+        site.number = next(self._numbers)
+        self.by_number[site.number] = site
+        return self.by_key.setdefault(key, site)

@@ -1,6 +1,7 @@
 """Runs a call's checks as its policy says: with the fused kernel where it can, and with plain torch where it must."""
 
 import functools
+import sys
 from collections.abc import Callable
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from .._cuda import driver
 from .._cuda.devices import is_capturing, syncs_allowed
 from .._errors import OutOfRangeError
-from .._findings.out_of_range import CallInfo, OutOfRangeFinding
+from .._findings.out_of_range import OutOfRangeFinding
 from .._guard import warn_once
 from .._kernel.launcher import Capturing, Launcher
 from .._kernel.layout import KernelResult
@@ -18,6 +19,7 @@ from .._torch.private.cuda import raw_stream_getter
 from .._torch.private.state import DisableTorchFunction, gradients_are_off
 from . import reference
 from .call import NOT_CUDA, Call
+from .locator import Locator, describe_running
 from .operands import operands_of
 from .policy import Policy
 from .range_check import RangeCheck
@@ -28,9 +30,6 @@ _SKIPPED_IN_CAPTURE = (
     "gpuguard skipped a check while a CUDA graph was captured, so that graph's replays are unchecked. Only the fused "
     "kernel can be captured, and only after its first use on the device: run one step before you capture."
 )
-
-
-Detection = tuple[OutOfRangeFinding, Evidence]
 
 
 def _is_clean(check: RangeCheck, device: int) -> bool:
@@ -83,12 +82,12 @@ class Checker:
 
     def check(self, call: Call, policy: Policy) -> OutOfRangeError | None:
         """Check a call, and return the error to raise in place of running it, if that is known by now."""
-        if policy.syncs(call.site.calls, call.locator.asserts):
+        if policy.syncs(call.site.calls, call.site.asserts):
             return self.check_now(call, policy)
         # In `logits[torch.arange(n), labels]`, one index is on the CPU. Checking that at once needs no sync.
         on_host = [check for check in call.ranges if check.array.is_cpu]
         on_device = [check for check in call.ranges if not check.array.is_cpu]
-        was_recorded = call.locator.asserts and self._record(call._replace(ranges=on_device))
+        was_recorded = call.site.asserts and self._record(call._replace(ranges=on_device))
         if was_recorded or policy.is_watched:
             return self.check_now(call._replace(ranges=on_host), policy) if on_host else None
         return self.check_now(call, policy)
@@ -103,16 +102,15 @@ class Checker:
             return None
         return self.shared.reporter.error(finding, call.outcome_if_raised) if finding else None
 
-    def find(self, call: Call) -> OutOfRangeFinding | None:
-        """Detect, and return any finding with its diagnosis."""
-        detection = self.detect(call)
-        if detection is None:
-            return None
-        with DisableTorchFunction():
-            return self.shared.reporter.diagnose(*detection)
+    def find_in_targets(self, name: str, check: RangeCheck, targets: Tensor) -> OutOfRangeFinding | None:
+        """Do as `find`, for a function of this name that is no operator."""
+        device = targets.get_device() if targets.is_cuda else NOT_CUDA
+        call = Locator(self.shared.sites, name).locate(sys._getframe(1), [check], [targets], device)
+        call.site.calls += 1
+        return self.find(call)
 
-    def detect(self, call: Call) -> Detection | None:
-        """Sync, and return the call's first bad value, if it has one. Raise Capturing if nothing may sync."""
+    def find(self, call: Call) -> OutOfRangeFinding | None:
+        """Sync, and return the call's first bad value with its diagnosis. Raise Capturing if nothing may sync."""
         result = None
         launcher = self.launcher(call.device)
         if launcher:
@@ -129,7 +127,7 @@ class Checker:
         if call.device != NOT_CUDA and is_capturing(call.device):
             raise Capturing
         with DisableTorchFunction():
-            return self._detect_with_torch(call, result)
+            return self._find_with_torch(call, result)
 
     def _record(self, call: Call) -> bool:
         """Launch the check without a sync. Return False if the fused kernel cannot do it."""
@@ -137,9 +135,8 @@ class Checker:
         if launcher is None:
             return False
         self.shared.async_findings.start_polling(launcher)
-        shapes = call.locator.shapes(call.ranges)
         try:
-            operands = operands_of(call.ranges, call.device, shapes)
+            operands = operands_of(call.ranges, call.device)
             if operands:
                 stream = self._current_stream(call.device)
                 call.site.note_launch(launcher.record(stream, operands, call.site.number), stream, gradients_are_off())
@@ -148,38 +145,27 @@ class Checker:
             return False
         return operands is not None
 
-    def _detect_with_torch(self, call: Call, result: KernelResult | None) -> Detection | None:
-        """Look for a bad value with plain torch, and gather the facts about it.
-
-        If the kernel has given a result, this confirms it. A bug in here then costs only detail.
-        """
+    def _find_with_torch(self, call: Call, result: KernelResult | None) -> OutOfRangeFinding | None:
+        """If the kernel has given a result, this confirms it. A bug in here then costs only detail."""
+        reporter = self.shared.reporter
         try:
             dense = (check for check in call.ranges if check.array.layout is torch.strided)
             failed = next((check for check in dense if not _is_clean(check, call.device)), None)
-            finding, values = self._examine(call, failed) if failed else (None, None)
+            on_host = failed and reference.on_host(failed).as_passed()
+            finding = on_host and reference.examine(on_host, call.site.call)
         except Exception as error:
             if result is None:
                 raise
-            self.shared.reporter.guard.report_bug(error)
-            return finding_from_result(result, call.site.call, call.device), Evidence()
-        if failed is None or finding is None:
+            reporter.guard.report_bug(error)
+            return reporter.diagnose(finding_from_result(result, call.site.call, call.device), Evidence())
+        if failed is None or on_host is None or finding is None:
             if result and self._kernel:
                 self._kernel.disable("it reported a bad value where torch finds none")
             return None
+        with reporter.guard.contain_internal_errors():
+            info, tensors = describe_running(call, on_host)
+            finding = finding._replace(call=info, tensors=tensors and f"{tensors}, {failed.array.device}")
         # A DataLoader's worker runs ahead of the training loop, and its clock stands still.
         step = clock.backward_passes + 1 if clock.is_running and not torch.utils.data.get_worker_info() else None
         finding = finding._replace(step=step, gradients_are_off=gradients_are_off())
-        return call.site.count_finding(finding), Evidence(values, failed.array)
-
-    def _examine(self, call: Call, check: RangeCheck) -> tuple[OutOfRangeFinding | None, Tensor]:
-        """Return the finding for a check that has failed, and its values on the host."""
-        device = check.array.device
-        check = reference.on_host(check)
-        info = CallInfo(call.locator.name)
-        tensors = ""
-        with self.shared.reporter.guard.contain_internal_errors():
-            info, check, tensors = call.locator.describe(check, call.args)
-        finding = reference.examine(check, info)
-        if finding and tensors:
-            finding = finding._replace(tensors=f"{tensors}, {device}")
-        return finding, check.array
+        return reporter.diagnose(call.site.count_finding(finding), Evidence(on_host.array, failed.array))

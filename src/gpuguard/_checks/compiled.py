@@ -33,6 +33,7 @@ from .._torch.private.state import in_backward
 from . import graph_checks, ruled_operators, rules
 from .base_guard import RangeGuard
 from .call import NOT_CUDA, Call
+from .call_sites import CallSite
 from .policy import Policy, policies
 from .shared_state import SharedState
 
@@ -42,8 +43,6 @@ if not hasattr(getattr(torch.compiler, "config", None), "cache_key_tag"):
 # A change to any of these files changes what a graph holds, so it must miss in torch's compile caches.
 _SOURCE_FILES = (__file__, graph_checks.__file__, rules.__file__, kinds.__file__)
 _SOURCE_DIGEST = hashlib.sha256(b"".join(Path(name).read_bytes() for name in _SOURCE_FILES))
-
-_locator_of = functools.lru_cache(maxsize=4096)(graph_checks.GraphLocator)
 
 
 class _Compiling(threading.local):
@@ -94,19 +93,19 @@ class CompiledGuard(RangeGuard):
 
     def find_error(self, tensors: list[Tensor], integers: list[int], text: str) -> OutOfRangeError | None:
         """Run a check that a graph has called."""
-        locator = _locator_of(text)
-        policy = self._policies.get(locator.group)
+        check = graph_checks.read_check(text)
+        policy = self._policies.get(check.group)
         # While it compiles, Inductor runs operators on small constants.
         if policy is None or in_backward() or self._compiling.rules_by_name is not None:
             return None
         sites = self.shared.sites
-        site = sites.by_key.get(text) or sites.add(text, locator.call, locator.asserts)
+        site = sites.by_key.get(text) or sites.add(text, CallSite(check.call, check.asserts))
         site.calls += 1
-        ranges = locator.ranges(tensors, integers)
+        ranges = check.ranges(tensors, integers)
         if tensors[0].is_cuda:
-            return self._checker.check(Call(locator, site, ranges, (), tensors[0].get_device()), policy)
+            return self._checker.check(Call(site, ranges, (), tensors[0].get_device()), policy)
         # Even a watched group is checked on the CPU, where Inductor's own check can abort the process.
-        return self._checker.check_now(Call(locator, site, ranges, (), NOT_CUDA), policy)
+        return self._checker.check_now(Call(site, ranges, (), NOT_CUDA), policy)
 
     def _check_and_decompose(
         self, decompose: Callable[..., Any], _: object, decompose_args: Any, decompose_kwargs: Any

@@ -20,6 +20,7 @@ from .._torch.hooks import Hook, Threads
 from .._torch.operators import Operator
 from .._torch.private.dispatcher import (
     DispatchKey,
+    argument_names,
     keys_after,
     keyset_identity,
     name_of_next_key,
@@ -27,9 +28,9 @@ from .._torch.private.dispatcher import (
 )
 from .._torch.private.state import DisableTorchFunction, backward_id
 from .base_guard import RangeGuard, is_sticky_error
-from .call import NOT_CUDA, Call
+from .call import NOT_CUDA
 from .call_sites import CallSite
-from .locator import StackLocator
+from .locator import Locator
 from .policy import Policy
 from .range_check import Arguments
 from .rules import Rule
@@ -62,9 +63,8 @@ class OperatorCheck:
         self.rule = rule
         self.policy = policy
         self.checker = checker
-        self.locator = StackLocator(op.name, rule.group, rule.asserts, rule.reshaped, op.overload)
+        self.locator = Locator(guard.shared.sites, op.name, rule.asserts, rule.reshaped, argument_names(op.overload))
         self.guard = guard
-        self._sites = guard.shared.sites
         #: It is made at the first call on a GPU.
         self._launches: LaunchCache[CachedLaunch] | None = None
 
@@ -84,9 +84,9 @@ class OperatorCheck:
         try:
             if backend is _CPU:
                 # torch's CPU kernels raise on bad values by themselves, so check only for those that they let through.
-                site = self.locator.find_site(self._sites, frame)
+                site = self.locator.find_site(frame)
                 site.calls += 1
-                return self._check_on_cpu(site, args, kwargs) if self.rule.unchecked_on_cpu else site
+                return (self.rule.unchecked_on_cpu and self._check_on_cpu(frame, args, kwargs)) or site
             if has_torch_function(args):
                 # The call came from TorchScript or C++, past a subclass or a mode that must not see our own calls.
                 with DisableTorchFunction():
@@ -113,14 +113,17 @@ class OperatorCheck:
         ranges = self.rule.ranges(args, kwargs)
         if not ranges:
             return None
-        site = self.locator.count_call(self._sites, frame)
         device = NOT_CUDA if backend is _OTHER_ACCELERATOR else args[0].get_device()
-        return self.checker().check(Call(self.locator, site, ranges, args, device), self.policy) or site
+        call = self.locator.locate(frame, ranges, args, device)
+        call.site.calls += 1
+        return self.checker().check(call, self.policy) or call.site
 
-    def _check_on_cpu(self, site: CallSite, args: Arguments, kwargs: Mapping[str, Any]) -> CallSite | OutOfRangeError:
+    def _check_on_cpu(
+        self, frame: FrameType | None, args: Arguments, kwargs: Mapping[str, Any]
+    ) -> OutOfRangeError | None:
         with DisableTorchFunction():
             ranges = self.rule.ranges(args, kwargs, only_unchecked_on_cpu=True)
-            return self.checker().check_now(Call(self.locator, site, ranges, args, NOT_CUDA), self.policy) or site
+            return self.checker().check_now(self.locator.locate(frame, ranges, args, NOT_CUDA), self.policy)
 
     def after_torch_error(
         self, backend: int, site: CallSite, torch_error: Exception, args: Arguments, kwargs: Mapping[str, Any]
@@ -137,7 +140,8 @@ class OperatorCheck:
             if type(torch_error) not in (IndexError, RuntimeError):  # Ours could not be caught in its place.
                 return None
             with DisableTorchFunction():
-                finding = self.checker().find(Call(self.locator, site, self.rule.ranges(args, kwargs), args, NOT_CUDA))
+                call = self.locator.locate(sys._getframe(), self.rule.ranges(args, kwargs), args, NOT_CUDA)
+                finding = self.checker().find(call)
             if finding:
                 finding = finding._replace(torch_says=str(torch_error))
                 # Ours is an IndexError only if torch's was, because an IndexError silently ends `for x in dataset`.

@@ -25,8 +25,6 @@ from .._signals import pass_on_signal
 from .._torch.frames import outward
 from .._torch.private.dynamo import hidden_from_dynamo, skipped_by_dynamo
 from .._torch.private.state import DisableTorchFunction, in_backward, without_dispatch_modes
-from .call import NOT_CUDA, Call
-from .locator import StackLocator
 from .range_check import RangeCheck
 
 if TYPE_CHECKING:
@@ -117,7 +115,7 @@ def _check(loss: Loss, checker: "Checker", arguments: Mapping[Any, Any]) -> OutO
     ignored = arguments.get("ignore_index", loss.ignored)
     if type(targets) is not Tensor or not targets.dim() or targets.is_floating_point():
         return None
-    if targets.device.type not in _READABLE_DEVICES:
+    if targets.device.type not in _READABLE_DEVICES or (targets.is_cuda and is_capturing(targets.get_device())):
         return None
     if not isinstance(weight, Tensor) or weight.dim() != 2 or type(ignored) is not int:
         return None
@@ -127,17 +125,14 @@ def _check(loss: Loss, checker: "Checker", arguments: Mapping[Any, Any]) -> OutO
     shift = int(arguments.get(loss.shift, 0))
     given_classes = arguments.get(loss.num_classes)
     num_classes = weight.shape[0] if given_classes is None else min(int(given_classes), weight.shape[0])
-    ranges = [RangeCheck(kinds.TARGET, targets[..., shift:] if shift else targets, 0, num_classes - 1, ignored)]
-    locator = StackLocator(loss.name, "losses", asserts=False)
-    site = locator.count_call(checker.shared.sites, sys._getframe())
-    call = Call(locator, site, ranges, [targets], targets.get_device() if targets.is_cuda else NOT_CUDA)
-    finding = None if targets.is_cuda and is_capturing(call.device) else checker.find(call)
+    check = RangeCheck(kinds.TARGET, targets[..., shift:] if shift else targets, 0, num_classes - 1, ignored)
+    finding = checker.find_in_targets(loss.name, check, targets)
     if finding is None:
         return None
     *row, column = finding.position
     position = (*row, column + shift + columns_cut)
     finding = finding._replace(position=position, why_not_tolerated=outcomes.BECAUSE_NO_IGNORE_INDEX)
-    return checker.shared.reporter.error(finding, call.outcome_if_raised)
+    return checker.shared.reporter.error(finding, outcomes.NOT_RUN_ON_GPU if targets.is_cuda else outcomes.NOT_RUN)
 
 
 class FusedLosses:

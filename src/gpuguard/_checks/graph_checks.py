@@ -1,17 +1,18 @@
 """Inserts a check before an operator while torch.compile traces it, and writes down where the operator was called."""
 
+import functools
 import json
 import re
 import sys
 from collections.abc import Mapping, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Interpreter, Node
 
-from .._findings.kinds import KINDS
+from .._findings import kinds
 from .._findings.out_of_range import CallInfo
 from .._text import printable
 from .._torch import frames
@@ -27,9 +28,9 @@ from .._torch.private.compiler import (
 from .._torch.private.state import in_backward
 from .._torch.ranks import rank
 from .._torch.torch_frames import FUNCTIONAL, TORCH
-from .locator import as_passed, describe_tensors, public_name
+from .locator import public_name, shape_as_passed
 from .range_check import Arguments, RangeCheck, Ranges
-from .rules import RULES, Rule, class_indices
+from .rules import RULES, Rule
 
 _ONE_HOT = "aten::scatter_.value"
 _TRACEBACK_LINE = re.compile(r'File "([^"]+)", line (\d+), in (\S+)')
@@ -37,35 +38,29 @@ _TRACEBACK_LINE = re.compile(r'File "([^"]+)", line (\d+), in (\S+)')
 _PASSED = "passed"
 
 
-class GraphLocator:
-    """The locator for a check in a graph. It is read from the text that `insert_check` gave to that check."""
+class GraphCheck(NamedTuple):
+    """What a check in a graph knows. It is read from the text that `insert_check` gave to that check."""
 
-    def __init__(self, text: str) -> None:
-        fields = json.loads(text)
-        self.name: str = fields["op"]
-        self.group: str = fields["group"]
-        self.asserts: bool = fields["asserts"]
-        self._ranges: list[list[Any]] = fields["ranges"]
-        line, caller = (SourceLine(*fields[key]) if fields[key] else None for key in ("line", "caller"))
-        self._call = CallInfo(self.name, line, caller, ModuleName(*fields["module"]) if fields["module"] else None)
+    call: CallInfo
+    group: str
+    asserts: bool
+    #: For each tensor, the number of its kind and its three limits.
+    written_ranges: list[list[Any]]
 
     def ranges(self, tensors: Sequence[Tensor], integers: Sequence[int]) -> Ranges:
         """Return the ranges for the arguments that the check has been given at run time."""
         passed = iter(integers)
         return [
-            RangeCheck(KINDS[kind], tensor, *(next(passed) if limit == _PASSED else limit for limit in limits))
-            for (kind, *limits), tensor in zip(self._ranges, tensors, strict=True)
+            RangeCheck(kinds.KINDS[kind], tensor, *(next(passed) if limit == _PASSED else limit for limit in limits))
+            for (kind, *limits), tensor in zip(self.written_ranges, tensors, strict=True)
         ]
 
-    def call(self) -> CallInfo:
-        return self._call._replace(rank=rank())
 
-    def shapes(self, ranges: Ranges) -> None:
-        """The tensors were given back the user's shapes when the graph was traced."""
-
-    def describe(self, check: RangeCheck, args: Arguments) -> tuple[CallInfo, RangeCheck, str]:
-        call = self.call()._replace(caller=self._call.caller or frames.caller_of(sys._getframe()))
-        return call, check, describe_tensors([(check.kind.argument, check.array)])
+@functools.lru_cache(maxsize=4096)
+def read_check(text: str) -> GraphCheck:
+    (op, line, caller, module, *_), *rest = json.loads(text)
+    call = CallInfo(op, line and SourceLine(*line), caller and SourceLine(*caller), module and ModuleName(*module))
+    return GraphCheck(call._replace(rank=rank()), *rest)
 
 
 def call_of_node(op: str, node: Node) -> CallInfo:
@@ -100,7 +95,7 @@ def _one_hot_ranges(op: Any, args: Arguments) -> Ranges:
     if op is torch.ops.aten.ge.Scalar:
         for frame in frames.outward(sys._getframe()):
             if frame.f_code.co_name == "one_hot" and frame.f_code.co_filename.startswith(TORCH):
-                return class_indices(args[0], frame.f_locals["num_classes"])
+                return [RangeCheck(kinds.CLASS, args[0], 0, frame.f_locals["num_classes"] - 1)]
     return ()
 
 
@@ -113,8 +108,8 @@ def _trace_check(rule: Rule, call: CallInfo, ranges: Ranges) -> Tensor:
         limits = (check.low, check.high, check.ignored)
         integers += [limit for limit in limits if not isinstance(limit, float | None)]
         written_ranges.append([check.kind.number, *(n if isinstance(n, float | None) else _PASSED for n in limits)])
-    text = json.dumps({**call._asdict(), "group": rule.group, "asserts": rule.asserts, "ranges": written_ranges})
-    token: Tensor = torch.ops.gpuguard.check.default([check.array for check in ranges], integers, text)
+    text = json.dumps(GraphCheck(call, rule.group, rule.asserts, written_ranges))
+    token: Tensor = torch.ops.gpuguard.check.default([check.as_passed().array for check in ranges], integers, text)
     return token
 
 
@@ -131,8 +126,9 @@ def insert_check(op: Any, args: Arguments, kwargs: Mapping[str, Any], rules: Map
 
     checked_tensors = [check.array for check in ranges]
     name = "one_hot" if one_hot_ranges else public_name(op.overloadpacket.__name__, None, functional)
-    if rule.reshaped and not one_hot_ranges:
-        ranges = [as_passed(check, functional) for check in ranges]
+    if rule.reshaped:
+        for check in ranges:
+            check.shape = shape_as_passed(check, functional)
     token = _trace_check(rule, call_of_node(name, node), ranges)
 
     def after_check(tensor: Tensor) -> Tensor:

@@ -22,10 +22,10 @@ from .._torch.private.state import gradients_are_off
 from .._torch.torch_frames import INTERNAL_FILES, find_callers
 from .call import Call
 from .checker import Checker
-from .locator import StackLocator
+from .locator import Locator
 from .operands import operands_of
 from .policy import Policy
-from .range_check import Arguments, Shapes
+from .range_check import Arguments
 from .rules import Rule
 
 _MAX_LAUNCHES = 256  # This is for each operator.
@@ -48,13 +48,13 @@ class CachedLaunch:
 
     @staticmethod
     def for_policy(
-        rule: Rule, policy: Policy, checker: Checker, launcher: Launcher, call: Call, shapes: Shapes | None
+        rule: Rule, policy: Policy, checker: Checker, launcher: Launcher, call: Call
     ) -> "CachedLaunch | None":
         """Return the launch that syncs or records calls like this one, or None if they need the ordinary path."""
         syncs = policy.syncs(call.site.calls + 1, rule.asserts)
         if policy.is_watched and (syncs or not rule.asserts):
             return None  # The line is going to stop syncing, or has nothing to record.
-        operands = operands_of(call.ranges, launcher.device, shapes)
+        operands = operands_of(call.ranges, launcher.device)
         if not operands or len(operands) != len(call.ranges):
             return None
         if not syncs:
@@ -99,9 +99,9 @@ class LaunchCache(Generic[Launch]):
     def __init__(
         self,
         rule: Rule,
-        locator: StackLocator,
+        locator: Locator,
         checker: Checker,
-        make_launch: Callable[[Launcher, Call, Shapes | None], Launch | None],
+        make_launch: Callable[[Launcher, Call], Launch | None],
     ) -> None:
         self._rule = rule
         self._locator = locator
@@ -159,17 +159,16 @@ class LaunchCache(Generic[Launch]):
         launcher = self._checker.launcher(device) if ranges and len(ranges) == array_count else None
         if launcher is None:
             return None
-        site = self._locator.find_site(self._checker.shared.sites, frame)
-        shapes = self._locator.shapes(ranges)
-        launch = self._make_launch(launcher, Call(self._locator, site, ranges, args, device), shapes)
+        call = self._locator.locate(frame, ranges, args, device)
+        launch = self._make_launch(launcher, call)
         if launch is None:
             return None
 
         # Don't cache 3-D segmentation targets. torch reshapes [N, D, H, W] to [N, 1, D*H*W] before we see it, so two
         # shapes can share a key, and we would report the wrong position.
-        is_volume = any(len(shape or ()) > 3 for shape in shapes or ())
-        # The key holds the id of the caller's code, which stays unique only if the site keeps that code alive.
-        if not is_volume and site.code is caller.f_code and find_callers(frame)[0] is caller:
+        is_volume = any(len(check.shape or ()) > 3 for check in ranges)
+        # The key holds the id of the caller's code, which stays unique only if a registered site keeps that code alive.
+        if not is_volume and call.site.number and find_callers(frame)[0] is caller:
             if len(self._launches) >= _MAX_LAUNCHES:
                 self.clear()
             self._launches[key] = launch

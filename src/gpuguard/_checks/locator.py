@@ -1,24 +1,23 @@
 """Recovers from the stack what the dispatcher has lost: the user's line, the function they called, and their shapes."""
 
-import dataclasses
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._findings import kinds
 from .._findings.out_of_range import CallInfo
 from .._torch import frames
 from .._torch.modules import name_innermost, running_modules
-from .._torch.private.dispatcher import argument_names
 from .._torch.private.state import base_of
 from .._torch.ranks import rank
 from .._torch.torch_frames import TORCH, find_callers
+from .call import Call
 from .call_sites import CallSite, CallSiteRegistry
-from .range_check import Arguments, RangeCheck, Ranges, Shapes
+from .range_check import Arguments, RangeCheck, Ranges
 
 _MAX_TENSORS_SHOWN = 3
 
@@ -43,10 +42,8 @@ def _bags_were_rows(ids: Tensor, bags: int, functional: FrameType) -> bool:
     return base is not None and base.dim() == 2 and base.shape[0] == bags and base.numel() == ids.numel()
 
 
-def _shape_as_passed(check: RangeCheck, functional: FrameType | None) -> tuple[int, ...] | None:
+def shape_as_passed(check: RangeCheck, functional: FrameType | None) -> Sequence[int] | None:
     """Return the shape that the user passed, if it is known. A [2, 4, 5, 6] target, for one, arrives as [2, 1, 120]."""
-    if check.kind is kinds.CLASS:
-        return tuple(check.array.shape[:-1])  # one_hot has added a dimension.
     if functional is None or check.kind is kinds.OFFSET:
         return None
     variables = functional.f_locals
@@ -60,21 +57,10 @@ def _shape_as_passed(check: RangeCheck, functional: FrameType | None) -> tuple[i
     return passed.shape
 
 
-def as_passed(check: RangeCheck, functional: FrameType | None) -> RangeCheck:
-    """Return the check with its array in the shape that the user passed."""
-    shape = _shape_as_passed(check, functional)
-    return check if shape is None else dataclasses.replace(check, array=check.array.reshape(shape))
-
-
-def describe_tensor(name: str, dtype: torch.dtype, shape: Sequence[int]) -> str:
-    """Return text such as `target int64 [8]`."""
-    return f"{'input' if name == 'self' else name} {str(dtype).removeprefix('torch.')} {list(shape)}"
-
-
 def describe_tensors(arguments: Iterable[tuple[str, Any]]) -> str:
-    """Describe the first few tensors among named arguments."""
+    """Describe the first few tensors among named arguments, as in `target int64 [8]`."""
     descriptions = [
-        describe_tensor(name, tensor.dtype, tensor.shape)
+        f"{'input' if name == 'self' else name} {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
         for name, value in arguments
         for tensor in (value if isinstance(value, Sequence) else [value])
         if isinstance(tensor, Tensor) and not tensor.is_nested
@@ -82,61 +68,48 @@ def describe_tensors(arguments: Iterable[tuple[str, Any]]) -> str:
     return ", ".join(descriptions[:_MAX_TENSORS_SHOWN])
 
 
-class StackLocator:
-    """The locator for an eager call."""
+def describe_running(call: Call, check: RangeCheck) -> tuple[CallInfo, str]:
+    """Add to what a call's site knows, while that call is on the stack. Return it with a list of the call's tensors."""
+    caller, functional = find_callers(sys._getframe())
+    known = call.site.call
+    module = name_innermost(running_modules(sys._getframe())) if call.args else known.module
+    arguments = zip(call.site.argument_names or [check.kind.argument], call.args or [check.array], strict=False)
+    if functional:
+        names = functional.f_code.co_varnames[: functional.f_code.co_argcount]
+        arguments = zip(names, map(functional.f_locals.get, names), strict=True)
+    info = CallInfo(known.op, known.line, known.caller or frames.caller_of(caller), module, rank())
+    return info, describe_tensors(arguments)
 
-    def __init__(self, name: str, group: str, asserts: bool, reshaped: bool = False, overload: Any = None) -> None:
-        self.name = name
-        self.group = group
-        self.asserts = asserts
-        self._reshaped = reshaped
-        self._overload = overload
 
-    def find_site(self, sites: CallSiteRegistry, frame: FrameType | None) -> CallSite:
+@dataclass(slots=True)
+class Locator:
+    """Finds the lines that call one operator. Its other fields are those of a `Rule` and a `CallSite`."""
+
+    sites: CallSiteRegistry
+    name: str
+    asserts: bool = False
+    reshaped: bool = False
+    argument_names: Sequence[str] = ()
+
+    def find_site(self, frame: FrameType | None) -> CallSite:
         """Return the site of the call that this frame makes, registering it if it is new."""
         caller, functional = find_callers(frame)
         code = caller and caller.f_code
         # Hashing a code object would hash all of its contents, so the key holds its id.
         key = (self.name, id(code), caller and caller.f_lasti, functional and id(functional.f_code))
-        site = sites.by_key.get(key)
-        if site:
+        if site := self.sites.by_key.get(key):
             return site
-
-        def describe() -> CallInfo:
-            # A site keeps only what holds for all of its calls. One line may run many modules, and a library's line may
-            # serve many of the user's.
-            line = frames.line_of(caller)
-            users_line = line if line and frames.is_users(line.filename) else None
-            op = public_name(self.name, caller, functional)
-            return CallInfo(op, line, users_line, rank=rank(), first_caller=frames.caller_of(caller))
-
-        return sites.add(key, describe, self.asserts, code)
-
-    def count_call(self, sites: CallSiteRegistry, frame: FrameType | None) -> CallSite:
-        """Count a call at its site, and return that."""
-        site = self.find_site(sites, frame)
-        site.calls += 1
-        return site
-
-    def shapes(self, ranges: Ranges) -> Shapes | None:
-        if not self._reshaped:
-            return None
-        _, functional = find_callers(sys._getframe())
-        return [_shape_as_passed(check, functional) for check in ranges]
-
-    def describe(self, check: RangeCheck, args: Arguments) -> tuple[CallInfo, RangeCheck, str]:
-        frame = sys._getframe(1)  # A variable that held this function's own frame would keep the stack alive.
-        caller, functional = find_callers(frame)
+        # A site keeps only what holds for all of its calls. One line may run many modules, and a library's line may
+        # serve many of the user's.
+        line = frames.line_of(caller)
+        users_line = line if line and frames.is_users(line.filename) else None
         op = public_name(self.name, caller, functional)
-        module = name_innermost(running_modules(frame))
-        call = CallInfo(op, frames.line_of(caller), frames.caller_of(caller), module, rank())
+        call = CallInfo(op, line, users_line, rank=rank(), first_caller=frames.caller_of(caller))
+        return self.sites.add(key, CallSite(call, self.asserts, self.argument_names, code))
 
-        if self._reshaped:
-            check = as_passed(check, functional)
-
-        if functional:
-            names = list(functional.f_code.co_varnames[: functional.f_code.co_argcount])
-            args = [functional.f_locals.get(name) for name in names]
-        else:
-            names = argument_names(self._overload) if self._overload else [check.kind.argument]
-        return call, check, describe_tensors(zip(names, args, strict=False))
+    def locate(self, frame: FrameType | None, ranges: Ranges, args: Arguments, device: int) -> Call:
+        """Return the call that this frame makes, with the user's shapes. It is not counted yet."""
+        if self.reshaped:
+            for check in ranges:
+                check.shape = shape_as_passed(check, find_callers(frame)[1])
+        return Call(self.find_site(frame), ranges, args, device)

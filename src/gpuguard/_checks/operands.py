@@ -10,7 +10,7 @@ from .._findings.kinds import KINDS
 from .._kernel import layout
 from .._kernel.layout import Description, Operand
 from .._signals import pass_on_signal
-from .range_check import Ranges, Shapes
+from .range_check import Ranges
 
 _ELEMENT_TYPES = {getattr(torch, name): element for name, element in layout.ELEMENT_TYPES.items()}
 
@@ -23,12 +23,10 @@ def _describe(kind_number: int, dtype: torch.dtype, shape: Sequence[int], *rest:
     return layout.describe(KINDS[kind_number].test, kind_number, element, shape, *rest)
 
 
-def operands_of(
-    ranges: Ranges, device: int, shapes: Shapes | None = None, copy_dtypes: Sequence[torch.dtype] = ()
-) -> list[Operand] | None:
+def operands_of(ranges: Ranges, device: int, copy_dtypes: Sequence[torch.dtype] = ()) -> list[Operand] | None:
     """Return an operand for each array that is not empty, or None if the kernel cannot read them all on this device.
 
-    With `shapes`, a result's position is in those. With `copy_dtypes`, the caller fills in the copies' addresses.
+    With `copy_dtypes`, the caller fills in the copies' addresses.
     """
     operands = []
     for index, check in enumerate(ranges):
@@ -36,12 +34,10 @@ def operands_of(
         try:
             address = tensor.data_ptr()
             strides = None if tensor.is_contiguous() else tensor.stride()
-            shape = tensor.shape
+            shape = tensor.shape if strides or check.shape is None else check.shape
         except RuntimeError as error:  # It is sparse or nested.
             pass_on_signal(error)
             return None
-        if shapes and strides is None:
-            shape = shapes[index] or shape
         copy_width = copy_dtypes[index].itemsize if copy_dtypes else 0
         description = _describe(
             check.kind.number, tensor.dtype, shape, strides, check.low, check.high, check.ignored, copy_width

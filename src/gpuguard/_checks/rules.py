@@ -128,16 +128,12 @@ def _chunked_targets(
     return [RangeCheck(kinds.TARGET, target, 0, linear_weight.shape[0] - 1, ignore_index)]
 
 
-def class_indices(tensor: Tensor, num_classes: int) -> Ranges:
-    """Return the range of one_hot's argument."""
-    return _indices(kinds.CLASS, tensor, num_classes)
-
-
-@rule("losses", "scatter_.value", reshaped=True)
+@rule("losses", "scatter_.value")
 def _one_hot(self: Tensor, dim: int, index: Tensor, value: Any) -> Ranges:
     """On a GPU, one_hot is `zeros(...).scatter_(-1, tensor.unsqueeze(-1), 1)`, with no check of its own."""
-    if dim == -1 and self.dtype == torch.int64 and value == 1 and index.shape == (*self.shape[:-1], 1):
-        return class_indices(index, self.shape[-1])
+    is_one_hot = dim == -1 and value == 1 and index.shape == (*self.shape[:-1], 1)
+    if is_one_hot and self.dtype == index.dtype == torch.int64:
+        return [RangeCheck(kinds.CLASS, index, 0, self.shape[-1] - 1, shape=self.shape[:-1])]
     return ()
 
 
@@ -146,7 +142,7 @@ def _whole_one_hot(tensor: Tensor, num_classes: int = -1) -> Ranges:
     """This serves only eager calls on a torch where `scatter_.value` is left alone. With -1, torch syncs as well."""
     if tensor.dtype != torch.int64 or (num_classes < 1 and num_classes != -1):
         return ()
-    return class_indices(tensor, int(tensor.max()) + 1 if num_classes == -1 else num_classes)
+    return _indices(kinds.CLASS, tensor, int(tensor.max()) + 1 if num_classes == -1 else num_classes)
 
 
 @rule("losses", "binary_cross_entropy", array_args=(0, 1))

@@ -14,5 +14,4 @@ class SharedState:
         self.async_findings = AsyncFindings(self.sites, reporter)
 
     def after_fork(self) -> None:
-        self.sites.after_fork()
         self.async_findings.after_fork()

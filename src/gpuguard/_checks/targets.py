@@ -22,6 +22,25 @@ def _require_integers(is_integer: bool, dtype: object) -> None:
         )
 
 
+def _find_in_tensor(check: RangeCheck, shared: SharedState, use_kernel: bool) -> OutOfRangeFinding | None:
+    import torch
+
+    from .._cuda.devices import is_capturing
+    from .checker import Checker
+
+    tensor = check.array
+    _require_integers(
+        not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool), tensor.dtype
+    )
+    if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
+        raise TypeError("check_targets needs a dense tensor that has values. Pass the labels themselves.")
+    if tensor.is_cuda and is_capturing(tensor.get_device()):
+        raise RuntimeError("check_targets waits for the GPU, so call it outside the graph capture.")
+    check.array = tensor.resolve_neg()
+    # A subclass may have no memory of its own for the kernel to read.
+    return Checker(shared, use_kernel and type(tensor) is torch.Tensor).find_in_targets("check_targets", check, tensor)
+
+
 def _find_in_numpy(check: RangeCheck, device: str, shared: SharedState) -> OutOfRangeFinding | None:
     array = check.array
     if not array.size or (array.min() >= 0 and int(array.max()) <= check.high):
@@ -48,11 +67,7 @@ def find_bad_target(
 
     torch = sys.modules.get("torch")
     if torch and isinstance(targets, torch.Tensor):
-        from .tensor_targets import find_in_tensor
-
-        is_integer = not (targets.is_floating_point() or targets.is_complex() or targets.dtype == torch.bool)
-        _require_integers(is_integer, targets.dtype)
-        return find_in_tensor(check, shared, use_kernel)
+        return _find_in_tensor(check, shared, use_kernel)
 
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(targets, numpy.ndarray | numpy.generic):

@@ -24,7 +24,6 @@ from .._torch.private.state import (
     without_dispatch_modes,
     without_functorch,
 )
-from .call import Call
 from .eager import OperatorCheck
 from .range_check import Arguments
 
@@ -52,8 +51,9 @@ def _check_targets(check: OperatorCheck, frame: FrameType | None, args: Argument
         targets = _unwrap(ranges[0].array) if ranges else None
         if targets is not None:
             ranges = [dataclasses.replace(ranges[0], array=targets)]
-            site = check.locator.count_call(check.guard.shared.sites, frame)
-            return check.checker().check(Call(check.locator, site, ranges, args, targets.get_device()), check.policy)
+            call = check.locator.locate(frame, ranges, args, targets.get_device())
+            call.site.calls += 1
+            return check.checker().check(call, check.policy)
     return None
 
 

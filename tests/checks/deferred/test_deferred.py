@@ -218,7 +218,7 @@ def test_the_error_names_the_call_and_its_module():
         loss.backward()
     assert caught.value.caller == (__file__, Model.forward.__code__.co_firstlineno + 1)
     assert "module words" in flat(caught.value)
-    assert "input int64 [2], weight float32 [9, 4], cuda:0" in str(caught.value)
+    assert "input int64 [2], cuda:0" in str(caught.value)
 
 
 def test_two_findings_give_one_error_and_a_note():

@@ -20,7 +20,6 @@ from ..._torch.ranks import rank
 from ..._torch.torch_frames import INTERNAL_FILES
 from .. import reference
 from ..call_sites import CallSite
-from ..locator import describe_tensor
 from ..range_check import RangeCheck, Ranges
 from ..reporter import finding_from_result
 
@@ -44,8 +43,6 @@ class CallPattern:
     step_counts: StepCounts
     #: The ranges, without their arrays.
     ranges: Ranges
-    #: The shape of the logits or of the table.
-    first_shape: torch.Size
     #: Where a call's launch state goes once its result has been read.
     free_states: list[LaunchState]
 
@@ -63,14 +60,12 @@ class DeferredCall:
         pattern: CallPattern,
         state: LaunchState,
         arrays: list[tuple[Tensor, Tensor]],
-        first_dtype: torch.dtype,
         frame: FrameType | None,
     ) -> None:
         self.pattern = pattern
         self.state = state
         #: Each original with its sanitized copy.
         self.arrays = arrays
-        self._first_dtype = first_dtype
         pattern.site.calls += 1
         self._step = clock.backward_passes + 1
 
@@ -100,13 +95,7 @@ class DeferredCall:
 
     def finding(self, result: KernelResult) -> OutOfRangeFinding:
         """Return what the kernel's result alone says. It makes no CUDA call."""
-        finding = finding_from_result(result, self._call_info(), self.pattern.launcher.device)
-        checked, _, device = finding.tensors.rpartition(", ")
-        if finding.kind is kinds.TARGET:
-            tensors = [describe_tensor("input", self._first_dtype, self.pattern.first_shape), checked]
-        else:
-            tensors = [checked, describe_tensor("weight", self._first_dtype, self.pattern.first_shape)]
-        return finding._replace(tensors=", ".join([*tensors, device]), step=self._step)
+        return finding_from_result(result, self._call_info(), self.pattern.launcher.device)._replace(step=self._step)
 
     def examine(self, result: KernelResult) -> tuple[OutOfRangeFinding, Tensor | None]:
         """Return the whole finding, and the checked values on the host.

@@ -13,7 +13,7 @@ from ..._torch import clock
 from ..call import Call
 from ..launch_cache import CachedLaunch
 from ..operands import operands_of
-from ..range_check import Arguments, RangeCheck, Shapes
+from ..range_check import Arguments, RangeCheck
 from ..reporter import Evidence
 from ..rules import Rule
 from . import training
@@ -55,7 +55,7 @@ class DeferredLaunch(CachedLaunch):
         self._pending = pending
         self._counts = pending.step_counts[call.site.number]
         ranges = [dataclasses.replace(check, array=None) for check in call.ranges]
-        self._pattern = CallPattern(launcher, call.site, self._counts, ranges, call.args[0].shape, self.states)
+        self._pattern = CallPattern(launcher, call.site, self._counts, ranges, self.states)
         originals = [check.array for check in call.ranges]
         #: Whether any copy is wider than its original, even when all of its values are good.
         self.changes_dtype = any(dtype is not array.dtype for array, dtype in zip(originals, copy_dtypes, strict=True))
@@ -70,14 +70,12 @@ class DeferredLaunch(CachedLaunch):
         self._pattern.free_states = self.used_states
 
     @classmethod
-    def for_call(
-        cls, rule: Rule, launcher: Launcher, call: Call, shapes: Shapes | None, pending: PendingChecks
-    ) -> "DeferredLaunch | None":
+    def for_call(cls, rule: Rule, launcher: Launcher, call: Call, pending: PendingChecks) -> "DeferredLaunch | None":
         """Return the launch for calls like this one, or None if the kernel cannot copy their arrays."""
         copy_dtypes = [dtype for check in call.ranges if (dtype := _copy_dtype(check, call.args))]
         if len(copy_dtypes) != len(call.ranges):
             return None
-        operands = operands_of(call.ranges, launcher.device, shapes, copy_dtypes)
+        operands = operands_of(call.ranges, launcher.device, copy_dtypes)
         if not operands or len(operands) != len(call.ranges):
             return None
         return cls(rule, launcher, call, operands, copy_dtypes, pending)
@@ -149,5 +147,5 @@ class DeferredLaunch(CachedLaunch):
         if is_recomputation:
             free_states.append(state)
         else:
-            self._pending.add(DeferredCall(self._pattern, state, arrays, args[0].dtype, frame), stream)
+            self._pending.add(DeferredCall(self._pattern, state, arrays, frame), stream)
         return sanitized_args

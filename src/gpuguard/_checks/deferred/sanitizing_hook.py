@@ -21,7 +21,14 @@ from ..._kernel.launcher import Capturing, Launcher
 from ..._signals import comes_from_signal_handler, pass_on_signal
 from ..._torch.hooks import Hook, Threads
 from ..._torch.operators import Operator
-from ..._torch.private.dispatcher import DispatchKey, existing_kernel, keys_after, keyset_identity, name_of_next_key
+from ..._torch.private.dispatcher import (
+    DispatchKey,
+    argument_names,
+    existing_kernel,
+    keys_after,
+    keyset_identity,
+    name_of_next_key,
+)
 from ..._torch.private.state import backward_id, without_dispatch_modes
 from .. import reference
 from ..base_guard import is_sticky_error
@@ -29,8 +36,8 @@ from ..call import NOT_CUDA, Call
 from ..checker import Checker
 from ..eager import TORCH_ERRORS
 from ..launch_cache import LaunchCache
-from ..locator import StackLocator
-from ..range_check import Arguments, Ranges, Shapes
+from ..locator import Locator
+from ..range_check import Arguments, Ranges
 from ..rules import Rule
 from . import training
 from .deferred_launch import DeferredLaunch
@@ -44,10 +51,8 @@ def _with_sanitized_targets(args: Arguments, ranges: Ranges) -> Arguments:
     return (args[0], reference.sanitized(ranges[0]), *args[2:])
 
 
-def _make_launch(
-    rule: Rule, sanitizer: Sanitizer, launcher: Launcher, call: Call, shapes: Shapes | None
-) -> DeferredLaunch | None:
-    launch = DeferredLaunch.for_call(rule, launcher, call, shapes, sanitizer.pending)
+def _make_launch(rule: Rule, sanitizer: Sanitizer, launcher: Launcher, call: Call) -> DeferredLaunch | None:
+    launch = DeferredLaunch.for_call(rule, launcher, call, sanitizer.pending)
     if launch:
         sanitizer.shared.async_findings.start_polling(launcher)
         # A checkpoint compares the dtypes that its two runs save.
@@ -68,7 +73,7 @@ class SanitizingCheck:
         self._checker = checker
         self._sanitizer = sanitizer
         self._guard = guard
-        self._locator = StackLocator(op.name, rule.group, rule.asserts, rule.reshaped, op.overload)
+        self._locator = Locator(checker.shared.sites, op.name, rule.asserts, rule.reshaped, argument_names(op.overload))
         self._launches = LaunchCache(rule, self._locator, checker, functools.partial(_make_launch, rule, sanitizer))
         self._last_forward_was_plain = False
 
@@ -129,10 +134,10 @@ class SanitizingCheck:
         ranges = self.rule.ranges(args, {})
         if not ranges:
             return None
-        site = self._locator.count_call(self._sanitizer.shared.sites, frame)
-        device = args[0].get_device()
+        call = self._locator.locate(frame, ranges, args, args[0].get_device())
+        call.site.calls += 1
         try:
-            finding = self._checker.find(Call(self._locator, site, ranges, args, device))
+            finding = self._checker.find(call)
         except Capturing:
             return None
         if finding is None:
@@ -141,7 +146,7 @@ class SanitizingCheck:
         if refused is None:
             return _with_sanitized_targets(args, ranges)
         reporter = self._sanitizer.shared.reporter
-        if device != NOT_CUDA:
+        if call.device != NOT_CUDA:
             return reporter.error(refused, outcomes.NOT_RUN_ON_GPU)
         # On the CPU, this error takes the place of torch's own IndexError.
         refused = refused._replace(torch_says=f"Target {finding.value} is out of bounds.")
