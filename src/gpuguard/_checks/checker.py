@@ -151,8 +151,8 @@ class Checker:
         try:
             dense = (check for check in call.ranges if check.array.layout is torch.strided)
             failed = next((check for check in dense if not _is_clean(check, call.device)), None)
-            on_host = failed and reference.on_host(failed).as_passed()
-            finding = on_host and reference.examine(on_host, call.site.call)
+            on_host = reference.on_host(failed).as_passed() if failed else None
+            finding = reference.examine(on_host, call.site.call) if on_host else None
         except Exception as error:
             if result is None:
                 raise

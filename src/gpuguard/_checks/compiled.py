@@ -142,7 +142,7 @@ class CompiledGuard(RangeGuard):
             return compile_fx(*args, **kwargs)
         config: Any = torch.compiler.config
         operators = ruled_operators.in_groups(groups)
-        self._compiling.rules_by_name = {op.qualified_name: its_rules for op, its_rules in operators.items()}
+        self._compiling.rules_by_name = {op.name(): its_rules for op, its_rules in operators.items()}
         try:
             with config.patch(cache_key_tag=config.cache_key_tag + tag):
                 return compile_fx(*args, **kwargs)

@@ -2,12 +2,14 @@
 
 That key lies below autograd, autocast, vmap, modes and subclasses, so none of them sees the check. Wrapping torch's
 functions instead would miss early imports and break TorchScript and pickling. Overriding the CUDA key would hold the
-GIL through torch's own kernel. The same hook also serves `training_watch`, at the AutogradCUDA key.
+GIL through torch's own kernel. The same hook also serves `training_watch`, at the AutogradCUDA key, and the class
+targets under torch.vmap, at its key.
 """
 
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -15,24 +17,30 @@ from torch.overrides import has_torch_function
 
 from .._errors import OutOfRangeError
 from .._guard import hide_own_frames
-from .._signals import comes_from_signal_handler, pass_on_signal
+from .._signals import comes_from_signal_handler
 from .._torch.hooks import Hook, Threads
-from .._torch.operators import Operator
 from .._torch.private.dispatcher import (
     DispatchKey,
-    argument_names,
+    DispatchKeySet,
+    Operator,
     keys_after,
     keyset_identity,
     name_of_next_key,
     redispatcher,
 )
-from .._torch.private.state import DisableTorchFunction, backward_id
+from .._torch.private.state import (
+    DisableTorchFunction,
+    backward_id,
+    unwrap_mapped,
+    without_dispatch_modes,
+    without_functorch,
+)
 from .base_guard import RangeGuard, is_sticky_error
 from .call import NOT_CUDA
 from .call_sites import CallSite
 from .locator import Locator
 from .policy import Policy
-from .range_check import Arguments
+from .range_check import Arguments, Ranges
 from .rules import Rule
 
 if TYPE_CHECKING:
@@ -42,7 +50,7 @@ if TYPE_CHECKING:
 #: The errors with which torch refuses a call's arguments.
 TORCH_ERRORS = (IndexError, RuntimeError, ValueError)
 
-_CPU, _CUDA, _SPARSE_CUDA, _OTHER_ACCELERATOR, _UNCHECKED = range(5)
+_CPU, _CUDA, _SPARSE_CUDA, _MAPPED_CUDA, _OTHER_ACCELERATOR, _UNCHECKED = range(6)
 # The backends, by the dispatch key that comes next. Any other is unchecked: meta, lazy and XLA tensors have no values
 # to read yet, nested tensors come back as dense calls, and a mode or a subclass must not see our own calls.
 _BACKENDS = {
@@ -52,6 +60,9 @@ _BACKENDS = {
     "SparseCUDA": _SPARSE_CUDA,
     **dict.fromkeys(("MPS", "XPU", "MTIA", "PrivateUse1"), _OTHER_ACCELERATOR),
 }
+
+#: The error to raise, or else the call's site, or None if the rule does not apply.
+Verdict = OutOfRangeError | CallSite | None
 
 
 class OperatorCheck:
@@ -63,7 +74,7 @@ class OperatorCheck:
         self.rule = rule
         self.policy = policy
         self.checker = checker
-        self.locator = Locator(guard.shared.sites, op.name, rule.asserts, rule.reshaped, argument_names(op.overload))
+        self.locator = Locator.of(guard.shared.sites, op, rule)
         self.guard = guard
         #: It is made at the first call on a GPU.
         self._launches: LaunchCache[CachedLaunch] | None = None
@@ -72,30 +83,25 @@ class OperatorCheck:
         if self._launches:
             self._launches.clear()
 
-    def before_call(
-        self, backend: int, args: Arguments, kwargs: Mapping[str, Any]
-    ) -> CallSite | OutOfRangeError | None:
-        """Check a call. Return the error to raise, or else the call's site, or None if the rule does not apply."""
-        try:
-            frame = sys._getframe(2)  # This is the frame that called the operator.
-        except ValueError as error:  # torch's own threads have none.
-            pass_on_signal(error)
-            frame = None
+    def before_call(self, backend: int, args: Arguments, kwargs: Mapping[str, Any]) -> Verdict:
+        frame = sys._getframe(1).f_back  # This frame called the operator. torch's own threads have none.
         try:
             if backend is _CPU:
                 # torch's CPU kernels raise on bad values by themselves, so check only for those that they let through.
                 site = self.locator.find_site(frame)
                 site.calls += 1
                 return (self.rule.unchecked_on_cpu and self._check_on_cpu(frame, args, kwargs)) or site
-            if has_torch_function(args):
-                # The call came from TorchScript or C++, past a subclass or a mode that must not see our own calls.
-                with DisableTorchFunction():
-                    return self._before_gpu_call(backend, frame, args, kwargs)
-            if backend is _CUDA:
+            if backend is _CUDA and not has_torch_function(args):
                 launch = (self._launches or self._make_launch_cache()).get(frame, args)
                 if launch and launch.launch_and_check(args):
                     return launch.site
-            return self._before_gpu_call(backend, frame, args, kwargs)
+            # A call from TorchScript or C++ may have come past a subclass or a mode that must not see our own calls.
+            with DisableTorchFunction():
+                if backend is not _MAPPED_CUDA:
+                    return self._check_on_gpu(backend, frame, args, self.rule.ranges(args, kwargs))
+                with without_dispatch_modes(), without_functorch():
+                    ranges = [replace(each, array=unwrap_mapped(each.array)) for each in self.rule.ranges(args, kwargs)]
+                    return self._check_on_gpu(backend, frame, args, [each for each in ranges if each.array is not None])
         except Exception as error:  # This is `contain_internal_errors`, without the two calls that `with` would cost.
             self.guard.report_bug(error)
             return None
@@ -107,10 +113,7 @@ class OperatorCheck:
         self._launches = LaunchCache(self.rule, self.locator, self.checker(), make_launch)
         return self._launches
 
-    def _before_gpu_call(
-        self, backend: int, frame: FrameType | None, args: Arguments, kwargs: Mapping[str, Any]
-    ) -> CallSite | OutOfRangeError | None:
-        ranges = self.rule.ranges(args, kwargs)
+    def _check_on_gpu(self, backend: int, frame: FrameType | None, args: Arguments, ranges: Ranges) -> Verdict:
         if not ranges:
             return None
         device = NOT_CUDA if backend is _OTHER_ACCELERATOR else args[0].get_device()
@@ -149,32 +152,13 @@ class OperatorCheck:
         return None
 
 
-def _raise_better_error(
-    checks: Sequence[OperatorCheck],
-    backend: int,
-    site: CallSite,
-    torch_error: Exception,
-    args: Arguments,
-    kwargs: Mapping[str, Any],
-) -> None:
-    """Raise an error that names the bad value, if torch's error was about one."""
-    for check in checks:
-        error = check.after_torch_error(backend, site, torch_error, args, kwargs)
-        if error:
-            try:
-                raise error from torch_error.with_traceback(None)
-            finally:
-                del error  # The error and its traceback would form a cycle, which keeps the call's tensors alive.
-
-
 class EagerHook(Hook):
     def set_checks(self, checks: Sequence[OperatorCheck]) -> None:
         # The first rule that applies to a call decides, so those that were asked for come before the watched ones.
         self.checks = sorted(checks, key=lambda check: check.policy.is_watched)
         asked_for = [check for check in checks if not check.policy.is_watched]
-        self._checks_by_backend.update(
-            {_CPU: asked_for, _OTHER_ACCELERATOR: asked_for, _CUDA: self.checks, _SPARSE_CUDA: self.checks}
-        )
+        self._checks_by_backend.update(dict.fromkeys((_CPU, _OTHER_ACCELERATOR), asked_for))
+        self._checks_by_backend.update(dict.fromkeys((_CUDA, _SPARSE_CUDA, _MAPPED_CUDA), self.checks))
 
     def make_kernel(self, op: Operator, dispatch_key: Any, threads: Threads) -> Callable[..., Any]:
         self._checks_by_backend: dict[int, Sequence[OperatorCheck]] = {}
@@ -182,15 +166,18 @@ class EagerHook(Hook):
         # A __del__ may call an operator while Python shuts down and has emptied this module. So all that a call needs
         # for being passed on is in the closure, which is also quicker to read.
         checks_by_backend = self._checks_by_backend
-        redispatch = redispatcher(op.overload)
+        redispatch = redispatcher(op)
         # At AutogradCUDA the hook takes autograd's place, but torch has the same kernel at AutogradOther. Going on from
         # there releases the GIL, which calling the replaced kernel would not.
         resume_at = DispatchKey.AutogradOther if dispatch_key == DispatchKey.AutogradCUDA else None
         lower_keys = keys_after(dispatch_key if resume_at is None else resume_at)
         backend_keys = lower_keys.remove(DispatchKey.ADInplaceOrView).remove(DispatchKey.BackendSelect)
+        backends = _BACKENDS
+        if dispatch_key == DispatchKey.FuncTorchVmapMode:
+            backend_keys = DispatchKeySet(DispatchKey.CUDA)
+            backends = {"CUDA": _MAPPED_CUDA}
         identity = keyset_identity()
         next_key_name = name_of_next_key
-        backends = _BACKENDS
         unchecked = _UNCHECKED
         current_backward = backward_id
         is_finalizing = sys.is_finalizing
@@ -208,7 +195,7 @@ class EagerHook(Hook):
             if thread.inside_hook:  # A nested call is covered by the outer one's check.
                 return redispatch(keys_below, *args, **kwargs)
             checks = checks_by_backend.get(backend)
-            site_or_error = None
+            verdict = None
             try:
                 # Backward only repeats what forward has checked.
                 if not checks or current_backward() != -1 or is_finalizing():
@@ -216,23 +203,26 @@ class EagerHook(Hook):
 
                 thread.inside_hook = True
                 for check in checks:
-                    site_or_error = check.before_call(backend, args, kwargs)
-                    if type(site_or_error) is CallSite:
+                    verdict = check.before_call(backend, args, kwargs)
+                    if type(verdict) is CallSite:
                         break
-                    if isinstance(site_or_error, OutOfRangeError):
-                        raise site_or_error
+                    if isinstance(verdict, OutOfRangeError):
+                        raise verdict
 
                 try:
                     return redispatch(keys_below, *args, **kwargs)
                 except TORCH_ERRORS as torch_error:
-                    if type(site_or_error) is CallSite:
-                        _raise_better_error(checks, backend, site_or_error, torch_error, args, kwargs)
+                    if type(site := verdict) is CallSite:
+                        for check in checks:
+                            verdict = check.after_torch_error(backend, site, torch_error, args, kwargs)
+                            if verdict:
+                                raise verdict from torch_error.with_traceback(None)
                     raise
             except BaseException as error:
                 hide_frames(error)
                 raise
             finally:
                 thread.inside_hook = False
-                site_or_error = None  # An error and its traceback would form a cycle that keeps tensors alive.
+                verdict = None  # An error and its traceback would form a cycle that keeps tensors alive.
 
         return guarded_operator

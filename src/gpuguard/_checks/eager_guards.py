@@ -8,9 +8,15 @@ from .._guard import GuardStatus
 from .._imports import when_imported
 from .._settings import Settings
 from .._torch.hooks import HookKey, Hooks
-from .._torch.operators import Operator, find_operator
 from .._torch.private.cuda import when_cuda_starts
-from .._torch.private.dispatcher import CHUNKED_LOSS_MODULE, PASSES_LARGE_SCALARS, DispatchKey, takes_scalar
+from .._torch.private.dispatcher import (
+    CHUNKED_LOSS_MODULE,
+    PASSES_LARGE_SCALARS,
+    DispatchKey,
+    Operator,
+    find_operator,
+    takes_scalar,
+)
 from .._torch.private.dynamo import hidden_from_dynamo
 from . import ruled_operators
 from .base_guard import RangeGuard
@@ -19,12 +25,13 @@ from .fused_losses import FusedLosses
 from .policy import SYNC_CALLS_PER_SITE, policies
 from .rules import RULES, Rule
 from .shared_state import SharedState
-from .vmap import DECOMPOSED_BY_VMAP, VmapHook
 
 # On a GPU, index_select calls this, and so does embedding. Watching it would put a hook on every call of theirs.
 _USED_BY_INDEX_SELECT = "aten::gather.out"
 _ONE_HOT = "aten::one_hot"
 _USED_BY_ONE_HOT = "aten::scatter_.value"
+# vmap replaces these with a gather. So they also get a hook just above that, at a key that is only active inside vmap.
+_DECOMPOSED_BY_VMAP = ("aten::nll_loss_forward", "aten::nll_loss2d_forward")
 
 
 class _EagerGuard(RangeGuard):
@@ -38,9 +45,9 @@ class _EagerGuard(RangeGuard):
         for op, rules in operators.items():
             own_checks = [OperatorCheck(op, rule, policy_of[rule.group], checker, self) for rule in rules]
             checks[HookKey(EagerHook, op, self.dispatch_key)] = own_checks
-            if op.qualified_name in DECOMPOSED_BY_VMAP:
-                checks[HookKey(VmapHook, op, DispatchKey.FuncTorchVmapMode)] = own_checks
-            elif op.qualified_name == _ONE_HOT:  # Outside inference_mode, it is decomposed at the Autograd keys.
+            if op.name() in _DECOMPOSED_BY_VMAP:
+                checks[HookKey(EagerHook, op, DispatchKey.FuncTorchVmapMode)] = own_checks
+            elif op.name() == _ONE_HOT:  # Outside inference_mode, it is decomposed at the Autograd keys.
                 checks[HookKey(EagerHook, op, DispatchKey.AutogradCUDA)] = own_checks
         self.set_checks(checks)
         if "losses" in policy_of and not self._is_waiting_for_chunked_losses:
@@ -118,13 +125,13 @@ class WatchGuard(_EagerGuard):
     def watch(self, settings: Settings) -> None:
         operators = ruled_operators.in_groups(settings.watched)
         if "indexing" not in settings.watched:
-            operators = {op: rules for op, rules in operators.items() if op.qualified_name != _USED_BY_INDEX_SELECT}
+            operators = {op: rules for op, rules in operators.items() if op.name() != _USED_BY_INDEX_SELECT}
         self.hook(operators, settings)
 
     def hook(self, operators: Mapping[Operator, Sequence[Rule]], settings: Settings) -> None:
         is_default_watch = settings.watches_indexing_in_training
         if is_default_watch and not PASSES_LARGE_SCALARS:  # A hook that nobody asked for must break no correct call.
-            operators = {op: rules for op, rules in operators.items() if not takes_scalar(op.overload)}
+            operators = {op: rules for op, rules in operators.items() if not takes_scalar(op)}
         super().hook(operators, settings)
 
     def _on_cuda_start(self) -> None:

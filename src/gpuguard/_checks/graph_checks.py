@@ -50,10 +50,11 @@ class GraphCheck(NamedTuple):
     def ranges(self, tensors: Sequence[Tensor], integers: Sequence[int]) -> Ranges:
         """Return the ranges for the arguments that the check has been given at run time."""
         passed = iter(integers)
-        return [
-            RangeCheck(kinds.KINDS[kind], tensor, *(next(passed) if limit == _PASSED else limit for limit in limits))
-            for (kind, *limits), tensor in zip(self.written_ranges, tensors, strict=True)
-        ]
+        ranges = []
+        for (kind, *limits), tensor in zip(self.written_ranges, tensors, strict=True):
+            low, high, ignored = (next(passed) if limit == _PASSED else limit for limit in limits)
+            ranges.append(RangeCheck(kinds.KINDS[kind], tensor, low, high, ignored))
+        return ranges
 
 
 @functools.lru_cache(maxsize=4096)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -12,12 +12,14 @@ from .._findings import kinds
 from .._findings.out_of_range import CallInfo
 from .._torch import frames
 from .._torch.modules import name_innermost, running_modules
+from .._torch.private.dispatcher import Operator, argument_names
 from .._torch.private.state import base_of
 from .._torch.ranks import rank
 from .._torch.torch_frames import TORCH, find_callers
 from .call import Call
 from .call_sites import CallSite, CallSiteRegistry
 from .range_check import Arguments, RangeCheck, Ranges
+from .rules import Rule
 
 _MAX_TENSORS_SHOWN = 3
 
@@ -90,6 +92,10 @@ class Locator:
     asserts: bool = False
     reshaped: bool = False
     argument_names: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, sites: CallSiteRegistry, op: Operator, rule: Rule) -> Self:
+        return cls(sites, op.overloadpacket.__name__, rule.asserts, rule.reshaped, argument_names(op))
 
     def find_site(self, frame: FrameType | None) -> CallSite:
         """Return the site of the call that this frame makes, registering it if it is new."""

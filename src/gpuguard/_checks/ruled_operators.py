@@ -2,8 +2,14 @@
 
 import functools
 
-from .._torch.operators import Operator, find_operator
-from .._torch.private.dispatcher import DispatchKey, all_operator_names, has_chunked_losses, has_kernel
+from .._torch.private.dispatcher import (
+    DispatchKey,
+    Operator,
+    all_operator_names,
+    find_operator,
+    has_chunked_losses,
+    has_kernel,
+)
 from .rules import RULES, Rule
 
 

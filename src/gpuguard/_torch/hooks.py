@@ -14,8 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 from .._fork import never_free
 from .._guard import WATCHER_THREAD, Guard, warn_once
 from .._signals import pass_on_signal
-from .operators import Operator
-from .private.dispatcher import CAN_HOLD_KERNELS, FALLTHROUGH, dispatch_library, existing_kernel, has_kernel
+from .private.dispatcher import CAN_HOLD_KERNELS, FALLTHROUGH, Operator, dispatch_library, existing_kernel, has_kernel
 from .private.dynamo import hidden_from_dynamo
 from .private.state import in_backward
 from .torch_frames import find_callers
@@ -60,7 +59,7 @@ class Hook:
         self.checks: Sequence[Any] = ()
         self._op = op
         self._dispatch_key = dispatch_key
-        namespace, _, name = op.qualified_name.partition("::")
+        namespace, _, name = op.name().partition("::")
         kernel = hidden_from_dynamo(self.make_kernel(op, dispatch_key, threads))
         self._library = dispatch_library("IMPL", namespace, "")
         self._library.impl(name, dispatch_key, kernel, True)  # True passes the call's dispatch keys to the kernel.
@@ -84,11 +83,11 @@ class Hook:
         Return the libraries to reset once all such threads have left.
         """
         if CAN_HOLD_KERNELS:
-            never_free(existing_kernel(self._op.overload, self._dispatch_key))
+            never_free(existing_kernel(self._op, self._dispatch_key))
             self._library.reset()
             return []
         # A fallthrough at an Autograd key would skip autograd too, so it stays no longer than it must.
-        namespace, _, name = self._op.qualified_name.partition("::")
+        namespace, _, name = self._op.name().partition("::")
         cover = dispatch_library("IMPL", namespace, "")
         with warnings.catch_warnings(action="ignore"):  # torch warns when one kernel overrides another.
             cover.impl(name, self._dispatch_key, FALLTHROUGH, False)
@@ -150,11 +149,11 @@ class Hooks:
                     self._hooks.pop(key).remove()
 
     def _register(self, key: HookKey) -> None:
-        if key.hook_class.calls_replaced_kernel or not has_kernel(key.op.qualified_name, key.dispatch_key):
+        if key.hook_class.calls_replaced_kernel or not has_kernel(key.op.name(), key.dispatch_key):
             self._hooks[key] = key.hook_class(key.op, key.dispatch_key, self.threads)
         else:
-            self.unavailable.add(key.op.qualified_name)
-            warn_once(f"gpuguard cannot check {key.op.qualified_name}, because another library already intercepts it.")
+            self.unavailable.add(key.op.name())
+            warn_once(f"gpuguard cannot check {key.op.name()}, because another library already intercepts it.")
 
     def _is_only_thread(self) -> bool:
         """Return whether no call can be on its way into a hook. Only Linux can tell us that of native threads."""
@@ -174,7 +173,7 @@ class Hooks:
         """Python ends any thread that asks for the GIL from now on, so an extension's threads must meet no hook."""
         with self._lock:
             # Any other operator is written in Python, and torch may have deleted it by now.
-            hooks = [self._hooks.pop(key) for key in list(self._hooks) if key.op.qualified_name.startswith("aten::")]
+            hooks = [self._hooks.pop(key) for key in list(self._hooks) if key.op.name().startswith("aten::")]
         if not hooks:
             return
         libraries = [library for hook in hooks for library in hook.bypass()]

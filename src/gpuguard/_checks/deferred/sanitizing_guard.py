@@ -8,8 +8,7 @@ from ..._guard import GuardStatus
 from ..._settings import Settings
 from ..._torch.engine import SharedEngine
 from ..._torch.hooks import HookKey, Hooks
-from ..._torch.operators import Operator, find_operator
-from ..._torch.private.dispatcher import CAN_HOLD_KERNELS, DispatchKey
+from ..._torch.private.dispatcher import CAN_HOLD_KERNELS, DispatchKey, Operator, find_operator
 from .. import ruled_operators
 from ..base_guard import RangeGuard
 from ..policy import Action, policies
@@ -25,7 +24,7 @@ def _operators_to_sanitize() -> dict[Operator, Rule]:
     # cross_entropy_loss only calls other operators, but its label smoothing must see the copy as well as nll_loss.
     operators = {find_operator("aten::cross_entropy_loss"): RULES["aten::nll_loss_forward"]}
     for op, rules in ruled_operators.in_groups(("losses", "embeddings")).items():
-        is_default_overload = "." not in op.qualified_name  # The `out=` overloads have no backward.
+        is_default_overload = "." not in op.name()  # The `out=` overloads have no backward.
         if rules[0].can_sanitize and is_default_overload:
             operators[op] = rules[0]
     return operators

@@ -18,12 +18,11 @@ from ..._errors import OutOfRangeError
 from ..._findings import kinds, outcomes
 from ..._guard import Guard, hide_own_frames
 from ..._kernel.launcher import Capturing, Launcher
-from ..._signals import comes_from_signal_handler, pass_on_signal
+from ..._signals import comes_from_signal_handler
 from ..._torch.hooks import Hook, Threads
-from ..._torch.operators import Operator
 from ..._torch.private.dispatcher import (
     DispatchKey,
-    argument_names,
+    Operator,
     existing_kernel,
     keys_after,
     keyset_identity,
@@ -73,7 +72,7 @@ class SanitizingCheck:
         self._checker = checker
         self._sanitizer = sanitizer
         self._guard = guard
-        self._locator = Locator(checker.shared.sites, op.name, rule.asserts, rule.reshaped, argument_names(op.overload))
+        self._locator = Locator.of(checker.shared.sites, op, rule)
         self._launches = LaunchCache(rule, self._locator, checker, functools.partial(_make_launch, rule, sanitizer))
         self._last_forward_was_plain = False
 
@@ -82,11 +81,7 @@ class SanitizingCheck:
 
     def before_call(self, args: Arguments, is_plain: bool) -> Decision:
         """Decide what a call runs on. `is_plain` says that no mode, subclass or transform is going to see it."""
-        try:
-            frame = sys._getframe(2)  # This is the frame that called the operator.
-        except ValueError as error:  # torch's own threads have none.
-            pass_on_signal(error)
-            frame = None
+        frame = sys._getframe(1).f_back  # This frame called the operator. torch's own threads have none.
         try:
             return self._before_plain_call(frame, args) if is_plain else self._before_observed_call(frame, args)
         except Exception as error:  # This is `contain_internal_errors`, without the two calls that `with` would cost.
@@ -174,7 +169,7 @@ class SanitizingHook(Hook):
 
     def make_kernel(self, op: Operator, dispatch_key: Any, threads: Threads) -> Callable[..., Any]:
         # As in the eager hook, all that a call needs for being passed on is in the closure.
-        autograd_kernel = existing_kernel(op.overload, dispatch_key)
+        autograd_kernel = existing_kernel(op, dispatch_key)
         below_autograd = keys_after(DispatchKey.AutogradOther).remove(DispatchKey.ADInplaceOrView)
         eager_hook_key = DispatchKey.BackendSelect
         identity = keyset_identity()

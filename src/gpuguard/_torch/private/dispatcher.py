@@ -7,6 +7,8 @@ import torch
 
 _C: Any = torch._C  # Its stubs leave many of these out.
 
+#: One overload of an operator. Its `name()` is qualified, as in `aten::scatter_.value`.
+Operator = torch._ops.OpOverload
 DispatchKey = _C.DispatchKey
 DispatchKeySet = _C.DispatchKeySet
 all_operator_names = _C._dispatch_get_all_op_names
@@ -31,6 +33,12 @@ CHUNKED_LOSS_OPERATORS = (
 def has_chunked_losses() -> bool:
     """Return whether torch has defined them yet. Importing their module takes longer than the rest of `install()`."""
     return _C._dispatch_has_kernel(CHUNKED_LOSS_OPERATORS[-1])  # type: ignore[no-any-return]
+
+
+def find_operator(qualified_name: str) -> Operator:
+    namespace, _, rest = qualified_name.partition("::")
+    name, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")  # type: ignore[no-any-return]
 
 
 def argument_names(op: Any) -> list[str]:

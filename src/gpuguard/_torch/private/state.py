@@ -45,6 +45,18 @@ def base_of(tensor: Any) -> Any:
     return tensor._base
 
 
+def unwrap_mapped(tensor: Any) -> Any:
+    """Return the plain tensor inside torch.func's wrappers, with each mapped dimension first, if there is one."""
+    if not functorch.is_batchedtensor(tensor) and not functorch.is_gradtrackingtensor(tensor):
+        return tensor if type(tensor) is torch.Tensor and not functorch.is_functorch_wrapped_tensor(tensor) else None
+    inner = functorch.get_unwrapped(tensor)
+    values = unwrap_mapped(inner)
+    if values is None or not functorch.is_batchedtensor(tensor):
+        return values
+    outer_dims = values.dim() - inner.dim()
+    return values.movedim(outer_dims + functorch.maybe_get_bdim(tensor), outer_dims)
+
+
 def local_shard(tensor: Any) -> Any:
     """Return this rank's part of a DTensor, or any other tensor as it is."""
     if type(tensor).__name__ == "DTensor":
