@@ -19,7 +19,6 @@ import gpuguard
 from gpuguard import OutOfRangeError
 from gpuguard._diagnose import hints
 from gpuguard._diagnose.hints import hint_for
-from gpuguard._diagnose.labels import label_hints
 from gpuguard._findings import kinds
 from gpuguard._findings.out_of_range import CallInfo, OutOfRangeFinding
 from gpuguard._findings.sample import Basis, Sample
@@ -48,10 +47,6 @@ def after_clean_batches(classes, values):
 
 def ids(rows, values):
     return f"F.embedding(T({values}), Z({rows},1))"
-
-
-def margin(values):
-    return f"F.multi_margin_loss(Z({len(values)},5), T({values}))"
 
 
 def ctc(classes, values):
@@ -90,72 +85,7 @@ CASES = {
     "garbage": Case("uninitialised or corrupt memory", labels(5, [0, 2**40]), labels(5, [0, 9000])),
     "shifted marker": Case("leave the entries that hold 255 out of the loss", shifted(255, -1), shifted(11, -1)),
     "shifted": Case("this sample holds 11. Correct the sample. Only if", shifted(11, -1), shifted(11, 0)),
-    # Labels
-    "stray folder": Case(
-        "not at fault. dataset.classes has 3 names: '.git', 'a', 'b'. '.git' is a folder",
-        with_classes(2, ".git", "a", "b"),
-        with_classes(2, "git", "a", "b"),
-    ),
-    "stray folder and more classes": Case(
-        "The other classes still need 3 outputs",
-        with_classes(2, ".git", "a", "b", "c"),
-        with_classes(2, ".git", "a", "b"),
-    ),
-    "more names than classes": Case(
-        "all real classes, they need 3 outputs", with_classes(2, "a", "b", "c"), with_classes(2, ".git", "a", "b")
-    ),
-    "one class": Case(
-        "the size of the head is wrong", labels(1, [0, 1, 4]), labels(2, [0, 1, 4]), labels(5, [0, 1, 4])
-    ),
-    "tokens": Case(
-        "Label 60 is corrupt or comes from another tokenizer",
-        from_dataset(kinds.TARGET, 60, 20, key="input_ids"),
-        from_dataset(kinds.TARGET, 60, 20, key="label"),
-    ),
-    "tokens or classes": Case(
-        "60000 is corrupt or comes from another tokenizer", labels(50257, [7, 60000]), labels(100, [7, 600])
-    ),
-    "binary mask, one channel": Case(
-        "Map 255 to 1 when you load it, and give the model two output channels",
-        labels(1, [0, 255]),
-        labels(2, [0, 255]),
-        labels(2, [0, 1]),
-    ),
-    "binary mask": Case(
-        "255 is its foreground. Map 255 to 1", labels(2, [0, 255]), labels(2, [0, 1, 255]), labels(2, [0, 1])
-    ),
-    "interpolated mask": Case("Resize with mode='nearest'", labels(2, [0, 131, 255]), labels(19, [0, 3, 19, 255])),
-    "void and more": Case(
-        "other labels are out of range too. Check the number of classes",
-        labels(19, [0, 33, 255]),
-        labels(19, [0, 33, 34]),
-    ),
-    "signs": Case("map -1 to 0", labels(2, [1, -1]), labels(2, [0, 1, -1]), labels(2, [1, 0])),
-    "unlabelled": Case(
-        "only -1, as in a test split whose labels are withheld. Leave this data out",
-        labels(3, [-1, -1, -1]),
-        labels(3, [-1, 2, -1]),
-    ),
-    "two markers": Case("map 255 to -100", labels(5, [1, -100, 255]), labels(5, [1, 255]), labels(5, [1, -100, -100])),
-    "marker or first class": Case(
-        "so that 2 never occurs, add 1 to each", labels(3, [-1, 0, 1]), labels(3, [-1, 0, 2]), labels(3, [0, 1, 2])
-    ),
-    "void": Case(
-        "pass ignore_index=255",
-        labels(19, [0, 7, 255]),
-        labels(254, [0, 255]),
-        labels(19, [0, 7, 255], ", ignore_index=255"),
-    ),
-    "other marker": Case(
-        "pass ignore_index=-100", labels(5, [1, -100], ", ignore_index=-1"), labels(5, [1, -7]), labels(5, [1, -100])
-    ),
-    "marker without ignore_index": Case(
-        "multi_margin_loss has no ignore_index. If so, replace them with 0",
-        margin([1, -100]),
-        labels(5, [4, -1]),
-        margin([1, 0]),
-    ),
-    "negative": Case("corrupt, or the labels must be mapped to 0..4", labels(5, [1, -7]), labels(5, [1, 7])),
+    # Labels. The causes that an audit can see too are tested with it.
     "few after clean batches": Case("look at this sample first", after_clean_batches(3, [0, 7]), labels(3, [0, 7])),
     "after clean batches": Case(
         "comes late or rarely, the head is too small",
@@ -165,16 +95,6 @@ CASES = {
     ),
     "no room for the blank": Case(
         "4 symbols besides, label 4 needs 5 outputs", ctc(4, [1, 4]), ctc(4, [1, 9]), ctc(5, [1, 4])
-    ),
-    "one short": Case("one short: label 3 needs 4 outputs", labels(3, [0, 3]), labels(3, [0, 3, 4]), labels(4, [0, 3])),
-    "labels from 1": Case(
-        "start at 1 and need 1 subtracted", labels(3, [1, 2, 3]), labels(3, [0, 2, 3]), labels(3, [0, 1, 2])
-    ),
-    "class count": Case(
-        "more classes than 4, and label 9 needs 10 outputs",
-        labels(4, [0, 6, 9]),
-        labels(4, [0, -6]),
-        labels(10, [0, 6, 9]),
     ),
     # Ids
     "labels as input": Case("Clone the ids before you mask them", ids(9, [3, -100]), ids(9, [3, -99])),
@@ -284,7 +204,6 @@ def hint_of(program):
 
 def test_every_hint_has_a_case():
     tables = [module.HINTS for module in (hints, hints.class_labels, hints.ids, hints.indices, hints.floats)]
-    tables += [label_hints.BY_CLASSES, label_hints.BY_VALUE, label_hints.BY_RANGE]
     assert {hint.name for table in tables for hint in table} == CASES.keys()
 
 
