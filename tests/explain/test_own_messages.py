@@ -8,7 +8,7 @@ import traceback
 import numpy as np
 import pytest
 import torch
-from helpers import INSTALL, flat, needs, python, sanitizes
+from helpers import INSTALL, cli, flat, needs, python, sanitizes
 from sample_logs import ASSERT, CUBLAS, ILLEGAL, OOM, STEPS, THREAD, caught, prefixed, uncaught
 
 import gpuguard
@@ -117,6 +117,16 @@ def test_a_recorded_value_is_shown_with_the_fault_that_followed():
     ]:
         explanation = explain("\n".join(parts))
         assert (explanation.name, explanation.fatal, rows in explanation.cause) == (name, True, True)
+
+
+def test_the_command_shows_a_report_and_a_note_once_each():
+    rows = rows_of_a_real_report()
+    late, fatal = (f"gpuguard: {rows}\n{closing}" for closing in (outcomes.RECORDED, outcomes.RECORDED_AND_FATAL))
+    assert cli("explain", input="\n".join([late, uncaught(ASSERT), fatal])).stdout.count("  allowed  ") == 1
+    gpuguard.install()
+    with pytest.raises(OSError, match="truncated") as raised:
+        list(torch.utils.data.DataLoader(Images(OSError("image file is truncated"))))
+    assert cli("explain", input="".join(traceback.format_exception(raised.value))).stdout.count("imgs/13.jpg") == 1
 
 
 @needs_lines

@@ -47,16 +47,19 @@ def _complain(text: str) -> None:
 
 
 def _paragraphs(failures: list[Failure], explained: Failure) -> Iterator[str]:
+    headlines = set()  # A report that is printed when it is found is repeated in the note on the error.
     for failure in failures:
         place = describe_briefly(failure) if failure.known else failure.location
         lines = [f"{failure.location if failure is failures[0] else f'Also, {place}'}: {failure.quotation}"]
-        if failure.report and failure is not explained:
-            headline, _, rest = failure.report.partition("\n")
+        is_explained = failure is explained and failure.known
+        headline, _, rest = failure.report.partition("\n")
+        if not is_explained and headline not in headlines:
             lines.append(rest if headline in failure.quotation else failure.report)
+        headlines.add(headline)
         if failure.also_at:
             lines.append(f"Other places include {'; '.join(failure.also_at)}.")
         yield "\n".join(filter(None, lines))
-        if failure is explained:
+        if is_explained:
             yield str(explain_failure(failure))
-        elif failure is failures[0]:
+        elif failure is failures[0] and not failure.report:
             yield "gpuguard does not know this error."
