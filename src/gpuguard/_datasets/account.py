@@ -117,9 +117,7 @@ class Account:
         if (earlier := self._tally.counts.total() - len(samples)) > 0:
             samples.append(f"and {earlier:,} earlier ones")
         dataset = describe_dataset(self._dataset, self._size)
-        return stop_error(
-            headline, samples, self._conclude(), dataset=dataset, key=self._tally.name, cause=latest.error
-        )
+        return stop_error(headline, samples, self._conclude(), dataset=dataset, key=self._tally.name)
 
     @property
     def _size(self) -> int | None:

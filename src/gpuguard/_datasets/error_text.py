@@ -24,18 +24,6 @@ def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {_public_text(error)}"
 
 
-def is_public(error: BaseException) -> bool:
-    """Return whether the error's traceback may be printed as it is, with those of the errors that led to it."""
-    link: BaseException | None = error
-    seen = set()
-    while link is not None and id(link) not in seen:
-        if _public_text(link) != str(link):
-            return False
-        seen.add(id(link))
-        link = link.__cause__ or link.__context__
-    return True
-
-
 def _public_text(error: BaseException) -> str:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     # The names that the code itself spells out, such as that of a missing field, are no data.

@@ -48,7 +48,7 @@ def keep_good(dataset: Any, report: Audit, rules: SkipRules) -> Any:
     if headline is not None:
         conclusion = advise_unless_labels(counts, has_good=len(skipped) < size) or conclude_audit(report)
         lines = format_samples(skipped, "which gpuguard.audit lists")
-        raise stop_error(headline, lines, conclusion, dataset=name, key=None, cause=None)
+        raise stop_error(headline, lines, conclusion, dataset=name, key=None)
     for bad in skipped:
         report_skip(None, str(bad), bad, name, rules)
 

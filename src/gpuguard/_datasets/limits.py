@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from .bad_sample import BadSample
 from .channel import channel
-from .error_text import is_public
 from .judge import Judge, Judgement, TooManyBadSamplesError
 from .report import format_rows, wrap_row
 
@@ -116,13 +115,8 @@ def report_skip(
     )
 
 
-def stop_error(
-    headline: str, samples: list[str], conclusion: str, *, dataset: str | None, key: object, cause: Exception | None
-) -> TooManyBadSamplesError:
+def stop_error(headline: str, samples: list[str], conclusion: str, *, dataset: str | None, key: object) -> Exception:
     """Return the error to raise, which has been delivered as a finding."""
     message = format_rows(headline, {"bad samples": samples, "conclusion": wrap_row(conclusion)})
     channel.report(key, outcome="raised", message=message, hint=conclusion, dataset=dataset)
-    error = TooManyBadSamplesError(message)
-    # The traceback of the latest failed read helps if the dataset's code is at fault, but it is printed as it is.
-    error.__cause__ = cause if cause is not None and is_public(cause) else None
-    return error
+    return TooManyBadSamplesError(message)
