@@ -32,7 +32,7 @@ def masks(labels):
         (masks([255] * 999), 3, "ignore_index=255"),
         ([(NAN if index % 9 == 0 else 0.0, 0) for index in range(999)], 3, "allow_nan=True"),
         ([None if index % 9 == 0 else (0, 0) for index in range(999)], 3, "raise `limit`"),
-        ([None] * 999, 3, "No sample could be read"),
+        ([None] * 999, 3, "If all fail, check the dataset's paths"),
     ],
     ids=["class count", "from 1", "void", "void everywhere", "NaN", "unreadable", "nothing readable"],
 )

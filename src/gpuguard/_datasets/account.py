@@ -10,11 +10,10 @@ from .._diagnose.labels.conclusion import Survey, conclude
 from .bad_sample import BadSample
 from .channel import channel
 from .judge import Judgement
-from .limits import ALWAYS_ALLOWED, LONGEST_RUN, Fault, SkipRules, advise_unless_labels, report_skip, stop_error
+from .limits import ALWAYS_ALLOWED, LONGEST_RUN, Fault, SkipRules, advise, report_skip, stop_error
 from .tally import Tally
 
 _MOST_UNCOUNTED_READS = 256
-_SUSPICIOUS_RUN = 6  # Stray bad files hardly ever come so many in a row.
 _READS_PER_RUN = 10  # If bad samples begin anew more often than this, they are no one cluster.
 
 
@@ -31,14 +30,11 @@ class Account:
         self._uncounted_extremes: list[int] = []
         self._run: set[Hashable] = set()  # The bad samples that were asked for since the last good one.
         self._runs = 0
-        self._errors_in_a_row = 0  # This counts the samples that were tried as replacements too.
-        self._has_seen_label = False
         self._unreported: list[tuple[Hashable, str, BadSample]] = []
 
     def add_good(self, judgement: Judgement, *, is_replacement: bool = False) -> None:
         self._good_reads += 1
         self._uncounted_extremes += judgement.extremes
-        self._errors_in_a_row = 0
         if self._run and not is_replacement:
             self._run.clear()
         if self._good_reads > self._next_count:
@@ -76,8 +72,6 @@ class Account:
         if not is_replacement:
             self._runs += not self._run
             self._run.add(bad.sample)
-        self._errors_in_a_row = 0 if judgement.error is None else self._errors_in_a_row + 1
-        self._has_seen_label |= not judgement.lacks_label
         self._stop_if_too_many(judgement, ordered_length)
 
     def end_pass(self) -> None:
@@ -111,7 +105,7 @@ class Account:
             report_skip((self._tally.name, identity), text, bad, dataset, self._rules, has_index=not self._is_stream)
 
     def error(self, headline: str, latest: Judgement) -> Exception:
-        if latest.lacks_label and not self._has_seen_label and not self._tally.good_reads:
+        if latest.lacks_label and not self._tally.good_reads:
             return ValueError(str(latest.error))
         samples = list(self._tally.latest)
         if (earlier := self._tally.counts.total() - len(samples)) > 0:
@@ -132,15 +126,7 @@ class Account:
         return max(1, min(reads, self._size or reads * tally.counts.total() // tally.bad_reads))
 
     def _conclude(self) -> str:
-        """Return the likely cause, which is a disk that has gone or else that of the most common kind of fault."""
-        if self._tally.good_reads and self._errors_in_a_row >= _SUSPICIOUS_RUN:
-            return (
-                "Samples could be read until now, and then one after another failed. The disk or the server may have "
-                "gone, or a whole part of the data may be missing."
-            )
         counts = self._tally.counts.copy()
-        if advice := advise_unless_labels(counts, has_good=self._tally.good_reads > 0):
-            return advice
         survey = Survey(
             self._tally.extremes.copy(),
             self._rules.judge.num_classes,
@@ -149,4 +135,5 @@ class Account:
             bad_samples=counts[Fault.OUT_OF_RANGE] + counts[Fault.JUST_PAST_THE_END],
             classes=class_names(self._dataset) or (),
         )
-        return f"{conclude(survey)} This rests on the samples read so far, and gpuguard.audit reads them all."
+        on_labels = f"{conclude(survey)} This rests on the samples read so far, and gpuguard.audit reads them all."
+        return advise(counts, on_labels)

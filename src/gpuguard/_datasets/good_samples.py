@@ -15,7 +15,7 @@ from .._diagnose.files.introspect import is_hugging_face
 from .._diagnose.files.wrappers import inner_datasets, is_skip_bad
 from .audit import Audit
 from .bad_sample import BadSample
-from .limits import SkipRules, advise_unless_labels, report_skip, stop_error
+from .limits import SkipRules, advise, report_skip, stop_error
 from .report import conclude_audit, format_samples
 from .skipping import state_methods
 
@@ -46,9 +46,8 @@ def keep_good(dataset: Any, report: Audit, rules: SkipRules) -> Any:
     if skipped and len(skipped) == size:
         headline = headline or "skip_bad found no good sample"
     if headline is not None:
-        conclusion = advise_unless_labels(counts, has_good=len(skipped) < size) or conclude_audit(report)
         lines = format_samples(skipped, "which gpuguard.audit lists")
-        raise stop_error(headline, lines, conclusion, dataset=name, key=None)
+        raise stop_error(headline, lines, advise(counts, conclude_audit(report)), dataset=name, key=None)
     for bad in skipped:
         report_skip(None, str(bad), bad, name, rules)
 

@@ -82,23 +82,20 @@ def _is_surely_above(share: float, other: float, samples: int) -> bool:
     return samples * divergence > -math.log(_CHANCE)
 
 
-def advise_unless_labels(counts: Counter[Fault], *, has_good: bool) -> str | None:
-    """Return what to do about the most common kind of fault, or None if the labels are at fault."""
-    unreadable, not_finite = counts[Fault.UNREADABLE], counts[Fault.NOT_FINITE]
-    out_of_range = counts.total() - unreadable - not_finite
-    if out_of_range >= max(unreadable, not_finite) or counts[Fault.JUST_PAST_THE_END] > ALWAYS_ALLOWED:
-        return None
-    if not_finite > unreadable:
-        return (
-            "These samples hold NaNs or infinities. If those mark missing values or masks that the model handles, pass "
-            "allow_nan=True. If not, look for a transform that makes them, such as a division by zero."
+def advise(counts: Counter[Fault], on_labels: str) -> str:
+    """Return what to do about each kind of fault that has occurred."""
+    sentences = [on_labels] if counts[Fault.OUT_OF_RANGE] or counts[Fault.JUST_PAST_THE_END] else []
+    if counts[Fault.NOT_FINITE]:
+        sentences.append(
+            "If the NaNs or infinities mark missing values or masks that the model handles, pass allow_nan=True. If "
+            "not, look for a transform that makes them, such as a division by zero."
         )
-    if not has_good:
-        return "No sample could be read. Check the dataset's paths, its code and `key`: the errors above tell which."
-    return (
-        "These samples cannot be read. Repair or remove them, or raise `limit` if so many are expected. "
-        "gpuguard.audit lists them all."
-    )
+    if counts[Fault.UNREADABLE]:
+        sentences.append(
+            "Repair or remove the samples that cannot be read, or raise `limit` if so many are expected. If all fail, "
+            "check the dataset's paths, its code and `key`, and whether the disk or the server has gone."
+        )
+    return " ".join(sentences)
 
 
 def report_skip(
