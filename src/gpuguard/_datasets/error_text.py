@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-from .._diagnose.files.filenames import Naming, find_paths
+from .._diagnose.files.filenames import is_file_name
 from .._text import is_url, without_secrets
 
 _HIDDEN = "..."
@@ -47,7 +47,7 @@ def _public_text(error: BaseException) -> str:
 
 
 def _is_file(text: str) -> bool:
-    return (is_url(text) and len(text.split()) == 1) or any(find_paths(text, "", Naming("path")))
+    return (is_url(text) and len(text.split()) == 1) or is_file_name(text, "path")
 
 
 def _held_texts(frames: list[FrameType]) -> Iterator[str]:
