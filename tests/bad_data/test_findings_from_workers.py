@@ -11,6 +11,7 @@ import threading
 
 import pytest
 from bad_datasets import Files, ShardedStream, skipped
+from helpers import python
 from torch.utils.data import DataLoader
 
 import gpuguard
@@ -83,7 +84,6 @@ def test_a_forked_rank_gets_its_own_workers_findings():
 
 def test_a_worker_never_waits_for_the_training_process(monkeypatch, capfd):
     monkeypatch.setattr(ring, "_CAPACITY", 2000)
-    monkeypatch.setattr(ring, "_SIZE", 2000 + ring._HEADER.size)
     dataset = gpuguard.skip_bad(Files(400, dict.fromkeys(range(0, 400, 10), 38)), 3, training=True, limit=1)
     with channel._lock:  # Nothing is read from the ring meanwhile, so it fills up.
         assert epoch(dataset, num_workers=2) == 400
@@ -94,7 +94,7 @@ def test_a_worker_never_waits_for_the_training_process(monkeypatch, capfd):
 
 def test_the_ring_keeps_every_message_over_many_laps(monkeypatch):
     monkeypatch.setattr(ring, "_CAPACITY", 100)
-    monkeypatch.setattr(ring, "_SIZE", 100 + ring._HEADER.size)
+    monkeypatch.setattr(ring, "_SIZE", 200 + ring._HEADER.size)
     owner = ring.Ring()
     worker, idle = copy.copy(owner), copy.copy(owner)
     worker._owner = idle._owner = None
@@ -109,17 +109,21 @@ def test_the_ring_keeps_every_message_over_many_laps(monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs memory that is no file")
 def test_it_needs_no_disk(tmp_path, monkeypatch):
-    import resource
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    monkeypatch.setattr(channel, "_ring", None)
+    assert epoch(gpuguard.skip_bad(rows(), 3, training=True), num_workers=2) == 400
+    assert len(skipped()) == 3
 
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr(sys, "stderr", open(os.devnull, "w"))  # noqa: SIM115
-    _, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100, hard))  # The loader's own semaphores need a few bytes.
-    try:
-        assert epoch(gpuguard.skip_bad(rows(), 3, training=True), num_workers=2) == 400
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (hard, hard))
-    assert len(skipped()) == 3 and not list(tmp_path.iterdir())
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the size of files")
+def test_workers_that_can_share_no_memory_print_for_themselves():
+    done = python("""
+        import resource, torch, gpuguard
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))  # The loader's own semaphores need a few bytes.
+        dataset = gpuguard.skip_bad([38, 0, 1, 2], 3, training=True)
+        print(sum(torch.utils.data.DataLoader(dataset, 2, num_workers=2, collate_fn=len)))
+    """)
+    assert done.stdout == "4\n" and "gpuguard: skip_bad replaced dataset[0]: label 38" in done.stderr
 
 
 @pytest.mark.parametrize("workers", [0, 1])

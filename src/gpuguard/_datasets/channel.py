@@ -158,7 +158,7 @@ class Channel:
         with self._lock:
             self._open()
             self._listen()
-            ring = self._ring if self._ring is not None and self._ring.memory.can_be_pickled else None
+            ring = self._ring
             return pickle.dumps(vars(member)), ring, ring.position if ring else 0
 
     def join(self, ring: Ring | None, position: int) -> None:

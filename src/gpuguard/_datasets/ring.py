@@ -18,14 +18,13 @@ _CAPACITY = 2**22
 #: How many bytes have ever been written, and how many of those the owner has read.
 _HEADER = struct.Struct("QQ")
 _LENGTH = struct.Struct("I")
-_SIZE = _HEADER.size + _CAPACITY
+#: A message that starts near the end runs on past it, so none is ever split.
+_SIZE = _HEADER.size + 2 * _CAPACITY
 
 if sys.platform == "win32":
 
     class _Memory:
         """Named memory, with a lock. Both are objects of the kernel's, and no file is made."""
-
-        can_be_pickled = True
 
         def __init__(self, name: str | None = None, lock: Any = None) -> None:
             self._name = name or f"gpuguard-{os.urandom(16).hex()}"
@@ -52,12 +51,7 @@ else:
 
         def __init__(self, inherited: Any = None) -> None:
             self._descriptor = _allocate() if inherited is None else inherited.detach()
-            self.can_be_pickled = True
-            try:
-                os.ftruncate(self._descriptor, _SIZE)
-            except OSError:  # A limit on the size of files applies to it too. Forked workers need no descriptor.
-                self.can_be_pickled = False
-            self.bytes = mmap.mmap(self._descriptor if self.can_be_pickled else -1, _SIZE)
+            self.bytes = mmap.mmap(self._descriptor, _SIZE)
 
         def __reduce__(self) -> tuple[Any, ...]:
             return _Memory, (multiprocessing.reduction.DupFd(self._descriptor),)
@@ -71,11 +65,9 @@ else:
                 fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
 
     def _allocate() -> int:
-        if hasattr(os, "memfd_create"):
-            with contextlib.suppress(OSError):
-                return os.memfd_create("gpuguard")
-        # macOS can lock only a file. This one has no name, and is filled now so that a full disk cannot fail it later.
-        with tempfile.TemporaryFile() as file:
+        """Return memory that needs no disk, or on macOS a file with no name. Once filled, it cannot fail later."""
+        has_memfd = hasattr(os, "memfd_create")
+        with open(os.memfd_create("gpuguard"), "wb") if has_memfd else tempfile.TemporaryFile() as file:
             file.write(bytes(_SIZE))
             return os.dup(file.fileno())
 
@@ -106,26 +98,17 @@ class Ring:
             position = self.position if end - self.position <= _CAPACITY else read_by_owner
             unread = []
             while position < (end if until is None else until):
-                (length,) = _LENGTH.unpack(self._read(position, _LENGTH.size))
-                unread.append(self._read(position + _LENGTH.size, length))
+                start = _HEADER.size + position % _CAPACITY + _LENGTH.size
+                (length,) = _LENGTH.unpack_from(self.memory.bytes, start - _LENGTH.size)
+                unread.append(self.memory.bytes[start : start + length])
                 position += _LENGTH.size + length
 
             record = b"" if message is None else _LENGTH.pack(len(message)) + message
             fits = end + len(record) - (end if self.is_mine else read_by_owner) <= _CAPACITY
             if record and fits:
-                self._write(end, record)
+                start = _HEADER.size + end % _CAPACITY
+                self.memory.bytes[start : start + len(record)] = record
                 position = end = end + len(record)
             self.position = position
             self.memory.bytes[: _HEADER.size] = _HEADER.pack(end, position if self.is_mine else read_by_owner)
         return unread, fits
-
-    def _read(self, position: int, length: int) -> bytes:
-        start = _HEADER.size + position % _CAPACITY
-        first = self.memory.bytes[start : start + length]
-        return first + self.memory.bytes[_HEADER.size : _HEADER.size + length - len(first)]
-
-    def _write(self, position: int, data: bytes) -> None:
-        start = _HEADER.size + position % _CAPACITY
-        first, wrapped = data[: _SIZE - start], data[_SIZE - start :]
-        self.memory.bytes[start : start + len(first)] = first
-        self.memory.bytes[_HEADER.size : _HEADER.size + len(wrapped)] = wrapped
