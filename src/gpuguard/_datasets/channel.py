@@ -5,7 +5,9 @@ ring and repeated on every copy. The ring is made when the first child starts, s
 """
 
 import contextlib
+import copy
 import multiprocessing.context
+import operator
 import os
 import pickle
 import threading
@@ -38,15 +40,18 @@ class Shared:
     def __reduce__(self) -> tuple[Any, ...]:
         if multiprocessing.context.get_spawning_popen() is None:
             return type(self), ()
-        return _rebuild, (type(self), *channel.prepare_to_spawn(self))
+        return operator.getitem, (channel, self.name)  # The channel arrives as a dict of all its members.
 
 
-def _rebuild(kind: type[Shared], state: bytes, ring: Ring | None, position: int) -> Shared:
-    shared = object.__new__(kind)
-    vars(shared).update(pickle.loads(state))
-    channel.join(ring, position)
-    channel.add(shared)
-    return shared
+def _rebuild(states: bytes, ring: Ring | None) -> dict[bytes, Shared]:
+    """Set up the channel of a spawned child."""
+    channel._ring = ring
+    members = {}
+    for kind, state in pickle.loads(states):
+        member = members[state["name"]] = object.__new__(kind)
+        vars(member).update(state)
+        channel.add(member)
+    return members
 
 
 class Channel:
@@ -153,21 +158,13 @@ class Channel:
             self.collect()
             time.sleep(_POLL_SECONDS)
 
-    def prepare_to_spawn(self, member: Shared) -> tuple[bytes, Ring | None, int]:
-        """Return the member's state, the ring, and the position in the ring that the state belongs to."""
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Hand a spawned child all members at once, with the position in the ring that their state belongs to."""
         with self._lock:
             self._open()
             self._listen()
-            ring = self._ring
-            return pickle.dumps(vars(member)), ring, ring.position if ring else 0
-
-    def join(self, ring: Ring | None, position: int) -> None:
-        """In a spawned child, bring the members that were unpickled earlier up to the position of the next."""
-        if ring is not None and self._ring is None:
-            self._ring = ring
-            ring.position = position
-        elif self._ring is not None:
-            self._receive(self._ring.exchange(until=position)[0])
+            members = filter(None, (alive() for alive in self._members.values()))
+            return _rebuild, (pickle.dumps([(type(member), vars(member)) for member in members]), copy.copy(self._ring))
 
     def before_fork(self) -> None:
         """Hold the locks, so that the child inherits no half-made change and no half-written line of stderr."""

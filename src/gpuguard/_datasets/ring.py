@@ -88,7 +88,7 @@ class Ring:
     def has_news(self) -> bool:
         return bool(_HEADER.unpack_from(self.memory.bytes)[0] != self.position)
 
-    def exchange(self, message: bytes | None = None, *, until: int | None = None) -> tuple[list[bytes], bool]:
+    def exchange(self, message: bytes | None = None) -> tuple[list[bytes], bool]:
         """Return the messages that this process has not yet read, and whether its own could be added after them.
 
         Nothing is overwritten before the owner has read it. An idle worker that has fallen a lap behind skips ahead.
@@ -97,7 +97,7 @@ class Ring:
             end, read_by_owner = _HEADER.unpack_from(self.memory.bytes)
             position = self.position if end - self.position <= _CAPACITY else read_by_owner
             unread = []
-            while position < (end if until is None else until):
+            while position < end:
                 start = _HEADER.size + position % _CAPACITY + _LENGTH.size
                 (length,) = _LENGTH.unpack_from(self.memory.bytes, start - _LENGTH.size)
                 unread.append(self.memory.bytes[start : start + length])
