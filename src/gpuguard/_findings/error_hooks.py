@@ -19,8 +19,8 @@ _CONSOLES = {"IPython.core.interactiveshell": "InteractiveShell", "code": "Inter
 
 
 class ExplainGuard(Guard):
-    def __init__(self, handle_error: Callable[[BaseException, bool], str]) -> None:
-        """`handle_error` takes the arguments of `annotate`, and does its work."""
+    def __init__(self, handle_error: Callable[[BaseException], str]) -> None:
+        """`handle_error` does the work of `annotate`."""
         self._handle_error = handle_error
         self._patches = Patches()
         self._awaits_consoles = False
@@ -51,22 +51,22 @@ class ExplainGuard(Guard):
             return GuardStatus("active", "CUDA errors that get through are given a note")
         return GuardStatus("off", "explain=False")
 
-    def annotate(self, error: BaseException | None, goes_to_stderr: bool = False) -> str:
+    def annotate(self, error: BaseException | None) -> str:
         """Add gpuguard's note to an error, and return it. A bug is contained, since it would hide the error."""
         if self.settings and isinstance(error, Exception | BaseExceptionGroup):
             with self.contain_internal_errors():
-                return self._handle_error(error, goes_to_stderr)
+                return self._handle_error(error)
         return ""
 
     def _before_excepthook(self, original: Any, _: object, args: Any, kwargs: Any) -> object:
         try:
-            self.annotate(args[1] if len(args) > 1 else None, goes_to_stderr=True)
+            self.annotate(args[1] if len(args) > 1 else None)
         finally:  # A signal's handler may raise meanwhile, as torch's does when a worker has died.
             result = original(*args, **kwargs)
         return result
 
     def _before_threads_hook(self, original: Any, _: object, args: Any, kwargs: Any) -> object:
-        self.annotate(getattr(args[0], "exc_value", None) if args else None, goes_to_stderr=True)
+        self.annotate(getattr(args[0], "exc_value", None) if args else None)
         return original(*args, **kwargs)
 
     def _patch_console(self, module: ModuleType) -> None:
@@ -82,5 +82,5 @@ class ExplainGuard(Guard):
 
     def _annotate_at_exit(self) -> None:
         """Print the note for a program that has replaced `sys.excepthook` with one that does not call ours."""
-        if note := self.annotate(uncaught_error(), goes_to_stderr=True):
+        if note := self.annotate(uncaught_error()):
             write_to_stderr(note)

@@ -9,14 +9,17 @@ from .row import Host, row
 # Even with explain=False, it is needed to deliver asynchronous findings.
 @row("explain", lambda s: True, "explain=False")
 def explain(host: Host) -> ExplainGuard:
-    def handle(error: BaseException, goes_to_stderr: bool) -> str:
+    def handle(error: BaseException) -> str:
         # The polling thread may be importing its diagnosis, so that is finished first. pytest parses what is
         # imported, and on Python 3.11 two threads that parse at once can get a SystemError.
         if shared := host.existing(checks.shared_state):
             shared.async_findings.poll()
-        from .write_note import handle_error
+        from .._findings.torchrun import claim_root_cause
+        from .write_note import write_note
 
-        return handle_error(host, guard, error, goes_to_stderr)
+        note = write_note(host, guard, error)
+        claim_root_cause()  # The journal does so at exit too, but by then torchrun may have killed this rank.
+        return note
 
     guard = ExplainGuard(handle)
     return guard

@@ -13,7 +13,6 @@ from .._explain.failure import Failure
 from .._explain.markers import PREFIX
 from .._findings.finding import Finding
 from .._findings.journal import journal
-from .._findings.torchrun import claim_root_cause
 from .._guard import Guard
 from .._text import printable
 from . import checks, nan
@@ -25,18 +24,10 @@ class _OwnNote(Note):
     """The one note that is added here."""
 
 
-def handle_error(host: Host, guard: Guard, error: BaseException, goes_to_stderr: bool) -> str:
-    """Return the note that has been added, if any. `guard` contains a bug in one part, so that the others are shown.
-
-    `goes_to_stderr` says that the error is about to be printed where asynchronous findings have been.
-    """
-    takes_note = isinstance(getattr(error, "__notes__", []), list) and not has_note(error, _OwnNote)
-    note = _annotate(host, guard, error, goes_to_stderr) if takes_note else ""
-    claim_root_cause()  # The journal does so at exit too, but by then torchrun may have killed this rank.
-    return note
-
-
-def _annotate(host: Host, guard: Guard, error: BaseException, goes_to_stderr: bool) -> str:
+def write_note(host: Host, guard: Guard, error: BaseException) -> str:
+    """Return the note that has been added, if any. `guard` contains a bug in one part, so that the others are shown."""
+    if not isinstance(getattr(error, "__notes__", []), list) or has_note(error, _OwnNote):
+        return ""
     settings = guard.settings
     failure = exceptions.find_failure(error)
     if settings is None or (failure and failure.report):  # The message has a child process's report.
@@ -44,8 +35,7 @@ def _annotate(host: Host, guard: Guard, error: BaseException, goes_to_stderr: bo
     reports: list[tuple[str, bool]] = []
     if failure and failure.entry.asynchronous:
         with guard.contain_internal_errors():
-            # Under tolerate, a second report would read as a second value that was not tolerated.
-            reports = checks.late_reports(host, failure.entry.fatal, goes_to_stderr and settings.tolerate > 0)
+            reports = checks.late_reports(host, failure.entry.fatal)
     has_its_finding = any(is_the_cause for _, is_the_cause in reports)
 
     explanation = None
