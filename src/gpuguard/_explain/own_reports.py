@@ -52,25 +52,21 @@ _TOLERATED = _report(
     "tolerated a bad label in the loss, but other code, such as a metric, still got it",
     "Correct the sample, or keep it out of the batch with gpuguard.skip_bad(dataset, num_classes, training=True).",
 )
-NOTE = Entry(
-    "note on an error", "", "gpuguard added a note to the error above it. The note follows.", "", kind=Kind.UNKNOWN
-)
+NOTE = Entry("note on an error", "", "gpuguard added the following note to an error.", "", kind=Kind.UNKNOWN)
 #: A message that only repeats what the log has elsewhere: an explanation, apart from its lead, or the summary.
 EXPLANATION = NOTE._replace(name="explanation")
 
 #: What the headline of a printed message shows it to be. The first row that fits counts.
-_HEADLINES = (
-    (
-        re.compile("|".join([markers.SUMMARY, *(f"{re.escape(entry.name)}$" for entry in catalogue.ENTRIES)])),
-        EXPLANATION,
-    ),
-    (re.compile(markers.SAW), NOTE),
-    (re.compile("skip_bad"), _SKIPPED),
-    (re.compile(f".*{markers.LATER_PASS}"), LINE_OF_A_NAN),
-    (re.compile(".*tolerated.* got "), _TOLERATED),
-    (re.compile(r"[^\s:]+( [^\s:]+)? got "), _BAD_VALUE),
-    (re.compile(r".*\b(NaN|inf|infinite|infinity|not finite)\b"), _NON_FINITE),
-)
+_HEADLINES = {
+    markers.SUMMARY: EXPLANATION,
+    "|".join(f"{re.escape(entry.name)}$" for entry in catalogue.ENTRIES): EXPLANATION,
+    markers.SAW: NOTE,
+    "skip_bad": _SKIPPED,
+    f".*{markers.LATER_PASS}": LINE_OF_A_NAN,
+    ".*tolerated.* got ": _TOLERATED,
+    r"[^\s:]+( [^\s:]+)? got ": _BAD_VALUE,
+    r".*\b(NaN|inf|infinite|infinity|not finite)\b": _NON_FINITE,
+}
 
 
 def _without_prefix(headline: re.Match[str], lines: list[Line]) -> Iterator[tuple[Line, str]]:
@@ -116,8 +112,8 @@ def _classify(headline: re.Match[str], message: list[str], evidence: Evidence) -
         return _NON_FINITE
     if headline["error"]:  # TensorFlow has an error of the same name.
         return _BAD_VALUE if " got " in message[0] else None
-    is_below_an_error = log_lines.ends_in_an_error(evidence.traceback)
-    return next((entry for words, entry in _HEADLINES if words.match(message[0])), NOTE if is_below_an_error else None)
+    otherwise = NOTE if log_lines.ends_in_an_error(evidence.traceback) else None
+    return next((entry for words, entry in _HEADLINES.items() if re.match(words, message[0])), otherwise)
 
 
 def read(evidence: Evidence, location: str, below: deque[Line]) -> Failure | None:
