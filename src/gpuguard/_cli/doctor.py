@@ -109,7 +109,7 @@ def _format_size(size: int | None) -> str:
 
 def find_problems(report: Report) -> list[str]:
     """Return the things that will make a job fail."""
-    return [*_gpu_problems(report), *_library_problems(report), *_memory_problems(report), *_cache_problems(report)]
+    return [*_gpu_problems(report), *_environment_problems(report), *_cache_problems(report)]
 
 
 def _notes(report: Report) -> list[str]:
@@ -180,8 +180,8 @@ def _gpu_problems(report: Report) -> Iterator[str]:
                 )
 
 
-def _library_problems(report: Report) -> Iterator[str]:
-    """Yield what is wrong with CuPy's installation, and what Triton lacks in order to compile."""
+def _environment_problems(report: Report) -> Iterator[str]:
+    """Yield what is wrong with CuPy's installation, with what Triton needs to compile, and with /dev/shm."""
     driver_cuda = report["driver"].get("cuda")
     wheels = cupy_wheels.problem(report["cupy"], driver_cuda and _major_version(driver_cuda), report["cuda_toolkits"])
     if wheels:
@@ -192,10 +192,6 @@ def _library_problems(report: Report) -> Iterator[str]:
     if triton and triton["missing_header"]:
         header = printable(triton["missing_header"])
         yield f"Triton and torch.compile need {header}, which is missing. {INSTALL_PYTHON_HEADERS}"
-
-
-def _memory_problems(report: Report) -> Iterator[str]:
-    """Yield a problem if there is too little shared memory."""
     shared = report["shared_memory"]
     if shared and shared["free"] < _LEAST_SHARED_BYTES:
         yield (
