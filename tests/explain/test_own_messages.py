@@ -119,6 +119,12 @@ def test_a_recorded_value_is_shown_with_the_fault_that_followed():
         assert (explanation.name, explanation.fatal, rows in explanation.cause) == (name, True, True)
 
 
+def test_a_report_directly_below_one_of_the_same_shape_is_read_too():
+    rows = rows_of_a_real_report()
+    late, fatal = (f"gpuguard: {rows}\n{closing}" for closing in (outcomes.RECORDED, outcomes.RECORDED_AND_FATAL))
+    assert names(f"{late}\n{fatal}") == ["device-side assert", "bad value"]
+
+
 def test_the_command_shows_a_report_and_a_note_once_each():
     rows = rows_of_a_real_report()
     late, fatal = (f"gpuguard: {rows}\n{closing}" for closing in (outcomes.RECORDED, outcomes.RECORDED_AND_FATAL))

@@ -85,7 +85,7 @@ def scan(chunks: Iterable[str], label: str = "line") -> Iterator[Failure]:
         pair = line + below[0][1] if below else line
         may_matter = _likely_phrases(_without_numbers(pair)) or log_lines.CRASH_WORDS.search(line)
         # Every thread of a kernel prints the same assertion, and only the first of them is read.
-        is_repeated = may_matter and _without_numbers(line) == _without_numbers(above[-1])
+        is_repeated = may_matter and "gpuguard" not in line and _without_numbers(line) == _without_numbers(above[-1])
         if may_matter and not is_repeated and not log_lines.is_source_of_frame(line, above[-1]):
             after = "".join(text for _, text in below)[:_CHARACTERS_AFTER]
             evidence = Evidence(log_lines.cleaned(line), log_lines.traceback_above(reversed(above)), after)
