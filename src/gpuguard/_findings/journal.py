@@ -187,10 +187,11 @@ class Journal:
         for callback in self._exit_callbacks.copy():
             callback()
         self._collect()
-        if self._counts["raised"] and hasattr(sys, "last_value"):  # `skip_bad` may raise with no `install()`.
-            from .torchrun import claim_if_raised_by_gpuguard
+        # This is not left to the excepthook, since `skip_bad` may raise with no `install()`.
+        if hasattr(sys, "last_value") and "TORCHELASTIC_ERROR_FILE" in os.environ:
+            from .torchrun import claim_root_cause
 
-            claim_if_raised_by_gpuguard(sys.last_value)
+            claim_root_cause()
         if self._owes_summary():
             from .summary import summarise
 
