@@ -91,7 +91,7 @@ def test_a_folder_that_is_no_class_is_named_whatever_the_class_count(folder):
         conclusion = conclusion_of(Named([folder, "cat", "dog", "fox"]), num_classes)
         assert conclusion.count(f"'cat', 'dog', 'fox'. '{folder}' is a folder that is no class") == 1
         assert "num_classes=4" not in conclusion
-        assert ("still need num_classes=3" in conclusion) == (num_classes == 2)
+        assert ("not at fault" in conclusion) == (num_classes == 3)
 
 
 @pytest.mark.parametrize(

@@ -89,13 +89,12 @@ class LabelFacts:
             "high": self.num_classes - 1,
             "largest": largest,
             "marker": self.bad[0],
+            "marked": "unlabelled pixels" if self.bad[0] > 0 else "labels to skip",
             "ignore_index": self.ignore_index,
             "op": self.op_without_ignore_index,
             "head": "the head" if self.has_head else "num_classes",
             "needs": f"label {largest} needs {self.size_for(largest + 1)}",
-            "the_size": "the size of the head" if self.has_head else "num_classes",
             "audit_tells_which": f"{self.audit_call} tells which." if self.audit_call else "",
-            "audit_counts_them": f"{self.audit_call} counts the labels." if self.audit_call else "",
         }
 
 
@@ -123,56 +122,23 @@ def _may_be_signs(labels: LabelFacts) -> bool:
 
 def _may_start_at_minus_one(labels: LabelFacts) -> bool:
     """Return True if -1 occurs and the last class was not seen."""
-    last_class = labels.num_classes - 1
-    is_last_ignored = labels.has_ignored and labels.ignore_index == last_class
-    has_last_class = is_last_ignored or (labels.good is not None and labels.good[1] == last_class)
+    has_last_class = labels.good is not None and labels.good[1] == labels.num_classes - 1
     # A batch of text seldom holds the last token, so its absence shows nothing.
     return labels.only_bad_label_is(-1) and not has_last_class and not labels.is_language_model
 
 
-def _count_real_classes(labels: LabelFacts) -> int:
-    return len(labels.classes) - len(stray_folders(labels.classes))
-
-
-#: The causes of bad labels that the dataset's own `classes` have names for.
-BY_CLASSES: tuple[Hint[LabelFacts], ...] = (
-    Hint(
-        "stray folder",
-        lambda labels: _count_real_classes(labels) <= labels.num_classes,
-        "The samples are not at fault. {stray_folders}",
-    ),
-    Hint(
-        "stray folder and more classes",
-        lambda labels: stray_folders(labels.classes),
-        "{stray_folders} The other classes still need {size_for_classes}.",
-    ),
-    Hint(
-        "more names than classes",
-        lambda labels: True,
-        "{classes} If they are all real classes, they need {size_for_classes}. If one is not, take it out of the "
-        "dataset and number the others from 0.",
-    ),
-)
-
 #: The causes that the bad values give away by themselves: how a mask was saved, and markers for "no label".
 BY_VALUE: tuple[Hint[LabelFacts], ...] = (
     Hint(
-        "binary mask, one channel",
-        lambda labels: labels.may_be_binary_mask and labels.num_classes == 1,
-        "If the mask holds only 0 and 255, it has two classes. Map 255 to 1 when you load it, and give the model two "
-        "output channels or use a binary loss.",
+        "binary mask",
+        lambda labels: labels.may_be_binary_mask,
+        "If the mask holds only 0 and 255, it has two classes, and 255 is its foreground. Map 255 to 1 when you load it.",
     ),
     Hint(
         "one class",
         lambda labels: labels.num_classes <= 1,
-        "Fewer than two classes leave nothing to choose between, so {the_size} is wrong. It must be the number of "
-        "classes, which is 2 for yes or no. Only a binary loss, such as BCEWithLogitsLoss, takes a single output.",
-    ),
-    Hint(
-        "binary mask",
-        lambda labels: labels.may_be_binary_mask,
-        "If the mask holds only 0 and 255, then 255 is its foreground. Map 255 to 1 when you load it. "
-        "{audit_counts_them}",
+        "Fewer than two classes leave nothing to choose between, so {head} is wrong. There must be one output for each "
+        "class, which is 2 for yes or no. Only a binary loss, such as BCEWithLogitsLoss, takes a single output.",
     ),
     Hint(
         "interpolated mask",
@@ -184,7 +150,7 @@ BY_VALUE: tuple[Hint[LabelFacts], ...] = (
         "void and more",
         lambda labels: is_marker(255, labels.num_classes) and _largest_beside_255(labels),
         "255 usually marks unlabelled pixels, but other labels are out of range too. Check the number of classes, "
-        "and how the mask's values are mapped to them. {audit_counts_them}",
+        "and how the mask's values are mapped to them. {audit_tells_which}",
     ),
     Hint(
         "signs",
@@ -216,15 +182,9 @@ BY_VALUE: tuple[Hint[LabelFacts], ...] = (
         "ignore_index=-1, and leave out any split that has no labels. {audit_tells_which}",
     ),
     Hint(
-        "void",
-        lambda labels: labels.only_marker_is_bad and labels.bad[0] > 0,
-        "{marker} usually marks unlabelled pixels. If so, pass ignore_index={marker}.",
-    ),
-    Hint(
-        "other marker",
+        "marker",
         lambda labels: labels.only_marker_is_bad,
-        "{marker} usually marks labels to skip, but ignore_index is {ignore_index}. If so, pass ignore_index={marker}, "
-        "or change the marker in the data.",
+        "{marker} usually marks {marked}. If so, pass ignore_index={marker}.",
     ),
 )
 
@@ -247,7 +207,7 @@ BY_RANGE: tuple[Hint[LabelFacts], ...] = (
         "tokens or classes",
         lambda labels: labels.may_be_tokens,
         f"If the labels are tokens, {_BAD_TOKEN} If they are classes, this one is corrupt, or {{head}} is too small, "
-        "or they must be mapped to 0..{high}. {audit_counts_them}",
+        "or they must be mapped to 0..{high}. {audit_tells_which}",
     ),
     Hint(
         "one short",
@@ -273,12 +233,12 @@ def hint_by_classes(labels: LabelFacts) -> str | None:
     """Return the cause, if the dataset has a name for each bad label."""
     if labels.bad[0] < 0 or labels.bad[1] >= len(labels.classes):
         return None
-    fields = {
-        "classes": describe_classes(labels.classes),
-        "stray_folders": advise_on_stray_folders(labels.classes),
-        "size_for_classes": labels.size_for(_count_real_classes(labels)),
-    }
-    return first_that_fits(BY_CLASSES, labels, fields)
+    if len(labels.classes) - len(stray_folders(labels.classes)) <= labels.num_classes:
+        return f"The samples are not at fault. {advise_on_stray_folders(labels.classes)}"
+    return advise_on_stray_folders(labels.classes) or (
+        f"{describe_classes(labels.classes)} If they are all real classes, they need "
+        f"{labels.size_for(len(labels.classes))}. If one is not, take it out of the dataset and number the others from 0."
+    )
 
 
 def hint_by_value(labels: LabelFacts) -> str | None:
