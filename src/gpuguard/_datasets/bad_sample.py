@@ -40,9 +40,7 @@ class BadSample:
     def describe_fault(self) -> str:
         if self.error:
             return printable(" ".join(self.error.split()), _MAX_ERROR_LENGTH)
-        position = f" at {list(self.position)}" if self.position else ""
-        others = f", the first of {self.count:,}" if self.count != 1 else ""
-        return f"label {self.value}{position}{others}"
+        return f"label {self.value}{describe_place(self.position, self.count or 1)}"
 
     def __str__(self) -> str:
         return self.describe(f"dataset[{self.sample}]")
@@ -51,3 +49,7 @@ class BadSample:
         if isinstance(state, list):  # Version 0.2.0 pickled the values alone.
             state = {field.name: value for field, value in zip(dataclasses.fields(self), state, strict=False)}
         vars(self).update(state)
+
+
+def describe_place(position: tuple[int, ...] | None, count: int) -> str:
+    return (f" at {list(position)}" if position else "") + (f", the first of {count:,}" if count > 1 else "")

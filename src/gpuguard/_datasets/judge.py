@@ -11,9 +11,9 @@ from .._settings import integer
 from .._signals import comes_from_signal_handler
 from .bad_sample import BadSample
 from .error_text import describe_error
-from .keys import MissingLabelError, find_label, show_key, validate_key
+from .keys import MissingLabelError, find_label, validate_key
 from .labels import Labels, extremes, locate_out_of_range, to_labels
-from .non_finite import Place, find_non_finite
+from .non_finite import find_non_finite
 
 
 class TooManyBadSamplesError(RuntimeError):
@@ -108,8 +108,7 @@ class Judge:
         try:
             if sample is None:  # Many datasets return None for a file that they could not read.
                 raise TypeError("the sample is None")
-            place = find_non_finite(sample)
-            non_finite = None if place is None else _describe(index, place)
+            non_finite = find_non_finite(index, sample)
             if self.num_classes is None:
                 return Judgement(None, non_finite)
             labels = to_labels(find_label(sample, self.key))
@@ -128,11 +127,3 @@ class Judge:
             raise error
         text = f"ValueError: {error}" if isinstance(error, MissingLabelError) else describe_error(error)
         return Judgement(BadSample(index, error=text), error=error)
-
-
-def _describe(index: int, place: Place) -> BadSample:
-    field = "".join(f"[{show_key(key)}]" for key in place.keys)
-    position = f" at {list(place.position)}" if place.position else ""
-    others = f", the first of {place.total:,}" if place.total > 1 else ""
-    error = f"{'NaN' if place.is_nan else 'infinity'} in sample{field}{position}{others}"
-    return BadSample(index, position=place.position, count=place.total, error=error)
