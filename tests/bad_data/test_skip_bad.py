@@ -392,7 +392,6 @@ def test_a_wrong_argument_raises_at_once():
         (pairs, {"allow_nan": "no"}, TypeError, "True or False"),
         (pairs, {"key": 1}, ValueError, "Pass num_classes too"),
         (pairs, {"ignore_index": 255}, ValueError, "Pass num_classes too"),
-        ([{"label": 0}], {"num_classes": 2, "key": "lable"}, ValueError, "no field 'lable': a sample has 'label'"),
         (DataLoader(pairs), {}, TypeError, "Pass loader.dataset"),
         ({"train": pairs}, {}, TypeError, "train"),
         ("masks/", {}, TypeError, "cannot read a str"),
@@ -402,7 +401,7 @@ def test_a_wrong_argument_raises_at_once():
 
 
 def test_a_wrong_key_raises_at_the_first_read_and_logs_nothing(caplog):
-    for dataset in (Files(500), Files(2), Stream([(0, 1)] * 500)):
+    for dataset in (Files(500), Files(2), [(0, 1)], Stream([(0, 1)] * 500)):
         with pytest.raises(ValueError, match=r"^There is no field 'mask'.* Pass the label's name"):
             next(iter(gpuguard.skip_bad(dataset, 3, key="mask", training=True)))
     assert not caplog.messages
@@ -467,4 +466,4 @@ def test_what_is_derived_from_a_hugging_face_dataset_stays_protected(caplog):
     with pytest.raises(AttributeError, match="cost its whole batch"):
         stream.batch(8)
     with pytest.raises(ValueError, match="no field 'labels'"):
-        gpuguard.skip_bad(raw, 3, key="labels", training=True)
+        gpuguard.skip_bad(raw, 3, key="labels", training=True)[0]

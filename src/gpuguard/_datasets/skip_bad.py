@@ -62,7 +62,7 @@ def skip_bad(
     from .judge import Judge
     from .limits import SkipRules
     from .reading import by_position, is_map_style
-    from .wrapping import check_key, wrap
+    from .wrapping import wrap
 
     rules = SkipRules(Judge(num_classes, key, ignore_index), training, allow_nan, float(limit))
     if not training:
@@ -82,5 +82,4 @@ def skip_bad(
             "num_workers and process_group apply only to a map-style dataset with training=False, which skip_bad reads "
             "at once. This one is checked as your DataLoader reads it, so leave them out."
         )
-    check_key(dataset, rules.judge)
     return wrap(dataset, rules)

@@ -5,9 +5,8 @@ from typing import Any
 
 from torch.utils.data import IterDataPipe
 
-from .._diagnose.files.introspect import count_rows, is_a, is_hugging_face, read_row
-from .judge import Judge
-from .limits import ALWAYS_ALLOWED, SkipRules
+from .._diagnose.files.introspect import is_a
+from .limits import SkipRules
 from .reading import is_map_style
 from .refilling import SkipBadDataset
 from .streams import SkipBadSizedStream, SkipBadStream
@@ -27,16 +26,3 @@ def wrap(dataset: Any, rules: SkipRules) -> Any:
     # A stream that leaves samples out no longer knows its length, and trainers cut their predictions to that length.
     knows_length = rules.training and isinstance(dataset, Sized)
     return (SkipBadSizedStream if knows_length else SkipBadStream)(dataset, rules, wrap)
-
-
-def check_key(dataset: Any, judge: Judge) -> None:
-    """Raise ValueError if the first rows of a list or a Hugging Face dataset all lack the label.
-
-    No other dataset is read this early. That would draw random numbers, and open files that workers then inherit.
-    """
-    if callable(judge.key) or (is_hugging_face(dataset) and dataset.format["type"] == "custom"):
-        return
-    positions = range(min(count_rows(dataset) or 0, ALWAYS_ALLOWED + 1))
-    judgements = [judge.judge(position, read_row(dataset, position)) for position in positions]
-    if judgements and all(judgement.lacks_label for judgement in judgements):
-        raise ValueError(str(judgements[0].error))
