@@ -1,13 +1,12 @@
 """Keeps objects equal in a training process and its DataLoader workers, and brings the workers' findings home.
 
-Each process has its own copy of a `Shared` object. A change is a call of one of its methods, which is sent through the
+Each process has its own copy of such an object. A change is a call of one of its methods, which is sent through the
 ring and repeated on every copy. The ring is made when the first child starts, so a loader with no workers needs none.
 """
 
 import contextlib
 import copy
 import multiprocessing.context
-import operator
 import os
 import pickle
 import threading
@@ -30,20 +29,7 @@ _POLL_SECONDS = 0.05
 _DELIVERY_SECONDS = 2
 
 
-class Shared:
-    """An object that is the same in the workers. Any other copy of it, pickled or deep, starts as a new one."""
-
-    def __init__(self) -> None:
-        self.name = os.urandom(16)
-        channel.add(self)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if multiprocessing.context.get_spawning_popen() is None:
-            return type(self), ()
-        return operator.getitem, (channel, self.name)  # The channel arrives as a dict of all its members.
-
-
-def _rebuild(states: bytes, ring: Ring | None) -> dict[bytes, Shared]:
+def _rebuild(states: bytes, ring: Ring | None) -> dict[bytes, Any]:
     """Set up the channel of a spawned child."""
     channel._ring = ring
     members = {}
@@ -58,11 +44,12 @@ class Channel:
     _is_listening: bool
 
     def __init__(self) -> None:
-        self._members: dict[bytes, weakref.ref[Shared]] = {}
+        self._members: dict[bytes, weakref.ref[Any]] = {}
         self._ring: Ring | None = None
         self.after_fork_in_child()
 
-    def add(self, member: Shared) -> None:
+    def add(self, member: Any) -> None:
+        """Keep an object equal to the copies of it that have the same `name`."""
         with self._lock:
             self._members = {name: alive for name, alive in self._members.items() if alive() is not None}
             self._members[member.name] = weakref.ref(member)

@@ -1,10 +1,13 @@
 """The one count of a dataset's bad samples, across workers and epochs. It does not grow with the good samples."""
 
+import multiprocessing.context
+import operator
+import os
 from collections import Counter, deque
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .channel import Shared, channel
+from .channel import channel
 from .limits import Fault
 
 _SHOWN_SAMPLES = 5
@@ -23,10 +26,11 @@ class Unnamed(NamedTuple):
     label: int | None
 
 
-class Tally(Shared):
+class Tally:
     """The methods that change it are called through `channel.call`."""
 
     def __init__(self) -> None:
+        self.name = os.urandom(16)
         #: The fault of each sample that was ever bad, by its index or id. It is None once the sample was read well.
         self.faults: dict[Hashable, Fault | None] = {}
         #: How many distinct samples have each fault.
@@ -41,7 +45,12 @@ class Tally(Shared):
         self.refills: dict[int, Mapping[int, int]] = {}
         self._workers_in_pass: set[int] = set()
         self._unnamed_in_pass: Counter[Unnamed] = Counter()
-        super().__init__()
+        channel.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A spawned worker gets this tally, out of all that the channel brings. Any other copy starts as a new one."""
+        is_for_child = multiprocessing.context.get_spawning_popen() is not None
+        return (operator.getitem, (channel, self.name)) if is_for_child else (Tally, ())
 
     def add_good(self, reads: int, extremes: Mapping[int, int]) -> None:
         self.good_reads += reads
