@@ -25,19 +25,9 @@ def margin(values):
     return f"F.multi_margin_loss(Z({len(values)},5), T({values}))"
 
 
-def from_loader(key):
-    loader = f"torch.utils.data.DataLoader([{{'{key}': T([1,5,2,7,60,3,9,4])}}])"
-    return f"F.cross_entropy(Z(1,20,8), next(iter({loader}))['{key}'])"
-
-
 CASES = {
     "one class": Case("the head is wrong", labels(1, [0, 1, 4]), labels(2, [0, 1, 4]), labels(5, [0, 1, 4])),
     "tokens": Case(
-        "Label 60 is corrupt or comes from another tokenizer",
-        from_loader("input_ids"),
-        from_loader("label"),
-    ),
-    "tokens or classes": Case(
         "60000 is corrupt or comes from another tokenizer", labels(50257, [7, 60000]), labels(100, [7, 600])
     ),
     "binary mask": Case(

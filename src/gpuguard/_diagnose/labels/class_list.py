@@ -42,13 +42,11 @@ def stray_folders(classes: Sequence[str]) -> list[str]:
 
 
 def advise_on_stray_folders(classes: Sequence[str]) -> str | None:
-    """Return what to do about the folders that are no class, or None if there are none."""
+    """Return what to do about the first folder that is no class, or None if there is none."""
     strays = stray_folders(classes)
     if not strays:
         return None
-    if len(strays) == 1:
-        problem = "is a folder that is no class, but it takes up a label. Move it"
-    else:
-        problem = "are folders that are no classes, but they take up labels. Move them"
-    remedy = "out of the dataset's folder, and build the dataset again."
-    return f"{describe_classes(classes)} {quote(strays)} {problem} {remedy}"
+    return (
+        f"{describe_classes(classes)} {quote(strays[:1])} is a folder that is no class, but it takes up a label. "
+        "Move it out of the dataset's folder, and build the dataset again."
+    )

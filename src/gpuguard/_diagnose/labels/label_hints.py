@@ -132,7 +132,7 @@ BY_VALUE: tuple[Hint[LabelFacts], ...] = (
     Hint(
         "binary mask",
         lambda labels: labels.may_be_binary_mask,
-        "If the mask holds only 0 and 255, it has two classes, and 255 is its foreground. Map 255 to 1 when you load it.",
+        "If the mask holds only 0 and 255, then 255 is its foreground. Map 255 to 1 when you load it.",
     ),
     Hint(
         "one class",
@@ -188,11 +188,6 @@ BY_VALUE: tuple[Hint[LabelFacts], ...] = (
     ),
 )
 
-_BAD_TOKEN = (
-    "{largest} is corrupt or comes from another tokenizer. Check that the tokenizer belongs to this model, and resize "
-    "the model only if you added tokens yourself."
-)
-
 #: The causes that are left when nothing shows whether the bad labels are rare. A larger head would silence a corrupt
 #: label too, so it is never the only advice.
 BY_RANGE: tuple[Hint[LabelFacts], ...] = (
@@ -202,12 +197,12 @@ BY_RANGE: tuple[Hint[LabelFacts], ...] = (
         "Labels count from 0, and some labels are negative. Either those samples are corrupt, or the labels must be "
         "mapped to 0..{high}. {audit_tells_which}",
     ),
-    Hint("tokens", lambda labels: labels.may_be_tokens and labels.is_language_model, f"Label {_BAD_TOKEN}"),
     Hint(
-        "tokens or classes",
+        "tokens",
         lambda labels: labels.may_be_tokens,
-        f"If the labels are tokens, {_BAD_TOKEN} If they are classes, this one is corrupt, or {{head}} is too small, "
-        "or they must be mapped to 0..{high}. {audit_tells_which}",
+        "If the labels are tokens, {largest} is corrupt or comes from another tokenizer. Check that the tokenizer "
+        "belongs to this model, and resize the model only if you added tokens yourself. If they are classes, check "
+        "their number, and that they are mapped to 0..{high}.",
     ),
     Hint(
         "one short",
@@ -235,9 +230,10 @@ def hint_by_classes(labels: LabelFacts) -> str | None:
         return None
     if len(labels.classes) - len(stray_folders(labels.classes)) <= labels.num_classes:
         return f"The samples are not at fault. {advise_on_stray_folders(labels.classes)}"
+    size = labels.size_for(len(labels.classes))
     return advise_on_stray_folders(labels.classes) or (
-        f"{describe_classes(labels.classes)} If they are all real classes, they need "
-        f"{labels.size_for(len(labels.classes))}. If one is not, take it out of the dataset and number the others from 0."
+        f"{describe_classes(labels.classes)} If they are all real classes, they need {size}. If one is not, take it "
+        "out of the dataset and number the others from 0."
     )
 
 
