@@ -59,7 +59,7 @@ class SkipRules(NamedTuple):
         found, allows = f"skip_bad found {bad:,} bad samples among the", f"than limit={self.limit:g} allows"
         if size is not None and bad > self.limit * size:
             return f"{found} {size:,} of the dataset, which is more {allows}"
-        if share is not None and self._is_far_above_limit(*share):
+        if share is not None and _is_far_above(self.limit, *share):
             return f"{found} {share[1]:,} read so far, which is far more {allows}"
         if just_past_the_end > ALWAYS_ALLOWED:
             return (
@@ -68,12 +68,12 @@ class SkipRules(NamedTuple):
             )
         return None
 
-    def _is_far_above_limit(self, bad: int, read: int) -> bool:
-        return bad > ALWAYS_ALLOWED and _is_surely_above(bad / read, min(2 * self.limit, (1 + self.limit) / 2), read)
 
-
-def _is_surely_above(share: float, other: float, samples: int) -> bool:
-    """Return whether a share of so many random samples shows the true share to exceed `other`, by Chernoff's bound."""
+def _is_far_above(limit: float, bad: int, samples: int) -> bool:
+    """Return whether so many random samples show the true share to be twice the limit or more, by Chernoff's bound."""
+    if bad <= ALWAYS_ALLOWED:
+        return False
+    share, other = bad / samples, min(2 * limit, (1 + limit) / 2)
     if share <= other or other == 0:
         return share > other
     divergence = share * math.log(share / other)

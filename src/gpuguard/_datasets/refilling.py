@@ -76,9 +76,8 @@ class SkipBadDataset(SkipBad, Dataset[Any]):
                 channel.call(self._tally.forgive, index)
         elif delivered_indices(self._dataset, indices)[slot] == index:  # If not, an inner `skip_bad` put it here.
             bad = name_by_dataset(name_by_sample(bad, sample), self._dataset)
-            ordered_length = len(self._split_being_read()) if indices == sorted(indices) else 0
-            name = f"dataset[{index}]"
-            account.add_bad(index, bad, name, judgement, is_replacement=is_spare, ordered_length=ordered_length)
+            account.add_bad(index, bad, f"dataset[{index}]", judgement, is_spare)
+            account.stop_if_too_many(judgement, len(self._split_being_read()) if indices == sorted(indices) else 0)
         return bad is None
 
     def _find_elsewhere(self, account: Account, index: int, judged: Judged, *, as_batch: bool) -> tuple[int, Any]:

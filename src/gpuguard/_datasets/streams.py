@@ -15,10 +15,9 @@ from .bad_sample import BadSample
 from .channel import channel
 from .fields import copy_sample
 from .judge import Judgement, is_fault_of_the_process
-from .limits import SkipRules
 from .reading import Judged, advise_on_ended_stream, name_by_sample, own_id
 from .skipping import SkipBad, state_methods
-from .tally import Tally, Unnamed
+from .tally import Unnamed
 
 _WAITING = "skip_bad_waiting"
 _FAILED = object()  # It stands for a sample whose reading raised.
@@ -30,10 +29,8 @@ class SkipBadStream(SkipBad, IterableDataset[Any]):
 
     def _check(self, samples: Iterator[Any]) -> Iterator[Any]:
         """Return the samples without the bad ones. This is also the stage that is added to a webdataset's pipeline."""
-        account = self._own_account(is_stream=True)
         is_resumable = state_methods(samples) or state_methods(self._dataset)
-        cursor = _ResumableCursor if is_resumable else _Cursor
-        return cursor(iter(samples), self._dataset, self._rules, self._tally, account)
+        return (_ResumableCursor if is_resumable else _Cursor)(iter(samples), self._own_account(is_stream=True))
 
 
 class SkipBadSizedStream(SkipBadStream):
@@ -46,12 +43,10 @@ class SkipBadSizedStream(SkipBadStream):
 class _Cursor:
     """One pass over a stream."""
 
-    def __init__(self, samples: Iterator[Any], dataset: object, rules: SkipRules, tally: Tally, account: Account):
+    def __init__(self, samples: Iterator[Any], account: Account) -> None:
         self._samples = samples
-        self._dataset = dataset
-        self._rules = rules
-        self._tally = tally
         self._account = account
+        self._rules = account.rules
         self._positions = itertools.count()
         #: The samples that have been read and not yet delivered.
         self._waiting: deque[Any] = deque()
@@ -59,7 +54,7 @@ class _Cursor:
         self._spare: Any = None
         worker = get_worker_info()
         self._name = "the stream" if worker is None else f"worker {worker.id}'s stream"
-        channel.call(tally.start_pass, 0 if worker is None else worker.id)
+        channel.call(account.tally.start_pass, 0 if worker is None else worker.id)
 
     def __iter__(self) -> Self:
         return self
@@ -87,13 +82,14 @@ class _Cursor:
         if latest is not None:
             self._make_up_for(skipped, latest[1])
         if not self._waiting:
-            self._account.end_pass()
+            # No good samples can now follow and outweigh a cluster of bad ones.
+            self._account.stop_if_too_many(Judgement(), ordered_length=0)
             raise StopIteration
         return self._waiting.popleft()
 
     def _make_up_for(self, skipped: int, latest: Judgement) -> None:
         """Repeat the good sample that is waiting, or the spare one at the end of the stream, if this is training."""
-        has_wrong_key = latest.lacks_label and not self._tally.good_reads
+        has_wrong_key = latest.lacks_label and not self._account.tally.good_reads
         if has_wrong_key or (self._rules.training and self._spare is None):
             raise self._account.error("skip_bad found a bad sample, and no good one to give in its place", latest)
         if self._rules.training:
@@ -120,7 +116,7 @@ class _Cursor:
         raise previous[1].error  # It may have cut the stream short, which must not pass in silence.
 
     def _advise(self, error: Exception) -> None:
-        note = f"skip_bad cannot skip this, since it has ended the stream. {advise_on_ended_stream(self._dataset)}"
+        note = f"skip_bad cannot skip what ends a stream. {advise_on_ended_stream(self._account.dataset)}"
         if note not in vars(error).setdefault("__notes__", []):
             vars(error)["__notes__"].append(note)
 
@@ -128,8 +124,8 @@ class _Cursor:
         identity: Hashable = Unnamed(bad.source, bad.value)
         if (sample_id := own_id(sample)) is not None:  # A webdataset's keys may repeat in each shard.
             identity = sample_id, without_secrets(str(sample.get("__url__")))
-        name = f"sample {bad.sample} of {self._name}"
-        self._account.add_bad(identity, bad, name, judgement, ordered_length=sys.maxsize)
+        self._account.add_bad(identity, bad, f"sample {bad.sample} of {self._name}", judgement, is_replacement=False)
+        self._account.stop_if_too_many(judgement, ordered_length=sys.maxsize)
 
 
 class _ResumableCursor(_Cursor):

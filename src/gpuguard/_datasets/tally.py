@@ -4,7 +4,7 @@ import multiprocessing.context
 import operator
 import os
 from collections import Counter, deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .channel import channel
@@ -56,9 +56,10 @@ class Tally:
         self.good_reads += reads
         self.extremes.update(extremes)
 
-    def add_bad(self, identity: Hashable, fault: Fault, text: str) -> Hashable:
+    def add_bad(self, identity: Hashable, fault: Fault, text: str, labels: Iterable[int]) -> Hashable:
         """Count a bad read. Return the sample's identity if no process has met it before, and else None."""
         self.bad_reads += 1
+        self.extremes.update(labels)
         if isinstance(identity, Unnamed):
             if len(self._unnamed_in_pass) > _REMEMBERED_OF_A_STREAM:
                 self._unnamed_in_pass.clear()
@@ -92,12 +93,6 @@ class Tally:
             self.refills[batch] = stand_ins
         if len(self.refills) > _REMEMBERED_BATCHES:
             del self.refills[next(iter(self.refills))]
-
-    # What `_diagnose` asks after a finding
-
-    def is_replaced(self, index: int) -> bool:
-        channel.catch_up()
-        return self.faults.get(index) is not None
 
     def delivered(self, indices: Sequence[int]) -> list[int | None]:
         """Return the index of the sample that each slot of a batch really held, or None where that is forgotten."""

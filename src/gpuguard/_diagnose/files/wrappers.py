@@ -34,7 +34,7 @@ def find_row(dataset: object, index: object) -> Row | None:
     while position is not None:
         if not inner_datasets(dataset):
             return Row(dataset, position, route)
-        if is_skip_bad(dataset) and attributes_of(dataset)["_tally"].is_replaced(position):
+        if is_skip_bad(dataset) and attributes_of(dataset)["_tally"].delivered([position]) != [position]:
             return None  # A worker gave another sample in its place.
         dataset, position, step = step_inside(dataset, position)
         route += step
