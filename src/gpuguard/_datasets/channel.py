@@ -64,7 +64,7 @@ class Channel:
         """Deliver a finding in the training process. If that cannot be reached, this worker prints it."""
         fields["time"] = time.time()
         with self._lock:
-            if not self._is_worker() or not self._send(None, key, fields):
+            if self._ring is None or self._ring.is_mine or not self._send(None, key, fields):
                 self._undelivered.append((key, fields))
         self._deliver()
 
@@ -84,10 +84,6 @@ class Channel:
         if self._ring is not None and not self._ring.is_mine and get_worker_info() is None:
             self._ring = None
         return self._ring
-
-    def _is_worker(self) -> bool:
-        ring = self._own_or_parents_ring()
-        return ring is not None and not ring.is_mine
 
     def _send(self, *message: object) -> bool:
         ring = self._own_or_parents_ring()
@@ -117,17 +113,17 @@ class Channel:
 
     # Starting a child
 
-    def _is_in_use(self) -> bool:
-        return any(alive() is not None for alive in self._members.values())
+    def _living(self) -> list[Any]:
+        return [member for alive in self._members.values() if (member := alive()) is not None]
 
     def _open(self) -> None:
-        if self._own_or_parents_ring() is None and self._is_in_use():
+        if self._own_or_parents_ring() is None and self._living():
             with contextlib.suppress(OSError):  # Without a ring, each worker counts and prints for itself.
                 self._ring = Ring()
 
     def _listen(self) -> None:
         """Start the thread that delivers the workers' findings, since the loop itself runs none of our code."""
-        if self._ring is None or not self._ring.is_mine or self._is_listening or not self._is_in_use():
+        if self._ring is None or not self._ring.is_mine or self._is_listening or not self._living():
             return
         journal.collect_with(self.collect)
         # A rank that multiprocessing has forked ends with `os._exit`.
@@ -141,7 +137,7 @@ class Channel:
         is_needed = True
         while is_needed and threading.main_thread().is_alive():
             with self._lock:
-                is_needed = self._is_listening = self._is_in_use()
+                is_needed = self._is_listening = bool(self._living())
             self.collect()
             time.sleep(_POLL_SECONDS)
 
@@ -150,8 +146,8 @@ class Channel:
         with self._lock:
             self._open()
             self._listen()
-            members = filter(None, (alive() for alive in self._members.values()))
-            return _rebuild, (pickle.dumps([(type(member), vars(member)) for member in members]), copy.copy(self._ring))
+            states = pickle.dumps([(type(member), vars(member)) for member in self._living()])
+            return _rebuild, (states, copy.copy(self._ring))
 
     def before_fork(self) -> None:
         """Hold the locks, so that the child inherits no half-made change and no half-written line of stderr."""

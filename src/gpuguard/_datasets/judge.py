@@ -46,20 +46,14 @@ _WORDS_OF_THE_PROCESS = (
 _MOST_CAUSES = 8
 
 
-def is_fault_of_the_process(error: Exception) -> bool:
+def is_fault_of_the_process(error: BaseException, depth: int = _MOST_CAUSES) -> bool:
     """Return True if an exception, or one that it was raised from, says nothing about the sample being read."""
-    link: BaseException | None = error
-    for _ in range(_MOST_CAUSES):
-        if link is None:
-            break
-        text = str(link)
-        if isinstance(link, _NOT_THE_SAMPLES_FAULT) or any(words in text for words in _WORDS_OF_THE_PROCESS):
-            return True
-        if comes_from_signal_handler(link):
-            return True
-        # An exception that the caller was already handling has no frames in common with the reading.
-        link = link.__cause__ or (link.__context__ if _was_caught_inside(link) else None)
-    return False
+    has_words = any(words in str(error) for words in _WORDS_OF_THE_PROCESS)
+    if has_words or isinstance(error, _NOT_THE_SAMPLES_FAULT) or comes_from_signal_handler(error):
+        return True
+    # An exception that the caller was already handling has no frames in common with the reading.
+    cause = error.__cause__ or (error.__context__ if _was_caught_inside(error) else None)
+    return cause is not None and depth > 0 and is_fault_of_the_process(cause, depth - 1)
 
 
 def _was_caught_inside(error: BaseException) -> bool:

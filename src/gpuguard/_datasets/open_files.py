@@ -44,7 +44,7 @@ def sparing_later_workers(*, is_stream: bool) -> Iterator[None]:
             if handle.is_file and handle.flags & os.O_ACCMODE == os.O_RDONLY and _DESCRIPTORS.startswith("/proc"):
                 _left_open[handle] = is_stream
             elif not handle.flags & os.O_APPEND:  # A log is written at its end, whoever else has it open.
-                others.append(_name(handle))
+                others.append(os.path.realpath(f"{_DESCRIPTORS}/{handle.descriptor}"))
         if others:
             warn(
                 f"Reading the dataset in this process has left {printable(', '.join(others))} open. DataLoader workers "
@@ -71,12 +71,6 @@ def _inspect(descriptor: int) -> _Handle | None:
     if stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFIFO, stat.S_IFSOCK):
         return None
     return _Handle(descriptor, status.st_dev, status.st_ino, flags, stat.S_ISREG(status.st_mode))
-
-
-def _name(handle: _Handle) -> str:
-    with contextlib.suppress(OSError):
-        return os.readlink(f"{_DESCRIPTORS}/{handle.descriptor}")
-    return f"descriptor {handle.descriptor}"
 
 
 def _note_offsets() -> None:

@@ -91,13 +91,12 @@ def _scan_map_style(dataset: Any, judge: Judge, num_workers: int, rank: int, ran
 class _StreamScanner(IterableDataset[ScanResult]):
     """Scans whatever a stream gives to this worker, and yields the result in parts."""
 
-    def __init__(self, dataset: Iterable[Any], judge: Judge, *, has_workers: bool) -> None:
+    def __init__(self, dataset: Iterable[Any], judge: Judge) -> None:
         self._dataset = dataset
         self._judge = judge
-        self._has_workers = has_workers
 
     def __iter__(self) -> Iterator[ScanResult]:
-        worker = get_worker_info() if self._has_workers else None
+        worker = get_worker_info()
         result = ScanResult(worker=0 if worker is None else worker.id)
         samples = iter(self._dataset)
         for position in range(sys.maxsize):
@@ -130,7 +129,7 @@ def _scan_stream(dataset: Iterable[Any], judge: Judge, num_workers: int) -> Scan
         num_workers = min(num_workers, 1)  # Only a DataLoader that is given the pipe itself can shard it.
     elif not isinstance(dataset, IterableDataset):
         num_workers = 0  # A generator or an open file cannot be handed to a worker.
-    parts: Any = _StreamScanner(dataset, judge, has_workers=num_workers > 0)
+    parts: Any = _StreamScanner(dataset, judge)
     if num_workers:
         parts = DataLoader(parts, batch_size=None, num_workers=num_workers)
     return join_streams(_collect(parts, num_workers, total=None), "workers")
