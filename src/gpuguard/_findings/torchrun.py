@@ -40,7 +40,3 @@ def claim_root_cause() -> None:
     except OSError:
         with contextlib.suppress(OSError):
             os.remove(draft)
-
-
-def claim_if_raised_by_gpuguard(error: BaseException | None) -> None:
-    claim_root_cause()
