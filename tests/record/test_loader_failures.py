@@ -74,7 +74,8 @@ def test_a_read_error_is_one_finding_in_the_training_process(workers):
     found = gpuguard.findings()
     assert [(one.kind, one.outcome, one.sample) for one in found] == [("error", "raised", 1), ("error", "raised", 13)]
     assert found[0].dataset == "Parsing (length 20)" and "ValueError" in found[0].message
-    assert "SECRET" not in repr(found) and b"gpuguard." not in pickle.dumps(errors[0])
+    assert [len(notes(error)) for error in errors] == [1, 1] and all(notes(errors[0]))
+    assert "SECRET" not in repr(found) and b"gpuguard._" not in pickle.dumps(errors[0])
 
 
 def test_a_note_shows_no_password():

@@ -1,10 +1,8 @@
 """Puts the samples that a failed DataLoader had been asked for into a note on its error, and into a finding."""
 
-import contextlib
-
 from torch.utils.data import get_worker_info
 
-from ..._explain.error_notes import FindingNote, has_note
+from ..._explain.error_notes import FindingNote, Note, add_note, has_note
 from ..._explain.markers import SAW
 from ..._findings.finding import Finding
 from ..._findings.journal import journal
@@ -24,6 +22,7 @@ _WORDS = {
     Cause.TIMEOUT: ("A DataLoader timed out", "while the loop waited for"),
     Cause.INTERRUPT: ("", "while the loop waited for"),
 }
+_ADVICE = "gpuguard.audit lists all the samples of a dataset that cannot be read."
 _MOST_WITH_FILES = 8
 _AUDIT = "gpuguard._datasets.scan"
 
@@ -48,7 +47,7 @@ def explain_failure(failure: Failure) -> None:
     samples = _describe(indices, "; ".join(file.text for file in files), is_read)
     note = f"{SAW}this happen {when} {samples}"
     if cause is Cause.INTERRUPT or (cause is Cause.READ and _is_not_ours_to_report(error)):
-        _add_once(error, note)
+        _add_once(error, Note(note))
         return
 
     numbers = tuple(index for index in indices if type(index) is int)
@@ -63,8 +62,8 @@ def explain_failure(failure: Failure) -> None:
         candidates=None if is_certain else numbers or None,
     )
     journal.add(finding, key=(finding.message, finding.dataset))
-    # A worker's own note is already in the text of the error. An empty one says that the error has its finding.
-    _add_once(error, FindingNote("" if cause is Cause.READ_IN_WORKER else note))
+    # A worker's own note is already in the text of the error.
+    _add_once(error, FindingNote(_ADVICE if cause is Cause.READ_IN_WORKER else note))
 
 
 def _is_not_ours_to_report(error: BaseException) -> bool:
@@ -93,11 +92,10 @@ def _describe(indices: list[object], files: str, is_read: bool) -> str:
     return f"these indices of the dataset: {list_indices(indices)}" + (f" ({files})" if files else "")
 
 
-def _add_once(error: BaseException, note: str) -> None:
+def _add_once(error: BaseException, note: Note) -> None:
     """One exception object may be raised again and again, and torch raises a worker's death a second time."""
     for holder in (error.__cause__, error):
         notes = vars(holder).get("__notes__") if holder is not None else None
         if type(notes) is list and note in notes:
             notes.remove(note)
-    with contextlib.suppress(AttributeError, TypeError):  # A frozen dataclass takes no note.
-        BaseException.add_note(error, note)
+    add_note(error, note)
