@@ -184,7 +184,7 @@ def test_an_array_that_was_the_dataset_can_still_be_resized_and_swapped():
 
 
 def test_a_samples_class_is_not_kept_alive():
-    @dataclasses.dataclass(slots=True)
+    @dataclasses.dataclass
     class Sample:
         label: int
 
@@ -410,8 +410,12 @@ def test_no_container_runs_code():
 
 @pytest.mark.filterwarnings("ignore:.*(prototype|beta|quantize|deprecated)")
 def test_tensors_of_any_kind_are_passed_over():
-    @dataclasses.dataclass(slots=True)
+    @dataclasses.dataclass
     class Holder:
+        labels: torch.Tensor
+
+    @dataclasses.dataclass(slots=True)
+    class Slotted:
         labels: torch.Tensor
 
     with torch.inference_mode():
@@ -426,6 +430,7 @@ def test_tensors_of_any_kind_are_passed_over():
     odd += [torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged), torch.zeros(0, 3)]
     odd += [1j, 2**70, np.array(["a"]), np.zeros(2, ">i4"), np.zeros(2, np.longdouble), b"", [], [1, "a", 2], object()]
     odd += [[1, object(), 2], [[1], [2, 3]], "\udce9", torch.nn.UninitializedParameter(), np.timedelta64(1, "s")]
+    odd += [Slotted(torch.ones(2))]
     gpuguard.install()
     dataset = Computed(8, lambda index: {"odd": dict(enumerate(odd)), "boxes": [{"class": 38 * (index == 5)}]})
 

@@ -4,15 +4,13 @@
 by its type alone, and a container is read through the storage of its built-in base class.
 """
 
-import contextlib
 import enum
 import functools
 import pathlib
 import sys
 import types
 import weakref
-from collections.abc import Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -53,28 +51,15 @@ _BY_EXACT_TYPE: dict[type, ValueKind] = {
 }
 
 
-class _Layout(NamedTuple):
-    kind: ValueKind
-    #: Whether an instance has a `__dict__` that no property hides, and whether it has slots.
-    has_dict: bool
-    has_slots: bool
-    #: It removes this entry when the class is freed, before another class can get the same id.
-    reference: weakref.ref[type]
-
-
-# The key is the type's id, since hashing a class runs its metaclass's code.
-_layouts: dict[int, _Layout] = {}
+#: By a type's id, since hashing a class runs its metaclass's code, its kind and the reference that removes the entry
+#: before another class can get that id.
+_kinds: dict[int, tuple[ValueKind, weakref.ref[type]]] = {}
 
 
 def kind_of(value: object) -> ValueKind:
-    return (_layouts.get(id(type(value))) or _add_layout(type(value)))[0]
-
-
-def _add_layout(cls: type) -> _Layout:
-    has_dict = type(_class_attribute(cls, "__dict__")) in _DESCRIPTORS
-    reference = reference_that_removes(cls, _layouts)
-    layout = _layouts[id(cls)] = _Layout(_classify(cls), has_dict, bool(_slots_of(cls)), reference)
-    return layout
+    cls = type(value)
+    known = _kinds.get(id(cls)) or _kinds.setdefault(id(cls), (_classify(cls), reference_that_removes(cls, _kinds)))
+    return known[0]
 
 
 def reference_that_removes(key: Referent, by_id: dict[int, Any]) -> weakref.ref[Referent]:
@@ -83,11 +68,6 @@ def reference_that_removes(key: Referent, by_id: dict[int, Any]) -> weakref.ref[
     The callback runs no Python code, because Python drops a KeyboardInterrupt that is raised inside a callback.
     """
     return weakref.ref(key, functools.partial(by_id.pop, id(key)))
-
-
-def _slots_of(cls: type) -> list[tuple[str, Any]]:
-    members = [member for base in cls.__mro__ if "__slots__" in vars(base) for member in vars(base).items()]
-    return [(name, slot) for name, slot in members if type(slot) is types.MemberDescriptorType]
 
 
 def _class_attribute(cls: type, name: str) -> Any:
@@ -113,7 +93,8 @@ def _classify(cls: type) -> ValueKind:
         return OPAQUE if issubclass(cls, (numpy.timedelta64, numpy.longdouble)) else NUMPY_NUMBER
     if cls.__module__ == "builtins" or issubclass(cls, _NOT_DATA):
         return OPAQUE
-    return OBJECT
+    # A property may hide the `__dict__`, and a class with slots has none.
+    return OBJECT if type(_class_attribute(cls, "__dict__")) in _DESCRIPTORS else OPAQUE
 
 
 def items_of(sequence: Any, most: int) -> list[object]:
@@ -122,23 +103,7 @@ def items_of(sequence: Any, most: int) -> list[object]:
     return list(base.__iter__(sequence)) if base.__len__(sequence) <= most else []
 
 
-def names_of(sequence: object, length: int) -> Iterable[str | int]:
-    """Return a named tuple's field names, or else the positions."""
-    names = _class_attribute(type(sequence), "_fields")
-    if type(names) is tuple and len(names) == length and all(type(name) is str for name in names):
-        return names
-    return range(length)
-
-
 def instance_attributes(holder: object) -> dict[Any, object]:
-    """Return an object's instance attributes and slots, not to be changed. No property or `__getattr__` is run."""
-    _, has_dict, has_slots, _ = _layouts.get(id(type(holder))) or _add_layout(type(holder))
-    attributes = object.__getattribute__(holder, "__dict__") if has_dict else {}
-    if type(attributes) is not dict or len(attributes) > _MAX_ATTRIBUTES:
-        return {}
-    if has_slots:
-        attributes = attributes.copy()
-        for name, slot in _slots_of(type(holder)):
-            with contextlib.suppress(AttributeError):  # The slot is empty.
-                attributes[name] = slot.__get__(holder)
-    return attributes
+    """Return the attributes of an OBJECT, not to be changed, or none if there are too many. None of its code is run."""
+    attributes = object.__getattribute__(holder, "__dict__")
+    return attributes if type(attributes) is dict and len(attributes) <= _MAX_ATTRIBUTES else {}

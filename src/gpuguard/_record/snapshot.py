@@ -24,7 +24,6 @@ from .layouts import (
     instance_attributes,
     items_of,
     kind_of,
-    names_of,
 )
 from .plain_values import pack, pack_unseen, unpack
 
@@ -155,8 +154,7 @@ class Snapshot:
         items = sequence if type(sequence) is list or type(sequence) is tuple else items_of(sequence, _MAX_VALUES)
         if not items:
             return
-        names = range(min(len(items), _MAX_FIELDS)) if items is sequence else names_of(sequence, len(items))
-        is_record = type(names) is tuple or (not path and len(items) <= _MAX_POSITIONS and kind_of(sequence) is TUPLE)
+        is_record = not path and len(items) <= _MAX_POSITIONS and kind_of(sequence) is TUPLE
         if not is_record and (size := _size_of_numbers(items, self._limits)):
             most_bytes = 4 * size + _MAX_NAME  # The size supposes small numbers in few lists.
             if data := pack_unseen(items, min(most_bytes, _BYTES_WHEN_FULL)):
@@ -168,8 +166,8 @@ class Snapshot:
         if not is_record and _are_short_texts(items):
             self._add_python(pack(items), path, item)
         elif is_record or not self._are_alike(items):
-            for name, value in zip(names, items):  # noqa: B905  # The names stop early in a long list.
-                self._visit(value, (*path, name), item)
+            for position, value in enumerate(items[:_MAX_FIELDS]):
+                self._visit(value, (*path, position), item)
         elif len(items) <= max(self._batch_size, _MAX_FIELDS):
             self._visit_like_items(items, path, item)
 
