@@ -239,7 +239,7 @@ def pack_samples(samples: list[Any]) -> bytes:
     if len(samples) * _BYTES_FOR_A_VISIT > _MAX_BYTES_OF_NOTES:
         return b""
     if columns := _pack_columns(samples):
-        return pack(columns)
+        return columns
     notes = []
     room = _MAX_BYTES_OF_NOTES
     for sample in samples:
@@ -252,33 +252,23 @@ def pack_samples(samples: list[Any]) -> bytes:
     return pack(notes)
 
 
-def _pack_columns(samples: list[Any]) -> dict[str, bytes] | None:
-    """Pack dicts of numbers, short strings and lists of numbers field by field, as tokenised text is.
+def _pack_columns(samples: list[Any]) -> bytes | None:
+    """Pack dicts of numbers and lists of numbers, as tokenised text is, in one call for the whole batch.
 
-    That takes a few calls for the whole batch. The samples are taken apart only after a finding.
+    The samples are taken apart only after a finding.
     """
-    first = samples[0] if samples else None
-    if type(first) is not dict or len(first) > _MAX_FIELDS or len(samples) > _MAX_VALUES or not are_all(samples, dict):
+    if not 0 < len(samples) <= _MAX_VALUES or not are_all(samples, dict) or len(samples[0]) > _MAX_FIELDS:
         return None
     columns = {}
-    room = _MAX_BYTES_OF_NOTES
-    for name, value in list(first.items()):
-        if type(name) is not str or len(name) > _MAX_NAME:
+    for name, value in list(samples[0].items()):
+        is_numeric = (
+            _size_of_numbers(value, SAMPLE_LIMITS) if type(value) is list and value else kind_of(value) is NUMBER
+        )
+        if type(name) is not str or not is_numeric:
             return None
-        if name in _SKIPPED_FIELDS:
-            continue
-        cls = type(value)
-        column = list(map(dict.get, samples, itertools.repeat(name)))
-        if cls is list and value and _size_of_numbers(value, SAMPLE_LIMITS) and are_all(column, list):
-            data = pack_unseen(column, room)
-        elif ((cls is int or cls is float) and are_all(column, cls)) or _are_short_texts(column):
-            data = pack(column)
-        else:
-            return None
-        if data is None or (room := room - len(data)) < 0:
-            return None
-        columns[name] = data
-    return columns
+        if name not in _SKIPPED_FIELDS:
+            columns[name] = list(map(dict.get, samples, itertools.repeat(name)))
+    return pack_unseen(columns, _MAX_BYTES_OF_NOTES) if columns else None
 
 
 def unpack_samples(notes: bytes) -> list[list[Leaf]]:
@@ -286,5 +276,5 @@ def unpack_samples(notes: bytes) -> list[list[Leaf]]:
     contents = unpack(notes)
     if type(contents) is list:
         return list(map(unpack, contents))
-    rows = zip(*map(unpack, contents.values()), strict=True)
+    rows = zip(*contents.values(), strict=True)
     return [Snapshot(dict(zip(contents, row, strict=True)), SAMPLE_LIMITS).leaves for row in rows]
