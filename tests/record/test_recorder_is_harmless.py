@@ -40,7 +40,7 @@ needs_proc = pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="coun
 
 def newest_fields():
     newest = recorder().deliveries()[0]
-    return read_fields(newest.leaves, newest.kept)
+    return read_fields(newest.leaves, newest.large)
 
 
 def deliver(batch):

@@ -59,13 +59,6 @@ class Limits(NamedTuple):
         return self.flat_integers if rank <= self.flat_rank else self.other_integers
 
 
-class LargeCopy(NamedTuple):
-    """All values of a large array, in the narrowest dtype that holds them."""
-
-    dtype_name: str
-    data: memoryview
-
-
 #: A dtype's name, a shape, the bytes, and whether those are all of the values or only a probe.
 Copy = tuple[str, tuple[int, ...], bytes, bool]
 
@@ -89,7 +82,7 @@ def differ_in_dtype(first: Any, second: Any) -> bool:
     return _dtype(first) is not _dtype(second) and Tensor.numel(first) > 0 and Tensor.numel(second) > 0
 
 
-def is_whole(dtype_name: str, shape: tuple[int, ...], data: bytes) -> bool:
+def is_whole(dtype_name: str, shape: tuple[int, ...], data: bytes | memoryview) -> bool:
     """Return False if only a probe was copied."""
     return len(data) == math.prod(shape) * _WIDTHS[dtype_name]
 
@@ -149,8 +142,8 @@ def copy_array(array: Any, limits: Limits) -> Copy | None:
     return name, array.shape, _bytes_of(array, whole), whole
 
 
-def copy_large(value: Any, dtype_name: str, most_bytes: int) -> LargeCopy | None:
-    """Copy an array of which a probe has just been taken, if it fits. A mask needs one byte in eight."""
+def copy_large(value: Any, dtype_name: str, most_bytes: int) -> tuple[str, memoryview] | None:
+    """Copy an array that has just been probed, if it fits, in the narrowest dtype. A mask needs one byte in eight."""
     array = _as_array(value, dtype_name) if issubclass(type(value), Tensor) else _base_array(value)
     if array is None or array.size > most_bytes:
         return None
@@ -163,7 +156,7 @@ def copy_large(value: Any, dtype_name: str, most_bytes: int) -> LargeCopy | None
         dtype = dtype_name = min(dtype_name, next(fitting, dtype_name), key=_WIDTHS.__getitem__)
     if array.size * _WIDTHS[dtype_name] > most_bytes:
         return None
-    return LargeCopy(dtype_name, array.astype(dtype, order="C").data.cast("B"))
+    return dtype_name, array.astype(dtype, order="C").data.cast("B")
 
 
 def _reaches(shape: Sequence[int], strides: Sequence[int]) -> list[int]:

@@ -6,19 +6,11 @@ from typing import Any
 
 from .._torch import clock
 from .._torch.private.state import count_graph_nodes
-from .array_copies import LargeCopy
 from .layouts import ARRAY, TENSOR, kind_of
 from .sampler_indices import unpack_indices
-from .snapshot import Snapshot
+from .snapshot import Leaf, Snapshot
 
 _BYTES_FOR_A_LEAF = 400  # What Python spends on the tuples around the data.
-
-
-class LargeFields(dict[int, LargeCopy]):
-    """The copies of a batch's large arrays, by the position of their leaves. A plain dict takes no weak reference."""
-
-    def size(self) -> int:
-        return sum(len(copy.data) for copy in self.values())
 
 
 class Source:
@@ -68,8 +60,8 @@ class Delivery:
         self.leaves = snapshot.leaves
         #: The notes on the samples, if a custom collate function made the batch.
         self.samples = samples
-        #: Its iterator owns these copies, so that they go when the loop is left, and no code of ours has to run then.
-        self.large_fields: weakref.ref[LargeFields] | None = None
+        #: Whole copies that take the place of some probes among the leaves. Only the latest batches keep theirs.
+        self.large: dict[int, Leaf] = {}
         #: Its place among the batches of all loaders.
         self.number = 0
         #: How many batches of the same dataset came before it.
@@ -80,11 +72,6 @@ class Delivery:
         self.backward_passes = clock.backward_passes
         #: About how many bytes it takes.
         self.cost = snapshot.cost + _BYTES_FOR_A_LEAF * len(self.leaves) + len(indices) + len(samples)
-
-    @property
-    def kept(self) -> LargeFields:
-        """Return the copies of its large arrays. Only the latest batches have any."""
-        return (self.large_fields and self.large_fields()) or LargeFields()
 
     @property
     def indices(self) -> object:

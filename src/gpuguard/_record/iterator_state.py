@@ -3,7 +3,6 @@
 import math
 import os
 import time
-from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,13 +12,13 @@ from .._guard import Guard
 from .._torch.private import loader
 from .._torch.private.state import DisableTorchFunction
 from .array_copies import copy_large, is_float
-from .delivery import Delivery, LargeFields, Source
+from .delivery import Delivery, Source
 from .failures import LONG_WAIT, Cause, Failure, OnFailure
 from .layouts import reference_that_removes
 from .noting_collate import CollateSetup, NotingCollate, mailboxes
-from .record import BATCHES_WITH_LARGE_FIELDS, MAX_LARGE_BYTES, Record
+from .record import MAX_LARGE_BYTES, Record
 from .sampler_indices import pack_indices, unpack_indices
-from .snapshot import BATCH_LIMITS, EACH, Snapshot
+from .snapshot import BATCH_LIMITS, EACH, Leaf, Snapshot
 
 _MAX_LARGE_FIELDS = 4
 _MAX_UNCLAIMED = 64
@@ -48,7 +47,6 @@ class IteratorState:
         # Of the batches that are on their way, by task. Without workers, the one task is None.
         self._indices: dict[int | None, bytes] = {}
         self._notes: dict[int | None, bytes] = {}
-        self._large_fields: deque[LargeFields] = deque(maxlen=BATCHES_WITH_LARGE_FIELDS)
         self._mailbox_remover = reference_that_removes(iterator, mailboxes)
         mailboxes[id(iterator)] = self._notes
 
@@ -103,18 +101,16 @@ class IteratorState:
         asked = unpack_indices(indices) if self.source.has_custom_collate else None
         with DisableTorchFunction():
             snapshot = Snapshot(batch, BATCH_LIMITS, len(asked) if type(asked) is list else -1, self._is_stacked)
-            large_fields = _copy_large_labels(snapshot) if snapshot.large else None
-        if large_fields:
-            self._large_fields.append(large_fields)
-        delivery = Delivery(self.source, loader.batches_delivered(iterator), indices, snapshot, notes)
-        self._record.add(delivery, large_fields)
+            delivery = Delivery(self.source, loader.batches_delivered(iterator), indices, snapshot, notes)
+            if snapshot.large:
+                delivery.large = _copy_large_labels(snapshot)
+        self._record.add(delivery)
 
     def note_error(self, iterator: object, error_and_wait: tuple[BaseException, float]) -> None:
         """Handle what the iterator has raised in place of a batch. The program may go on to the next."""
         error, seconds = error_and_wait
         indices, _ = self._take_finished(iterator)
         if isinstance(error, StopIteration):
-            self._large_fields.clear()
             self._record.end_epoch()
         elif not self._has_workers:
             return  # The fetcher has seen the error, and knows more.
@@ -149,10 +145,10 @@ class IteratorState:
         self._on_failure(Failure(error, cause, self.source.dataset(), self.source.length, indices))
 
 
-def _copy_large_labels(snapshot: Snapshot) -> LargeFields:
+def _copy_large_labels(snapshot: Snapshot) -> dict[int, Leaf]:
     """Copy the large fields that may be labels. Images are left out, or else the largest float field, as the input."""
-    labels: list[tuple[int, int, str]] = []  # the number of values, the position and the dtype of each
-    floats: list[tuple[int, int, str]] = []
+    labels: list[tuple[int, int]] = []  # the number of values and the position of each
+    floats: list[tuple[int, int]] = []
     has_images = False
     for position in snapshot.large:
         path, _, dtype_name, shape, _ = snapshot.leaves[position]
@@ -160,12 +156,14 @@ def _copy_large_labels(snapshot: Snapshot) -> LargeFields:
         if dtype_name == "uint8" and len(shape) > 3 and 3 in (shape[1], shape[-3], shape[-1]):
             has_images = True
         elif EACH not in path:
-            (floats if is_float(dtype_name) else labels).append((math.prod(shape), position, dtype_name))
+            (floats if is_float(dtype_name) else labels).append((math.prod(shape), position))
     labels += floats if has_images else sorted(floats)[:-1]
-    copies = LargeFields()
+    copies = {}
     room = MAX_LARGE_BYTES
-    for _, position, dtype_name in labels[:_MAX_LARGE_FIELDS]:
+    for _, position in labels[:_MAX_LARGE_FIELDS]:
+        path, item, dtype_name, shape, _ = snapshot.leaves[position]
         if copy := copy_large(snapshot.large[position], dtype_name, room):
-            copies[position] = copy
-            room -= len(copy.data)
+            dtype_name, data = copy
+            copies[position] = path, item, dtype_name, shape, data
+            room -= len(data)
     return copies

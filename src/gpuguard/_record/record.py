@@ -1,10 +1,9 @@
 """The latest batches of each dataset, within a fixed budget of memory."""
 
 import threading
-import weakref
 from collections import OrderedDict, deque
 
-from .delivery import Delivery, LargeFields, Source
+from .delivery import Delivery, Source
 
 # A trainer fetches a whole gradient accumulation ahead, and an asynchronous finding comes later still.
 _MAX_BATCHES = 256
@@ -14,9 +13,10 @@ _LEAST_COST = _MAX_BYTES // 2048
 # Past this many datasets, one that the program has dropped makes room for a new one. Past the next, any does.
 _USUAL_DATASETS = 8
 _MAX_DATASETS = 512
-#: What may be copied of one batch's large fields. Two such batches fit, since trainers read one ahead.
+#: Large fields are kept for the latest few batches, as far as they fit into this. Trainers read ahead, and a GPU's
+#: assert is raised a batch late.
 MAX_LARGE_BYTES = 12 * 2**20
-BATCHES_WITH_LARGE_FIELDS = 4
+_MAX_WITH_LARGE_FIELDS = 4
 
 
 class _History:
@@ -35,40 +35,36 @@ class Record:
     def __init__(self) -> None:
         self._delivered = 0
         self._histories: OrderedDict[int, _History] = OrderedDict()  # by the dataset's id, from the least recently used
-        self._latest: _History | None = None
         self._cost = 0
         self._with_large_fields: deque[Delivery] = deque()
         self._large_cost = 0
-        self._outliving_the_loop: list[LargeFields] = []
         self._lock = threading.RLock()
 
-    def add(self, delivery: Delivery, large_fields: LargeFields | None) -> None:
+    def add(self, delivery: Delivery) -> None:
         with self._lock:
-            history = self._latest
+            history = self._histories.get(delivery.source.dataset_id)
             if history is None or history.source is not delivery.source:
-                history = self._latest = self._history_of(delivery.source)
+                history = self._start_epoch(delivery.source)
             delivery.number = self._delivered = self._delivered + 1
             delivery.earlier = history.delivered
             history.delivered += 1
-            if delivery.cost < _LEAST_COST:
-                delivery.cost = _LEAST_COST
+            delivery.cost = max(delivery.cost, _LEAST_COST)
             history.cost += delivery.cost
             self._cost += delivery.cost
             history.deliveries.append(delivery)
             if len(history.deliveries) > _MAX_BATCHES:
                 self._drop_oldest(history)
-            if large_fields:
-                self._add_large_fields(delivery, large_fields)
+            if delivery.large:
+                self._with_large_fields.append(delivery)
+                self._trim_large_fields(_MAX_WITH_LARGE_FIELDS)
             # The largest history gives way, so that a long validation does not push out the training batches.
             while self._cost + self._large_cost > _MAX_BYTES:
                 self._drop_oldest(max(self._histories.values(), key=lambda other: other.cost))
 
-    def _history_of(self, source: Source) -> _History:
-        self._latest = None
-        self._trim_large_fields()  # An earlier loop may have ended.
+    def _start_epoch(self, source: Source) -> _History:
         history = self._histories.get(source.dataset_id)
         # A new dataset may have been given the id of one that is gone.
-        if history is not None and history.source is not source and history.source.dataset() is None:
+        if history is not None and history.source.dataset() is None:
             self._forget(history)
         elif history is None and len(self._histories) >= _USUAL_DATASETS:
             is_full = len(self._histories) >= _MAX_DATASETS
@@ -90,27 +86,19 @@ class Record:
         self._cost -= cost
         del history.deliveries[0]
 
-    def _add_large_fields(self, delivery: Delivery, large_fields: LargeFields) -> None:
-        delivery.large_fields = weakref.ref(large_fields)
-        self._with_large_fields.append(delivery)
-        # A GPU's assert is raised a batch late, and is explained after it has unwound the loop.
-        before = [other for other in self._outliving_the_loop if other.size() + large_fields.size() <= MAX_LARGE_BYTES]
-        self._outliving_the_loop = [*before[-1:], large_fields]
-        self._trim_large_fields()
-
-    def _trim_large_fields(self) -> None:
-        """Let go of the copies of large fields, except those of the latest few batches, as far as they fit."""
+    def _trim_large_fields(self, most: int) -> None:
+        """Let go of the copies of large fields, except those of the latest few batches."""
         holders = self._with_large_fields
         while True:
-            self._large_cost = sum(holder.kept.size() for holder in holders)
-            if len(holders) <= BATCHES_WITH_LARGE_FIELDS and self._large_cost <= 2 * MAX_LARGE_BYTES:
+            self._large_cost = sum(len(leaf[-1]) for holder in holders for leaf in holder.large.values())
+            if len(holders) <= most and self._large_cost <= MAX_LARGE_BYTES:
                 return
-            holders[0].kept.clear()
-            del holders[0]
+            holders.popleft().large = {}
 
     def end_epoch(self) -> None:
         """Keep the large fields of the last batch only, which a trainer that reads ahead has yet to use."""
-        del self._outliving_the_loop[:-1]
+        with self._lock:
+            self._trim_large_fields(1)
 
     def deliveries(self) -> list[Delivery]:
         """Return the recorded batches of all loaders, newest first."""

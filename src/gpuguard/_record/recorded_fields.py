@@ -10,7 +10,6 @@ from torch import Tensor
 
 from .._text import printable
 from . import array_copies
-from .array_copies import LargeCopy
 from .plain_values import unpack
 from .snapshot import EACH, PYTHON, Leaf, Path
 
@@ -23,7 +22,6 @@ class Field:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._leaves: list[Leaf] = []
-        self._kept: LargeCopy | None = None
 
     @property
     def name(self) -> str:
@@ -104,9 +102,6 @@ class Field:
     @functools.cached_property
     def _joined(self) -> tuple[Tensor | None, list[int]]:
         """Return the values, and how many of them each row has unless the tensor's shape tells."""
-        if self._kept is not None:
-            _, _, encoding, shape, _ = self._leaves[0]
-            return _with_usual_dtype(_to_tensor(*self._kept).to(vars(torch)[encoding]).reshape(shape)), []
         decoded = [_decode(leaf) for leaf in self._leaves]
         if not self.is_list:
             return decoded[0]
@@ -157,12 +152,9 @@ def _decode(leaf: Leaf) -> tuple[Tensor | None, list[int]]:
         return None, []
 
 
-def read_fields(leaves: Iterable[Leaf], kept: Mapping[int, LargeCopy] | None = None) -> dict[Path, Field]:
-    """Group a snapshot's leaves into fields. `kept` has the copies of the large arrays, by leaf."""
+def read_fields(leaves: Iterable[Leaf], large: Mapping[int, Leaf] = {}) -> dict[Path, Field]:
+    """Group a snapshot's leaves into fields. `large` has the whole copies that take the place of some, by position."""
     fields: dict[Path, Field] = {}
     for position, leaf in enumerate(leaves):
-        path = leaf[0]
-        field = fields.get(path) or fields.setdefault(path, Field(path))
-        field._leaves.append(leaf)
-        field._kept = kept.get(position) if kept else None
+        fields.setdefault(leaf[0], Field(leaf[0]))._leaves.append(large.get(position, leaf))
     return fields

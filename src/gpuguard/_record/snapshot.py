@@ -29,8 +29,8 @@ from .plain_values import pack, pack_unseen, unpack
 
 #: The names and positions that lead to a field.
 Path = tuple[str | int, ...]
-#: A path, the item's position if the path has EACH, an encoding, a shape and the data.
-Leaf = tuple[Path, int, str, tuple[int, ...], bytes]
+#: A path, the item's position if the path has EACH, an encoding, a shape and the bytes.
+Leaf = tuple[Path, int, str, tuple[int, ...], Any]
 
 #: Stands in a path for every item of a list of like things, such as the dicts of a detection batch.
 EACH = "*"

@@ -33,7 +33,7 @@ class Batch:
 
     @functools.cached_property
     def fields(self) -> dict[Path, Field]:
-        return read_fields(self.delivery.leaves, self.delivery.kept)
+        return read_fields(self.delivery.leaves, self.delivery.large)
 
     @functools.cached_property
     def indices(self) -> list[object]:
