@@ -116,9 +116,11 @@ def test_a_table_that_swaps_two_ids_blames_no_sample(others, is_shuffled):
     assert facts["sample"] is None and 0 in facts["candidates"]
 
 
-def test_a_label_just_past_the_range_is_named_in_any_order_once_the_others_have_passed():
+def test_a_label_just_past_the_range_is_only_likely_once_the_order_is_lost():
     start()
-    assert indices(y.flip(0) for y in trained_on(labels_of(DataLoader(labelled(200, {137: 10}), 8)))) == [137]
+    loader = DataLoader(labelled(200, {137: 10}), 8)
+    (sample,) = [trace(y.flip(0)) for y in trained_on(labels_of(loader)) if is_bad(y).any()]
+    assert index_of(sample) is None and sample.describe().startswith("perhaps dataset[137]")
 
 
 @pytest.mark.parametrize(("fetched", "expected"), [(1, range(60, 64)), (4, range(48, 64))])

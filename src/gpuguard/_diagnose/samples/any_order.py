@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from ..._findings.sample import Basis
-from .census import history_of
 from .naming import Place, distinct
 from .overlap import count_shared, rearrangements
 from .search import MIN_VALUES, Holder, Match, Search
@@ -39,7 +38,8 @@ def _may_be_source(search: Search, holder: Holder) -> bool:
         return any(search.value in view[search.position : search.position + 1] for view in views)
     checked = search.checked[search.is_counted(search.checked)]
     offered = holder.values[search.is_counted(holder.values)]
-    if (has_one_label_each or holder.values.dim() > 2) and _may_be_mapped(search, holder):
+    # With no order, nothing shows whether a table of classes has made a value near the range from another label.
+    if (has_one_label_each or holder.values.dim() > 2) and not search.census(holder.batch, holder.field).is_far:
         return False
     if has_one_label_each:
         # If the tensor has the value more often, the first may be from somewhere else.
@@ -48,21 +48,6 @@ def _may_be_source(search: Search, holder: Holder) -> bool:
     else:
         fits = torch.isin(checked, offered).float().mean().item() >= _MIN_SHARE_OF_TOKENS
     return fits and not search.was_rewritten(holder.batch)
-
-
-def _may_be_mapped(search: Search, holder: Holder) -> bool:
-    """Return True if a table of classes may have made the value of another one. With no order, that cannot be seen.
-
-    A label of an earlier batch is ruled out, since it would have failed there.
-    """
-    if search.census(holder.batch, holder.field).is_far:
-        return False
-    history = history_of(search.recorded[search.recorded.index(holder.batch) + 1 :], holder.batch, holder.field)
-    untried = holder.values[holder.values != search.value].unique()
-    for field in history:
-        if len(untried) and (earlier := search.read(field.tensor())) is not None:
-            untried = untried[~torch.isin(untried, earlier)]
-    return len(untried) > 0
 
 
 def _occurrences(search: Search, values: Tensor) -> int:
