@@ -214,25 +214,26 @@ def test_tokens(collate, late):
         assert sample.index == 22 and (sample.is_fact or is_lost), (name, sample)
 
 
-def test_the_same_label_in_two_samples_under_a_collate_function_that_keeps_the_order():
+@pytest.mark.parametrize("has_inputs", [False, True])
+def test_the_same_label_in_two_samples_under_a_collate_function(has_inputs):
     start()
-    labels = labelled(16, {3: 38, 9: 38}).tensors[1].tolist()
-    sample = trace(next(iter(DataLoader(labels, 16, collate_fn=torch.tensor))))
-    assert index_of(sample) == 3 and [bad.index for bad in sample.all_bad] == [3, 9]
+    rows = [(torch.rand(3) if has_inputs else 0, label) for _, label in labelled(16, {3: 38, 9: 38})]
+    sample = trace(next(labels_of(DataLoader(rows, 16, collate_fn=by_label))))
+    if has_inputs:
+        assert index_of(sample) == 3 and [bad.index for bad in sample.all_bad] == [3, 9]
+    else:
+        assert (index_of(sample), sample.candidates, sample.all_bad) == (None, (3, 9), ())
 
 
-@pytest.mark.parametrize("is_stream", [False, True])
-def test_the_work_for_many_bad_values_grows_no_faster_than_the_batch(is_stream, monkeypatch):
+def test_the_work_for_a_streams_many_bad_values_grows_no_faster_than_the_batch(monkeypatch):
     def reads(size):
         class Rows(IterableDataset):
             def __iter__(self):
-                return iter(rows)
+                return ((f"{index}.png", 1 + index % 10) for index in range(size))
 
         gpuguard.uninstall()
         start()
-        rows = [(f"{index}.png", 1 + index % 10) for index in range(size)]
-        options = {} if is_stream else {"collate_fn": lambda batch: default_collate(batch)}
-        labels = next(labels_of(DataLoader(Rows() if is_stream else rows, size, **options)))
+        labels = next(labels_of(DataLoader(Rows(), size)))
         calls.clear()
         assert len(trace(labels).all_bad) == size // 10
         return len(calls)
@@ -266,7 +267,11 @@ def test_flattened_labels_whose_first_tokens_are_ignored():
     def flatten(rows):
         return torch.cat([row.index_fill(0, torch.tensor([0]), -100) for row in rows])[None]
 
-    assert indices(DataLoader(texts([21, 22]), 4, collate_fn=flatten), 50) == [21]
+    assert indices(DataLoader(texts([21]), 4, collate_fn=flatten), 50) == [21]
+    gpuguard.uninstall()
+    start()
+    (sample,) = [trace(ids, 50) for ids in DataLoader(texts([21, 22]), 4, collate_fn=flatten) if 77 in ids]
+    assert (index_of(sample), sample.candidates) == (None, (21, 22))
 
 
 @pytest.mark.parametrize("join", [torch.cat, pad_sequence], ids=["joined", "time first"])
@@ -464,7 +469,8 @@ def test_a_late_finding_in_another_place_is_only_a_perhaps():
 @pytest.mark.parametrize(("value", "expected"), [(38, 5), (10, None)])
 def test_a_late_finding_from_far_behind_a_loop_that_never_waits(value, expected):
     start()
-    first, *_ = trained_on(labels_of(DataLoader(labelled(200, {5: value}), 16)))
+    loader = DataLoader(labelled(200, {5: value}), 16)
+    first, *_ = trained_on(labels_of(loader))
     list(DataLoader(labelled(64, {}), 16))
     sample = trace(first, late=True)
     assert index_of(sample) == expected and "dataset[5]" in sample.describe()

@@ -79,15 +79,6 @@ class Field:
             return next(row for row, end in enumerate(itertools.accumulate(sizes)) if position < end)
         return position // math.prod(self.shape[1:]) if self.shape else None
 
-    def rows(self) -> list[Tensor]:
-        """Return the flattened values of each row, or of each of the list's items."""
-        values, sizes = self._joined
-        if values is None or not values.dim():
-            return []
-        return list(
-            values.reshape(-1).split(sizes) if sizes else values.flatten(1) if values.dim() > 1 else values[:, None]
-        )
-
     def texts(self) -> list[str]:
         """Return the strings that the field holds. One that was too long to keep is empty."""
         values = [unpack(data) for _, _, encoding, _, data in self._leaves if encoding == PYTHON]

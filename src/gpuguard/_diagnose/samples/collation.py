@@ -6,33 +6,21 @@ the list of samples that the function was given. If there are several, it could 
 """
 
 import functools
-import itertools
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._record.recorded_fields import Field
 from ..._record.snapshot import Path
-from .overlap import USUAL_IGNORE_INDEX, comparable, count_shared, equals, positions_of
+from .overlap import USUAL_IGNORE_INDEX, comparable, count_shared, equals
 
 Fields = Mapping[Path, Field]
 Column = list[Field | None]
 
 _MIN_SHARE = 0.8  # Truncation and masked language modelling change some of the tokens.
-_MAX_STARTS = 64
-_MIN_ORDERS = 100  # If labels have fewer possible orders, a sorted batch too often looks as if it had kept its own.
 _MAX_REPEATS = 4  # How often a function may repeat a sample, as for several crops of it.
-
-
-class _Labels(NamedTuple):
-    of_rows: list[object]
-    of_samples: list[object]
-    #: Whether they show that each sample has kept its place.
-    show_the_order: bool
 
 
 class Collation:
@@ -46,7 +34,6 @@ class Collation:
         self._columns = [[sample.get(path) for sample in samples] for path in paths]
         self._source_of = functools.cache(functools.partial(_find_source, self._columns))
         self._is_joined = functools.cache(functools.partial(_is_joined, self._columns))
-        self._labels_of = functools.cache(functools.partial(_match_labels, self._columns))
 
     def slots_of_value(self, field: Field, position: int) -> list[int]:
         """Return the samples that may have given the value at a position of a flattened field.
@@ -63,8 +50,6 @@ class Collation:
         flat, rows = source
         sizes = torch.tensor(list(map(len, rows)), device="cpu")
         holders: list[int] = torch.repeat_interleave(sizes)[torch.cat(rows) == flat[position]].unique().tolist()
-        if len(holders) > 1 and any(len(rows[slot]) > 1 for slot in holders):
-            holders = [slot for slot in holders if _lies_around(rows[slot], flat, position)] or holders
         if len(holders) > 1 and row is not None:
             return sorted(set(self.slots_of_row(row, field.row_count)).intersection(holders)) or holders
         return holders
@@ -74,30 +59,14 @@ class Collation:
 
         Each field that has one row for each sample narrows them down to those whose own values are in that row.
         """
-        fields = [
-            field for field in self._fields.values() if field.row_count == row_count and not self._is_joined(field)
-        ]
         slots = set(self._everyone)
-        pairs = list(itertools.product(fields, range(len(self._columns))))
-        is_in_order = False
-        for labels in filter(None, itertools.starmap(self._labels_of, pairs)):
-            is_in_order |= labels.show_the_order
-            slots &= {slot for slot, label in enumerate(labels.of_samples) if label == labels.of_rows[row]}
-        for field, number in pairs:
-            column = self._columns[number]
-            if is_in_order and _in_corner(field, column[row : row + 1], row):
-                continue
-            # A second row shows that the first did not fit by chance.
-            if (fitting := _in_corner(field, column, row)) and _in_corner(field, column, row - 1):
-                slots &= fitting
-        return [row] if is_in_order and row in slots else sorted(slots) or self._everyone
-
-
-def _lies_around(own: Tensor, flat: Tensor, position: int) -> bool:
-    """Return True if all of a sample's values lie in order around a position, though some may have been masked."""
-    starts = position - positions_of(own == flat[position])[:_MAX_STARTS]
-    parts = (flat[start : start + len(own)] for start in starts.tolist() if 0 <= start <= len(flat) - len(own))
-    return any(((part == own) | (part == USUAL_IGNORE_INDEX)).all() for part in parts)
+        for field in self._fields.values():
+            if field.row_count == row_count and not field.is_list and not self._is_joined(field):
+                for column in self._columns:
+                    # A second row shows that the first did not fit by chance.
+                    if (fitting := _in_corner(field, column, row)) and _in_corner(field, column, row - 1):
+                        slots &= fitting
+        return sorted(slots) or self._everyone
 
 
 def _find_source(columns: Sequence[Column], field: Field) -> tuple[Tensor, list[Tensor]] | None:
@@ -135,33 +104,16 @@ def _is_joined(columns: Sequence[Column], field: Field) -> bool:
     return not field.is_list and any(sum(rows) == field.row_count and max(rows) > 1 for rows in counts)
 
 
-def _match_labels(columns: Sequence[Column], field: Field, number: int) -> _Labels | None:
-    """Return the rows' and the samples' values, if each has one number or string and they are the same ones."""
-    column = columns[number]
-    rows: list[object] = list(field.texts())
-    own: list[object] = [text for sample in column if sample for text in sample.texts()]
-    values = field.tensor()
-    if values is not None and values.numel() == field.row_count == len(column):
-        flat = comparable(values)
-        tensors = [sample.tensor() for sample in column if sample]
-        rows = flat.tolist()
-        own = [comparable(tensor, flat).item() for tensor in tensors if tensor is not None and tensor.numel() == 1]
-    if not len(own) == field.row_count == len(column) or Counter(rows) != Counter(own):
-        return None
-    orders = math.factorial(len(rows)) // math.prod(map(math.factorial, Counter(rows).values()))
-    return _Labels(rows, own, show_the_order=rows == own and orders >= _MIN_ORDERS)
-
-
 def _in_corner(field: Field, column: Column, row: int) -> set[int]:
     """Return the samples whose array is a row of the field, which may have padded it at the ends."""
     values = field.tensor()
     if values is None or not values.dim():
         return set()
-    whole = field.rows()[row] if field.is_list else values[row]
+    whole = values[row]
     slots = set()
     for slot, own in enumerate(column):
-        if own and math.prod(own.shape) > 1:
-            shape = (math.prod(own.shape),) if field.is_list else (1,) * (whole.dim() - len(own.shape)) + own.shape
-            if len(shape) == whole.dim() and equals(whole[tuple(map(slice, shape))], own):
+        if own and math.prod(own.shape) > 1 and len(own.shape) <= whole.dim():
+            shape = (1,) * (whole.dim() - len(own.shape)) + own.shape
+            if equals(whole[tuple(map(slice, shape))], own):
                 slots.add(slot)
     return slots
