@@ -112,10 +112,3 @@ def likeliest_to_hold_label(files: list[Found]) -> list[Found]:
 
     files = [file for file in files if _LABEL_WORD.search(file.expression)] or files
     return [file for file in files if not is_input(file)] or files
-
-
-Naming = str
-
-
-def find_paths(text: str, expression: str, name: str) -> Iterator[Found]:
-    return paths_in_row(text, (), expression, name)
