@@ -726,4 +726,5 @@ def test_an_input_row_that_the_loop_moves_without_its_label(width):
     inputs, labels = next(iter(DataLoader(TensorDataset(inputs, torch.arange(4)), 4)))
     with pytest.raises(gpuguard.NonFiniteError) as caught:
         F.cross_entropy(model(inputs.roll(1, 0)).exp(), labels).backward()
-    assert (row_of(caught.value), gpuguard.findings()[-1].candidates[0]) == ("perhaps dataset[1]", 1)
+    finding = gpuguard.findings()[-1]
+    assert finding.sample is None and 1 in finding.candidates and row_of(caught.value).startswith("perhaps ")

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..._findings.sample import Basis, Sample
@@ -13,7 +12,7 @@ from .batch import Batch
 from .census import history_of
 from .flight import by_dataset
 from .naming import Place, distinct, name, places_in, with_candidates
-from .overlap import comparable, is_made_of, recorded_values
+from .overlap import is_made_of, recorded_values
 
 # A field that is not finite in a larger share of the earlier batches marks missing or masked values that way.
 _RARE = 0.1
@@ -50,8 +49,6 @@ def find_sample(evidence: NanEvidence, recorded: Sequence[Batch], flying: Sequen
     is_recognised = saved_fields[batch] and len(distinct(places_in([batch]))) == len(everyone)
     rows = sorted(evidence.bad_rows.get(batch.size, ())) if is_recognised else []
     is_certain = bool(rows) and any(_is_input(field, batch) for field in saved_fields[batch])
-    if not is_certain:
-        rows = [own for row in rows for own in _delivered_rows(evidence.saved, batch, row) or [row]]
     in_rows = distinct(Place(batch, slot) for row in rows for slot in batch.slots_of_row(row))
 
     if not evidence.began_in_graph:
@@ -73,20 +70,6 @@ def _saved_fields(saved: Sequence[Tensor], batch: Batch) -> list[Field]:
 def _is_input(field: Field, batch: Batch) -> bool:
     """Return True for a batch's largest field. A loop may reorder its inputs and leave its labels as they are."""
     return math.prod(field.shape) == max(math.prod(other.shape) for other in batch.fields.values()) > batch.size
-
-
-def _delivered_rows(saved: Sequence[Tensor], batch: Batch, row: int) -> list[int]:
-    """Return the rows of the recorded input that equal a row of the graph's. A loop may have moved it."""
-    for field in batch.fields.values():
-        values, step = recorded_values(field)
-        if values is not None and _is_input(field, batch) and field.shape[0] == batch.size:
-            positions = torch.arange(values.numel(), device="cpu") * step
-            width = math.prod(field.shape[1:])
-            for tensor in saved:
-                if tensor.shape == field.shape and tensor.dtype == values.dtype:
-                    differs = comparable(tensor[row])[positions % width] != comparable(values)
-                    return sorted(set((positions // width).tolist()) - set((positions[differs] // width).tolist()))
-    return []
 
 
 def _loaded_with_it(batch: Batch, recorded: Sequence[Batch]) -> list[Place]:
