@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import gpuguard
 from gpuguard._record.recorded_fields import read_fields
-from gpuguard._record.snapshot import READY_BATCH, unpack_samples
+from gpuguard._record.snapshot import unpack_samples
 
 MB = 10**6
 MOST_CALLS = 400_000
@@ -126,7 +126,7 @@ def test_any_batch_arrives_unchanged_and_within_the_bounds(data):
     (delivery,) = recorder().deliveries()
     assert held < delivery.cost + sum(len(leaf[-1]) for leaf in delivery.large.values()) + MB / 4
     assert read_fields(delivery.leaves, delivery.large)[0,].tensor().equal(labels)
-    if delivery.samples not in (b"", READY_BATCH):
+    if delivery.samples:
         assert len(unpack_samples(delivery.samples)) == len(samples)
     assert error_for(labels).sample in (None, *range(len(samples)))
     assert gpuguard.status().guards["samples"].state == "active"

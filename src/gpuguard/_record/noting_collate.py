@@ -18,7 +18,7 @@ from .._torch.private.loader import is_fetch, running_worker_task
 from .._torch.private.state import DisableTorchFunction, is_jit_tracing
 from . import read_errors
 from .failures import OnFailure
-from .snapshot import READY_BATCH, is_list_of_samples, pack_samples
+from .snapshot import pack_samples
 
 _MAX_WAITING_BYTES = 8 * 2**20
 
@@ -73,7 +73,7 @@ class NotingCollate(wrapt.ObjectProxy):  # type: ignore[type-arg]
         setup, guard = self._self_state
         notes = _take_notes(samples, guard) if setup.takes_notes else b""
         batch = self.__wrapped__(samples)
-        if not notes or (notes is READY_BATCH and batch is not samples):
+        if not notes:
             return batch
         if setup.has_workers:
             return _send_from_worker(setup, guard, notes, batch)
@@ -95,7 +95,7 @@ def _take_notes(samples: Any, guard: Guard) -> bytes:
     try:
         with DisableTorchFunction():
             if not is_jit_tracing():
-                return pack_samples(samples) if is_list_of_samples(samples) else READY_BATCH
+                return pack_samples(samples)
     except Exception as error:
         guard.report_bug(error)
     return b""

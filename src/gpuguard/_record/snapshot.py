@@ -48,9 +48,6 @@ _MAX_BYTES_OF_NOTES = 2**22
 _BYTES_FOR_A_VISIT = 64
 _BYTES_FOR_AN_ITEM = 8
 
-#: Takes the place of the notes on a batch's samples if the dataset itself has made the batch.
-READY_BATCH = b"ready"
-
 _MAX_DEPTH = 6
 # How many containers and fields are looked at, in case a batch or a sample refers to something huge.
 _MAX_VALUES = 4096
@@ -229,14 +226,9 @@ def _are_short_texts(items: Any) -> bool:
     return max(map(len, items)) <= MAX_TEXT and sum(map(len, items)) <= _MAX_BYTES_OF_NOTES // 8
 
 
-def is_list_of_samples(samples: object) -> bool:
-    """Return False if a collate function is being given a batch that the dataset's `__getitems__` has made."""
-    return type(samples) is list and not _are_fields(samples)
-
-
-def pack_samples(samples: list[Any]) -> bytes:
+def pack_samples(samples: Any) -> bytes:
     """Return notes on the samples that a collate function is about to get, or none if they would be too large."""
-    if len(samples) * _BYTES_FOR_A_VISIT > _MAX_BYTES_OF_NOTES:
+    if type(samples) is not list or len(samples) * _BYTES_FOR_A_VISIT > _MAX_BYTES_OF_NOTES:
         return b""
     if columns := _pack_columns(samples):
         return columns

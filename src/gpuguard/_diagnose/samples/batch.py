@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._record.delivery import Delivery
 from ..._record.recorded_fields import Field, read_fields
-from ..._record.snapshot import EACH, READY_BATCH, Path, unpack_samples
+from ..._record.snapshot import EACH, Path, unpack_samples
 from ..files import files
 from ..files.wrappers import delivered_indices
 from .collation import Collation
@@ -29,7 +29,7 @@ class Batch:
         self._asked = delivery.indices
         self.is_one_sample = not self.source.collates and type(self._asked) is not list
         #: Whether a collate function of the user's has made the batch, so that a row need not be its sample.
-        self._may_be_reordered = self.source.has_custom_collate and delivery.samples != READY_BATCH
+        self._may_be_reordered = self.source.has_custom_collate
 
     @functools.cached_property
     def fields(self) -> dict[Path, Field]:
