@@ -6,7 +6,7 @@ from typing import Any
 
 from .._torch import clock
 from .._torch.private.state import count_graph_nodes
-from .layouts import ARRAY, TENSOR, kind_of
+from .layouts import kind_of
 from .sampler_indices import unpack_indices
 from .snapshot import Leaf, Snapshot
 
@@ -35,7 +35,7 @@ class Source:
         Only its iterator or its loader can lead to a list, which cannot be referred to weakly, and to an array or a
         tensor, which could then not be resized or swapped.
         """
-        if kind_of(holder) not in (ARRAY, TENSOR):
+        if kind_of(holder) not in ("array", "tensor"):
             with contextlib.suppress(TypeError):
                 self._holders.append((weakref.ref(holder), attribute))
 

@@ -10,7 +10,7 @@ import pathlib
 import sys
 import types
 import weakref
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -22,41 +22,19 @@ _DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _NOT_DATA = (type, types.ModuleType, types.FunctionType, enum.Enum, torch.nn.Module, torch.utils.data.Dataset)
 
 
-class ValueKind(enum.Enum):
-    TENSOR = enum.auto()
-    ARRAY = enum.auto()
-    NUMPY_NUMBER = enum.auto()
-    NUMBER = enum.auto()
-    TEXT = enum.auto()
-    PATH = enum.auto()
-    DICT = enum.auto()
-    LIST = enum.auto()
-    TUPLE = enum.auto()
-    #: A dataclass, a tokenizer's BatchEncoding, a PyTorch Geometric graph, or any other holder of attributes.
-    OBJECT = enum.auto()
-    OPAQUE = enum.auto()
+#: An "object" is a dataclass, a tokenizer's BatchEncoding, a PyTorch Geometric graph or any other holder of attributes.
+ValueKind = Literal[
+    "tensor", "array", "numpy number", "number", "text", "path", "dict", "list", "tuple", "object", None
+]
 
-
-# Looking a member up on its Enum takes longer than the rest of a small field's visit.
-TENSOR, ARRAY, NUMPY_NUMBER, NUMBER, TEXT, PATH, DICT, LIST, TUPLE, OBJECT, OPAQUE = ValueKind
-
-
-_BY_BASE: dict[type, ValueKind] = {str: TEXT, dict: DICT, list: LIST, tuple: TUPLE}
-_BY_EXACT_TYPE: dict[type, ValueKind] = {
-    int: NUMBER,
-    float: NUMBER,
-    bool: NUMBER,
-    pathlib.PosixPath: PATH,
-    pathlib.WindowsPath: PATH,
-}
-
-
+_BY_BASE: dict[type, ValueKind] = {str: "text", dict: "dict", list: "list", tuple: "tuple"}
 #: By a type's id, since hashing a class runs its metaclass's code, its kind and the reference that removes the entry
 #: before another class can get that id.
 _kinds: dict[int, tuple[ValueKind, weakref.ref[type]]] = {}
 
 
 def kind_of(value: object) -> ValueKind:
+    """Return None for a value that cannot be looked into safely."""
     cls = type(value)
     known = _kinds.get(id(cls)) or _kinds.setdefault(id(cls), (_classify(cls), reference_that_removes(cls, _kinds)))
     return known[0]
@@ -78,32 +56,33 @@ def _classify(cls: type) -> ValueKind:
     if issubclass(cls, torch.Tensor):
         # A subclass with its own __torch_dispatch__, such as DTensor, may have no memory, and can override its sizes.
         has_memory = _class_attribute(cls, "__torch_dispatch__") is _class_attribute(torch.Tensor, "__torch_dispatch__")
-        return TENSOR if has_memory else OPAQUE
-    for exact, kind in _BY_EXACT_TYPE.items():
-        if cls is exact:
-            return kind
+        return "tensor" if has_memory else None
+    if cls is int or cls is float or cls is bool:
+        return "number"
+    if cls is pathlib.PosixPath or cls is pathlib.WindowsPath:
+        return "path"
     for base, kind in _BY_BASE.items():
         if issubclass(cls, base):
             return kind
     numpy = sys.modules.get("numpy")
     if numpy and issubclass(cls, numpy.ndarray):
-        return ARRAY
+        return "array"
     if numpy and cls.__module__ == "numpy" and issubclass(cls, (numpy.integer, numpy.floating, numpy.bool_)):
         # The `item()` of these two is no Python number.
-        return OPAQUE if issubclass(cls, (numpy.timedelta64, numpy.longdouble)) else NUMPY_NUMBER
+        return None if issubclass(cls, (numpy.timedelta64, numpy.longdouble)) else "numpy number"
     if cls.__module__ == "builtins" or issubclass(cls, _NOT_DATA):
-        return OPAQUE
+        return None
     # A property may hide the `__dict__`, and a class with slots has none.
-    return OBJECT if type(_class_attribute(cls, "__dict__")) in _DESCRIPTORS else OPAQUE
+    return "object" if type(_class_attribute(cls, "__dict__")) in _DESCRIPTORS else None
 
 
 def items_of(sequence: Any, most: int) -> list[object]:
     """Return the items of a list or a tuple, past any `__iter__` of a subclass, or none if there are too many."""
-    base: Any = list if kind_of(sequence) is LIST else tuple
+    base: Any = list if kind_of(sequence) == "list" else tuple
     return list(base.__iter__(sequence)) if base.__len__(sequence) <= most else []
 
 
 def instance_attributes(holder: object) -> dict[Any, object]:
-    """Return the attributes of an OBJECT, not to be changed, or none if there are too many. None of its code is run."""
+    """Return the attributes of an object, not to be changed, or none if there are too many. None of its code is run."""
     attributes = object.__getattribute__(holder, "__dict__")
     return attributes if type(attributes) is dict and len(attributes) <= _MAX_ATTRIBUTES else {}

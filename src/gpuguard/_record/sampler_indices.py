@@ -10,7 +10,7 @@ from typing import Any
 from .._text import printable
 from .._torch.private.state import DisableTorchFunction
 from .array_copies import Limits, copy_array, copy_tensor, to_integers
-from .layouts import ARRAY, LIST, NUMBER, NUMPY_NUMBER, TENSOR, TEXT, TUPLE, items_of, kind_of
+from .layouts import items_of, kind_of
 from .plain_values import pack, pack_unseen, unpack
 from .snapshot import BATCH_LIMITS, MAX_TEXT, are_all
 
@@ -44,29 +44,29 @@ def copy_indices(indices: Any, *, is_batch: bool) -> object:
         return None if indices[_MAX_INDICES:] else list(indices)
     kind = kind_of(indices)
     with DisableTorchFunction():
-        if kind is LIST or (kind is TUPLE and is_batch):
+        if kind == "list" or (kind == "tuple" and is_batch):
             return [_copy_index(index) for index in items_of(indices, _MAX_INDICES)]
-        if kind is TENSOR or kind is ARRAY:
-            return to_integers((copy_tensor if kind is TENSOR else copy_array)(indices, BATCH_LIMITS))
+        if kind in ("tensor", "array"):
+            return to_integers((copy_tensor if kind == "tensor" else copy_array)(indices, BATCH_LIMITS))
         return _copy_index(indices)
 
 
 def _copy_index(index: Any, depth: int = 0) -> object:
     """Return one sample's index if it is a number, a key or a short sequence of those, and else None."""
     kind = kind_of(index)
-    if kind is NUMBER or kind is NUMPY_NUMBER:
-        number = index if kind is NUMBER else index.item()
+    if kind in ("number", "numpy number"):
+        number = index if kind == "number" else index.item()
         return None if type(number) is bool and not depth else number  # A list of booleans is a mask.
-    if kind is TEXT:
+    if kind == "text":
         # Several words may be the sample's own text, which no message shows.
         return str.__str__(index) if str.__len__(index) <= MAX_TEXT and len(str.split(index)) == 1 else None
-    if kind is TENSOR or kind is ARRAY:
-        values = to_integers((copy_tensor if kind is TENSOR else copy_array)(index, _LIMITS_OF_AN_INDEX))
+    if kind in ("tensor", "array"):
+        values = to_integers((copy_tensor if kind == "tensor" else copy_array)(index, _LIMITS_OF_AN_INDEX))
         return None if isinstance(values, list) and len(values) > _MAX_PARTS else values
-    if (kind is LIST or kind is TUPLE) and depth < _MAX_DEPTH:
+    if (kind in ("list", "tuple")) and depth < _MAX_DEPTH:
         parts = [_copy_index(part, depth + 1) for part in items_of(index, _MAX_PARTS)]
         if parts and None not in parts:
-            return parts if kind is LIST else tuple(parts)
+            return parts if kind == "list" else tuple(parts)
     return None
 
 

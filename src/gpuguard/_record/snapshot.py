@@ -9,22 +9,7 @@ from torch import Tensor
 
 from . import array_copies
 from .array_copies import Copy, Limits, copy_array, copy_tensor
-from .layouts import (
-    ARRAY,
-    DICT,
-    LIST,
-    NUMBER,
-    NUMPY_NUMBER,
-    OBJECT,
-    OPAQUE,
-    PATH,
-    TENSOR,
-    TEXT,
-    TUPLE,
-    instance_attributes,
-    items_of,
-    kind_of,
-)
+from .layouts import instance_attributes, items_of, kind_of
 from .plain_values import pack, pack_unseen, unpack
 
 #: The names and positions that lead to a field.
@@ -96,22 +81,22 @@ class Snapshot:
             return
         if self.cost > _BYTES_WHEN_FULL:
             self._limits = _LIMITS_WHEN_FULL
-        kind = TENSOR if type(value) is Tensor else kind_of(value)
-        if kind is TENSOR or kind is ARRAY:
-            copy = copy_tensor(value, self._limits) if kind is TENSOR else copy_array(value, self._limits)
+        kind = "tensor" if type(value) is Tensor else kind_of(value)
+        if kind in ("tensor", "array"):
+            copy = copy_tensor(value, self._limits) if kind == "tensor" else copy_array(value, self._limits)
             self._add_array(value, copy, path, item)
-        elif kind is LIST or kind is TUPLE:
+        elif kind in ("list", "tuple"):
             self._visit_sequence(value, path, item)
-        elif kind is DICT:
+        elif kind == "dict":
             self._visit_dict(value, path, item)
-        elif kind is OBJECT:
+        elif kind == "object":
             self._visit_object(value, path, item)
-        elif kind is TEXT or kind is PATH:
-            text = value if kind is TEXT else str(value)
+        elif kind in ("text", "path"):
+            text = value if kind == "text" else str(value)
             length = str.__len__(text)
             self._add_python(pack(str.__str__(text) if length <= MAX_TEXT else ""), path, item, (length,))
-        elif kind is not OPAQUE:
-            self._add_python(pack(value.item() if kind is NUMPY_NUMBER else value), path, item)
+        elif kind is not None:
+            self._add_python(pack(value.item() if kind == "numpy number" else value), path, item)
 
     def _add_array(self, array: object, copy: Copy | None, path: Path, item: int) -> None:
         if copy is not None:
@@ -131,7 +116,7 @@ class Snapshot:
         for position, (name, value) in enumerate(list(dict.items(fields))):
             if type(name) is not int:
                 if type(name) is not str:
-                    name = str.__str__(name) if kind_of(name) is TEXT else None
+                    name = str.__str__(name) if kind_of(name) == "text" else None
                 if name is None or len(name) > _MAX_NAME or name.count(" ") > _MAX_SPACES_IN_NAME:
                     name = position
             if name not in _SKIPPED_FIELDS:
@@ -139,10 +124,10 @@ class Snapshot:
 
     def _visit_object(self, holder: object, path: Path, item: int) -> None:
         attributes = instance_attributes(holder)
-        if "_store" in attributes and kind_of(attributes["_store"]) is OBJECT:
+        if "_store" in attributes and kind_of(attributes["_store"]) == "object":
             attributes = instance_attributes(attributes["_store"])
         for name in _FIELD_STORES:
-            if name in attributes and kind_of(attributes[name]) is DICT:
+            if name in attributes and kind_of(attributes[name]) == "dict":
                 return self._visit_dict(attributes[name], path, item)
         public = {name: value for name, value in list(attributes.items()) if type(name) is str and name[:1] != "_"}
         return self._visit_dict(public, path, item)
@@ -151,7 +136,7 @@ class Snapshot:
         items = sequence if type(sequence) is list or type(sequence) is tuple else items_of(sequence, _MAX_VALUES)
         if not items:
             return
-        is_record = not path and len(items) <= _MAX_POSITIONS and kind_of(sequence) is TUPLE
+        is_record = not path and len(items) <= _MAX_POSITIONS and kind_of(sequence) == "tuple"
         if not is_record and (size := _size_of_numbers(items, self._limits)):
             most_bytes = 4 * size + _MAX_NAME  # The size supposes small numbers in few lists.
             if data := pack_unseen(items, min(most_bytes, _BYTES_WHEN_FULL)):
@@ -185,7 +170,7 @@ class Snapshot:
         """Return True for a list with one item for each sample or object, and False for fields by position."""
         if len(items) > _MAX_POSITIONS or len(items) == self._batch_size:
             return type(items[0]) is type(items[-1]) and not _are_fields(items)
-        return kind_of(items[0]) is DICT and kind_of(items[-1]) is DICT
+        return kind_of(items[0]) == "dict" and kind_of(items[-1]) == "dict"
 
 
 def are_all(items: Iterable[object], cls: type) -> bool:
@@ -195,7 +180,7 @@ def are_all(items: Iterable[object], cls: type) -> bool:
 
 def _are_fields(items: Any) -> bool:
     """Return True for a list such as `[images, labels]`, which has as many items as a batch of two has samples."""
-    if not 1 < len(items) <= _MAX_POSITIONS or kind_of(items[0]) is not TENSOR or kind_of(items[-1]) is not TENSOR:
+    if not 1 < len(items) <= _MAX_POSITIONS or kind_of(items[0]) != "tensor" or kind_of(items[-1]) != "tensor":
         return False
     return array_copies.differ_in_dtype(items[0], items[-1])
 
@@ -212,11 +197,11 @@ def _size_of_numbers(items: Any, limits: Limits) -> int:
         count = sum(map(len, items)) + count if count <= _MAX_VALUES and are_all(items, list) else count * len(first)
         first = first[0]
         last = last[-1]
-    elif count <= _MAX_FIELDS and not are_all(items, int) and not all(kind_of(number) is NUMBER for number in items):
+    elif count <= _MAX_FIELDS and not are_all(items, int) and not all(kind_of(number) == "number" for number in items):
         return 0  # It may be a sample such as `[index, image, label]`, or a table's row.
     is_float = type(first) is float
     size = count * (8 if is_float else 4)
-    are_numbers = kind_of(first) is NUMBER and kind_of(last) is NUMBER
+    are_numbers = kind_of(first) == "number" and kind_of(last) == "number"
     return size if are_numbers and size <= limits.most_bytes(1, is_float) else 0
 
 
@@ -254,7 +239,7 @@ def _pack_columns(samples: list[Any]) -> bytes | None:
     columns = {}
     for name, value in list(samples[0].items()):
         is_numeric = (
-            _size_of_numbers(value, SAMPLE_LIMITS) if type(value) is list and value else kind_of(value) is NUMBER
+            _size_of_numbers(value, SAMPLE_LIMITS) if type(value) is list and value else kind_of(value) == "number"
         )
         if type(name) is not str or not is_numeric:
             return None
