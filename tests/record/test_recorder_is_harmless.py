@@ -290,7 +290,7 @@ def test_data_that_a_sampler_yields_is_not_copied():
     samples = [(index, list(range(1000))) for index in range(4)] + [(4, 0.5)]
     loader = DataLoader(Computed(5, lambda sample: sample[0]), batch_sampler=[samples])
     assert next(iter(loader)).tolist() == [0, 1, 2, 3, 4]
-    assert recorder().deliveries()[0].indices == [None, None, None, None, (4, 0.5)]
+    assert recorder().deliveries()[0].indices == [None] * 5
     assert list(DataLoader(Computed(1, lambda _: 0), batch_size=None, sampler=[range(10**30)])) == [0]
     assert recorder().deliveries()[0].indices is None
 

@@ -14,9 +14,7 @@ from .layouts import items_of, kind_of
 from .plain_values import pack, pack_unseen, unpack
 from .snapshot import BATCH_LIMITS, MAX_TEXT, are_all
 
-_MAX_PARTS = 8  # of one index, such as (video, frame)
-_LIMITS_OF_AN_INDEX = Limits(flat_integers=8 * _MAX_PARTS, flat_rank=1, other_integers=0, floats=0)
-_MAX_DEPTH = 2
+_ONE_INTEGER = Limits(flat_integers=8, flat_rank=0, other_integers=0, floats=0)
 _MAX_INDICES = 2**17
 _MAX_BYTES = 2**20
 _MAX_LISTED = 64
@@ -45,28 +43,21 @@ def copy_indices(indices: Any, *, is_batch: bool) -> object:
     kind = kind_of(indices)
     with DisableTorchFunction():
         if kind == "list" or (kind == "tuple" and is_batch):
-            return [_copy_index(index) for index in items_of(indices, _MAX_INDICES)]
-        if kind in ("tensor", "array"):
-            return to_integers((copy_tensor if kind == "tensor" else copy_array)(indices, BATCH_LIMITS))
-        return _copy_index(indices)
+            return [_copy_index(index, _ONE_INTEGER) for index in items_of(indices, _MAX_INDICES)]
+        return _copy_index(indices, BATCH_LIMITS)
 
 
-def _copy_index(index: Any, depth: int = 0) -> object:
-    """Return one sample's index if it is a number, a key or a short sequence of those, and else None."""
+def _copy_index(index: Any, limits: Limits) -> object:
+    """Return an integer, a key, or the integers of an array. Anything else, such as `(video, frame)`, gives None."""
     kind = kind_of(index)
     if kind in ("number", "numpy number"):
         number = index if kind == "number" else index.item()
-        return None if type(number) is bool and not depth else number  # A list of booleans is a mask.
+        return number if type(number) is int else None  # A list of booleans is a mask.
     if kind == "text":
         # Several words may be the sample's own text, which no message shows.
         return str.__str__(index) if str.__len__(index) <= MAX_TEXT and len(str.split(index)) == 1 else None
     if kind in ("tensor", "array"):
-        values = to_integers((copy_tensor if kind == "tensor" else copy_array)(index, _LIMITS_OF_AN_INDEX))
-        return None if isinstance(values, list) and len(values) > _MAX_PARTS else values
-    if (kind in ("list", "tuple")) and depth < _MAX_DEPTH:
-        parts = [_copy_index(part, depth + 1) for part in items_of(index, _MAX_PARTS)]
-        if parts and None not in parts:
-            return parts if kind == "list" else tuple(parts)
+        return to_integers((copy_tensor if kind == "tensor" else copy_array)(index, limits))
     return None
 
 
