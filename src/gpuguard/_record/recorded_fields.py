@@ -65,12 +65,12 @@ class Field:
         """Return the values on the CPU, not to be changed. None if they are no numbers, or too many to have kept."""
         return self._joined[0]
 
-    def probe(self) -> Tensor | None:
-        """Return every `array_copies.probe_step`-th value of a large array, or None for any other field."""
+    def recorded_values(self) -> tuple[Tensor | None, int]:
+        """Return the values and 1, or if the record has only a probe of a large array, that and its step."""
         _, _, encoding, shape, data = self._leaves[0]
-        if self.is_list or encoding == PYTHON or not data or array_copies.is_whole(encoding, shape, data):
-            return None
-        return _to_tensor(encoding, data)
+        if self.is_list or encoding == PYTHON or array_copies.is_whole(encoding, shape, data):
+            return self.tensor(), 1
+        return _to_tensor(encoding, data), array_copies.probe_step(math.prod(shape))
 
     def row_at(self, position: int) -> int | None:
         """Return the row, or the list's item, that holds the value at a position of the flattened field."""
@@ -112,20 +112,14 @@ class Field:
 
 def _to_tensor(dtype_name: str, data: bytes | memoryview) -> Tensor:
     dtype = vars(torch)[dtype_name]
-    return torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
-
-
-def _with_usual_dtype(values: Tensor) -> Tensor:
-    """Widen the unsigned dtypes that few operators take."""
-    return values.long() if values.dtype in (torch.uint16, torch.uint32) else values
+    values = torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
+    return values.long() if dtype in (torch.uint16, torch.uint32) else values  # Few operators take those two.
 
 
 def _decode(leaf: Leaf) -> tuple[Tensor | None, list[int]]:
     _, _, encoding, shape, data = leaf
     if encoding != PYTHON:
-        if not array_copies.is_whole(encoding, shape, data):
-            return None, []
-        return _with_usual_dtype(_to_tensor(encoding, data).reshape(shape)), []
+        return (_to_tensor(encoding, data).reshape(shape) if array_copies.is_whole(encoding, shape, data) else None), []
     value = unpack(data)
     rows = value if isinstance(value, list | tuple) else [value]
     is_table = all(type(row) is list for row in rows)

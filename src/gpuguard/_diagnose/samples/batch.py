@@ -15,7 +15,7 @@ from ..._record.snapshot import EACH, Path, unpack_samples
 from ..files import files
 from ..files.wrappers import delivered_indices
 from .collation import Collation
-from .overlap import positions_of, recorded_values
+from .overlap import positions_of
 
 _MAX_POSITIONS = 256  # A value that stands in more places shows a mistake in the set-up, and tracing each is slow.
 
@@ -91,7 +91,7 @@ class Batch:
 
     def slots_of_values(self, field: Field, is_wanted: Tensor) -> list[list[int]]:
         """Return `slots_of_value` for each place at which a mask over the field's recorded values is true."""
-        positions = positions_of(is_wanted) * recorded_values(field)[1]
+        positions = positions_of(is_wanted) * field.recorded_values()[1]
         if self.size == 1 or (field.shape[:1] == (self.size,) and not field.is_list):
             # A mask's bad region has thousands of positions, and the first in each row is enough.
             rows = positions // (math.prod(field.shape) // self.size)

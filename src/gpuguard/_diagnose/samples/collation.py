@@ -84,14 +84,15 @@ def _find_source(columns: Sequence[Column], field: Field) -> tuple[Tensor, list[
         if len(rows) < len(column):
             continue
         joined = torch.cat(rows)
+        fewer, more = sorted([len(joined), len(flat)])
+        # A mask or a text holds a few numbers by chance, so one number for each sample must be found exactly.
+        must_be_exact = fewer <= len(rows)
+        if must_be_exact and not (more <= _MAX_REPEATS * len(rows) and torch.isin(labels, joined).all()):
+            continue
         offered = joined[joined != USUAL_IGNORE_INDEX]
         shared = count_shared(offered, labels)
         score = shared / max(len(offered), len(labels), 1)
-        fewer, more = sorted([len(joined), len(flat)])
-        # A mask or a text holds a few numbers by chance, so one number for each sample must be found exactly.
-        is_source = shared >= (_MIN_SHARE if fewer > len(rows) else 1) * min(len(offered), len(labels))
-        if fewer <= len(rows):
-            is_source = is_source and more <= _MAX_REPEATS * len(rows) and bool(torch.isin(labels, joined).all())
+        is_source = shared >= (1 if must_be_exact else _MIN_SHARE) * min(len(offered), len(labels))
         if is_source and score > best_score:
             best = flat, rows
             best_score = score

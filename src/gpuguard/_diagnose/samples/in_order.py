@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._findings.sample import Basis
-from .overlap import equals, positions_of, rearrangements, recorded_values
+from .overlap import equals, positions_of, rearrangements
 from .search import MIN_VALUES, Holder, Match, Search
 
 _MIN_AGREEMENT = 0.5  # Masked language modelling replaces some tokens, and a loop may map some labels to others.
@@ -55,7 +55,7 @@ def by_probe(search: Search) -> list[Match]:
     for batch in search.flying:
         for field in batch.fields.values():
             if field.tensor() is None and equals(search.checked, field):
-                runs = search.checked[:: recorded_values(field)[1]].unique_consecutive()
+                runs = search.checked[:: field.recorded_values()[1]].unique_consecutive()
                 log_chance = search.census(batch, field).log_chance(runs)
                 if search.is_strong(batch, log_chance, is_whole=True):
                     slots = batch.slots_of_value(field, search.position)

@@ -12,7 +12,7 @@ from .batch import Batch
 from .census import history_of
 from .flight import by_dataset
 from .naming import Place, distinct, name, places_in, with_candidates
-from .overlap import is_made_of, recorded_values
+from .overlap import is_made_of
 
 # A field that is not finite in a larger share of the earlier batches marks missing or masked values that way.
 _RARE = 0.1
@@ -86,5 +86,5 @@ def _loaded_with_it(batch: Batch, recorded: Sequence[Batch]) -> list[Place]:
 
 def _is_not_finite(field: Field) -> Tensor | None:
     """Return a mask over the field's recorded values, or None if they are all finite."""
-    values, _ = recorded_values(field)
+    values, _ = field.recorded_values()
     return None if values is None or values.isfinite().all() else ~values.isfinite()

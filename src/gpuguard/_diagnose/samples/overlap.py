@@ -1,19 +1,18 @@
 """Compares the values of two tensors whose dtypes, shapes and orders may differ."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from ..._record import array_copies
 from ..._record.recorded_fields import Field
 
 #: The label that torch's losses ignore unless they are told otherwise.
 USUAL_IGNORE_INDEX = -100
 # Stands for NaN, which equals nothing, not even itself.
 _NAN = -3.0e38
-_MAX_BINS = 2**20
 _MAX_COLUMNS = 256
 _MAX_CROPS = 32
 
@@ -33,16 +32,7 @@ def positions_of(mask: Tensor) -> Tensor:
 
 def count_shared(first: Tensor, second: Tensor) -> int:
     """Return how many values the two flat tensors have in common, counting repeats."""
-    if not len(first) or not len(second):
-        return 0
-    both = torch.cat([first, second])
-    lowest, highest = (extreme.item() for extreme in both.aminmax())
-    # Sorting the two million labels of a batch of masks would take too long.
-    is_narrow = not both.is_floating_point() and highest - lowest < min(_MAX_BINS, 8 * len(both))
-    bins = both - lowest if is_narrow else both.unique(return_inverse=True)[1]
-    size = int(bins.max()) + 1
-    counts = [part.bincount(minlength=size) for part in bins.split([len(first), len(second)])]
-    return int(torch.minimum(*counts).sum())
+    return (Counter(first.tolist()) & Counter(second.tolist())).total()
 
 
 def rearrangements(values: Tensor, count: int) -> Iterator[Tensor]:
@@ -63,16 +53,9 @@ def rearrangements(values: Tensor, count: int) -> Iterator[Tensor]:
             yield from values.T[:_MAX_COLUMNS]  # It is one column of a table of categories.
 
 
-def recorded_values(field: Field) -> tuple[Tensor | None, int]:
-    """Return a field's values and 1, or if the record has only a probe of a large field, that and its step."""
-    if (values := field.tensor()) is not None:
-        return values, 1
-    return field.probe(), array_copies.probe_step(math.prod(field.shape))
-
-
 def equals(tensor: Tensor, field: Field) -> bool:
     """Return True if a tensor has a field's values in order, as far as those are recorded."""
-    values, step = recorded_values(field)
+    values, step = field.recorded_values()
     if values is None or math.prod(field.shape) != tensor.numel():
         return False
     return torch.equal(comparable(values.to(tensor.dtype)), comparable(tensor.reshape(-1)[::step]))

@@ -18,7 +18,7 @@ from ..._findings.sample import Basis
 from ..._record.recorded_fields import Field
 from .batch import Batch
 from .census import Census, history_of
-from .overlap import USUAL_IGNORE_INDEX, comparable, recorded_values
+from .overlap import USUAL_IGNORE_INDEX, comparable
 
 #: Fewer values than these are too few to show that a tensor was made of a field, whatever value they include.
 MIN_VALUES = 4
@@ -108,7 +108,7 @@ class Search:
     def census(self, batch: Batch, field: Field, shift: int = 0) -> Census:
         key = (batch.source.dataset_id, field.path, shift)
         if key not in self._censuses:
-            arrays = (self.read(recorded_values(own)[0], shift) for own in history_of(self.recorded, batch, field))
+            arrays = (self.read(own.recorded_values()[0], shift) for own in history_of(self.recorded, batch, field))
             counted = (values[self.is_counted(values)] for values in arrays if values is not None)
             self._censuses[key] = Census(counted, self.value, self.finding.low, self.finding.high)
         return self._censuses[key]
