@@ -36,6 +36,22 @@ def refuse_a_row(text):
     raise ValueError(f"cannot parse { {'note': text} }")
 
 
+def refuse_a_word(text):
+    raise ValueError(f"no token for {text.split()[4]}")
+
+
+def refuse_the_start(text):
+    message = "{} is too long".format(text[:40].replace("e", "E"))
+    raise ValueError(message)
+
+
+def pass_on(text):
+    try:
+        float(text)
+    except ValueError as error:
+        raise OSError(f"row 7 of data/notes.csv: {error}") from error
+
+
 def reword(text):
     try:
         float(text)
@@ -54,6 +70,9 @@ def reword(text):
         refuse,
         refuse_a_field,
         refuse_a_row,
+        refuse_a_word,
+        refuse_the_start,
+        pass_on,
         reword,
     ],
 )
@@ -71,6 +90,14 @@ def test_no_text_of_a_sample_is_shown(read, caplog):
 def test_a_key_function_that_quotes_the_sample():
     report = gpuguard.audit([{"label": "1"}, {"label": NOTE}], 2, key=lambda row: int(row["label"]))
     assert report.bad[0].error == "ValueError: invalid literal for int() with base 10: '...'"
+
+
+def test_what_the_code_spells_out_is_still_shown():
+    for read, error in [
+        (refuse_a_word, "ValueError: no token for ..."),
+        (pass_on, "OSError: row 7 of data/notes.csv: could not convert string to float: '...'"),
+    ]:
+        assert gpuguard.audit(Notes(read)).bad[0].error == error
 
 
 def test_files_fields_types_and_shapes_are_still_named(tmp_path):

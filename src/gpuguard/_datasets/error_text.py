@@ -4,6 +4,7 @@
 """
 
 import re
+import sys
 import traceback
 from collections.abc import Iterator
 from types import FrameType
@@ -16,15 +17,39 @@ _HIDDEN = "..."
 _QUOTED = re.compile(r"""(?<!\w)(b?(['"]))((?:\\.|.)*?)(\2(?!\w)|\Z)""", re.DOTALL)
 _SHAPE = re.compile(r"\[[\d, -]*\]")
 _NAME_OF_A_MESSAGE = re.compile(r"msg|message|err|reason")
+_PLACEHOLDER = re.compile(r"%\w|\{.*?\}")
+_WORD = re.compile(r"[^\W\d]+")
+_QUOTING_PACKAGES = {*sys.stdlib_module_names, "gpuguard"}
 _SHORTEST_TEXT = 16
 _MOST_FIELDS = 256
 
 
 def describe_error(error: BaseException) -> str:
-    return f"{type(error).__name__}: {_public_text(error)}"
+    text = _public_text(error)
+    parts = _literals_of_raiser(error)
+    if any(" " in part and _WORD.search(part) and part in str(error) for part in parts):
+        # The code that raised has spelt out a part of the message, so any other word may come from the sample.
+        earlier = _public_text(error.__context__) if error.__context__ else ""
+        spelt = set(_WORD.findall(" ".join([*parts, earlier])))
+
+        def hide(match: re.Match[str]) -> str:
+            is_public = match[1] or spelt.issuperset(_WORD.findall(match[0])) or _is_file(match[0].strip(".,:;()"))
+            return match[0] if is_public else _HIDDEN
+
+        text = re.sub(r"\.{3}(?: \.{3})+", _HIDDEN, re.sub(rf"{_QUOTED.pattern}|\S+", hide, text))
+    return f"{type(error).__name__}: {text}"
+
+
+def _literals_of_raiser(error: BaseException) -> list[str]:
+    """Return the texts in the code that raised. Python's own modules are left out, since they quote a sample."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if not frames or str(frames[-1].f_globals.get("__name__")).partition(".")[0] in _QUOTING_PACKAGES:
+        return []
+    return [part for each in frames[-1].f_code.co_consts if type(each) is str for part in _PLACEHOLDER.split(each)]
 
 
 def _public_text(error: BaseException) -> str:
+    """Return the message without what it quotes, and without the texts that the failing code held."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     # The names that the code itself spells out, such as that of a missing field, are no data.
     known = {word for frame in frames for word in frame.f_code.co_consts if type(word) is str and word.isidentifier()}
