@@ -7,15 +7,18 @@ import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, IterableDataset, IterDataPipe, get_worker_info
 
 from .._settings import integer
+from .._signals import comes_from_signal_handler
+from .._text import printable
+from .error_text import describe_error
 from .judge import Judge, Judgement, ReadyBatchError
 from .open_files import sparing_later_workers
-from .ranks import gather, place_in
 from .reading import Judged, Reader, advise_on_ended_stream, by_position, is_map_style, name_by_dataset
 from .scan_result import ScanResult, join, join_streams
 
@@ -23,6 +26,7 @@ _MAX_TASK_SIZE = 512  # The most samples that a worker reads before it reports b
 _BATCH_SIZE = 32  # A Hugging Face dataset reads far faster in batches, but many large images would fill the memory.
 _SAMPLES_TO_FIND_LABEL = 500  # If none of so many has the label's field, `key` is probably wrong.
 _SAMPLES_IN_CHECKSUM = 4
+Part = TypeVar("Part")
 
 
 def scan(dataset: Any, judge: Judge, num_workers: int, group: Any) -> ScanResult:
@@ -172,3 +176,41 @@ def _same_random_state() -> Iterator[None]:
         if numpy is not None:
             stack.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
         yield
+
+
+def place_in(group: Any) -> tuple[int, int]:
+    """Return this process's rank in the group, and the number of ranks."""
+    if group is None:
+        return 0, 1
+    if not dist.is_available() or not isinstance(group, dist.ProcessGroup):
+        raise TypeError(
+            "process_group must be a group that this rank belongs to, such as torch.distributed.group.WORLD, "
+            f"not {printable(repr(group), 80)}."
+        )
+    return dist.get_rank(group), dist.get_world_size(group)
+
+
+def gather(read_part: Callable[[], Part], group: Any, *, size: int | None) -> list[Part]:
+    """Return every rank's part. If one rank fails, all raise, so that none is left waiting for it."""
+    if group is None:
+        return [read_part()]
+    sizes = _all_gather(size, group)
+    if len(set(sizes)) > 1:
+        raise ValueError(f"All ranks must pass the same dataset, but its lengths on the ranks are {sizes}.")
+    try:
+        part = read_part()
+    except Exception as error:
+        if not comes_from_signal_handler(error):  # The program's handler must not wait for the other ranks.
+            _all_gather((None, describe_error(error)), group)
+        raise
+    outcomes = _all_gather((part, None), group)
+    for rank, (_, failure) in enumerate(outcomes):
+        if failure is not None:
+            raise RuntimeError(f"The audit failed on rank {dist.get_global_rank(group, rank)}, with {failure}")
+    return [part for part, _ in outcomes]
+
+
+def _all_gather(value: object, group: Any) -> list[Any]:
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
