@@ -11,7 +11,7 @@ from .._settings import integer
 from .._signals import comes_from_signal_handler
 from .bad_sample import BadSample
 from .error_text import describe_error
-from .keys import MissingLabelError, find_label, validate_key
+from .fields import MissingLabelError, find_label, validate_key
 from .labels import Labels, extremes, locate_out_of_range, to_labels
 from .non_finite import find_non_finite
 

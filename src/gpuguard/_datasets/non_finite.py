@@ -9,8 +9,7 @@ from torch import Tensor
 
 from .._diagnose.files.introspect import is_a
 from .bad_sample import BadSample, describe_place
-from .fields import is_numpy_like, leaves
-from .keys import show_key
+from .fields import is_numpy_like, leaves, show_key
 
 #: The first value that is not finite, its position in its field, and how many the field has.
 _Found = tuple[complex, tuple[int, ...], int]
