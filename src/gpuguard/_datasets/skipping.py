@@ -10,9 +10,8 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from .._diagnose.files.introspect import count_rows, is_a
-from .account import Account
+from .account import Account, Tally
 from .limits import SkipRules
-from .tally import Tally
 
 # `concatenate_datasets` and `interleave_datasets` build a new, unprotected dataset from these attributes.
 _ROWS_OF_HUGGING_FACE = ("_data", "_indices", "_ex_iterable")

@@ -10,14 +10,13 @@ from typing import Any, Self
 from torch.utils.data import IterableDataset, get_worker_info
 
 from .._text import without_secrets
-from .account import Account
+from .account import Account, Unnamed
 from .bad_sample import BadSample
 from .channel import channel
 from .fields import copy_sample
 from .judge import Judgement, is_fault_of_the_process
 from .reading import Judged, advise_on_ended_stream, name_by_sample, own_id
 from .skipping import SkipBad, state_methods
-from .tally import Unnamed
 
 _WAITING = "skip_bad_waiting"
 _FAILED = object()  # It stands for a sample whose reading raised.
