@@ -7,7 +7,7 @@ import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,7 +26,6 @@ _MAX_TASK_SIZE = 512  # The most samples that a worker reads before it reports b
 _BATCH_SIZE = 32  # A Hugging Face dataset reads far faster in batches, but many large images would fill the memory.
 _SAMPLES_TO_FIND_LABEL = 500  # If none of so many has the label's field, `key` is probably wrong.
 _SAMPLES_IN_CHECKSUM = 4
-Part = TypeVar("Part")
 
 
 def scan(dataset: Any, judge: Judge, num_workers: int, group: Any) -> ScanResult:
@@ -34,20 +33,45 @@ def scan(dataset: Any, judge: Judge, num_workers: int, group: Any) -> ScanResult
     num_workers = integer("num_workers", num_workers)
     if num_workers < 0:
         raise ValueError(f"num_workers must be 0 or more, not {num_workers}.")
-    rank, ranks = place_in(group)
+    if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise TypeError(
+            "process_group must be a group that this rank belongs to, such as torch.distributed.group.WORLD, "
+            f"not {printable(repr(group), 80)}."
+        )
     has_index = is_map_style(dataset, "audit")
+    sizes = _all_gather(len(dataset) if has_index else None, group)
+    if len(set(sizes)) > 1:
+        raise ValueError(f"All ranks must pass the same dataset, but its lengths on the ranks are {sizes}.")
 
-    def scan_own_part() -> ScanResult:
+    # If one rank fails, all raise, so that none is left waiting for it.
+    try:
         with _same_random_state():
             if has_index:
-                return _scan_map_style(by_position(dataset), judge, num_workers, rank, ranks)
-            return _scan_stream(dataset, judge, num_workers)
+                own_part = _scan_map_style(by_position(dataset), judge, num_workers, group)
+            else:
+                own_part = _scan_stream(dataset, judge, num_workers)
+    except Exception as error:
+        if not comes_from_signal_handler(error):  # The program's handler must not wait for the other ranks.
+            _all_gather(describe_error(error), group)
+        raise
+    parts = _all_gather(own_part, group)
+    for rank, failure in enumerate(parts):
+        if isinstance(failure, str):
+            raise RuntimeError(f"The audit failed on rank {dist.get_global_rank(group, rank)}, with {failure}")
 
-    parts = gather(scan_own_part, group, size=len(dataset) if has_index else None)
     result = join(parts) if has_index else join_streams(parts, "ranks")
     if result.lacks_labels:
         raise ValueError(result.missing_label)
     return result
+
+
+def _all_gather(value: object, group: Any) -> list[Any]:
+    """Return each rank's value. With no group, this process is the only rank."""
+    if group is None:
+        return [value]
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
 
 
 class _RangeScanner(Dataset[ScanResult]):
@@ -65,18 +89,15 @@ class _RangeScanner(Dataset[ScanResult]):
     def _read(self, task: range) -> Iterator[Judged]:
         while task and self._reader.reads_batches:
             try:
-                yield from self._reader.read_batch(list(task[:_BATCH_SIZE]), _is_listed)
+                yield from self._reader.read_batch(list(task[:_BATCH_SIZE]), lambda each: each.bad or each.non_finite)
                 task = task[_BATCH_SIZE:]
             except ReadyBatchError:
                 self._reader.reads_batches = False
         yield from map(self._reader.read, task)
 
 
-def _is_listed(judgement: Judgement) -> object:
-    return judgement.bad or judgement.non_finite
-
-
-def _scan_map_style(dataset: Any, judge: Judge, num_workers: int, rank: int, ranks: int) -> ScanResult:
+def _scan_map_style(dataset: Any, judge: Judge, num_workers: int, group: Any) -> ScanResult:
+    rank, ranks = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
     size = len(dataset)
     scanner = _RangeScanner(dataset, judge)
     # Many tasks for each reader keep them evenly busy, and the progress bar moving. All ranks must cut the same tasks.
@@ -176,41 +197,3 @@ def _same_random_state() -> Iterator[None]:
         if numpy is not None:
             stack.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
         yield
-
-
-def place_in(group: Any) -> tuple[int, int]:
-    """Return this process's rank in the group, and the number of ranks."""
-    if group is None:
-        return 0, 1
-    if not dist.is_available() or not isinstance(group, dist.ProcessGroup):
-        raise TypeError(
-            "process_group must be a group that this rank belongs to, such as torch.distributed.group.WORLD, "
-            f"not {printable(repr(group), 80)}."
-        )
-    return dist.get_rank(group), dist.get_world_size(group)
-
-
-def gather(read_part: Callable[[], Part], group: Any, *, size: int | None) -> list[Part]:
-    """Return every rank's part. If one rank fails, all raise, so that none is left waiting for it."""
-    if group is None:
-        return [read_part()]
-    sizes = _all_gather(size, group)
-    if len(set(sizes)) > 1:
-        raise ValueError(f"All ranks must pass the same dataset, but its lengths on the ranks are {sizes}.")
-    try:
-        part = read_part()
-    except Exception as error:
-        if not comes_from_signal_handler(error):  # The program's handler must not wait for the other ranks.
-            _all_gather((None, describe_error(error)), group)
-        raise
-    outcomes = _all_gather((part, None), group)
-    for rank, (_, failure) in enumerate(outcomes):
-        if failure is not None:
-            raise RuntimeError(f"The audit failed on rank {dist.get_global_rank(group, rank)}, with {failure}")
-    return [part for part, _ in outcomes]
-
-
-def _all_gather(value: object, group: Any) -> list[Any]:
-    values: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
-    return values
