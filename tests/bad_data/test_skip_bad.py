@@ -319,7 +319,7 @@ def test_a_nan_or_an_infinity_anywhere_is_bad_unless_allowed():
         report = gpuguard.audit(raw)
         assert ([nan.sample for nan in report.non_finite], report.bad, report.good) == ([0], [], [0, 1])
     report = gpuguard.audit([(image, 1)], 2)
-    assert "with NaN dataset[0]: NaN in sample[0] at [1, 2]" in flat(report)
+    assert "not finite dataset[0]: NaN in sample[0] at [1, 2]" in flat(report)
     assert pickle.loads(pickle.dumps(report)) == report
 
 

@@ -37,11 +37,10 @@ def format_audit(audit: "Audit") -> str:
         conclusion = "The rest of the stream was not read, and nothing is known about it."
     elif audit.non_finite:
         conclusion += " Unless the NaNs or infinities are meant, leave out the samples in .non_finite too."
-    has_only_nans = all((bad.error or "").startswith("NaN") for bad in audit.non_finite[:_SHOWN_SAMPLES])
     rows = {
         **_label_rows(audit),
         "bad samples": format_samples(audit.bad, "in .bad"),
-        "with NaN" if has_only_nans else "not finite": format_samples(audit.non_finite, "in .non_finite"),
+        "not finite": format_samples(audit.non_finite, "in .non_finite"),
         "conclusion": wrap_row(" ".join([conclusion, *audit._remarks])),
     }
     return format_rows(headline, rows)
