@@ -43,6 +43,7 @@ def test_conclusions():
         ([*range(300)] * 3, 200, "more classes than the 200 given"),
         ([*range(1010)] * 3, 1000, "more classes than the 1000 given"),
         ([*CLEAN, 10], 10, "Or 10 is no class, but padding or a mistake"),
+        ([*CLEAN * 9, 10, 11, 12, 13, *[14] * 200], 10, "more classes than the 10 given: label 14"),
         ([0, 70, 140] * 9, 3, "or the labels are codes"),
         ([label - 5 for label in CLEAN], 10, "some labels are negative"),
         ([*FROM_ONE, 11], 10, "0 never occurs. Subtract 1 from each that is not ignored. Rare labels"),

@@ -80,7 +80,8 @@ def _cause(survey: Survey, num_classes: int, good: dict[int, int], bad: dict[int
     )
     are_few = survey.bad_samples <= max(_FEW, survey.samples / 20) and 2 * survey.bad_samples < survey.samples
     are_common = not are_few or (survey.bad_samples > 1 and statistics.median(bad.values()) >= rare_below)
-    follow_the_last_class = min(bad) > 0 and max(bad) < num_classes + 2 * len(bad)
+    labels_between = sum(num_classes <= label <= max(bad) for label in survey.counts)
+    follow_the_last_class = min(bad) > 0 and max(bad) < num_classes + 2 * labels_between
     may_start_at_one = num_classes in bad and not labels.has_zero
 
     if by_classes := hint_by_classes(labels):
