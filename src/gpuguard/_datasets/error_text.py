@@ -26,8 +26,8 @@ _MOST_FIELDS = 256
 
 def describe_error(error: BaseException) -> str:
     text = _public_text(error)
-    parts = _literals_of_raiser(error)
-    if any(" " in part and _WORD.search(part) and part in str(error) for part in parts):
+    parts = [part for part in _literals_of_raiser(error) if part in str(error)]
+    if any(" " in part and _WORD.search(part) for part in parts):
         # The code that raised has spelt out a part of the message, so any other word may come from the sample.
         earlier = _public_text(error.__context__) if error.__context__ else ""
         spelt = set(_WORD.findall(" ".join([*parts, earlier])))
