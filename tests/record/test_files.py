@@ -1,6 +1,5 @@
 """A sample's file is a fact, a guess that is shown as a lookup, or left out. Finding it runs no code of the user's."""
 
-import dataclasses
 import json
 import pathlib
 
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import needs
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from recorded import recorder
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, StackDataset, Subset, TensorDataset
@@ -162,15 +161,12 @@ class Wrapper(Dataset):
 
 
 @settings(max_examples=60)
-@given(st.lists(st.sampled_from(["list", "array", "tensor", "concat", "wrap"]), max_size=4), st.randoms())
+@given(st.lists(st.sampled_from(["list", "array", "tensor", "concat"]), max_size=4), st.randoms())
 def test_a_lookup_is_true_and_names_the_file_that_is_read(layers, random):
-    assume(layers.count("wrap") < 4)  # The search goes no deeper into the user's own wrappers.
     dataset = Listed()
     for number, layer in enumerate(layers):
         if layer == "concat":
             dataset = ConcatDataset([Listed(paths=names(f"{number}/{{}}.png")), dataset])
-        elif layer == "wrap":
-            dataset = Wrapper(dataset)
         else:
             indices = random.choices(range(-len(dataset), len(dataset)), k=9)
             dataset = Subset(dataset, {"list": list, "array": np.array, "tensor": torch.tensor}[layer](indices))
@@ -178,6 +174,7 @@ def test_a_lookup_is_true_and_names_the_file_that_is_read(layers, random):
     file = find_file(dataset, index)
     expression, path = file.text.split(" is ")
     assert eval(expression) == path == dataset[index][0] and file.path is None
+    assert find_file(Wrapper(dataset), index) is None
 
 
 def test_none_of_the_users_code_runs():
@@ -236,11 +233,6 @@ def test_any_name_is_one_printable_piece(name):
 
 
 def test_rows_of_other_kinds():
-    @dataclasses.dataclass
-    class Item:
-        mask: str
-
-    assert find_file(Listed(paths=list(map(Item, names()))), 5).text == "dataset.paths[5].mask is masks/5.png"
     pairs = np.array([names("images/{}.jpg"), names()]).T
     assert find_file(Listed(paths=pairs), 5).text == "dataset.paths[5][1] is masks/5.png"
     assert find_file(Listed(), SIZE) is None and find_file(Listed(), "key") is None

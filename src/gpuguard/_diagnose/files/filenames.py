@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..._text import is_url, without_secrets
-from .introspect import attributes_of, is_a, is_exactly
+from .introspect import is_exactly
 
 _ANY_EXTENSION = re.compile(r"[\w)\]]\.[A-Za-z][A-Za-z0-9]{0,7}\Z")
 # A text seldom ends in one of these, as it may in ".txt" or ".com".
@@ -85,10 +85,8 @@ def _parts(value: Any) -> list[tuple[str, object, Any]]:
     if sequence_type is not None and sequence_type.__len__(value) <= _MAX_ITEMS:
         return [(f"[{position}]", position, part) for position, part in enumerate(sequence_type.__iter__(value))]
     # An array of numbers is not read, since its memory may be gone.
-    if is_a(value, "numpy", "void") or is_exactly(value, "numpy", "ndarray"):
-        return _parts(value.tolist()) if value.size <= _MAX_ITEMS and value.dtype.kind in "OUV" else []
-    attributes = attributes_of(value)
-    return [(f".{name}", name, attributes.get(name)) for name in attributes.get("__dataclass_fields__", ())]
+    is_small_array = is_exactly(value, "numpy", "ndarray") and value.size <= _MAX_ITEMS and value.dtype.kind in "OU"
+    return _parts(value.tolist()) if is_small_array else []
 
 
 def _looks_like_file(found: Found) -> bool:

@@ -44,7 +44,7 @@ _MAX_SPACES_IN_ID = 2
 _MAX_NESTING = 4  # of the user's own wrappers around a dataset
 
 # An attribute can be missing or hold anything, and a sample's index is still worth showing without its file.
-_UNEXPECTED_LAYOUT = (AttributeError, LookupError, TypeError, ValueError)
+UNEXPECTED_LAYOUT = (AttributeError, LookupError, TypeError, ValueError)
 
 
 class File(NamedTuple):
@@ -89,8 +89,8 @@ def find_file(dataset: object, index: object, *, every_file: bool = False, lengt
     With `every_file`, return the input's file too. That suits a sample that failed to load or that holds a NaN. The
     dataset's `length` rules out the lists that do not go with its samples.
     """
-    with ignoring(*_UNEXPECTED_LAYOUT):
-        files, is_certain = _list_files(dataset, index, length, "dataset")
+    with ignoring(*UNEXPECTED_LAYOUT):
+        files, is_certain = _list_files(dataset, index, length)
         return _describe(files, is_certain, every_file)
     return None
 
@@ -110,15 +110,6 @@ def carried_id(fields: Mapping[str, object]) -> str | None:
     return None
 
 
-def innermost_place(dataset: object, index: object) -> tuple[int, int] | None:
-    """Return the id of the dataset that really reads `dataset[index]`, inside any wrappers, and the index there."""
-    with ignoring(*_UNEXPECTED_LAYOUT):
-        row = find_row(dataset, index)
-        if row is not None and row.dataset is not None:
-            return id(row.dataset), row.position
-    return None
-
-
 def class_names(dataset: object) -> tuple[str, ...] | None:
     """Return the dataset's own `classes`, looking through wrappers. The names are not yet printable."""
     classes = attributes_of(dataset).get("classes")
@@ -129,15 +120,12 @@ def class_names(dataset: object) -> tuple[str, ...] | None:
     return answers.pop() if len(answers) == 1 else None
 
 
-def _list_files(
-    outer: object, index: object, length: int | None, expression: str, depth: int = _MAX_NESTING
-) -> tuple[list[Found], bool]:
+def _list_files(outer: object, index: object, length: int | None) -> tuple[list[Found], bool]:
     """Return the paths that a dataset lists for a sample, and whether the sample is known to come from them."""
     row = find_row(outer, index)
-    if row is None or depth < 0:
+    if row is None:
         return [], False
-    dataset, position = row.dataset, row.position
-    expression += row.route
+    dataset, position, expression = row.dataset, row.position, f"dataset{row.route}"
     if count_rows(dataset) is not None:
         return _files_in_row(dataset, position, expression), True
     if is_a(dataset, _COCO, "CocoDetection") and "coco" in attributes_of(dataset):
@@ -148,12 +136,8 @@ def _list_files(
             rows = attributes_of(dataset).get(name)
             files += strings_in(read_row(rows, position), f"{expression}.{name}") if count_rows(rows) else ()
         return files, True
-    length = length if dataset is outer else None
-    for name, rows in _find_columns(dataset, length).items():
-        if count_rows(rows) is None:
-            files += _list_files(rows, position, length, f"{expression}.{name}", depth - 1)[0]
-        else:
-            files += _files_in_row(rows, position, f"{expression}.{name}", name)
+    for name, rows in _find_columns(dataset, length if dataset is outer else None).items():
+        files += _files_in_row(rows, position, f"{expression}.{name}", name)
     return files, False
 
 
@@ -184,20 +168,15 @@ def _coco_image(dataset: object, position: int, expression: str) -> tuple[list[F
 
 
 def _find_columns(dataset: object, length: int | None) -> dict[str, Any]:
-    """Return the lists, tables and inner datasets whose row `i` may belong to `dataset[i]`.
+    """Return the lists and tables whose row `i` may belong to `dataset[i]`.
 
     Where the dataset's length is not known, it is taken to be that of the longest of them.
     """
-    attributes = {name: value for name, value in attributes_of(dataset).items() if not name.startswith("__")}
-    lengths = {
-        name: known_length(value)
-        for name, value in attributes.items()
-        if count_rows(value) is not None or is_a(value, "torch.utils.data", "Dataset")
-    }
-    if any(_ORDER_WORD.search(name) for name in lengths):  # It probably maps each index to another row.
+    columns = {name: rows for name, rows in attributes_of(dataset).items() if name[:2] != "__" and count_rows(rows)}
+    if any(map(_ORDER_WORD.search, columns)):  # It probably maps each index to another row.
         return {}
-    length = length or known_length(dataset) or max(filter(None, lengths.values()), default=None)
-    return {name: attributes[name] for name, own in lengths.items() if own in (length, None)}
+    length = length or known_length(dataset) or max((count_rows(rows) or 0 for rows in columns.values()), default=0)
+    return {name: rows for name, rows in columns.items() if count_rows(rows) == length}
 
 
 def _describe(files: list[Found], is_certain: bool, every_file: bool) -> File | None:

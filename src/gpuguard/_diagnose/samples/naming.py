@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from ..._findings.sample import Basis, Sample
 from ..._record.sampler_indices import list_indices
+from ..._signals import ignoring
 from ..._text import printable
 from ..files import files
+from ..files.wrappers import find_row
 from .batch import Batch
 
 MAX_NAMED = 5  # More samples than these are listed without their files.
@@ -82,7 +84,10 @@ def _address(place: Place) -> tuple[int, object] | None:
     source = place.batch.source
     index = place.index_in_dataset
     if index is not None:
-        return files.innermost_place(source.dataset(), index) or (source.dataset_id, repr(index))
+        with ignoring(*files.UNEXPECTED_LAYOUT):
+            if (row := find_row(source.dataset(), index)) and row.dataset is not None:
+                return id(row.dataset), row.position
+        return source.dataset_id, repr(index)
     if not source.is_stream:
         return None
     own_name = files.carried_id(place.batch.carried(place.slot))
