@@ -184,15 +184,15 @@ def test_a_whole_number_among_floats_is_a_lead_only_beyond_their_range():
 
 def test_the_first_steps_show_the_ranges():
     samples = [{"pixels": torch.rand(3), "label": 1 + index % 10, "ids": torch.tensor([5, 900])} for index in range(16)]
-    expected = "In the 2 batches so far, label has 1..10, ids has 5..900."
+    expected = "In the last 2 batches, label has 1..10, ids has 5..900."
     assert lead_after(samples, batch_size=8).endswith(expected)
     assert lead_after(torch.rand(8, 3)) is None
 
 
-def test_a_loop_that_builds_no_graph_is_not_said_to_have_too_few_batches():
+def test_a_loop_that_builds_no_graph_shows_the_ranges():
     gpuguard.install()
     list(loader := DataLoader(torch.arange(400) % 10, BATCH))
-    assert find_lead(recorder().deliveries()) == f"In the {len(loader)} batches so far, batch has 0..9."
+    assert find_lead(recorder().deliveries()) == f"In the last {len(loader)} batches, batch has 0..9."
 
 
 def test_a_long_sequence_is_not_put_down_to_a_sample_that_is_long_in_another_field():

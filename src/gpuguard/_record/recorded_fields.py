@@ -56,10 +56,12 @@ class Field:
             return self._leaves[-1][1] + 1
         return len(self._joined[1]) or (self.shape[0] if self.shape else 0)
 
-    def shapes(self) -> list[tuple[int, ...]]:
-        """Return the shape of the field as delivered, or that of each of the list's arrays."""
-        is_python = self._leaves[0][2] == PYTHON
-        return [self.shape] if is_python else [shape for _, _, _, shape, _ in self._leaves]
+    @functools.cached_property
+    def size(self) -> int:
+        """Return how many values the field had as it was delivered, or how many characters if it is one string."""
+        if self._leaves[0][2] == PYTHON and (values := self.tensor()) is not None:
+            return values.numel()
+        return sum(math.prod(shape) for _, _, _, shape, _ in self._leaves)
 
     def tensor(self) -> Tensor | None:
         """Return the values on the CPU, not to be changed. None if they are no numbers, or too many to have kept."""
@@ -84,11 +86,6 @@ class Field:
         values = [unpack(data) for _, _, encoding, _, data in self._leaves if encoding == PYTHON]
         items = values[0] if len(values) == 1 and isinstance(values[0], list | tuple) else values
         return list(items) if all(type(item) is str for item in items) else []
-
-    def text_length(self) -> int:
-        """Return the length of a field that is one string, and else 0."""
-        _, _, encoding, shape, _ = self._leaves[0]
-        return shape[0] if encoding == PYTHON and shape else 0
 
     @functools.cached_property
     def _joined(self) -> tuple[Tensor | None, list[int]]:

@@ -13,8 +13,6 @@ from ..samples.flight import LAG, by_dataset, in_flight
 from .growth import describe_growth
 from .novelty import MIN_EARLIER, History
 
-_MAX_RANGES = 6
-
 
 @runs_unobserved
 def find_lead(deliveries: Sequence[Delivery]) -> str | None:
@@ -27,7 +25,7 @@ def find_lead(deliveries: Sequence[Delivery]) -> str | None:
             if text := history.describe_new_value(count) or describe_growth(batch, history.batches[:count]):
                 return f"{_subject(batch, batches)} {text}"
     # Where there is nothing to compare with, the ranges are often enough to see a wrong class count.
-    return next((_describe_ranges(history) for history, finished in histories if finished < MIN_EARLIER), None)
+    return next((history.describe_ranges() for history, finished in histories if finished < MIN_EARLIER), None)
 
 
 @runs_unobserved
@@ -60,15 +58,3 @@ def _suspects(own: Sequence[Batch], finished: int, min_earlier: int) -> Iterator
 def _subject(batch: Batch, batches: Sequence[Batch]) -> str:
     age = batches.index(batch)
     return f"One of the last {age + 1} batches" if age else "The last batch"
-
-
-def _describe_ranges(history: History) -> str | None:
-    if not (ranges := history.describe_integer_fields()):
-        return None
-    count = len(history.batches)
-    if history.batches[0].delivery.earlier:  # The record has dropped the first ones.
-        batches = "the last batch" if count == 1 else f"the last {count} batches"
-    else:
-        batches = "the only batch so far" if count == 1 else f"the {count} batches so far"
-    text = f"In {batches}, {', '.join(ranges[:_MAX_RANGES])}."
-    return f"There are too few earlier batches to compare with. {text}" if count <= MIN_EARLIER + LAG else text

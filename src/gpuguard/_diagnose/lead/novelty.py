@@ -22,6 +22,7 @@ MIN_EARLIER = 8
 # A record must pass the old one by more than this many times what the old one was still moving.
 _JUMP = 2
 _VOID = 255
+_MAX_RANGES = 6
 
 
 class _Summary:
@@ -64,13 +65,14 @@ class History:
                     return _describe(self.batches[position], summary.field, len(earlier), *found)
         return None
 
-    def describe_integer_fields(self) -> list[str]:
+    def describe_ranges(self) -> str | None:
         ranges = []
         for summaries in self._fields.values():
             field = next(iter(summaries.values())).field
             if not field.is_float and (whole := [value for summary in summaries.values() for value in summary.whole]):
                 ranges.append(f"{field.name} has {min(whole)}..{max(whole)}")
-        return ranges
+        batches = "batch" if len(self.batches) == 1 else f"{len(self.batches)} batches"
+        return f"In the last {batches}, {', '.join(ranges[:_MAX_RANGES])}." if ranges else None
 
 
 def _new_value(summary: _Summary, earlier: Sequence[_Summary]) -> tuple[float, str] | None:
