@@ -73,10 +73,6 @@ def probe_step(count: int) -> int:
     return step
 
 
-def is_float(dtype_name: str) -> bool:
-    return "float" in dtype_name
-
-
 def differ_in_dtype(first: Any, second: Any) -> bool:
     """Return True if two tensors have different dtypes. An empty one may have any, and so does not count."""
     return _dtype(first) is not _dtype(second) and Tensor.numel(first) > 0 and Tensor.numel(second) > 0
@@ -148,7 +144,7 @@ def copy_large(value: Any, dtype_name: str, most_bytes: int) -> tuple[str, memor
     if array is None or array.size > most_bytes:
         return None
     dtype = array.dtype
-    if not is_float(dtype_name) and dtype.itemsize > 1:
+    if "float" not in dtype_name and dtype.itemsize > 1:
         # Unless a value is negative, one pass over the memory shows how many bits the largest needs.
         bits = int(sys.modules["numpy"].bitwise_or.reduce(array, axis=None))
         low, high = (0, bits) if bits >= 0 else (int(array.min()), int(array.max()))

@@ -5,29 +5,28 @@ import weakref
 from typing import Any
 
 from .._torch import clock
+from .._torch.private import loader
 from .._torch.private.state import count_graph_nodes
 from .layouts import kind_of
-from .sampler_indices import unpack_indices
 from .snapshot import Leaf, Snapshot
 
 _BYTES_FOR_A_LEAF = 400  # What Python spends on the tuples around the data.
 
 
-class Source:
+class Source(loader.IteratorFacts):
     """Where the batches of one DataLoader iterator come from. It keeps nothing of the user's alive."""
 
-    def __init__(self, dataset: object, *, collates: bool, has_custom_collate: bool, is_stream: bool) -> None:
+    def __init__(self, iterator: object) -> None:
+        super().__init__(iterator)
+        dataset = loader.attribute(iterator, loader.DATASET)
         self.dataset_id = id(dataset)
         #: Whether the dataset is given a batch's indices at once, and so may return its samples in another order.
         self.reads_batches = any("__getitems__" in vars(cls) for cls in type(dataset).__mro__)
-        #: False for `batch_size=None`, where the loader hands over what the dataset returns.
-        self.collates = collates
-        self.has_custom_collate = has_custom_collate
-        self.is_stream = is_stream
         #: The dataset's length, if torch's own sampler was seen to obtain it.
         self.length: int | None = None
         self._holders: list[tuple[weakref.ref[Any], str | None]] = []
         self.add_holder(dataset)
+        self.add_holder(iterator, loader.DATASET)
 
     def add_holder(self, holder: object, attribute: str | None = None) -> None:
         """Refer weakly to the dataset, or to an object that has it as an attribute.
@@ -56,7 +55,8 @@ class Delivery:
         self.source = source
         #: Its place in its epoch.
         self.position = position
-        self._indices = indices
+        #: What the sampler yielded, packed. For a stream, that is a list of None.
+        self.indices = indices
         self.leaves = snapshot.leaves
         #: The notes on the samples, if a custom collate function made the batch.
         self.samples = samples
@@ -72,8 +72,3 @@ class Delivery:
         self.backward_passes = clock.backward_passes
         #: About how many bytes it takes.
         self.cost = snapshot.cost + _BYTES_FOR_A_LEAF * len(self.leaves) + len(indices) + len(samples)
-
-    @property
-    def indices(self) -> object:
-        """Return what the sampler yielded. For a stream, that is a list of None."""
-        return unpack_indices(self._indices)

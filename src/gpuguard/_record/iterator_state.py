@@ -6,12 +6,10 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from torch.utils.data import default_collate, default_convert
-
 from .._guard import Guard
 from .._torch.private import loader
 from .._torch.private.state import DisableTorchFunction
-from .array_copies import copy_large, is_float
+from .array_copies import copy_large
 from .delivery import Delivery, Source
 from .failures import LONG_WAIT, Cause, Failure, OnFailure
 from .layouts import reference_that_removes
@@ -29,21 +27,11 @@ class IteratorState:
     """Each method is given the iterator, since holding it here would keep its workers alive."""
 
     def __init__(self, iterator: object, record: Record, guard: Guard, on_failure: OnFailure) -> None:
-        facts = loader.iterator_facts(iterator)
+        self.source = Source(iterator)
         self._record = record
         self._guard = guard
         self._on_failure = on_failure
-        self._has_workers = facts.has_workers
-        self._knows_indices = not loader.overrides_next_index(iterator)
-        self._is_stacked = facts.collate_fn is default_collate and facts.collates
         self._has_sampled = False
-        self.source = Source(
-            facts.dataset,
-            collates=facts.collates,
-            has_custom_collate=facts.collate_fn is not default_collate and facts.collate_fn is not default_convert,
-            is_stream=facts.is_stream,
-        )
-        self.source.add_holder(iterator, loader.DATASET)
         # Of the batches that are on their way, by task. Without workers, the one task is None.
         self._indices: dict[int | None, bytes] = {}
         self._notes: dict[int | None, bytes] = {}
@@ -58,8 +46,8 @@ class IteratorState:
         """Return the collate function that the iterator should use."""
         takes_notes = self.source.collates and self.source.has_custom_collate
         # Even with no notes to take, the wrapper is what brings the note on a failed read to a spawned worker.
-        if takes_notes or self._has_workers:
-            setup = CollateSetup(id(iterator), os.getpid(), self._has_workers, takes_notes, self._on_failure)
+        if takes_notes or self.source.has_workers:
+            setup = CollateSetup(id(iterator), os.getpid(), self.source.has_workers, takes_notes, self._on_failure)
             return NotingCollate(collate, setup, self._guard)
         return collate
 
@@ -69,22 +57,20 @@ class IteratorState:
             self._has_sampled = True
             self.source.length = loader.sampled_length(iterator)
         task = None
-        if self._has_workers:
+        if self.source.has_workers:
             task, pending = loader.worker_tasks(iterator)
             if task == 0:  # Persistent workers have begun another epoch, and what was left of the last is dropped.
                 self._indices.clear()
                 self._notes.clear()
             elif len(self._indices) > len(pending) + _MAX_UNCLAIMED:  # A subclass delivers the batches in its own way.
                 self._take_finished(iterator)
-        if self._knows_indices:
-            # The length is known only from torch's own samplers, whose indices need no checking.
-            self._indices[task] = pack_indices(indices, self.source.collates, self.source.length is not None)
-        else:
-            self._indices[task] = b""
+        # The length is known only from torch's own samplers, whose indices need no checking.
+        packed = pack_indices(indices, self.source.collates, self.source.length is not None)
+        self._indices[task] = packed if self.source.has_known_indices else b""
 
     def _take_finished(self, iterator: object) -> tuple[bytes, bytes]:
         """Return the indices and the notes of the batch that has just been delivered, or has failed."""
-        if not self._has_workers:
+        if not self.source.has_workers:
             return self._indices.pop(None, b""), self._notes.pop(None, b"")
         next_task, pending = loader.worker_tasks(iterator)
         finished = [task for task in self._indices if task not in pending and task != next_task]
@@ -97,11 +83,12 @@ class IteratorState:
     def note_delivery(self, iterator: object, batch: object) -> None:
         """Record the batch that has just been delivered."""
         indices, notes = self._take_finished(iterator)
+        position = loader.attribute(iterator, loader.BATCHES_DELIVERED)
         # Only a custom collate function makes lists with an item for each sample.
         asked = unpack_indices(indices) if self.source.has_custom_collate else None
         with DisableTorchFunction():
-            snapshot = Snapshot(batch, BATCH_LIMITS, len(asked) if type(asked) is list else -1, self._is_stacked)
-            delivery = Delivery(self.source, loader.batches_delivered(iterator), indices, snapshot, notes)
+            snapshot = Snapshot(batch, BATCH_LIMITS, len(asked) if type(asked) is list else -1, self.source.is_stacked)
+            delivery = Delivery(self.source, position, indices, snapshot, notes)
             if snapshot.large:
                 delivery.large = _copy_large_labels(snapshot)
         self._record.add(delivery)
@@ -112,7 +99,7 @@ class IteratorState:
         indices, _ = self._take_finished(iterator)
         if isinstance(error, StopIteration):
             self._record.end_epoch()
-        elif not self._has_workers:
+        elif not self.source.has_workers:
             return  # The fetcher has seen the error, and knows more.
         elif isinstance(error, KeyboardInterrupt):
             if seconds >= LONG_WAIT:
@@ -130,7 +117,7 @@ class IteratorState:
 
     def note_death(self, iterator: object, error: BaseException) -> None:
         """Report all that a dead worker still owed. Whether it had finished some of those batches is not known."""
-        if self._has_workers:
+        if self.source.has_workers:
             owed = loader.unreceived_tasks(iterator)
             tasks = [task for pid in loader.dead_workers(error) for task in owed.get(pid, ())]
             self._report(error, Cause.DEATH, (self._indices.get(task, b"") for task in tasks))
@@ -146,23 +133,17 @@ class IteratorState:
 
 
 def _copy_large_labels(snapshot: Snapshot) -> dict[int, Leaf]:
-    """Copy the large fields that may be labels. Images are left out, or else the largest float field, as the input."""
-    labels: list[tuple[int, int]] = []  # the number of values and the position of each
-    floats: list[tuple[int, int]] = []
-    has_images = False
-    for position in snapshot.large:
-        path, _, dtype_name, shape, _ = snapshot.leaves[position]
-        # A loader gives colour images or videos in bytes if the GPU is to normalize them.
-        if dtype_name == "uint8" and len(shape) > 3 and 3 in (shape[1], shape[-3], shape[-1]):
-            has_images = True
-        elif EACH not in path:
-            (floats if is_float(dtype_name) else labels).append((math.prod(shape), position))
-    labels += floats if has_images else sorted(floats)[:-1]
-    copies = {}
+    """Copy the large fields that may be labels. The largest one is the input if it holds floats."""
+    large = {position: leaf for position in snapshot.large if EACH not in (leaf := snapshot.leaves[position])[0]}
+    largest = max(large, key=lambda position: math.prod(large[position][3]), default=None)
+    integers_first = sorted(large.items(), key=lambda pair: "float" in pair[1][2])
+    copies: dict[int, Leaf] = {}
     room = MAX_LARGE_BYTES
-    for _, position in labels[:_MAX_LARGE_FIELDS]:
-        path, item, dtype_name, shape, _ = snapshot.leaves[position]
-        if copy := copy_large(snapshot.large[position], dtype_name, room):
+    for position, (path, item, dtype_name, shape, _) in integers_first[:_MAX_LARGE_FIELDS]:
+        # A loader gives colour images or videos in bytes if the GPU is to normalize them.
+        is_image = dtype_name == "uint8" and len(shape) > 3 and 3 in (shape[1], shape[-3], shape[-1])
+        is_input = is_image or (position == largest and "float" in dtype_name)
+        if not is_input and (copy := copy_large(snapshot.large[position], dtype_name, room)):
             dtype_name, data = copy
             copies[position] = path, item, dtype_name, shape, data
             room -= len(data)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._record.delivery import Delivery
 from ..._record.recorded_fields import Field, read_fields
+from ..._record.sampler_indices import unpack_indices
 from ..._record.snapshot import EACH, Path, unpack_samples
 from ..files import files
 from ..files.wrappers import delivered_indices
@@ -26,7 +27,7 @@ class Batch:
     def __init__(self, delivery: Delivery) -> None:
         self.delivery = delivery
         self.source = delivery.source
-        self._asked = delivery.indices
+        self._asked = unpack_indices(delivery.indices)
         self.is_one_sample = not self.source.collates and type(self._asked) is not list
         #: Whether a collate function of the user's has made the batch, so that a row need not be its sample.
         self._may_be_reordered = self.source.has_custom_collate

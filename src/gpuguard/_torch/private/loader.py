@@ -5,7 +5,7 @@ import multiprocessing.connection
 import re
 from collections.abc import Collection
 from types import FrameType, GeneratorType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -18,12 +18,13 @@ LOADER_ITERATORS = {
     ),
 }
 _LOADER_WORKERS = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.worker")
-#: A loader's method, two methods of its iterator, and two of the iterator's attributes.
+#: A loader's method, two methods of its iterator, and three of the iterator's attributes.
 GET_ITERATOR = "_get_iterator"
 NEXT_INDEX = "_next_index"
 NEXT_DATA = "_next_data"
 COLLATE_FN = "_collate_fn"
 DATASET = "_dataset"
+BATCHES_DELIVERED = "_num_yielded"  # in this epoch
 _WORKER_CHECK = "_error_if_any_worker_fails"
 _RANGE_ITERATOR = type(iter(range(0)))
 _DEAD_WORKERS = re.compile(r"DataLoader worker \(pid(?:\(s\))? ([\d, ]+)\)")
@@ -33,13 +34,29 @@ class UnknownLoader(Exception):
     """This version of torch has a DataLoader that the recorder does not understand."""
 
 
-class IteratorFacts(NamedTuple):
-    dataset: object
-    collate_fn: object
-    #: False for `batch_size=None`, where the loader hands over what the dataset returns.
-    collates: bool
-    is_stream: bool
-    has_workers: bool
+class IteratorFacts:
+    """How an iterator makes its batches."""
+
+    def __init__(self, iterator: object) -> None:
+        data = torch.utils.data
+        collate = attribute(iterator, COLLATE_FN)
+        #: False for `batch_size=None`, where the loader hands over what the dataset returns.
+        self.collates: bool = attribute(iterator, "_auto_collation")
+        self.has_custom_collate = collate is not data.default_collate and collate is not data.default_convert
+        self.is_stacked = self.collates and collate is data.default_collate
+        self.is_stream: bool = attribute(iterator, "_dataset_kind") == data._DatasetKind.Iterable
+        self.has_workers: bool = attribute(iterator, "_num_workers") > 0
+        #: False if another library's subclass can change the indices after the sampler has yielded them.
+        self.has_known_indices = not any(
+            NEXT_INDEX in vars(cls) and cls.__module__ not in LOADER_ITERATORS for cls in type(iterator).__mro__
+        )
+
+
+def attribute(iterator: object, name: str) -> Any:
+    try:
+        return vars(iterator)[name]
+    except KeyError as error:
+        raise UnknownLoader(error) from None
 
 
 def loader_classes() -> tuple[type, type]:
@@ -57,30 +74,9 @@ def loader_classes() -> tuple[type, type]:
     return base, fetcher
 
 
-def iterator_facts(iterator: Any) -> IteratorFacts:
-    try:
-        return IteratorFacts(
-            dataset=iterator._dataset,
-            collate_fn=vars(iterator)[COLLATE_FN],
-            collates=iterator._auto_collation,
-            is_stream=iterator._dataset_kind == torch.utils.data._DatasetKind.Iterable,
-            has_workers=iterator._num_workers > 0,
-        )
-    except (AttributeError, KeyError) as error:
-        raise UnknownLoader(error) from None
-
-
-def overrides_next_index(iterator: object) -> bool:
-    """Return True if another library's subclass can change the indices after the sampler has yielded them."""
-    return any(NEXT_INDEX in vars(cls) and cls.__module__ not in LOADER_ITERATORS for cls in type(iterator).__mro__)
-
-
 def worker_tasks(iterator: Any) -> tuple[int, Collection[int]]:
     """Return the number of the next task for the workers, and the tasks whose batches are not yet delivered."""
-    try:
-        return iterator._send_idx, iterator._task_info
-    except AttributeError as error:
-        raise UnknownLoader(error) from None
+    return attribute(iterator, "_send_idx"), attribute(iterator, "_task_info")
 
 
 def unreceived_tasks(iterator: Any) -> dict[int, list[int]]:
@@ -132,14 +128,6 @@ def sampled_length(iterator: Any) -> int | None:
     frame = running.gi_frame if type(running) is GeneratorType else None
     length = frame and frame.f_locals.get("n")
     return length if type(length) is int else None
-
-
-def batches_delivered(iterator: Any) -> int:
-    """Return how many batches the iterator has delivered in this epoch."""
-    try:
-        return iterator._num_yielded  # type: ignore[no-any-return]
-    except AttributeError as error:
-        raise UnknownLoader(error) from None
 
 
 def running_worker_task(frame: FrameType | None) -> int | None:
