@@ -54,7 +54,7 @@ class Field:
         """Return the length of the first dimension, or the number of the list's items."""
         if self.is_list:
             return self._leaves[-1][1] + 1
-        return len(self._joined[1]) or (self.shape[0] if self.shape else 0)
+        return self.shape[0] if self.shape else 0
 
     @functools.cached_property
     def size(self) -> int:
@@ -89,16 +89,15 @@ class Field:
 
     @functools.cached_property
     def _joined(self) -> tuple[Tensor | None, list[int]]:
-        """Return the values, and how many of them each row has unless the tensor's shape tells."""
-        decoded = [_decode(leaf) for leaf in self._leaves]
+        """Return the values, and for a list how many of them each item has."""
         if not self.is_list:
-            return decoded[0]
-        sizes = [0] * (self._leaves[-1][1] + 1)
+            return _decode(self._leaves[0]), []
+        sizes = [0] * self.row_count
         pieces = []
-        for (_, item, *_), (values, _) in zip(self._leaves, decoded, strict=True):
-            if values is None:
+        for leaf in self._leaves:
+            if (values := _decode(leaf)) is None:
                 return None, []
-            sizes[item] += values.numel()
+            sizes[leaf[1]] += values.numel()
             pieces.append(values)
         # An image with no objects often has an empty tensor of another dtype and shape.
         pieces = [piece for piece in pieces if piece.numel()] or pieces
@@ -113,25 +112,20 @@ def _to_tensor(dtype_name: str, data: bytes | memoryview) -> Tensor:
     return values.long() if dtype in (torch.uint16, torch.uint32) else values  # Few operators take those two.
 
 
-def _decode(leaf: Leaf) -> tuple[Tensor | None, list[int]]:
+def _decode(leaf: Leaf) -> Tensor | None:
     _, _, encoding, shape, data = leaf
     if encoding != PYTHON:
-        return (_to_tensor(encoding, data).reshape(shape) if array_copies.is_whole(encoding, shape, data) else None), []
+        return _to_tensor(encoding, data).reshape(shape) if array_copies.is_whole(encoding, shape, data) else None
     value = unpack(data)
     rows = value if isinstance(value, list | tuple) else [value]
-    is_table = all(type(row) is list for row in rows)
-    numbers = [number for row in rows for number in row] if is_table else rows
+    types = {type(number) for row in rows for number in (row if type(row) is list else [row])}
     # A long list was judged by its ends alone, and torch would never finish with one that holds itself.
-    if not {int, float, bool}.issuperset(map(type, numbers)):
-        return None, []
-    sizes = []
-    if is_table and len(set(map(len, rows))) > 1:
-        value, sizes = numbers, [len(row) for row in rows]
+    if not types <= {int, float, bool}:
+        return None
     try:
-        values = torch.tensor(value, device="cpu")
-        return (torch.tensor(value, dtype=torch.float64, device="cpu") if values.is_floating_point() else values), sizes
-    except (OverflowError, RuntimeError, TypeError, ValueError):  # It holds an integer beyond 64 bits.
-        return None, []
+        return torch.tensor(value, dtype=torch.float64 if float in types else None, device="cpu")
+    except (OverflowError, RuntimeError, TypeError, ValueError):  # Its rows differ in length, or an integer is huge.
+        return None
 
 
 def read_fields(leaves: Iterable[Leaf], large: Mapping[int, Leaf] = {}) -> dict[Path, Field]:
