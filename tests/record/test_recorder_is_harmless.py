@@ -477,7 +477,7 @@ def test_the_record_is_bounded_in_descriptors_and_bytes():
     assert max(counts) <= counts[5] + 3 and 60 < len(recorder().deliveries()) < 100
     for _ in range(12):
         collections.deque(DataLoader(Computed(300, int)), maxlen=0)
-    assert len(recorder().deliveries()) <= 8 * 256 and not recorder()._followed
+    assert len(recorder().deliveries()) == 512 and not recorder()._followed
 
 
 def test_what_a_sampler_yields_is_not_kept():

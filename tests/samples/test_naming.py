@@ -132,6 +132,17 @@ def test_the_candidates_are_the_batches_in_flight(fetched, expected):
     assert not sample.describe() and sorted(sample.candidates) == list(expected)
 
 
+def test_a_validation_that_fills_the_record_leaves_the_count_of_earlier_batches():
+    start()
+    loader = DataLoader(labelled(200, {137: 38}), 8)
+    training = trained_on(labels_of(loader))
+    fetched = [next(training) for _ in range(18)][-1]
+    list(DataLoader(labelled(600, {}, 1)))
+    assert index_of(trace(fetched)) is None
+    (sample,) = [trace(labels) for labels in trained_on(labels_of(loader)) if 38 in labels]
+    assert (index_of(sample), sample.earlier_batches) == (137, 18 + 17)
+
+
 def test_many_loaders_in_one_step():
     start()
     loaders = [DataLoader(labelled(64, {} if task else {37: 38}, task), 8) for task in range(20)]

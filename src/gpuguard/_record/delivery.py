@@ -62,8 +62,6 @@ class Delivery:
         self.samples = samples
         #: Whole copies that take the place of some probes among the leaves. Only the latest batches keep theirs.
         self.large: dict[int, Leaf] = {}
-        #: Its place among the batches of all loaders.
-        self.number = 0
         #: How many batches of the same dataset came before it.
         self.earlier = 0
         #: How many nodes autograd had made on this thread. Batches that were fetched together have the same count.

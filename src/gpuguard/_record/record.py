@@ -1,90 +1,57 @@
-"""The latest batches of each dataset, within a fixed budget of memory."""
+"""The latest batches of all loaders, within a fixed budget of memory."""
 
 import threading
-from collections import OrderedDict, deque
+from collections import deque
 
 from .delivery import Delivery, Source
 
-# A trainer fetches a whole gradient accumulation ahead, and an asynchronous finding comes later still.
-_MAX_BATCHES = 256
+# A trainer fetches a whole gradient accumulation ahead, from any number of loaders.
+_MAX_BATCHES = 512
 _MAX_BYTES = 44 * 2**20
-# Every batch counts as so many bytes at least, which bounds the time of a search through many datasets.
-_LEAST_COST = _MAX_BYTES // 2048
-# Past this many datasets, one that the program has dropped makes room for a new one. Past the next, any does.
-_USUAL_DATASETS = 8
-_MAX_DATASETS = 512
 #: Large fields are kept for the latest few batches, as far as they fit into this. Trainers read ahead, and a GPU's
 #: assert is raised a batch late.
 MAX_LARGE_BYTES = 12 * 2**20
 _MAX_WITH_LARGE_FIELDS = 4
 
 
-class _History:
-    """One dataset's batches, over all of its epochs."""
-
-    def __init__(self, source: Source) -> None:
-        self.source = source
-        self.deliveries: deque[Delivery] = deque()
-        self.delivered = 0
-        self.cost = 0
-
-
 class Record:
     """Ctrl-C can arrive at any call. So no call stands between a change to the batches and the change to their cost."""
 
     def __init__(self) -> None:
-        self._delivered = 0
-        self._histories: OrderedDict[int, _History] = OrderedDict()  # by the dataset's id, from the least recently used
+        self._deliveries: deque[Delivery] = deque()
         self._cost = 0
         self._with_large_fields: deque[Delivery] = deque()
         self._large_cost = 0
+        #: By a dataset's id, its latest source and how many batches it has given, from the least recently started.
+        self._datasets: dict[int, tuple[Source, int]] = {}
         self._lock = threading.RLock()
 
     def add(self, delivery: Delivery) -> None:
+        source = delivery.source
         with self._lock:
-            history = self._histories.get(delivery.source.dataset_id)
-            if history is None or history.source is not delivery.source:
-                history = self._start_epoch(delivery.source)
-            delivery.number = self._delivered = self._delivered + 1
-            delivery.earlier = history.delivered
-            history.delivered += 1
-            delivery.cost = max(delivery.cost, _LEAST_COST)
-            history.cost += delivery.cost
+            latest, count = self._datasets.get(source.dataset_id, (None, 0))
+            delivery.earlier = count if latest is source else self._start_epoch(source.dataset_id)
+            self._datasets[source.dataset_id] = source, delivery.earlier + 1
             self._cost += delivery.cost
-            history.deliveries.append(delivery)
-            if len(history.deliveries) > _MAX_BATCHES:
-                self._drop_oldest(history)
+            self._deliveries.append(delivery)
             if delivery.large:
                 self._with_large_fields.append(delivery)
                 self._trim_large_fields(_MAX_WITH_LARGE_FIELDS)
-            # The largest history gives way, so that a long validation does not push out the training batches.
-            while self._cost + self._large_cost > _MAX_BYTES:
-                self._drop_oldest(max(self._histories.values(), key=lambda other: other.cost))
+            while len(self._deliveries) > _MAX_BATCHES or self._cost + self._large_cost > _MAX_BYTES:
+                self._cost -= self._deliveries[0].cost
+                del self._deliveries[0]
 
-    def _start_epoch(self, source: Source) -> _History:
-        history = self._histories.get(source.dataset_id)
+    def _start_epoch(self, dataset_id: int) -> int:
+        """Return how many batches a dataset has given in its earlier epochs."""
+        latest, count = self._datasets.pop(dataset_id, (None, 0))
+        if len(self._datasets) >= _MAX_BATCHES:
+            del self._datasets[next(iter(self._datasets))]
+        if latest is not None and latest.dataset() is not None:
+            return count
         # A new dataset may have been given the id of one that is gone.
-        if history is not None and history.source.dataset() is None:
-            self._forget(history)
-        elif history is None and len(self._histories) >= _USUAL_DATASETS:
-            is_full = len(self._histories) >= _MAX_DATASETS
-            stale = (other for other in self._histories.values() if is_full or other.source.dataset() is None)
-            if oldest := next(stale, None):
-                self._forget(oldest)
-        history = self._histories.setdefault(source.dataset_id, _History(source))
-        history.source = source
-        self._histories.move_to_end(source.dataset_id)
-        return history
-
-    def _forget(self, history: _History) -> None:
-        self._cost -= history.cost
-        del self._histories[history.source.dataset_id]
-
-    def _drop_oldest(self, history: _History) -> None:
-        cost = history.deliveries[0].cost
-        history.cost -= cost
-        self._cost -= cost
-        del history.deliveries[0]
+        kept = deque(other for other in self._deliveries if other.source.dataset_id != dataset_id)
+        self._deliveries, self._cost = kept, sum(other.cost for other in kept)
+        return 0
 
     def _trim_large_fields(self, most: int) -> None:
         """Let go of the copies of large fields, except those of the latest few batches."""
@@ -93,7 +60,8 @@ class Record:
             self._large_cost = sum(len(leaf[-1]) for holder in holders for leaf in holder.large.values())
             if len(holders) <= most and self._large_cost <= MAX_LARGE_BYTES:
                 return
-            holders.popleft().large = {}
+            holders[0].large = {}
+            del holders[0]
 
     def end_epoch(self) -> None:
         """Keep the large fields of the last batch only, which a trainer that reads ahead has yet to use."""
@@ -101,7 +69,6 @@ class Record:
             self._trim_large_fields(1)
 
     def deliveries(self) -> list[Delivery]:
-        """Return the recorded batches of all loaders, newest first."""
+        """Return the recorded batches, newest first."""
         with self._lock:
-            deliveries = [delivery for history in self._histories.values() for delivery in history.deliveries]
-        return sorted(deliveries, key=lambda delivery: -delivery.number)
+            return list(reversed(self._deliveries))

@@ -29,8 +29,6 @@ class Batch:
         self.source = delivery.source
         self._asked = unpack_indices(delivery.indices)
         self.is_one_sample = not self.source.collates and type(self._asked) is not list
-        #: Whether a collate function of the user's has made the batch, so that a row need not be its sample.
-        self._may_be_reordered = self.source.has_custom_collate
 
     @functools.cached_property
     def fields(self) -> dict[Path, Field]:
@@ -43,7 +41,7 @@ class Batch:
         if self.is_one_sample or (asked and not self.source.is_stream):
             return delivered_indices(self.source.dataset(), asked)  # `skip_bad` may have put in another sample.
         # A stream's last batch may be short.
-        if self._may_be_reordered:
+        if self.source.has_custom_collate:
             return [None] * len(self.noted_samples or asked)
         shapes = (field.shape for field in self.fields.values() if not field.is_list)
         return [None] * next((shape[0] for shape in shapes if shape), len(asked))
@@ -56,7 +54,7 @@ class Batch:
     @functools.cached_property
     def noted_samples(self) -> list[dict[Path, Field]]:
         """Return the fields of each slot's sample as a custom collate function got it, or nothing if unknown."""
-        if not self._may_be_reordered or not self.delivery.samples or self._has_unknown_order:
+        if not self.source.has_custom_collate or not self.delivery.samples or self._has_unknown_order:
             return []
         samples = [read_fields(leaves) for leaves in unpack_samples(self.delivery.samples)]
         is_unpaired = isinstance(self._asked, list) and not self.source.is_stream and len(self._asked) != len(samples)
@@ -81,9 +79,9 @@ class Batch:
         everyone = list(range(self.size))
         if self.is_one_sample or not everyone or self._has_unknown_order:
             return everyone
-        if self._may_be_reordered:
+        if self.source.has_custom_collate:
             return self._collation.slots_of_value(field, position) if self.noted_samples else everyone
-        if field.is_list and self.source.collates and not self.source.has_custom_collate:
+        if field.is_list and self.source.collates:
             # The default collate function turns the samples' lists into one list of tensors, each with all rows.
             has_all_rows = field.shape[0] % self.size == 0
             return [position // math.prod(field.shape[1:]) % self.size] if has_all_rows else everyone
@@ -106,13 +104,13 @@ class Batch:
         everyone = list(range(self.size))
         if self.is_one_sample or row >= self.size or self._has_unknown_order:
             return everyone
-        if self._may_be_reordered:
+        if self.source.has_custom_collate:
             return self._collation.slots_of_row(row, self.size) if self.noted_samples else everyone
         return [row]
 
     def carried(self, slot: int) -> dict[str, object]:
         """Return a sample's own fields that are one string or one number, by the last name in their paths."""
-        if self._may_be_reordered and not self.is_one_sample:
+        if self.source.has_custom_collate and not self.is_one_sample:
             own = _columns(self.noted_samples[slot], 1) if self.noted_samples else {}
             return {name: items[0] for name, items in own.items()}
         return {name: items[slot] for name, items in self._columns.items()}

@@ -34,7 +34,7 @@ def in_flight(batches: Sequence[Batch], step: int | None, *, whole_graph: bool =
     """
     delivered = [batch for batch in batches if step is None or batch.delivery.backward_passes < step]
     lag = LAG if step is None else 0
-    flying = []
+    flying: set[Batch] = set()
     for history in by_dataset(delivered):
         count = _read_ahead(history, whole_graph) + lag
         last_active = history[0].delivery.backward_passes
@@ -44,10 +44,10 @@ def in_flight(batches: Sequence[Batch], step: int | None, *, whole_graph: bool =
         is_replaced = last_active + passes_left < delivered[0].delivery.backward_passes
         is_idle = step is not None and step - last_active > _MAX_PASSES_FOR_A_BATCH * count
         if not is_replaced and not is_idle:
-            flying += history[:count]
+            flying.update(history[:count])
     # In a notebook, the record still has the batches of the datasets that earlier cells made.
-    alive = [batch for batch in flying if batch.source.dataset() is not None or batch.source is delivered[0].source]
-    return sorted(alive, key=lambda batch: -batch.delivery.number)
+    alive = (batch for batch in delivered if batch.source.dataset() is not None or batch.source is delivered[0].source)
+    return [batch for batch in alive if batch in flying]
 
 
 def _read_ahead(history: list[Batch], whole_graph: bool) -> int:
