@@ -25,6 +25,11 @@ class CallSite:
     number: int = 0
     calls: int = 0
     calls_until_finding: int = 0
+    #: For deferred mode: how many backward passes had begun at its latest call, its calls in that step, and those in
+    #: the step before that in which it was called.
+    step: int = 0
+    calls_in_step: int = 0
+    calls_in_last_step: int = 0
     #: The number of its latest launch that did not sync, that of the next backward pass if it is known, and whether
     #: gradients were off.
     latest_launch: tuple[int, int | None, bool] = (0, None, False)

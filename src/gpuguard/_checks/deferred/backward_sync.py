@@ -172,12 +172,12 @@ class BackwardSync:
     def _not_tolerated(self, failed: list[FailedCall]) -> Iterator[tuple[OutOfRangeFinding, Hashable]]:
         """Tolerate what the budget allows. Yield the other findings, each with the journal's key."""
         for result, call in failed:
-            finding = finding_from_result(result, call.pattern.site.call, call.pattern.launcher.device)
+            finding = finding_from_result(result, call.launch.site.call, call.launch.launcher.device)
             values = None
             any_target_left = False
             with self._guard.contain_internal_errors(), DisableTorchFunction():
                 any_target_left = call.any_target_left()
                 finding, values = call.examine(result)
-            finding = self._reporter.diagnose(call.pattern.site.count_finding(finding), Evidence(values))
+            finding = self._reporter.diagnose(call.launch.site.count_finding(finding), Evidence(values))
             if refused := self._sanitizer.try_to_tolerate(finding, any_target_left):
                 yield refused, call.journal_key(result)

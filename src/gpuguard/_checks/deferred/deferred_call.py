@@ -3,15 +3,15 @@
 import dataclasses
 import weakref
 from collections.abc import Hashable
-from dataclasses import dataclass
 from types import CodeType, FrameType
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ..._findings import kinds
-from ..._findings.out_of_range import CallInfo, OutOfRangeFinding
-from ..._kernel.launcher import Launcher, LaunchState
+from ..._findings.out_of_range import OutOfRangeFinding
+from ..._kernel.launcher import LaunchState
 from ..._kernel.layout import KernelResult
 from ..._torch import clock, frames
 from ..._torch.modules import name_innermost
@@ -19,32 +19,11 @@ from ..._torch.private.autograd import MODULE_CALL
 from ..._torch.ranks import rank
 from ..._torch.torch_frames import INTERNAL_FILES
 from .. import reference
-from ..call_sites import CallSite
-from ..range_check import RangeCheck, Ranges
+from ..range_check import RangeCheck
 from ..reporter import finding_from_result
 
-
-@dataclass(slots=True)
-class StepCounts:
-    """How often one line has been called in this training step, and in the last one in which it was called."""
-
-    #: How many backward passes had begun at its latest call.
-    step: int = 0
-    calls: int = 0
-    calls_in_last_step: int = 0
-
-
-@dataclass(slots=True)
-class CallPattern:
-    """What the calls of one line with the same shapes have in common."""
-
-    launcher: Launcher
-    site: CallSite
-    step_counts: StepCounts
-    #: The ranges, without their arrays.
-    ranges: Ranges
-    #: Where a call's launch state goes once its result has been read.
-    free_states: list[LaunchState]
+if TYPE_CHECKING:
+    from .deferred_launch import DeferredLaunch
 
 
 class DeferredCall:
@@ -56,17 +35,13 @@ class DeferredCall:
     seen_at: float | None = None
 
     def __init__(
-        self,
-        pattern: CallPattern,
-        state: LaunchState,
-        arrays: list[tuple[Tensor, Tensor]],
-        frame: FrameType | None,
+        self, launch: "DeferredLaunch", state: LaunchState, arrays: list[tuple[Tensor, Tensor]], frame: FrameType | None
     ) -> None:
-        self.pattern = pattern
+        self.launch = launch
         self.state = state
         #: Each original with its sanitized copy.
         self.arrays = arrays
-        pattern.site.calls += 1
+        launch.site.calls += 1
         self._step = clock.backward_passes + 1
 
         # The stack will be gone when the finding arrives, so note the running modules and the user's line. Every
@@ -85,17 +60,15 @@ class DeferredCall:
         self._modules = modules
         self._caller = caller
 
-    def _call_info(self) -> CallInfo:
-        modules = [module for module in (weak() for weak in self._modules) if module is not None]
-        caller = frames.line_at(*self._caller) if self._caller else None
-        return self.pattern.site.call._replace(caller=caller, module=name_innermost(modules), rank=rank())
-
     def journal_key(self, result: KernelResult) -> Hashable:
-        return ("deferred", self.pattern.launcher.device, result.launch)
+        return ("deferred", self.launch.launcher.device, result.launch)
 
     def finding(self, result: KernelResult) -> OutOfRangeFinding:
         """Return what the kernel's result alone says. It makes no CUDA call."""
-        return finding_from_result(result, self._call_info(), self.pattern.launcher.device)._replace(step=self._step)
+        module = name_innermost([module for weak in self._modules if (module := weak()) is not None])
+        caller = frames.line_at(*self._caller) if self._caller else None
+        call = self.launch.site.call._replace(caller=caller, module=module, rank=rank())
+        return finding_from_result(result, call, self.launch.launcher.device)._replace(step=self._step)
 
     def examine(self, result: KernelResult) -> tuple[OutOfRangeFinding, Tensor | None]:
         """Return the whole finding, and the checked values on the host.
@@ -103,7 +76,7 @@ class DeferredCall:
         If the program has written to its tensor since the call, return only what the kernel's result says, and None.
         """
         finding = self.finding(result)
-        index = [check.kind.number for check in self.pattern.ranges].index(result.tag)
+        index = [check.kind.number for check in self.launch.ranges].index(result.tag)
         original, copy = (self._on_host(index, tensor) for tensor in self.arrays[index])
         original.array = original.array.reshape(result.shape)
         is_unchanged = original.array[result.position].item() == result.value
@@ -119,4 +92,4 @@ class DeferredCall:
         return bool((check.array != (check.ignored or 0)).any())
 
     def _on_host(self, index: int, tensor: Tensor) -> RangeCheck:
-        return reference.on_host(dataclasses.replace(self.pattern.ranges[index], array=tensor))
+        return reference.on_host(dataclasses.replace(self.launch.ranges[index], array=tensor))

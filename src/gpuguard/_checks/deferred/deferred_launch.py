@@ -17,7 +17,7 @@ from ..range_check import Arguments, RangeCheck
 from ..reporter import Evidence
 from ..rules import Rule
 from . import training
-from .deferred_call import CallPattern, DeferredCall
+from .deferred_call import DeferredCall
 from .pending import PendingChecks
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -53,9 +53,8 @@ class DeferredLaunch(CachedLaunch):
     ) -> None:
         super().__init__(rule, launcher, call, operands, syncs=False)
         self._pending = pending
-        self._counts = pending.step_counts[call.site.number]
-        ranges = [dataclasses.replace(check, array=None) for check in call.ranges]
-        self._pattern = CallPattern(launcher, call.site, self._counts, ranges, self.states)
+        #: The ranges, without their arrays.
+        self.ranges = [dataclasses.replace(check, array=None) for check in call.ranges]
         originals = [check.array for check in call.ranges]
         #: Whether any copy is wider than its original, even when all of its values are good.
         self.changes_dtype = any(dtype is not array.dtype for array, dtype in zip(originals, copy_dtypes, strict=True))
@@ -64,10 +63,6 @@ class DeferredLaunch(CachedLaunch):
             (arg_index, None if dtype is array.dtype and array.is_contiguous() else dtype)
             for arg_index, array, dtype in zip(rule.array_args, originals, copy_dtypes, strict=True)
         ]
-
-    def release(self) -> None:
-        super().release()
-        self._pattern.free_states = self.used_states
 
     @classmethod
     def for_call(cls, rule: Rule, launcher: Launcher, call: Call, pending: PendingChecks) -> "DeferredLaunch | None":
@@ -86,16 +81,16 @@ class DeferredLaunch(CachedLaunch):
         If not, as in a server or a frozen model that runs without no_grad, the call must be checked at once.
         """
         pending = self._pending
-        counts = self._counts
-        if counts.step != clock.backward_passes:
-            counts.step = clock.backward_passes
-            counts.calls_in_last_step = counts.calls
-            counts.calls = 0
-        counts.calls += 1
-        if counts.calls <= counts.calls_in_last_step and not pending.is_full:
+        site = self.site
+        if site.step != clock.backward_passes:
+            site.step = clock.backward_passes
+            site.calls_in_last_step = site.calls_in_step
+            site.calls_in_step = 0
+        site.calls_in_step += 1
+        if site.calls_in_step <= site.calls_in_last_step and not pending.is_full:
             return True
         # A line that has replaced a value, and is called again with no backward in between, may never see one.
-        has_replaced = counts.calls > 1 and any(call.pattern.site is self.site for _, call in pending.peek_failed())
+        has_replaced = site.calls_in_step > 1 and any(call.launch.site is site for _, call in pending.peek_failed())
         if has_replaced or pending.is_full:
             pending.report_overdue(Evidence())
             return False
@@ -137,15 +132,12 @@ class DeferredLaunch(CachedLaunch):
             words[word + 1] = sanitized_args[arg_index].data_ptr()
         try:
             launcher.run(state, stream, False)
-        except Capturing:
-            free_states.append(state)
-            raise
-        except ForeignContext:
+        except (Capturing, ForeignContext):
             free_states.append(state)
             return None
 
         if is_recomputation:
             free_states.append(state)
         else:
-            self._pending.add(DeferredCall(self._pattern, state, arrays, frame), stream)
+            self._pending.add(DeferredCall(self, state, arrays, frame), stream)
         return sanitized_args

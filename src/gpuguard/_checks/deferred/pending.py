@@ -14,7 +14,7 @@ from ..._fork import never_free
 from ..._kernel.launcher import Launcher
 from ..._kernel.layout import FIRST_RESULT, LATEST_LAUNCH, KernelResult
 from ..reporter import Evidence, Reporter
-from .deferred_call import DeferredCall, StepCounts
+from .deferred_call import DeferredCall
 
 # Beyond any of these, no more is deferred until a backward has come. The first two are for each queue.
 _MAX_RUNNING = 1024
@@ -47,7 +47,7 @@ class StreamQueue:
         result = call.state.result()
         if result:
             self.failed.append((result, call))
-        call.pattern.free_states.append(call.state)
+        call.launch.used_states.append(call.state)
 
     def collect_all(self) -> None:
         while self.running:
@@ -89,8 +89,6 @@ class StreamQueue:
 class PendingChecks:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
-        #: By the number of the call site.
-        self.step_counts: dict[int, StepCounts] = collections.defaultdict(StepCounts)
         self._reset()
 
     def _reset(self) -> None:
@@ -107,7 +105,7 @@ class PendingChecks:
 
     def add(self, call: DeferredCall, stream: int) -> None:
         """Add a call whose check has just been launched."""
-        launcher = call.pattern.launcher
+        launcher = call.launch.launcher
         key = (threading.get_ident(), launcher, stream)
         with self._lock:
             queue = self.queues.get(key)
@@ -177,7 +175,7 @@ class PendingChecks:
         with self._lock:
             for result, call in self.peek_failed():
                 call.seen_at = call.seen_at or time.monotonic()
-                is_in_training = call.pattern.step_counts.calls_in_last_step > 0
+                is_in_training = call.launch.site.calls_in_last_step > 0
                 can_wait = is_in_training or (tolerates and result.tag == kinds.TARGET.number)
                 if not can_wait or time.monotonic() - call.seen_at >= _GRACE_SECONDS:
                     self._report(result, call, evidence)
@@ -188,5 +186,5 @@ class PendingChecks:
             failed = self.peek_failed()
             self.queues = {}
         return [
-            (call.pattern.site.count_finding(call.finding(result)), call.journal_key(result)) for result, call in failed
+            (call.launch.site.count_finding(call.finding(result)), call.journal_key(result)) for result, call in failed
         ]

@@ -105,8 +105,6 @@ class SanitizingCheck:
                 sanitized_args = launch.launch_and_copy(frame, args, is_recomputation)
                 if sanitized_args:
                     return sanitized_args
-        except Capturing:
-            return None
         except DriverError as error:
             self._checker.disable_kernel(error)
         return self._sanitize_again(args) if is_recomputation else self._check_now(frame, args)
