@@ -123,7 +123,7 @@ def test_on_a_gpu_every_mode_waits_and_nothing_is_tolerated():
         for loss in losses:
             text = str(error_of(loss, *batch([1, 16], "cuda")))
             assert "CUDA is still usable" in text
-            assert ("not tolerated, because only" in text) == ("tolerate" in chosen)
+            assert ("not tolerated, because tolerate needs an eager" in text) == ("tolerate" in chosen)
 
 
 def test_torch_compile_gives_the_same_graphs_and_results():

@@ -109,7 +109,7 @@ class OperatorCheck:
     def _make_launch_cache(self) -> "LaunchCache[CachedLaunch]":
         from .launch_cache import CachedLaunch, LaunchCache
 
-        make_launch = functools.partial(CachedLaunch.for_policy, self.rule, self.policy, self.checker())
+        make_launch = functools.partial(CachedLaunch.for_policy, self.rule, self.policy)
         self._launches = LaunchCache(self.rule, self.locator, self.checker(), make_launch)
         return self._launches
 

@@ -130,8 +130,7 @@ def _check(loss: Loss, checker: "Checker", arguments: Mapping[Any, Any]) -> OutO
     if finding is None:
         return None
     *row, column = finding.position
-    position = (*row, column + shift + columns_cut)
-    finding = finding._replace(position=position, why_not_tolerated=outcomes.BECAUSE_NO_IGNORE_INDEX)
+    finding = finding._replace(position=(*row, column + shift + columns_cut))
     return checker.shared.reporter.error(finding, outcomes.NOT_RUN_ON_GPU if targets.is_cuda else outcomes.NOT_RUN)
 
 

@@ -47,9 +47,7 @@ class CachedLaunch:
         self.current_stream = functools.partial(raw_stream_getter(), launcher.device)
 
     @staticmethod
-    def for_policy(
-        rule: Rule, policy: Policy, checker: Checker, launcher: Launcher, call: Call
-    ) -> "CachedLaunch | None":
+    def for_policy(rule: Rule, policy: Policy, launcher: Launcher, call: Call) -> "CachedLaunch | None":
         """Return the launch that syncs or records calls like this one, or None if they need the ordinary path."""
         syncs = policy.syncs(call.site.calls + 1, rule.asserts)
         if policy.is_watched and (syncs or not rule.asserts):
@@ -57,8 +55,6 @@ class CachedLaunch:
         operands = operands_of(call.ranges, launcher.device)
         if not operands or len(operands) != len(call.ranges):
             return None
-        if not syncs:
-            checker.shared.async_findings.start_polling(launcher)
         return CachedLaunch(rule, launcher, call, operands, syncs)
 
     def release(self) -> None:
@@ -163,6 +159,8 @@ class LaunchCache(Generic[Launch]):
         launch = self._make_launch(launcher, call)
         if launch is None:
             return None
+        if not launch.syncs:
+            self._checker.shared.async_findings.start_polling(launcher)
 
         # Don't cache 3-D segmentation targets. torch reshapes [N, D, H, W] to [N, 1, D*H*W] before we see it, so two
         # shapes can share a key, and we would report the wrong position.

@@ -82,12 +82,11 @@ class Reporter:
         self.deliver(self._for_programs(finding, "reported", closing), key, series)
 
     def error(
-        self, finding: OutOfRangeFinding, closing: str | None, *, index_error: bool = False, is_repeat: bool = False
+        self, finding: OutOfRangeFinding, closing: str | None, *, index_error: bool = False, key: Hashable = None
     ) -> OutOfRangeError:
-        """Deliver a finding unless it is a repeat, and return its error. With `index_error` that is an IndexError."""
+        """Deliver a finding unless its key is known, and return its error. With `index_error` that is an IndexError."""
         public = self._for_programs(finding, "raised", closing)
-        if not is_repeat:
-            self.deliver(public)
+        self.deliver(public, key)
         caller = finding.call.caller
         return error_class(index_error)(
             public.message,

@@ -79,8 +79,6 @@ class OutOfRangeFinding(NamedTuple):
     axis: int | None = None
     #: The message of torch's own error, if ours takes its place. Programs and their tests look for those words.
     torch_says: str | None = None
-    #: One of the reasons in `outcomes`, where the detector knows why `tolerate` cannot help.
-    why_not_tolerated: str | None = None
 
     # A detector leaves the rest to the diagnosis.
     job_has_dataset: bool = False

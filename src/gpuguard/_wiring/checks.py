@@ -139,7 +139,7 @@ def late_reports(host: Host, context_lost: bool, brief: bool = False) -> list[tu
 def note_for(host: Host, error: BaseException) -> str | None:
     """Return a note for an error that a tolerated label may have caused."""
     guard = host.started(sanitizing)
-    finding = guard.sanitizer.latest_tolerated() if guard else None
+    finding = guard.latest_tolerated() if guard else None
     if finding is None:
         return None
     from .._diagnose.notes.after_tolerate import tolerated_label_note

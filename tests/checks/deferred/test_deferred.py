@@ -438,7 +438,7 @@ def test_what_is_pending_is_bounded_when_the_gpu_lags(monkeypatch):
     table, ids = leaf(2, 1), T([0])
     for _ in range(30):
         F.embedding(ids, table)
-    queues = gpuguard._session.session.guards["mending"].sanitizer.pending.queues
+    queues = gpuguard._session.session.guards["mending"].pending.queues
     assert sum(len(queue.running) for queue in queues.values()) == 8
 
 

@@ -11,14 +11,15 @@ from ..._explain.markers import ALSO_FOUND
 from ..._findings import outcomes
 from ..._findings.journal import journal
 from ..._findings.out_of_range import OutOfRangeFinding
-from ..._guard import Guard, hide_own_frames
+from ..._guard import hide_own_frames
 from ..._signals import pass_on_signal
 from ..._torch.engine import AfterBackward, Backward, SharedEngine
 from ..._torch.private.dynamo import hidden_from_dynamo
 from ..._torch.private.state import DisableTorchFunction, in_backward
+from ..base_guard import RangeGuard
 from ..reporter import Evidence, finding_from_result
-from .pending import FailedCall, StreamQueue
-from .sanitizer import Sanitizer
+from .budget import ToleranceBudget
+from .pending import FailedCall, PendingChecks, StreamQueue
 
 #: How long a job that is ending anyway waits for the GPU. Its stream may be waiting for a rank that has died.
 ENDING_TIMEOUT_SECONDS = 2
@@ -26,10 +27,12 @@ _MAX_NOTES = 3
 
 
 class BackwardSync:
-    def __init__(self, sanitizer: Sanitizer, engine: SharedEngine, guard: Guard) -> None:
-        self._sanitizer = sanitizer
-        self._pending = sanitizer.pending
-        self._reporter = sanitizer.shared.reporter
+    def __init__(
+        self, pending: PendingChecks, budget: ToleranceBudget, engine: SharedEngine, guard: RangeGuard
+    ) -> None:
+        self._pending = pending
+        self._budget = budget
+        self._reporter = guard.shared.reporter
         self._engine = engine
         self._guard = guard
         self._is_wanted = False
@@ -107,7 +110,7 @@ class BackwardSync:
             unreported = [(result, call) for result, call in failed if not journal.has(call.journal_key(result))]
             for finding, key in self._not_tolerated(unreported):
                 self._reporter.report(finding, outcomes.WITHOUT_BACKWARD, key)
-            self._pending.report_all()
+            self._pending.report_overdue(Evidence(), is_exiting=True)
 
     # These are the steps of every flush.
 
@@ -142,7 +145,7 @@ class BackwardSync:
             devices.synchronize_used()
         except RuntimeError as error:
             pass_on_signal(error)
-            self._sanitizer.shared.async_findings.adopt_deferred()  # They become notes on this error.
+            self._guard.shared.async_findings.adopt_deferred()  # They become notes on this error.
             raise
         # The context is alive, so the fault was ours, and that sync has made up for it.
         queues = self._pending.take(everyone=True)
@@ -154,30 +157,26 @@ class BackwardSync:
     def _raise_first(self, failed: list[FailedCall], outcome: str) -> None:
         """Raise the first finding that is not tolerated, if there is one, with the others as its notes."""
         __tracebackhide__ = True
+        findings = [finding for finding, _ in self._not_tolerated(failed)]
         errors = []
-        causes = set()
-        for finding, _ in self._not_tolerated(failed):
+        flush = object()
+        for finding in findings:
             # One sample may fail many calls, as in a model with several heads. It is one finding, as in strict mode.
             cause = (finding.sample and finding.sample.identity) or (finding.call.line, finding.value, finding.position)
-            errors.append(self._reporter.error(finding, outcome, is_repeat=cause in causes))
-            causes.add(cause)
-        others = [str(error).partition(f"\n{outcome}")[0] for error in errors[1:]]
-        for text in others[:_MAX_NOTES]:
-            errors[0].add_note(ALSO_FOUND + text)
-        if len(others) > _MAX_NOTES:
-            errors[0].add_note(f"gpuguard found bad values in {len(others) - _MAX_NOTES} more calls.")
+            errors.append(self._reporter.error(finding, outcome, key=(flush, cause)))
+        for finding in findings[1 : 1 + _MAX_NOTES]:
+            errors[0].add_note(ALSO_FOUND + self._reporter.message(finding, None))
         if errors:
             raise errors.pop(0)  # If the list kept it, it would form a cycle with its traceback.
 
     def _not_tolerated(self, failed: list[FailedCall]) -> Iterator[tuple[OutOfRangeFinding, Hashable]]:
         """Tolerate what the budget allows. Yield the other findings, each with the journal's key."""
         for result, call in failed:
+            self._pending.has_changed_arguments = True
             finding = finding_from_result(result, call.launch.site.call, call.launch.launcher.device)
             values = None
-            any_target_left = False
             with self._guard.contain_internal_errors(), DisableTorchFunction():
-                any_target_left = call.any_target_left()
                 finding, values = call.examine(result)
             finding = self._reporter.diagnose(call.launch.site.count_finding(finding), Evidence(values))
-            if refused := self._sanitizer.try_to_tolerate(finding, any_target_left):
-                yield refused, call.journal_key(result)
+            if not self._budget.try_to_tolerate(finding):
+                yield finding, call.journal_key(result)

@@ -36,12 +36,13 @@ class ToleranceBudget:
         #: The `tolerate` setting that is in force.
         self.limit = 0
         self.charged: Charges = set()
+        self.latest_tolerated: OutOfRangeFinding | None = None
 
     @property
     def used(self) -> int:
         return len(self.charged)
 
-    def why_not(self, finding: OutOfRangeFinding, any_target_left: bool) -> str | None:
+    def _why_not(self, finding: OutOfRangeFinding) -> str | None:
         """Return why a finding cannot be tolerated, or None if it can."""
         if finding.kind is kinds.ID:
             return outcomes.BECAUSE_IT_IS_AN_ID
@@ -51,20 +52,21 @@ class ToleranceBudget:
         cost = len(samples.keys() - self.charged) if samples else 1
         if self.used + cost > self.limit:
             return outcomes.BECAUSE_LIMIT_REACHED.format(self.limit)
-        return None if any_target_left else outcomes.BECAUSE_NO_TARGET_LEFT
+        return outcomes.BECAUSE_NO_TARGET_LEFT if finding.stats and finding.good is None else None
 
     def complete(self, finding: OutOfRangeFinding, closing: str | None) -> str | None:
         """Return a message's closing sentences, with what a user of `tolerate` needs to know."""
         if not self.limit or closing in (outcomes.STILL_PENDING, outcomes.REPLACED_BUT_FATAL):
             return closing
-        may_have_target_left = finding.stats is None or finding.good is not None
-        why_not = finding.why_not_tolerated or self.why_not(finding, may_have_target_left)
         why_no_copy = outcomes.BECAUSE_NO_GRAD if finding.gradients_are_off else outcomes.BECAUSE_NOT_EAGER
-        not_tolerated = outcomes.NOT_TOLERATED.format(why_not or why_no_copy)
+        not_tolerated = outcomes.NOT_TOLERATED.format(self._why_not(finding) or why_no_copy)
         return f"{closing}\n{not_tolerated}" if closing else not_tolerated
 
-    def spend(self, finding: OutOfRangeFinding) -> None:
-        """Charge for a finding, and deliver it once for each of its samples that is new."""
+    def try_to_tolerate(self, finding: OutOfRangeFinding) -> bool:
+        """If the budget allows it, charge for a finding, and deliver it once for each of its samples that is new."""
+        if self._why_not(finding):
+            return False
+        self.latest_tolerated = finding
         samples = _known_samples(finding)
         if not samples:
             self.charged.add(object())
@@ -74,6 +76,7 @@ class ToleranceBudget:
                 self.charged.add(identity)
                 holds_first_value = finding.sample is not None and finding.sample.identity == identity
                 self._deliver(finding, ("tolerated", identity), None if holds_first_value else sample)
+        return True
 
     def _deliver(self, finding: OutOfRangeFinding, key: object, other_sample: Sample | None = None) -> None:
         """A finding describes the batch's first bad value. Another sample's may be a different one."""

@@ -1,8 +1,8 @@
 """What is kept of a deferred call until its check has been collected, and the finding that is made from that."""
 
-import dataclasses
 import weakref
 from collections.abc import Hashable
+from dataclasses import replace
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING
 
@@ -19,7 +19,6 @@ from ..._torch.private.autograd import MODULE_CALL
 from ..._torch.ranks import rank
 from ..._torch.torch_frames import INTERNAL_FILES
 from .. import reference
-from ..range_check import RangeCheck
 from ..reporter import finding_from_result
 
 if TYPE_CHECKING:
@@ -77,19 +76,12 @@ class DeferredCall:
         """
         finding = self.finding(result)
         index = [check.kind.number for check in self.launch.ranges].index(result.tag)
-        original, copy = (self._on_host(index, tensor) for tensor in self.arrays[index])
-        original.array = original.array.reshape(result.shape)
+        check = self.launch.ranges[index]
+        original, copy = (
+            reference.on_host(replace(check, array=each.reshape(result.shape))) for each in self.arrays[index]
+        )
         is_unchanged = original.array[result.position].item() == result.value
         if is_unchanged and original.kind is not kinds.OFFSET:  # Bad offsets are replaced as a whole.
-            is_unchanged = torch.equal(reference.sanitized(original), copy.array.long().reshape(result.shape))
+            is_unchanged = torch.equal(reference.sanitized(original), copy.array.long())
         whole = reference.examine(original, finding.call) if is_unchanged else None
         return (whole._replace(tensors=finding.tensors, step=self._step), original.array) if whole else (finding, None)
-
-    def any_target_left(self) -> bool:
-        """Return whether the sanitized copy holds any target that is not ignored."""
-        _, copy = self.arrays[0]
-        check = self._on_host(0, copy)
-        return bool((check.array != (check.ignored or 0)).any())
-
-    def _on_host(self, index: int, tensor: Tensor) -> RangeCheck:
-        return reference.on_host(dataclasses.replace(self.launch.ranges[index], array=tensor))

@@ -48,7 +48,7 @@ class DeferredLaunch(CachedLaunch):
         launcher: Launcher,
         call: Call,
         operands: Sequence[Operand],
-        copy_dtypes: Sequence[torch.dtype],
+        copy_dtypes: list[torch.dtype],
         pending: PendingChecks,
     ) -> None:
         super().__init__(rule, launcher, call, operands, syncs=False)
@@ -56,8 +56,8 @@ class DeferredLaunch(CachedLaunch):
         #: The ranges, without their arrays.
         self.ranges = [dataclasses.replace(check, array=None) for check in call.ranges]
         originals = [check.array for check in call.ranges]
-        #: Whether any copy is wider than its original, even when all of its values are good.
-        self.changes_dtype = any(dtype is not array.dtype for array, dtype in zip(originals, copy_dtypes, strict=True))
+        # A checkpoint compares the dtypes that its two runs save, so a wider copy differs even if all values are good.
+        pending.has_changed_arguments |= [array.dtype for array in originals] != copy_dtypes
         # For each array, its copy's dtype, or None if `empty_like` gives the right layout. That is quicker.
         self._copies = [
             (arg_index, None if dtype is array.dtype and array.is_contiguous() else dtype)
@@ -65,7 +65,7 @@ class DeferredLaunch(CachedLaunch):
         ]
 
     @classmethod
-    def for_call(cls, rule: Rule, launcher: Launcher, call: Call, pending: PendingChecks) -> "DeferredLaunch | None":
+    def for_call(cls, rule: Rule, pending: PendingChecks, launcher: Launcher, call: Call) -> "DeferredLaunch | None":
         """Return the launch for calls like this one, or None if the kernel cannot copy their arrays."""
         copy_dtypes = [dtype for check in call.ranges if (dtype := _copy_dtype(check, call.args))]
         if len(copy_dtypes) != len(call.ranges):

@@ -89,6 +89,9 @@ class StreamQueue:
 class PendingChecks:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
+        #: Whether any operator has run on a copy that differs from its original. A checkpoint that runs it again must
+        #: then get such a copy too, even after the settings have changed.
+        self.has_changed_arguments = False
         self._reset()
 
     def _reset(self) -> None:
@@ -159,14 +162,8 @@ class PendingChecks:
         if not journal.has(key):
             self._reporter.report(self._reporter.diagnose(call.finding(result), evidence), outcomes.STILL_PENDING, key)
 
-    def report_all(self) -> None:
-        """Report the findings that have reached the host. They stay pending, so a backward that does come raises."""
-        with self._lock:
-            for result, call in self.peek_failed():
-                self._report(result, call, Evidence())
-
-    def report_overdue(self, evidence: Evidence | None) -> None:
-        """Report findings in case the process is killed before a backward raises them.
+    def report_overdue(self, evidence: Evidence | None, *, is_exiting: bool = False) -> None:
+        """Report findings in case the process is killed. They stay pending, so a backward that does come raises.
 
         A line that a backward has followed before is given some time, so that a job in training sees each only once.
         So is a target under `tolerate`, which would otherwise be printed again as it is tolerated.
@@ -177,7 +174,7 @@ class PendingChecks:
                 call.seen_at = call.seen_at or time.monotonic()
                 is_in_training = call.launch.site.calls_in_last_step > 0
                 can_wait = is_in_training or (tolerates and result.tag == kinds.TARGET.number)
-                if not can_wait or time.monotonic() - call.seen_at >= _GRACE_SECONDS:
+                if is_exiting or not can_wait or time.monotonic() - call.seen_at >= _GRACE_SECONDS:
                     self._report(result, call, evidence)
 
     def abandon(self) -> list[tuple[OutOfRangeFinding, Hashable]]:

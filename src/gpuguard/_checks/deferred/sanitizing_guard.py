@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import torch
 
+from ..._findings import kinds
+from ..._findings.out_of_range import OutOfRangeFinding
 from ..._guard import GuardStatus
 from ..._settings import Settings
 from ..._torch.engine import SharedEngine
@@ -12,11 +14,12 @@ from ..._torch.private.dispatcher import CAN_HOLD_KERNELS, DispatchKey, Operator
 from .. import ruled_operators
 from ..base_guard import RangeGuard
 from ..policy import Action, policies
+from ..reporter import Evidence
 from ..rules import RULES, Rule
 from ..shared_state import SharedState
 from .backward_sync import ENDING_TIMEOUT_SECONDS, BackwardSync
-from .budget import Charges
-from .sanitizer import Sanitizer
+from .budget import Charges, ToleranceBudget
+from .pending import PendingChecks
 from .sanitizing_hook import SanitizingCheck, SanitizingHook
 
 
@@ -35,13 +38,14 @@ class SanitizingGuard(RangeGuard):
         """`charges` returns those of the innermost scope, or else of the latest `install()`."""
         super().__init__(shared, hooks)
         self._charges = charges
-        self.sanitizer = Sanitizer(shared)
-        self._backward_sync = BackwardSync(self.sanitizer, engine, self)
+        self.pending = shared.async_findings.deferred = PendingChecks(shared.reporter)
+        self.budget = shared.reporter.budget = ToleranceBudget(shared.reporter)
+        self._backward_sync = BackwardSync(self.pending, self.budget, engine, self)
         self._checks: dict[HookKey, list[SanitizingCheck]] = {}
 
     def start(self, settings: Settings) -> None:
-        self.sanitizer.budget.limit = settings.tolerate
-        self.sanitizer.budget.charged = self._charges()
+        self.budget.limit = settings.tolerate
+        self.budget.charged = self._charges()
         if not CAN_HOLD_KERNELS:
             self.mark_failed(
                 f"it needs torch 2.9 or later, and this is {torch.__version__}",
@@ -62,18 +66,18 @@ class SanitizingGuard(RangeGuard):
             defers_by_key = {DispatchKey.AutogradCUDA: policy.action is Action.DEFER, DispatchKey.AutogradCPU: False}
             for dispatch_key, defers in defers_by_key.items():
                 if defers or policy.tolerates:
-                    check = SanitizingCheck(op, rule, defers, checker, self.sanitizer, self)
+                    check = SanitizingCheck(op, rule, defers, checker, self)
                     self._checks[HookKey(SanitizingHook, op, dispatch_key)] = [check]
         self.set_checks(self._checks)
 
     def stop(self) -> None:
-        self.sanitizer.budget.limit = 0
-        self.sanitizer.budget.charged = set()
+        self.budget.limit = 0
+        self.budget.charged = set()
         self._backward_sync.remove()
         for (check,) in self._checks.values():
             check.is_retired = True
         # The hooks stay if a later backward may recompute a call that had a copy with other values.
-        if not self.sanitizer.has_changed_arguments and not self.sanitizer.pending.queues:
+        if not self.pending.has_changed_arguments and not self.pending.queues:
             self.set_checks({})
 
     def flush_pending(self, *, is_failing: bool) -> None:
@@ -81,8 +85,16 @@ class SanitizingGuard(RangeGuard):
         __tracebackhide__ = True
         self._backward_sync.flush_pending(everyone=True, timeout=ENDING_TIMEOUT_SECONDS if is_failing else None)
 
+    def latest_tolerated(self) -> OutOfRangeFinding | None:
+        """A deferred finding that still waits for its backward counts too, since its operator has run on the copy."""
+        for result, call in reversed(self.pending.peek_failed()):
+            if self.budget.limit and result.tag == kinds.TARGET.number:
+                return self.shared.reporter.diagnose(call.finding(result), Evidence())
+        return self.budget.latest_tolerated
+
     def after_fork(self) -> None:
-        self.sanitizer.after_fork()
+        self.pending.after_fork()
+        self.budget.latest_tolerated = None
 
     def status(self) -> GuardStatus:
         groups = sorted({check.rule.group for (check,) in self._checks.values()})

@@ -8,7 +8,7 @@ import functools
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import is_grad_enabled
 from torch.overrides import has_torch_function
@@ -16,8 +16,8 @@ from torch.overrides import has_torch_function
 from ..._cuda.driver import DriverError
 from ..._errors import OutOfRangeError
 from ..._findings import kinds, outcomes
-from ..._guard import Guard, hide_own_frames
-from ..._kernel.launcher import Capturing, Launcher
+from ..._guard import hide_own_frames
+from ..._kernel.launcher import Capturing
 from ..._signals import comes_from_signal_handler
 from ..._torch.hooks import Hook, Threads
 from ..._torch.private.dispatcher import (
@@ -31,7 +31,7 @@ from ..._torch.private.dispatcher import (
 from ..._torch.private.state import backward_id, without_dispatch_modes
 from .. import reference
 from ..base_guard import is_sticky_error
-from ..call import NOT_CUDA, Call
+from ..call import NOT_CUDA
 from ..checker import Checker
 from ..eager import TORCH_ERRORS
 from ..launch_cache import LaunchCache
@@ -40,7 +40,9 @@ from ..range_check import Arguments, Ranges
 from ..rules import Rule
 from . import training
 from .deferred_launch import DeferredLaunch
-from .sanitizer import Sanitizer
+
+if TYPE_CHECKING:
+    from .sanitizing_guard import SanitizingGuard
 
 #: The arguments to run the operator on, or the error to raise. None leaves the call to the eager hook, further down.
 Decision = Arguments | OutOfRangeError | None
@@ -50,30 +52,19 @@ def _with_sanitized_targets(args: Arguments, ranges: Ranges) -> Arguments:
     return (args[0], reference.sanitized(ranges[0]), *args[2:])
 
 
-def _make_launch(rule: Rule, sanitizer: Sanitizer, launcher: Launcher, call: Call) -> DeferredLaunch | None:
-    launch = DeferredLaunch.for_call(rule, launcher, call, sanitizer.pending)
-    if launch:
-        sanitizer.shared.async_findings.start_polling(launcher)
-        # A checkpoint compares the dtypes that its two runs save.
-        sanitizer.has_changed_arguments |= launch.changes_dtype
-    return launch
-
-
 class SanitizingCheck:
     """One rule on one operator, on the CPU or on CUDA."""
 
-    def __init__(
-        self, op: Operator, rule: Rule, defers: bool, checker: Checker, sanitizer: Sanitizer, guard: Guard
-    ) -> None:
+    def __init__(self, op: Operator, rule: Rule, defers: bool, checker: Checker, guard: "SanitizingGuard") -> None:
         self.rule = rule
         #: Set when its settings have ended. It then serves only checkpoints that recompute an earlier call.
         self.is_retired = False
         self._defers = defers
         self._checker = checker
-        self._sanitizer = sanitizer
         self._guard = guard
         self._locator = Locator.of(checker.shared.sites, op, rule)
-        self._launches = LaunchCache(rule, self._locator, checker, functools.partial(_make_launch, rule, sanitizer))
+        make_launch = functools.partial(DeferredLaunch.for_call, rule, guard.pending)
+        self._launches = LaunchCache(rule, self._locator, checker, make_launch)
         self._last_forward_was_plain = False
 
     def release(self) -> None:
@@ -135,22 +126,22 @@ class SanitizingCheck:
             return None
         if finding is None:
             return args
-        refused = self._sanitizer.try_to_tolerate(finding, finding.good is not None)
-        if refused is None:
+        self._guard.pending.has_changed_arguments = True
+        if self._guard.budget.try_to_tolerate(finding):
             return _with_sanitized_targets(args, ranges)
-        reporter = self._sanitizer.shared.reporter
+        reporter = self._guard.shared.reporter
         if call.device != NOT_CUDA:
-            return reporter.error(refused, outcomes.NOT_RUN_ON_GPU)
+            return reporter.error(finding, outcomes.NOT_RUN_ON_GPU)
         # On the CPU, this error takes the place of torch's own IndexError.
-        refused = refused._replace(torch_says=f"Target {finding.value} is out of bounds.")
-        return reporter.error(refused, None, index_error=True)
+        finding = finding._replace(torch_says=f"Target {finding.value} is out of bounds.")
+        return reporter.error(finding, None, index_error=True)
 
     def _sanitize_again(self, args: Arguments) -> Decision:
         """Give a checkpoint's recomputation the copy that its first run had. That run has been reported."""
         ranges = self.rule.ranges(args, {})
         if not ranges:
             return None
-        may_have_had_copy = self._sanitizer.has_changed_arguments and ranges[0].kind is kinds.TARGET
+        may_have_had_copy = self._guard.pending.has_changed_arguments and ranges[0].kind is kinds.TARGET
         if may_have_had_copy and not reference.is_clean(ranges[0]):
             return _with_sanitized_targets(args, ranges)
         return args
@@ -159,7 +150,7 @@ class SanitizingCheck:
         """Drop the call's pending check, unless torch's error only says that the context is lost."""
         with self._guard.contain_internal_errors():
             if not is_sticky_error(torch_error) and not comes_from_signal_handler(torch_error):
-                self._sanitizer.pending.discard_finding(sanitized_args[1])
+                self._guard.pending.discard_finding(sanitized_args[1])
 
 
 class SanitizingHook(Hook):
