@@ -1,6 +1,5 @@
 """Reads CuPy's arrays, and others that describe themselves by `__cuda_array_interface__`, with no torch."""
 
-import dataclasses
 import math
 import sys
 from collections.abc import Sequence
@@ -78,10 +77,6 @@ class DeviceArray:
         )
         return layout.Operand(self.address, 0, description)
 
-    def is_surely_clean(self, check: RangeCheck, kernel: KernelGuard) -> bool:
-        """Return True if the fused kernel can read the array, and finds no bad value."""
-        return are_surely_clean([dataclasses.replace(check, array=self)], kernel)
-
     def to_numpy(self) -> Any:
         """Return a copy of all the memory that the array spans, viewed with the same strides."""
         # With a negative stride, some elements lie before the first.
@@ -97,11 +92,17 @@ class DeviceArray:
         return np.ndarray(self.shape, self.dtype, copy, offset, self.strides)
 
 
-def are_surely_clean(checks: Sequence[RangeCheck], kernel: KernelGuard) -> bool:
-    """Return True if one launch of the fused kernel can read these `DeviceArray`s, and finds no bad value.
+def are_surely_clean(checks: Sequence[RangeCheck], kernel: KernelGuard | None) -> bool:
+    """Return True if these NumPy arrays and `DeviceArray`s have no bad value. False means that one may have."""
+    on_device = [check for check in checks if check.array.size and isinstance(check.array, DeviceArray)]
+    on_host = [check for check in checks if check.array.size and not isinstance(check.array, DeviceArray)]
+    if any(int(check.array.min()) < check.low or int(check.array.max()) > check.high for check in on_host):
+        return False
+    return not on_device or (kernel is not None and _passes_kernel(on_device, kernel))
 
-    It runs on their own device and stream. During a graph capture nothing is launched.
-    """
+
+def _passes_kernel(checks: Sequence[RangeCheck], kernel: KernelGuard) -> bool:
+    """One launch reads all arrays, on their own device and stream. During a graph capture nothing is launched."""
     first: DeviceArray = checks[0].array
     operands = [check.array.operand(check) for check in checks]
     places = {(check.array.device, check.array.stream) for check in checks}

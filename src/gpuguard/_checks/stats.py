@@ -64,7 +64,11 @@ def _counts_up_from(array: Any, position: tuple[int, ...]) -> int | None:
     return run[-1] - column if counts_up else None
 
 
-def examine(check: RangeCheck, call: CallInfo, widen: Callable[[Any], Any]) -> OutOfRangeFinding | None:
+def _widen_numpy(piece: Any) -> Any:
+    return piece if piece.itemsize == 8 else piece.astype("int64")
+
+
+def examine(check: RangeCheck, call: CallInfo, widen: Callable[[Any], Any] = _widen_numpy) -> OutOfRangeFinding | None:
     """Return the finding for an array on the host, or None if it has no bad value."""
     array = check.array
     elements_read = bad_count = first_bad = 0

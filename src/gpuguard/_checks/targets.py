@@ -41,14 +41,27 @@ def _find_in_tensor(check: RangeCheck, shared: SharedState, use_kernel: bool) ->
     return Checker(shared, use_kernel and type(tensor) is torch.Tensor).find_in_targets("check_targets", check, tensor)
 
 
-def _find_in_numpy(check: RangeCheck, device: str, shared: SharedState) -> OutOfRangeFinding | None:
-    array = check.array
-    if not array.size or (array.min() >= 0 and int(array.max()) <= check.high):
+def _find_in_array(check: RangeCheck, shared: SharedState, use_kernel: bool) -> OutOfRangeFinding | None:
+    import numpy as np
+
+    from .device_array import DeviceArray, are_surely_clean
+
+    targets = check.array
+    array: Any
+    if isinstance(targets, np.ndarray | np.generic):
+        array = check.array = np.asarray(np.ma.filled(targets, 0) if hasattr(targets, "mask") else targets)
+    else:
+        array = check.array = DeviceArray(targets, targets.__cuda_array_interface__)
+    _require_integers(array.dtype.kind in "iu", array.dtype)
+    if are_surely_clean([check], shared.kernel if use_kernel else None):
         return None
+    device = "cpu"
+    if isinstance(array, DeviceArray):
+        check.array = array.to_numpy()
+        device = f"cuda:{array.device}"
     stack = frames.outward(sys._getframe())
     caller = next((frame for frame in stack if not frame.f_code.co_filename.startswith(PACKAGE)), None)
-    call = CallInfo("check_targets", frames.line_of(caller), frames.caller_of(caller))
-    finding = stats.examine(check, call, lambda piece: piece if piece.itemsize == 8 else piece.astype("int64"))
+    finding = stats.examine(check, CallInfo("check_targets", frames.line_of(caller), frames.caller_of(caller)))
     tensors = f"targets {array.dtype.name} {list(array.shape)}, {device}"
     return finding and shared.reporter.diagnose(finding._replace(tensors=tensors))
 
@@ -68,24 +81,9 @@ def find_bad_target(
     torch = sys.modules.get("torch")
     if torch and isinstance(targets, torch.Tensor):
         return _find_in_tensor(check, shared, use_kernel)
-
     numpy = sys.modules.get("numpy")
-    if numpy and isinstance(targets, numpy.ndarray | numpy.generic):
-        _require_integers(targets.dtype.kind in "iu", targets.dtype)
-        check.array = numpy.asarray(numpy.ma.filled(targets, 0) if hasattr(targets, "mask") else targets)
-        return _find_in_numpy(check, "cpu", shared)
-
-    interface = getattr(targets, "__cuda_array_interface__", None)
-    if interface is not None:
-        from .device_array import DeviceArray
-
-        array = DeviceArray(targets, interface)
-        _require_integers(array.dtype.kind in "iu", array.dtype)
-        if not array.size or (use_kernel and array.is_surely_clean(check, shared.kernel)):
-            return None
-        check.array = array.to_numpy()
-        return _find_in_numpy(check, f"cuda:{array.device}", shared)
-
+    if (numpy and isinstance(targets, numpy.ndarray | numpy.generic)) or hasattr(targets, "__cuda_array_interface__"):
+        return _find_in_array(check, shared, use_kernel)
     raise TypeError(
         f"check_targets takes a torch, CuPy or NumPy array, not {printable(type(targets).__name__)}. "
         "Convert it with torch.as_tensor or numpy.asarray."

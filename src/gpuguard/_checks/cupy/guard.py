@@ -9,13 +9,16 @@ from typing import Any
 import cupy
 
 from ..._cuda.driver import DriverError
-from ..._errors import OutOfRangeError
-from ..._findings.out_of_range import OutOfRangeFinding
+from ..._findings import outcomes
+from ..._findings.out_of_range import CallInfo, OutOfRangeFinding
 from ..._guard import Guard, GuardStatus, hide_own_frames
-from ..._kernel.loader import KernelGuard
 from ..._patch import Patches
 from ..._settings import Settings
-from . import indices, search
+from ..._torch import frames
+from .. import stats
+from ..device_array import DeviceArray, are_surely_clean
+from ..shared_state import SharedState
+from . import indices
 from .indices import BASIC_TYPES, IndexArray
 
 Finder = Callable[..., list[IndexArray]]
@@ -36,9 +39,8 @@ _FORWARDERS = ("take", "put", "take_along_axis", "put_along_axis", "scatter_add"
 
 
 class CupyIndexingGuard(Guard):
-    def __init__(self, kernel: KernelGuard, make_error: Callable[[OutOfRangeFinding], OutOfRangeError]) -> None:
-        self._kernel = kernel
-        self._make_error = make_error
+    def __init__(self, shared: SharedState) -> None:
+        self._shared = shared
         self._patches = Patches()
 
     def start(self, settings: Settings) -> None:
@@ -95,13 +97,37 @@ class CupyIndexingGuard(Guard):
         with self.contain_internal_errors():
             try:
                 found = find(*args, **kwargs)
-                if not search.are_surely_valid(found, self._kernel if settings.kernel == "fused" else None):
-                    finding = search.find_bad_index(op, array, found, caller)
+                kernel = self._shared.kernel if settings.kernel == "fused" else None
+                if not are_surely_clean([index.range() for index in found if not index.is_mask], kernel):
+                    finding = _find_bad_index(
+                        CallInfo(op, frames.line_of(caller), frames.caller_of(caller)), array, found
+                    )
             except DriverError as error:
                 if not error.is_sticky:  # Otherwise the program had already lost its context, which CuPy will say.
                     raise
         if finding:
-            raise self._make_error(finding)
+            reporter = self._shared.reporter
+            raise reporter.error(
+                reporter.diagnose(finding), outcomes.NOT_RUN_ON_GPU, index_error=True
+            )  # As NumPy's is.
+
+
+def _find_bad_index(call: CallInfo, array: Any, found: list[IndexArray]) -> OutOfRangeFinding | None:
+    """Copy the indices to the host, and return the first bad value. During a graph capture, use only those there."""
+    on_host = []
+    for index in found:
+        if not isinstance(index.values, DeviceArray):
+            on_host.append(index)
+        elif not index.values.is_being_captured():
+            on_host.append(index._replace(values=index.values.to_numpy()))
+    shapes = [(int(index.values.sum()),) if index.is_mask else index.values.shape for index in on_host]
+    for index in on_host:
+        # NumPy takes an array of no dimensions for a plain integer, which it always checks.
+        is_used = not index.is_mask and (not index.values.ndim or indices.select_something(shapes))
+        if is_used and (finding := stats.examine(index.range(), call)):
+            tensors = f"array {array.dtype} {list(array.shape)}, index {index.values.dtype} {list(finding.shape)}"
+            return finding._replace(tensors=f"{tensors}, cuda:{array.data.device_id}", axis=index.axis)
+    return None
 
 
 def _package_of(frame: FrameType) -> str:

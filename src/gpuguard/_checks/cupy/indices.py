@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
+from ..._findings import kinds
 from ..._signals import pass_on_signal
 from ..device_array import DeviceArray, current_cupy_stream
+from ..range_check import RangeCheck
 
 #: An index of one of these types gives a view, and CuPy checks it on the host.
 BASIC_TYPES = frozenset({slice, int, NoneType, EllipsisType, *(np.dtype(code).type for code in "bhilqBHILQ")})
@@ -29,6 +31,15 @@ class IndexArray(NamedTuple):
     axis: int | None
     #: The length of that axis.
     size: int
+
+    @property
+    def is_mask(self) -> bool:
+        return bool(self.values.dtype.kind == "b")
+
+    def range(self) -> RangeCheck:
+        return RangeCheck(
+            kinds.FLAT_INDEX if self.axis is None else kinds.INDEX, self.values, -self.size, self.size - 1
+        )
 
 
 def _as_array(index: Any, indexed: Any) -> Any:
