@@ -88,9 +88,6 @@ class ChecksGuard(_EagerGuard):
         super().stop()
         self._fused_losses.stop()
 
-    def after_fork(self) -> None:
-        self._fused_losses.after_fork()
-
     def status(self) -> GuardStatus:
         settings = self.settings or Settings()
         facts = [", ".join(settings.checked)]

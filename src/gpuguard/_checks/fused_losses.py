@@ -7,7 +7,6 @@ import functools
 import inspect
 import itertools
 import sys
-import threading
 from collections.abc import Callable, Mapping
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -141,36 +140,28 @@ class FusedLosses:
         self._guard = guard
         #: It is None while losses are not checked.
         self._checker: Callable[[], Checker] | None = None
-        self._has_import_hooks = False
         self._imported: list[tuple[Loss, ModuleType]] = []
         self._patches = Patches()
-        self._lock = threading.RLock()
         #: The names of the losses whose installed version is not laid out as `LOSSES` says.
         self.unrecognised: set[str] = set()
+        for loss in LOSSES:
+            for module_name in loss.modules:
+                when_imported(module_name, functools.partial(self._on_import, loss))
 
     def start(self, checker: Callable[[], "Checker"]) -> None:
-        with self._lock:
-            self._checker = checker
-            for loss, module in self._imported:
-                self._patch(loss, module)
-        if not self._has_import_hooks:
-            self._has_import_hooks = True
-            for loss in LOSSES:
-                for module_name in loss.modules:
-                    when_imported(module_name, functools.partial(self._on_import, loss))
+        self._checker = checker
+        for loss, module in self._imported:
+            self._patch(loss, module)
 
     def stop(self) -> None:
-        with self._lock:
-            self._checker = None
-            self._patches.restore()
-
-    def after_fork(self) -> None:
-        self._lock = threading.RLock()
+        """A wrapper that another thread's import adds meanwhile only passes its calls on."""
+        self._checker = None
+        self._patches.restore()
 
     def _on_import(self, loss: Loss, module: ModuleType) -> None:
-        with self._lock, self._guard.contain_internal_errors():
-            self._imported.append((loss, module))
-            if self._checker:
+        self._imported.append((loss, module))
+        if self._checker:
+            with self._guard.contain_internal_errors():
                 self._patch(loss, module)
 
     def _patch(self, loss: Loss, module: ModuleType) -> None:
