@@ -1,8 +1,6 @@
 """Runs a call's checks as its policy says: with the fused kernel where it can, and with plain torch where it must."""
 
-import functools
 import sys
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -52,11 +50,6 @@ class Checker:
         #: The kernel guard's own dictionary, which it empties if the kernel is disabled.
         self.launchers = shared.kernel.launchers if use_kernel else {}
 
-    @functools.cached_property
-    def _current_stream(self) -> Callable[[int], int]:
-        """It is looked up at its first use, since only a CUDA build of torch has it."""
-        return raw_stream_getter()
-
     def launcher(self, device: int) -> Launcher | None:
         """Return the device's launcher, or None if the fused kernel cannot be used for this call."""
         launcher = self.launchers.get(device)
@@ -67,7 +60,7 @@ class Checker:
         try:
             if torch.version.hip:
                 raise ImportError("it is CUDA code, and this is a ROCm build of torch")
-            self._current_stream(device)  # If torch lacks this function, the kernel is of no use.
+            raw_stream_getter()  # If torch lacks this function, the kernel is of no use.
             return None if driver.foreign_context(device) else self._kernel.load(device)
         except Exception as error:
             self.disable_kernel(error)
@@ -117,7 +110,7 @@ class Checker:
             try:
                 operands = operands_of(call.ranges, call.device)
                 if operands:
-                    result = launcher.check(self._current_stream(call.device), operands)
+                    result = launcher.check(raw_stream_getter()(call.device), operands)
                 if operands is not None and result is None:
                     return None
             except Capturing:
@@ -138,7 +131,7 @@ class Checker:
         try:
             operands = operands_of(call.ranges, call.device)
             if operands:
-                stream = self._current_stream(call.device)
+                stream = raw_stream_getter()(call.device)
                 call.site.note_launch(launcher.record(stream, operands, call.site.number), stream, gradients_are_off())
         except Exception as error:
             self.disable_kernel(error)
