@@ -169,11 +169,11 @@ def test_a_rare_foreground_of_255_is_not_skipped():
     assert "Map 255 to 1" in hint and "skip_bad" not in hint and "ignore_index" not in hint
 
 
-def test_a_loop_that_subtracts_1_is_told_the_range_that_the_dataset_must_have():
+def test_a_loop_that_subtracts_1_is_told_what_the_sample_holds():
     gpuguard.install(checks="all")
     labels = [11 if index == 417 else 1 + index % 10 for index in range(500)]
     error = error_of(lambda: train(pairs(labels), 10, shift=-1))
-    assert "only 1..10 fit, and this sample holds 11. Correct the sample." in error.hint
+    assert "subtracts 1 from each value, and this sample holds 11." in error.hint
     assert "skip_bad" not in error.hint
     labels[error.sample] = 1
     assert set(train(pairs(labels), 10, shift=-1)) == set(range(10))

@@ -83,8 +83,7 @@ def shifted(held, shift):
 
 CASES = {
     "garbage": Case("uninitialised or corrupt memory", labels(5, [0, 2**40]), labels(5, [0, 9000])),
-    "shifted marker": Case("leave the entries that hold 255 out of the loss", shifted(255, -1), shifted(11, -1)),
-    "shifted": Case("this sample holds 11. Correct the sample. Only if", shifted(11, -1), shifted(11, 0)),
+    "shifted": Case("this sample holds 255. If that marks entries to skip", shifted(255, -1), shifted(255, 0)),
     # Labels. The causes that an audit can see too are tested with it.
     "few after clean batches": Case("look at this sample first", after_clean_batches(3, [0, 7]), labels(3, [0, 7])),
     "after clean batches": Case(
@@ -98,30 +97,13 @@ CASES = {
     ),
     # Ids
     "labels as input": Case("Clone the ids before you mask them", ids(9, [3, -100]), ids(9, [3, -99])),
-    "negative padding": Case("give it a row of its own", ids(9, [3, -1]), ids(9, [3, -2]), ids(10, [3, 9])),
-    "negative id": Case("an offset that was subtracted", ids(9, [3, -2]), ids(9, [3, 20])),
+    "negative id": Case("give it a row of its own", ids(9, [3, -1]), ids(9, [3, 20]), ids(10, [3, 9])),
     "one row": Case("its size is probably wrong", ids(1, [0, 7]), ids(2, [0, 7]), ids(8, [0, 7])),
-    "offset positions": Case(
-        "fits 4 tokens. Truncate", ids(6, [2, 3, 4, 5, 6]), ids(6, [2, 4, 3, 5, 6]), ids(6, [2, 3, 4, 5])
-    ),
     "positions": Case("truncate it to 4", ids(4, [0, 1, 2, 3, 4]), ids(4, [0, 2, 1, 3, 4]), ids(4, [0, 1, 2, 3])),
-    "added tokens": Case(
-        "model.resize_token_embeddings(len(tokenizer))",
-        ids(999, [[7, 1001]]),
-        ids(999, [7, 1001]),
-        ids(1002, [[7, 1001]]),
-    ),
-    "larger vocabulary": Case(
-        "check that the tokenizer belongs to this model",
-        from_dataset(kinds.ID, 57, 40, key="input_ids"),
-        from_dataset(kinds.ID, 57, 40, key="shop"),
-    ),
-    "unseen category": Case(
+    "just past the end": Case(
         "size the table by the largest id plus 1", ids(451, [0, 451]), ids(451, [0, 900]), ids(452, [0, 451])
     ),
-    "raw codes": Case(
-        "id 57 is corrupt, or it is real and needs 58 rows", ids(40, [3, 57]), ids(40, [3, 41]), ids(58, [3, 57])
-    ),
+    "far past the end": Case("map them to 0..39", ids(40, [3, 57]), ids(40, [3, 41]), ids(40, [3, 4])),
     # Indices
     "pooling": Case("pass that size as output_size", unpool(), "Z(4)[T([18])]", unpool(", output_size=(5,5)")),
     "no wrapping": Case(
@@ -254,7 +236,7 @@ def test_a_sample_that_is_only_a_guess_is_neither_blamed_nor_skipped():
         return hint_of(from_dataset(kinds.TARGET, 77, 10, key=1, **facts)._replace(clean_calls=400))
 
     assert "skip_bad" in hint() and "skip_bad" not in hint(basis=Basis.ROW)
-    assert "Correct the sample" in hint(shift=-1) and "Correct the sample" not in hint(shift=-1, basis=Basis.ROW)
+    assert "correct the sample" in hint(shift=-1) and "correct the sample" not in hint(shift=-1, basis=Basis.ROW)
 
 
 def test_only_a_job_with_a_dataset_is_advised_to_audit_it():
@@ -320,7 +302,7 @@ def test_a_late_finding_claims_nothing_of_the_other_values(kind, value, size, po
 
 
 @pytest.mark.gpu
-def test_in_record_mode_a_position_is_known_by_its_column():
+def test_in_record_mode_a_position_is_one_of_the_causes():
     gpuguard.install(mode="record")
     position_embeddings = nn.Embedding(4, 1).cuda()
     positions = torch.arange(5, device="cuda")
@@ -328,7 +310,7 @@ def test_in_record_mode_a_position_is_known_by_its_column():
         position_embeddings(positions)
         torch.cuda.synchronize()
     gpuguard._session.session.annotate(caught.value)
-    assert "longer than the position table allows: truncate it to 4" in flat(" ".join(notes(caught.value)))
+    assert "If it is a position, the sequence is too long" in flat(" ".join(notes(caught.value)))
 
 
 @sanitizes
@@ -349,12 +331,15 @@ def test_a_tolerated_finding_keeps_none_of_the_training_loops_tensors_alive():
 @pytest.mark.parametrize(
     ("program", "words"),
     [
-        (ids(999, [[7, 1001]]), "for categories"),
+        (ids(999, [[7, 1001]]), "model.resize_token_embeddings(len(tokenizer))"),
+        (ids(999, [[7, 5000]]), "check that the tokenizer belongs to this model"),
+        (ids(9, [3, -2]), "an offset that was subtracted"),
         (late(kinds.TARGET, 255, 2, ignored=-100), "If the mask holds only 0 and 255"),
         (late(kinds.TARGET, -1, 3, ignored=-100), "leave out any split that has no labels"),
         (from_dataset(kinds.INDEX, 9, 5, key=1), "may be class labels"),
         ("Z(9)[R(12)]", "If they number rows"),
         ("Z(4).index_copy(0, T([4]), Z(1))", "a cache, it has been outgrown"),
+        (ids(6, [2, 3, 4, 5, 6]), "truncate it to 4"),
         (ids(4, [[4]]), "If it is a position"),
         ("Z(2)[T([0,255])]", "Map 255 to 1"),
         ("Z(9).gather(0, T([1,-100]))", "gather has no ignore_index"),

@@ -8,7 +8,6 @@ mode a finding has one value and nothing about the rest of the tensor, and a hin
 from ..._findings import kinds
 from ..._findings.out_of_range import OutOfRangeFinding
 from ..labels.hint import Hint, first_that_fits
-from ..labels.label_hints import is_marker
 from . import class_labels, floats, ids, indices
 from .common import fields_of, shift_of
 
@@ -26,16 +25,11 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
         "Check how the tensor was made. {skip_bad}",
     ),
     Hint(
-        "shifted marker",
-        lambda finding: shift_of(finding) and is_marker(finding.value - shift_of(finding), finding.size),
-        "The dataset holds {held}, which usually marks entries to skip, and the program {shifts} it too. If so, shift "
-        "only the other values, and leave the entries that hold {held} out of the loss.",
-    ),
-    Hint(
         "shifted",
         shift_of,
-        "The program {shifts} each value, so only {held_range} fit, and this sample holds {held}. "
-        "Correct the sample. Only if {held} is meant to occur, the shift or the size of {size} is wrong.",
+        "The program {shifts} each value, and this sample holds {held}. If that marks entries to skip, do not shift "
+        "it, and leave those entries out of the loss. If it is meant to occur, the shift or the size of {size} is "
+        "wrong. Otherwise, correct the sample.",
     ),
 )
 

@@ -5,7 +5,6 @@ from ..._findings.out_of_range import OutOfRangeFinding
 from ..labels.hint import Hint
 from .earlier_batches import advise_skipping, advise_skipping_nan, describe_clean_run
 
-_LONG_ROW = 32
 _SHORTEST_SEQUENCE = 8
 
 
@@ -24,17 +23,13 @@ def are_just_past_the_end(finding: OutOfRangeFinding) -> bool:
     return finding.bad[1] - finding.size < max(4, finding.size / 100)
 
 
-def _first_position(finding: OutOfRangeFinding) -> int | None:
-    """Return `start` if the bad value's row runs start, start + 1, ... as positions in a sequence do."""
-    if holds_token_ids(finding) or (finding.kind is not kinds.ID and finding.size < _SHORTEST_SEQUENCE):
-        return None
-    if finding.stats:
-        return finding.stats.counts_up_from
-    # Only one value is known. In a short row it could be near its column's number by chance, so it must equal it.
-    column = finding.position[-1] if finding.position else 0
-    if column >= _LONG_ROW or 2 <= column == finding.value:
-        return int(finding.value - column)
-    return None
+def _count_up(finding: OutOfRangeFinding) -> bool:
+    """Return True if the bad value's row counts up as positions do: from 0, from 1, or in RoBERTa from 2."""
+    if finding.stats is None or holds_token_ids(finding):
+        return False
+    return finding.stats.counts_up_from in (0, 1, 2) and (
+        finding.kind is kinds.ID or finding.size >= _SHORTEST_SEQUENCE
+    )
 
 
 def holds_token_ids(finding: OutOfRangeFinding) -> bool:
@@ -51,12 +46,10 @@ def fields_of(finding: OutOfRangeFinding) -> dict[str, object]:
         "value": finding.value,
         "high": finding.high,
         "size": finding.size,
-        "size_minus_2": finding.size - 2,
         "largest": largest,
         "needed": largest + 1,
         "column": finding.position[-1] if finding.position else 0,
         "held": finding.value - shift,
-        "held_range": f"{-shift}..{finding.high - shift}",
         "shifts": f"adds {shift} to" if shift > 0 else f"subtracts {-shift} from",
         "were_clean": describe_clean_run(finding),
         "skip_bad": advise_skipping(finding),
@@ -65,17 +58,9 @@ def fields_of(finding: OutOfRangeFinding) -> dict[str, object]:
 
 
 #: For ids and indices alike.
-POSITIONS: tuple[Hint[OutOfRangeFinding], ...] = (
-    Hint(
-        "offset positions",
-        lambda finding: _first_position(finding) == 2,
-        "These look like positions that start at 2, as RoBERTa's do. If so, the sequence is too long: the position "
-        "table fits {size_minus_2} tokens. Truncate the input.",
-    ),
-    Hint(
-        "positions",
-        lambda finding: _first_position(finding) in (0, 1),
-        "The values seem to count up. If they are positions, the sequence is longer than the position table allows: "
-        "truncate it to {column}. If they number rows or categories, {largest} needs a size of {needed}.",
-    ),
+POSITIONS = Hint(
+    "positions",
+    _count_up,
+    "The values seem to count up. If they are positions, the sequence is longer than the position table allows: "
+    "truncate it to {column}. If they number rows or categories, {largest} needs a size of {needed}.",
 )

@@ -30,7 +30,7 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
         "If the indices come from pooling an input whose size was rounded down, pass that size as output_size.",
     ),
     Hint("label field", lambda finding: finding.sample and is_label_field(finding.sample.key), _MAY_BE_LABELS),
-    *POSITIONS,
+    POSITIONS,
     # In CuPy's `probabilities[rows, labels]`, the labels index a later axis than the first.
     Hint("label axis", lambda finding: finding.axis, _MAY_BE_LABELS),
     Hint(
