@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from .._findings import outcomes
 from .call_sites import CallSite
 from .range_check import Arguments, Ranges
 
@@ -16,7 +15,3 @@ class Call(NamedTuple):
     #: The operator's arguments, for the message. A check in a compiled graph has none.
     args: Arguments
     device: int
-
-    @property
-    def outcome_if_raised(self) -> str:
-        return outcomes.NOT_RUN if self.device == NOT_CUDA else outcomes.NOT_RUN_ON_GPU

@@ -8,6 +8,7 @@ from torch import Tensor
 from .._cuda import driver
 from .._cuda.devices import is_capturing, syncs_allowed
 from .._errors import OutOfRangeError
+from .._findings import outcomes
 from .._findings.out_of_range import OutOfRangeFinding
 from .._guard import warn_once
 from .._kernel.launcher import Capturing, Launcher
@@ -93,7 +94,8 @@ class Checker:
             if not self._record(call) and not policy.is_watched:
                 warn_once(_SKIPPED_IN_CAPTURE)
             return None
-        return self.shared.reporter.error(finding, call.outcome_if_raised) if finding else None
+        outcome = outcomes.NOT_RUN if call.device == NOT_CUDA else outcomes.NOT_RUN_ON_GPU
+        return self.shared.reporter.error(finding, outcome) if finding else None
 
     def find_in_targets(self, name: str, check: RangeCheck, targets: Tensor) -> OutOfRangeFinding | None:
         """Do as `find`, for a function of this name that is no operator."""

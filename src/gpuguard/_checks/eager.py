@@ -176,7 +176,7 @@ class EagerHook(Hook):
         if dispatch_key == DispatchKey.FuncTorchVmapMode:
             backend_keys = DispatchKeySet(DispatchKey.CUDA)
             backends = {"CUDA": _MAPPED_CUDA}
-        identity = keyset_identity()
+        identity = keyset_identity
         next_key_name = name_of_next_key
         unchecked = _UNCHECKED
         current_backward = backward_id

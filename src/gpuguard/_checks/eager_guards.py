@@ -36,7 +36,10 @@ _DECOMPOSED_BY_VMAP = ("aten::nll_loss_forward", "aten::nll_loss2d_forward")
 
 class _EagerGuard(RangeGuard):
     dispatch_key = DispatchKey.BackendSelect
-    _is_waiting_for_chunked_losses = False
+
+    def __init__(self, shared: SharedState, hooks: Hooks) -> None:
+        super().__init__(shared, hooks)
+        when_imported(CHUNKED_LOSS_MODULE, self._start_again)
 
     def hook(self, operators: Mapping[Operator, Sequence[Rule]], settings: Settings) -> None:
         checker = self.checker_for(settings)
@@ -50,14 +53,12 @@ class _EagerGuard(RangeGuard):
             elif op.name() == _ONE_HOT:  # Outside inference_mode, it is decomposed at the Autograd keys.
                 checks[HookKey(EagerHook, op, DispatchKey.AutogradCUDA)] = own_checks
         self.set_checks(checks)
-        if "losses" in policy_of and not self._is_waiting_for_chunked_losses:
-            self._is_waiting_for_chunked_losses = True
-            when_imported(CHUNKED_LOSS_MODULE, self._start_again)
 
     @hidden_from_dynamo
     def _start_again(self, _: object = None) -> None:
         """Hook what has become available. torch would raise an exception from here out of the program's own call."""
         with self.contain_internal_errors():
+            ruled_operators.in_groups.cache_clear()
             if self.settings:
                 self.start(self.settings)
 

@@ -50,8 +50,6 @@ class Policy:
     #: A watched group is checked only on CUDA, and goes unchecked wherever it cannot be recorded. A checked group
     #: syncs in that case.
     is_watched: bool
-    #: Whether bad targets may be ignored under `tolerate`.
-    tolerates: bool
 
     def syncs(self, call_number: int, asserts: bool) -> bool:
         """Return whether a line's call of this number syncs. `asserts` says whether torch's kernel would assert."""
@@ -76,7 +74,7 @@ def policies(settings: Settings) -> dict[str, Policy]:
     by_group = {}
     for group in settings.checked:
         action = mode.losses_and_embeddings if group in ("losses", "embeddings") else mode.other_checked_groups
-        by_group[group] = Policy(action, is_watched=False, tolerates=group == "losses" and settings.tolerate > 0)
+        by_group[group] = Policy(action, is_watched=False)
     for group in settings.watched:
-        by_group[group] = Policy(mode.watched_groups, is_watched=True, tolerates=False)
+        by_group[group] = Policy(mode.watched_groups, is_watched=True)
     return by_group

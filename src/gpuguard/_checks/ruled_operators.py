@@ -7,20 +7,14 @@ from .._torch.private.dispatcher import (
     Operator,
     all_operator_names,
     find_operator,
-    has_chunked_losses,
     has_kernel,
 )
 from .rules import RULES, Rule
 
 
+@functools.cache
 def in_groups(groups: tuple[str, ...]) -> dict[Operator, list[Rule]]:
     """Return every overload that has a rule in these groups, with its most specific such rule first."""
-    return _in_groups(groups, has_chunked_losses())
-
-
-@functools.cache
-def _in_groups(groups: tuple[str, ...], _has_chunked_losses: bool) -> dict[Operator, list[Rule]]:
-    """torch defines its chunked losses only at their first use, which makes an earlier answer out of date."""
     wanted = {spelling: rule for spelling, rule in RULES.items() if rule.group in groups}
     prefixes = tuple({spelling.partition(".")[0] for spelling in wanted})
     by_operator = {}

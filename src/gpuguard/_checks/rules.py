@@ -41,8 +41,6 @@ class Rule:
     asserts: bool = True
     #: Whether torch may have reshaped the user's tensor on its way to this operator.
     reshaped: bool = False
-    #: Whether the operator and its backward are safe on a copy in which bad values are replaced.
-    can_sanitize: bool = False
     #: The index of the argument that each range checks. Giving these lets repeated calls use the launch cache, and
     #: promises that the ranges depend only on those arrays' layouts, the first argument's shape, and `scalar_args`.
     array_args: tuple[int, ...] = ()
@@ -103,7 +101,7 @@ def _floats(kind: ValueKind, values: Tensor, high: float) -> list[RangeCheck]:
 
 # Losses
 
-_NLL_OPTIONS: dict[str, Any] = {"can_sanitize": True, "array_args": (1,), "scalar_args": slice(4, None)}
+_NLL_OPTIONS: dict[str, Any] = {"array_args": (1,), "scalar_args": slice(4, None)}
 
 
 @rule("losses", "nll_loss_forward", **_NLL_OPTIONS)
@@ -184,7 +182,7 @@ rule("losses", *_CTC_OPERATORS, unchecked_on_cpu=_ctc_targets, asserts=False, re
 # Embeddings
 
 
-@rule("embeddings", "embedding", can_sanitize=True, array_args=(1,))
+@rule("embeddings", "embedding", array_args=(1,))
 def _ids(weight: Tensor, ids: Tensor, *_: Any, **__: Any) -> Ranges:
     rows, width = weight.shape
     return () if _is_zero(width) else _indices(kinds.ID, ids, rows)
@@ -210,7 +208,6 @@ def _bag_offsets(weight: Tensor, ids: Tensor, offsets: Tensor, *_: Any, **__: An
     "_embedding_bag_forward_only",
     unchecked_on_cpu=_bag_offsets,
     reshaped=True,
-    can_sanitize=True,
     array_args=(1, 2),
 )
 def _bags(weight: Tensor, ids: Tensor, offsets: Tensor, *_: Any, **__: Any) -> Ranges:

@@ -130,7 +130,7 @@ def flush_pending(host: Host, ending: Mapping[str, Any], *, is_failing: bool) ->
         guard.flush_pending(is_failing=is_failing)
 
 
-def late_reports(host: Host, context_lost: bool, brief: bool = False) -> list[tuple[str, bool]]:
+def late_reports(host: Host, context_lost: bool) -> list[tuple[str, bool]]:
     """Return the findings that may lie behind an asynchronous error, each with whether it surely is the cause."""
     shared = host.existing(shared_state)
     return shared.async_findings.notes_for_error(context_lost) if shared else []

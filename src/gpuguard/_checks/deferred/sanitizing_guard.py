@@ -10,27 +10,22 @@ from ..._guard import GuardStatus
 from ..._settings import Settings
 from ..._torch.engine import SharedEngine
 from ..._torch.hooks import HookKey, Hooks
-from ..._torch.private.dispatcher import CAN_HOLD_KERNELS, DispatchKey, Operator, find_operator
-from .. import ruled_operators
+from ..._torch.private.dispatcher import CAN_HOLD_KERNELS, DispatchKey, find_operator
 from ..base_guard import RangeGuard
 from ..policy import Action, policies
 from ..reporter import Evidence
-from ..rules import RULES, Rule
+from ..rules import RULES
 from ..shared_state import SharedState
 from .backward_sync import ENDING_TIMEOUT_SECONDS, BackwardSync
 from .budget import Charges, ToleranceBudget
 from .pending import PendingChecks
 from .sanitizing_hook import SanitizingCheck, SanitizingHook
 
-
-def _operators_to_sanitize() -> dict[Operator, Rule]:
-    # cross_entropy_loss only calls other operators, but its label smoothing must see the copy as well as nll_loss.
-    operators = {find_operator("aten::cross_entropy_loss"): RULES["aten::nll_loss_forward"]}
-    for op, rules in ruled_operators.in_groups(("losses", "embeddings")).items():
-        is_default_overload = "." not in op.name()  # The `out=` overloads have no backward.
-        if rules[0].can_sanitize and is_default_overload:
-            operators[op] = rules[0]
-    return operators
+# These and their backward are safe on a copy in which bad values are replaced. Their `out=` overloads have no backward.
+_OPERATORS = ("nll_loss_forward", "nll_loss2d_forward", "embedding", "_embedding_bag", "_embedding_bag_forward_only")
+_RULES = {f"aten::{name}": RULES[f"aten::{name}"] for name in _OPERATORS}
+# cross_entropy_loss only calls other operators, but its label smoothing must see the copy as well as nll_loss.
+_RULES["aten::cross_entropy_loss"] = RULES["aten::nll_loss_forward"]
 
 
 class SanitizingGuard(RangeGuard):
@@ -58,14 +53,15 @@ class SanitizingGuard(RangeGuard):
         checker = self.checker_for(settings)()
         policy_of = policies(settings)
         self._checks = {}
-        for op, rule in _operators_to_sanitize().items():
+        for name, rule in _RULES.items():
+            op = find_operator(name)
             policy = policy_of.get(rule.group)
             if policy is None:
                 continue
             # A sync costs nothing on the CPU, so nothing is deferred there.
             defers_by_key = {DispatchKey.AutogradCUDA: policy.action is Action.DEFER, DispatchKey.AutogradCPU: False}
             for dispatch_key, defers in defers_by_key.items():
-                if defers or policy.tolerates:
+                if defers or (settings.tolerate and rule.group == "losses" and not policy.is_watched):
                     check = SanitizingCheck(op, rule, defers, checker, self)
                     self._checks[HookKey(SanitizingHook, op, dispatch_key)] = [check]
         self.set_checks(self._checks)

@@ -161,7 +161,7 @@ class SanitizingHook(Hook):
         autograd_kernel = existing_kernel(op, dispatch_key)
         below_autograd = keys_after(DispatchKey.AutogradOther).remove(DispatchKey.ADInplaceOrView)
         eager_hook_key = DispatchKey.BackendSelect
-        identity = keyset_identity()
+        identity = keyset_identity
         next_key_name = name_of_next_key
         is_finalizing = sys.is_finalizing
         hide_frames = hide_own_frames

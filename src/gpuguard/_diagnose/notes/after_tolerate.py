@@ -22,9 +22,9 @@ _HINT = (
 def _may_be_cause(finding: OutOfRangeFinding, steps_since: int, error: BaseException) -> bool:
     if isinstance(error, OutOfRangeError):
         return steps_since == 0 and error.value == finding.value and error.op != finding.call.op
-    # A known failure has a cause of its own, such as a full GPU, unless a kernel went out of bounds.
+    # A known failure has a cause of its own, such as a full GPU, unless it can be an earlier kernel's.
     if failure := exceptions.find_failure(error):
-        return failure.entry.fatal and steps_since <= _STEPS_UNTIL_AN_ASSERT_SHOWS
+        return failure.entry.asynchronous and steps_since <= _STEPS_UNTIL_AN_ASSERT_SHOWS
     return steps_since == 0 and not isinstance(error, _NEVER_FROM_A_LABEL)
 
 

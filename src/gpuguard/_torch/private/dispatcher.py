@@ -14,6 +14,8 @@ DispatchKeySet = _C.DispatchKeySet
 all_operator_names = _C._dispatch_get_all_op_names
 has_kernel = _C._dispatch_has_kernel_for_dispatch_key
 keys_after = _C._dispatch_keyset_full_after
+#: Makes a set of dispatch keys hashable. torch 2.4 has no `raw_repr`.
+keyset_identity = getattr(DispatchKeySet, "raw_repr", repr)
 # torch.library.Library would unregister its kernels at exit, while other threads may still be calling them.
 dispatch_library = _C._dispatch_library
 FALLTHROUGH = torch.library.fallthrough_kernel
@@ -22,17 +24,13 @@ CAN_HOLD_KERNELS = hasattr(torch.library, "get_kernel")
 #: Whether a Scalar argument of 2**63 or more can reach a Python kernel. Older versions raise an overflow error.
 PASSES_LARGE_SCALARS = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 9)
 
-#: The module that defines the chunked linear_cross_entropy in torch 2.13 and later, and its operators.
+#: The module that defines the chunked linear_cross_entropy in torch 2.13 and later, and its operators. torch imports it
+#: at their first use, and importing it takes longer than the rest of `install()`.
 CHUNKED_LOSS_MODULE = "torch.nn.modules.linear_cross_entropy"
 CHUNKED_LOSS_OPERATORS = (
     "torch_nn::_linear_cross_entropy_batch_chunked",
     "torch_nn::_linear_cross_entropy_batch_chunked_no_reduction",
 )
-
-
-def has_chunked_losses() -> bool:
-    """Return whether torch has defined them yet. Importing their module takes longer than the rest of `install()`."""
-    return _C._dispatch_has_kernel(CHUNKED_LOSS_OPERATORS[-1])  # type: ignore[no-any-return]
 
 
 def find_operator(qualified_name: str) -> Operator:
@@ -59,11 +57,6 @@ def redispatcher(op: Any) -> Callable[..., Any]:
 def existing_kernel(op: Any, dispatch_key: Any) -> Callable[..., Any]:
     """Return the kernel that is registered now. It takes the dispatch keys first, and outlives its registration."""
     return torch.library.get_kernel(op, dispatch_key).call_boxed
-
-
-def keyset_identity() -> Callable[[Any], object]:
-    """Return a function that makes a set of dispatch keys hashable. torch 2.4 has no `raw_repr`."""
-    return getattr(DispatchKeySet, "raw_repr", repr)
 
 
 def name_of_next_key(keys: Any) -> str:
