@@ -57,10 +57,6 @@ def bce(input, target):
     return f"F.binary_cross_entropy(T([{input}]), T([{target}]))"
 
 
-def unpool(options=""):
-    return f"F.max_unpool2d(*F.max_pool2d(R(25.).view(1,5,5), 2, return_indices=True), 2{options})"
-
-
 def late(kind, value, size, position=(1,), op="op", filename="train.py", ignored=None):
     shape = tuple(each + 1 for each in position)
     return OutOfRangeFinding(
@@ -92,9 +88,6 @@ CASES = {
         labels(3, [3, 3]),
         after_clean_batches(4, [3, 3]),
     ),
-    "no room for the blank": Case(
-        "4 symbols besides, label 4 needs 5 outputs", ctc(4, [1, 4]), ctc(4, [1, 9]), ctc(5, [1, 4])
-    ),
     # Ids
     "labels as input": Case("Clone the ids before you mask them", ids(9, [3, -100]), ids(9, [3, -99])),
     "negative id": Case("give it a row of its own", ids(9, [3, -1]), ids(9, [3, 20]), ids(10, [3, 9])),
@@ -105,7 +98,6 @@ CASES = {
     ),
     "far past the end": Case("map them to 0..39", ids(40, [3, 57]), ids(40, [3, 41]), ids(40, [3, 4])),
     # Indices
-    "pooling": Case("pass that size as output_size", unpool(), "Z(4)[T([18])]", unpool(", output_size=(5,5)")),
     "no wrapping": Case(
         "If -1 should, add 3", "Z(3).gather(0, T([-1]))", "Z(3)[T([-4])]", "Z(3).gather(0, T([-1]) + 3)"
     ),
@@ -340,6 +332,7 @@ def test_a_tolerated_finding_keeps_none_of_the_training_loops_tensors_alive():
         ("Z(9)[R(12)]", "If they number rows"),
         ("Z(4).index_copy(0, T([4]), Z(1))", "a cache, it has been outgrown"),
         (ids(6, [2, 3, 4, 5, 6]), "truncate it to 4"),
+        (ctc(4, [1, 4]), "label 4 needs 5 outputs"),
         (ids(4, [[4]]), "If it is a position"),
         ("Z(2)[T([0,255])]", "Map 255 to 1"),
         ("Z(9).gather(0, T([1,-100]))", "gather has no ignore_index"),

@@ -34,7 +34,7 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
 )
 
 _CLASS_LABELS = (kinds.TARGET, kinds.LABEL, kinds.CTC_LABEL, kinds.CLASS)
-_INDICES = (kinds.INDEX, kinds.FLAT_INDEX, kinds.POOL_INDEX)
+_INDICES = (kinds.INDEX, kinds.FLAT_INDEX)
 _TABLES: dict[kinds.ValueKind, tuple[Hint[OutOfRangeFinding], ...]] = {
     **dict.fromkeys(_CLASS_LABELS, (Hint("class labels", lambda finding: True, "{label_hint}"),)),
     **dict.fromkeys(_INDICES, indices.HINTS),

@@ -5,7 +5,7 @@ from ..._findings.out_of_range import OutOfRangeFinding
 from ..labels.class_list import advise_on_stray_folders, describe_classes
 from ..labels.hint import Hint, first_that_fits
 from ..labels.label_hints import LabelFacts, hint_by_classes, hint_by_range, hint_by_value
-from .common import are_just_past_the_end, fields_of, holds_token_ids, is_one_past_the_end
+from .common import are_just_past_the_end, fields_of, holds_token_ids
 from .earlier_batches import advise_skipping, audit_call, has_run_clean, looks_like_one_bad_sample
 
 _LOSSES_OF_TOKENS = ("liger_fused_linear_cross_entropy", "cut_cross_entropy", "trl_chunked_logprob")
@@ -48,11 +48,6 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
         has_run_clean,
         "Since {were_clean}, look at this batch's data first. If {value} is a real class that comes late or rarely, "
         "{head} is too small. {audit_tells_which}",
-    ),
-    Hint(
-        "no room for the blank",
-        lambda finding: finding.kind is kinds.CTC_LABEL and is_one_past_the_end(finding),
-        "The blank takes one of the {size} classes. If the alphabet has {size} symbols besides, {needs}.",
     ),
 )
 

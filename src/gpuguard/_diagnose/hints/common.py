@@ -13,11 +13,6 @@ def shift_of(finding: OutOfRangeFinding) -> int:
     return finding.sample.shift if finding.sample else 0
 
 
-def is_one_past_the_end(finding: OutOfRangeFinding) -> bool:
-    """Return True if every bad value that was seen equals the size."""
-    return finding.bad == (finding.size, finding.size)
-
-
 def are_just_past_the_end(finding: OutOfRangeFinding) -> bool:
     """Return True if the bad values are past the end by about as many as people add tokens to a vocabulary."""
     return finding.bad[1] - finding.size < max(4, finding.size / 100)
@@ -27,9 +22,8 @@ def _count_up(finding: OutOfRangeFinding) -> bool:
     """Return True if the bad value's row counts up as positions do: from 0, from 1, or in RoBERTa from 2."""
     if finding.stats is None or holds_token_ids(finding):
         return False
-    return finding.stats.counts_up_from in (0, 1, 2) and (
-        finding.kind is kinds.ID or finding.size >= _SHORTEST_SEQUENCE
-    )
+    may_be_sequence = finding.kind is kinds.ID or finding.size >= _SHORTEST_SEQUENCE
+    return may_be_sequence and finding.stats.counts_up_from in (0, 1, 2)
 
 
 def holds_token_ids(finding: OutOfRangeFinding) -> bool:

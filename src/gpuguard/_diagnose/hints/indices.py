@@ -1,10 +1,9 @@
 """Hints for indices. An index can mean anything, so these name the meaning that each piece of advice is for."""
 
-from ..._findings import kinds
 from ..._findings.out_of_range import OutOfRangeFinding
 from ..labels.hint import Hint
 from . import class_labels
-from .common import POSITIONS, is_one_past_the_end
+from .common import POSITIONS
 
 # Label smoothing, focal and Dice losses and metrics pass class labels to these operators as indices.
 _OPS_THAT_TAKE_LABELS = ("gather", "scatter", "scatter_")
@@ -24,11 +23,6 @@ def _may_be_labels(finding: OutOfRangeFinding) -> bool:
 
 
 HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
-    Hint(
-        "pooling",
-        lambda finding: finding.kind is kinds.POOL_INDEX,
-        "If the indices come from pooling an input whose size was rounded down, pass that size as output_size.",
-    ),
     Hint("label field", lambda finding: finding.sample and is_label_field(finding.sample.key), _MAY_BE_LABELS),
     POSITIONS,
     # In CuPy's `probabilities[rows, labels]`, the labels index a later axis than the first.
@@ -49,7 +43,7 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
     ),
     Hint(
         "one past the end",
-        is_one_past_the_end,
+        lambda finding: finding.bad == (finding.size, finding.size),
         "Index {value} is one past the end. If the indices are class labels or ids, check their count: {value} needs a "
         "size of {needed}, unless they count from 1. If they are lengths, subtract 1. If they are places in a cache, "
         "it has been outgrown. Only if one is computed from a coordinate that lies exactly on the far edge, as of an "
