@@ -16,7 +16,7 @@ from .._findings.out_of_range import OutOfRangeFinding
 from .._guard import WATCHER_THREAD
 from .._kernel.layout import KernelResult
 from .._signals import pass_on_signal
-from .call_sites import CallSite, CallSiteRegistry
+from .call import CallSite, CallSiteRegistry
 from .reporter import Evidence, Reporter, finding_from_result
 
 if TYPE_CHECKING:

@@ -23,7 +23,7 @@ from .operands import operands_of
 from .policy import Policy
 from .range_check import RangeCheck
 from .reporter import Evidence, finding_from_result
-from .shared_state import SharedState
+from .shared import SharedState
 
 _SKIPPED_IN_CAPTURE = (
     "gpuguard skipped a check while a CUDA graph was captured, so that graph's replays are unchecked. Only the fused "

@@ -31,11 +31,9 @@ from .._torch.private.compiler import (
 from .._torch.private.dynamo import hidden_from_dynamo
 from .._torch.private.state import in_backward
 from . import graph_checks, ruled_operators, rules
-from .base_guard import RangeGuard
-from .call import NOT_CUDA, Call
-from .call_sites import CallSite
+from .call import NOT_CUDA, Call, CallSite
 from .policy import Policy, policies
-from .shared_state import SharedState
+from .shared import RangeGuard, SharedState
 
 if not hasattr(getattr(torch.compiler, "config", None), "cache_key_tag"):
     raise ImportError(f"compiled=True needs torch 2.6 or later, and this is {torch.__version__}")

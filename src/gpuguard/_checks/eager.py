@@ -35,13 +35,12 @@ from .._torch.private.state import (
     without_dispatch_modes,
     without_functorch,
 )
-from .base_guard import RangeGuard, is_sticky_error
-from .call import NOT_CUDA
-from .call_sites import CallSite
+from .call import NOT_CUDA, CallSite
 from .locator import Locator
 from .policy import Policy
 from .range_check import Arguments, Ranges
 from .rules import Rule
+from .shared import RangeGuard, is_sticky_error
 
 if TYPE_CHECKING:
     from .checker import Checker

@@ -19,12 +19,11 @@ from .._torch.private.dispatcher import (
 )
 from .._torch.private.dynamo import hidden_from_dynamo
 from . import ruled_operators
-from .base_guard import RangeGuard
 from .eager import EagerHook, OperatorCheck
 from .fused_losses import FusedLosses
 from .policy import SYNC_CALLS_PER_SITE, policies
 from .rules import RULES, Rule
-from .shared_state import SharedState
+from .shared import RangeGuard, SharedState
 
 # On a GPU, index_select calls this, and so does embedding. Watching it would put a hook on every call of theirs.
 _USED_BY_INDEX_SELECT = "aten::gather.out"

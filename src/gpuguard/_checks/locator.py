@@ -16,8 +16,7 @@ from .._torch.private.dispatcher import Operator, argument_names
 from .._torch.private.state import base_of
 from .._torch.ranks import rank
 from .._torch.torch_frames import TORCH, find_callers
-from .call import Call
-from .call_sites import CallSite, CallSiteRegistry
+from .call import Call, CallSite, CallSiteRegistry
 from .range_check import Arguments, RangeCheck, Ranges
 from .rules import Rule
 

@@ -11,7 +11,7 @@ from .._text import printable
 from .._torch import frames
 from . import stats
 from .range_check import RangeCheck
-from .shared_state import SharedState
+from .shared import SharedState
 
 
 def _require_integers(is_integer: bool, dtype: object) -> None:

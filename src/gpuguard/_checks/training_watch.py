@@ -22,7 +22,7 @@ from .._torch.private.dispatcher import DispatchKey
 from .._torch.private.dynamo import hidden_from_dynamo
 from . import ruled_operators
 from .eager_guards import WatchGuard
-from .shared_state import SharedState
+from .shared import SharedState
 
 _GROUPS = ("indexing",)
 

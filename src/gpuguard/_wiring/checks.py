@@ -16,7 +16,7 @@ from .row import Host, engine, hooks, row
 if TYPE_CHECKING:
     from .._checks.deferred.sanitizing_guard import SanitizingGuard
     from .._checks.reporter import Evidence
-    from .._checks.shared_state import SharedState
+    from .._checks.shared import SharedState
     from .._checks.training_watch import TrainingWatchGuard
     from .._findings.out_of_range import OutOfRangeFinding
     from .._record.delivery import Delivery
@@ -31,7 +31,7 @@ def kernel_guard(host: Host) -> KernelGuard:
 
 def shared_state(host: Host) -> "SharedState":
     from .._checks.reporter import Reporter
-    from .._checks.shared_state import SharedState
+    from .._checks.shared import SharedState
 
     return SharedState(host.shared(kernel_guard), Reporter(functools.partial(_diagnose, host)))
 

@@ -17,7 +17,7 @@ from ..._settings import Settings
 from ..._torch import frames
 from .. import stats
 from ..device_array import DeviceArray, are_surely_clean
-from ..shared_state import SharedState
+from ..shared import SharedState
 from . import indices
 from .indices import BASIC_TYPES, IndexArray
 

@@ -16,8 +16,8 @@ from ..._signals import pass_on_signal
 from ..._torch.engine import AfterBackward, Backward, SharedEngine
 from ..._torch.private.dynamo import hidden_from_dynamo
 from ..._torch.private.state import DisableTorchFunction, in_backward
-from ..base_guard import RangeGuard
 from ..reporter import Evidence, finding_from_result
+from ..shared import RangeGuard
 from .budget import ToleranceBudget
 from .pending import FailedCall, PendingChecks, StreamQueue
 

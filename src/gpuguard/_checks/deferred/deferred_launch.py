@@ -1,24 +1,34 @@
-"""The launch that checks a call's indices and makes their sanitized copies at once, with no sync."""
+"""The launch that checks a call's indices and makes their sanitized copies with no sync, and its pending calls."""
 
 import dataclasses
-from collections.abc import Sequence
-from types import FrameType
+import weakref
+from collections.abc import Hashable, Sequence
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from ..._kernel.launcher import Capturing, ForeignContext, Launcher
-from ..._kernel.layout import Operand
-from ..._torch import clock
+from ..._findings import kinds
+from ..._findings.out_of_range import OutOfRangeFinding
+from ..._kernel.launcher import Capturing, ForeignContext, Launcher, LaunchState
+from ..._kernel.layout import KernelResult, Operand
+from ..._torch import clock, frames
+from ..._torch.modules import name_innermost
+from ..._torch.private.autograd import MODULE_CALL
+from ..._torch.ranks import rank
+from ..._torch.torch_frames import INTERNAL_FILES
+from .. import reference
 from ..call import Call
 from ..launch_cache import CachedLaunch
 from ..operands import operands_of
 from ..range_check import Arguments, RangeCheck
-from ..reporter import Evidence
+from ..reporter import Evidence, finding_from_result
 from ..rules import Rule
 from . import training
-from .deferred_call import DeferredCall
-from .pending import PendingChecks
+
+if TYPE_CHECKING:
+    from .pending import PendingChecks
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _LABEL_SMOOTHING = 5  # The position of that argument in cross_entropy_loss. It is left out if it is 0.
@@ -49,7 +59,7 @@ class DeferredLaunch(CachedLaunch):
         call: Call,
         operands: Sequence[Operand],
         copy_dtypes: list[torch.dtype],
-        pending: PendingChecks,
+        pending: "PendingChecks",
     ) -> None:
         super().__init__(rule, launcher, call, operands, syncs=False)
         self._pending = pending
@@ -65,7 +75,7 @@ class DeferredLaunch(CachedLaunch):
         ]
 
     @classmethod
-    def for_call(cls, rule: Rule, pending: PendingChecks, launcher: Launcher, call: Call) -> "DeferredLaunch | None":
+    def for_call(cls, rule: Rule, pending: "PendingChecks", launcher: Launcher, call: Call) -> "DeferredLaunch | None":
         """Return the launch for calls like this one, or None if the kernel cannot copy their arrays."""
         copy_dtypes = [dtype for check in call.ranges if (dtype := _copy_dtype(check, call.args))]
         if len(copy_dtypes) != len(call.ranges):
@@ -141,3 +151,66 @@ class DeferredLaunch(CachedLaunch):
         else:
             self._pending.add(DeferredCall(self, state, arrays, frame), stream)
         return sanitized_args
+
+
+class DeferredCall:
+    """It holds the indices and their copies, and no other tensor, so that it keeps no activation alive."""
+
+    #: Set if torch refused the call, as for a wrong shape. Its finding is then irrelevant.
+    is_discarded = False
+    #: When its finding was first seen on the host.
+    seen_at: float | None = None
+
+    def __init__(
+        self, launch: DeferredLaunch, state: LaunchState, arrays: list[tuple[Tensor, Tensor]], frame: FrameType | None
+    ) -> None:
+        self.launch = launch
+        self.state = state
+        #: Each original with its sanitized copy.
+        self.arrays = arrays
+        launch.site.calls += 1
+        self._step = clock.backward_passes + 1
+
+        # The stack will be gone when the finding arrives, so note the running modules and the user's line. Every
+        # deferred call pays for this, so outside any module it stops at the first function that is not a forward.
+        modules: list[weakref.ref[torch.nn.Module]] = []
+        caller: tuple[CodeType, int] | None = None
+        while frame is not None:
+            code = frame.f_code
+            if code.co_name == MODULE_CALL:
+                modules.append(weakref.ref(frame.f_locals["self"]))
+            elif code.co_filename not in INTERNAL_FILES and frames.is_users(code.co_filename):
+                caller = caller or (code, frame.f_lasti)
+                if not modules and code.co_name != "forward":
+                    break
+            frame = frame.f_back
+        self._modules = modules
+        self._caller = caller
+
+    def journal_key(self, result: KernelResult) -> Hashable:
+        return ("deferred", self.launch.launcher.device, result.launch)
+
+    def finding(self, result: KernelResult) -> OutOfRangeFinding:
+        """Return what the kernel's result alone says. It makes no CUDA call."""
+        module = name_innermost([module for weak in self._modules if (module := weak()) is not None])
+        caller = frames.line_at(*self._caller) if self._caller else None
+        call = self.launch.site.call._replace(caller=caller, module=module, rank=rank())
+        return finding_from_result(result, call, self.launch.launcher.device)._replace(step=self._step)
+
+    def examine(self, result: KernelResult) -> tuple[OutOfRangeFinding, Tensor | None]:
+        """Return the whole finding, and the checked values on the host.
+
+        If the program has written to its tensor since the call, return only what the kernel's result says, and None.
+        """
+        finding = self.finding(result)
+        index = [check.kind.number for check in self.launch.ranges].index(result.tag)
+        check = self.launch.ranges[index]
+        original, copy = (
+            reference.on_host(dataclasses.replace(check, array=each.reshape(result.shape)))
+            for each in self.arrays[index]
+        )
+        is_unchanged = original.array[result.position].item() == result.value
+        if is_unchanged and original.kind is not kinds.OFFSET:  # Bad offsets are replaced as a whole.
+            is_unchanged = torch.equal(reference.sanitized(original), copy.array.long())
+        whole = reference.examine(original, finding.call) if is_unchanged else None
+        return (whole._replace(tensors=finding.tensors, step=self._step), original.array) if whole else (finding, None)

@@ -14,7 +14,7 @@ from ..._fork import never_free
 from ..._kernel.launcher import Launcher
 from ..._kernel.layout import FIRST_RESULT, LATEST_LAUNCH, KernelResult
 from ..reporter import Evidence, Reporter
-from .deferred_call import DeferredCall
+from .deferred_launch import DeferredCall
 
 # Beyond any of these, no more is deferred until a backward has come. The first two are for each queue.
 _MAX_RUNNING = 1024

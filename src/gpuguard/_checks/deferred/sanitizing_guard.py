@@ -11,11 +11,10 @@ from ..._settings import Settings
 from ..._torch.engine import SharedEngine
 from ..._torch.hooks import HookKey, Hooks
 from ..._torch.private.dispatcher import CAN_HOLD_KERNELS, DispatchKey, find_operator
-from ..base_guard import RangeGuard
 from ..policy import Action, policies
 from ..reporter import Evidence
 from ..rules import RULES
-from ..shared_state import SharedState
+from ..shared import RangeGuard, SharedState
 from .backward_sync import ENDING_TIMEOUT_SECONDS, BackwardSync
 from .budget import Charges, ToleranceBudget
 from .pending import PendingChecks

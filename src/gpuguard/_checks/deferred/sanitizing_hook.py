@@ -30,7 +30,6 @@ from ..._torch.private.dispatcher import (
 )
 from ..._torch.private.state import backward_id, without_dispatch_modes
 from .. import reference
-from ..base_guard import is_sticky_error
 from ..call import NOT_CUDA
 from ..checker import Checker
 from ..eager import TORCH_ERRORS
@@ -38,6 +37,7 @@ from ..launch_cache import LaunchCache
 from ..locator import Locator
 from ..range_check import Arguments, Ranges
 from ..rules import Rule
+from ..shared import is_sticky_error
 from . import training
 from .deferred_launch import DeferredLaunch
 

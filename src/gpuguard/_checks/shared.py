@@ -1,4 +1,4 @@
-"""What the guards that run range checks have in common."""
+"""What all range checks share, whichever guard runs them. It imports no torch."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -7,12 +7,28 @@ from typing import TYPE_CHECKING, Any
 from .._cuda.driver import DriverError
 from .._explain import sticky
 from .._guard import Guard
+from .._kernel.loader import KernelGuard
 from .._settings import Settings
-from .._torch.hooks import HookKey, Hooks
-from .shared_state import SharedState
+from .async_findings import AsyncFindings
+from .call import CallSiteRegistry
+from .reporter import Reporter
 
 if TYPE_CHECKING:
+    from .._torch.hooks import HookKey, Hooks
     from .checker import Checker
+
+
+class SharedState:
+    """It outlives any choice of settings."""
+
+    def __init__(self, kernel: KernelGuard, reporter: Reporter) -> None:
+        self.kernel = kernel
+        self.reporter = reporter
+        self.sites = CallSiteRegistry()
+        self.async_findings = AsyncFindings(self.sites, reporter)
+
+    def after_fork(self) -> None:
+        self.async_findings.after_fork()
 
 
 def is_sticky_error(error: Exception) -> bool:
@@ -21,7 +37,7 @@ def is_sticky_error(error: Exception) -> bool:
 
 
 class RangeGuard(Guard):
-    def __init__(self, shared: SharedState, hooks: Hooks) -> None:
+    def __init__(self, shared: SharedState, hooks: "Hooks") -> None:
         self.shared = shared
         self.hooks = hooks
 
@@ -36,7 +52,7 @@ class RangeGuard(Guard):
 
         return checker
 
-    def set_checks(self, checks: Mapping[HookKey, Sequence[Any]]) -> None:
+    def set_checks(self, checks: Mapping["HookKey", Sequence[Any]]) -> None:
         # Removing a hook is safe only while no other thread can enter it, and the polling thread may be diagnosing.
         with self.shared.async_findings.lock:
             self.hooks.set_checks(self, checks)
