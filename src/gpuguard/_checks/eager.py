@@ -85,11 +85,11 @@ class OperatorCheck:
     def before_call(self, backend: int, args: Arguments, kwargs: Mapping[str, Any]) -> Verdict:
         frame = sys._getframe(1).f_back  # This frame called the operator. torch's own threads have none.
         try:
-            if backend is _CPU:
-                # torch's CPU kernels raise on bad values by themselves, so check only for those that they let through.
+            # torch's CPU kernels raise on bad values by themselves, so check only for those that they let through.
+            if backend is _CPU and not self.rule.unchecked_on_cpu:
                 site = self.locator.find_site(frame)
                 site.calls += 1
-                return (self.rule.unchecked_on_cpu and self._check_on_cpu(frame, args, kwargs)) or site
+                return site
             if backend is _CUDA and not has_torch_function(args):
                 launch = (self._launches or self._make_launch_cache()).get(frame, args)
                 if launch and launch.launch_and_check(args):
@@ -97,10 +97,11 @@ class OperatorCheck:
             # A call from TorchScript or C++ may have come past a subclass or a mode that must not see our own calls.
             with DisableTorchFunction():
                 if backend is not _MAPPED_CUDA:
-                    return self._check_on_gpu(backend, frame, args, self.rule.ranges(args, kwargs))
+                    ranges = self.rule.ranges(args, kwargs, only_unchecked_on_cpu=backend is _CPU)
+                    return self._check(backend, frame, args, ranges)
                 with without_dispatch_modes(), without_functorch():
                     ranges = [replace(each, array=unwrap_mapped(each.array)) for each in self.rule.ranges(args, kwargs)]
-                    return self._check_on_gpu(backend, frame, args, [each for each in ranges if each.array is not None])
+                    return self._check(backend, frame, args, [each for each in ranges if each.array is not None])
         except Exception as error:  # This is `contain_internal_errors`, without the two calls that `with` would cost.
             self.guard.report_bug(error)
             return None
@@ -112,20 +113,13 @@ class OperatorCheck:
         self._launches = LaunchCache(self.rule, self.locator, self.checker(), make_launch)
         return self._launches
 
-    def _check_on_gpu(self, backend: int, frame: FrameType | None, args: Arguments, ranges: Ranges) -> Verdict:
-        if not ranges:
+    def _check(self, backend: int, frame: FrameType | None, args: Arguments, ranges: Ranges) -> Verdict:
+        if not ranges and backend is not _CPU:  # There, the site is needed in case torch raises.
             return None
-        device = NOT_CUDA if backend is _OTHER_ACCELERATOR else args[0].get_device()
+        device = NOT_CUDA if backend in (_CPU, _OTHER_ACCELERATOR) else args[0].get_device()
         call = self.locator.locate(frame, ranges, args, device)
         call.site.calls += 1
         return self.checker().check(call, self.policy) or call.site
-
-    def _check_on_cpu(
-        self, frame: FrameType | None, args: Arguments, kwargs: Mapping[str, Any]
-    ) -> OutOfRangeError | None:
-        with DisableTorchFunction():
-            ranges = self.rule.ranges(args, kwargs, only_unchecked_on_cpu=True)
-            return self.checker().check_now(self.locator.locate(frame, ranges, args, NOT_CUDA), self.policy)
 
     def after_torch_error(
         self, backend: int, site: CallSite, torch_error: Exception, args: Arguments, kwargs: Mapping[str, Any]

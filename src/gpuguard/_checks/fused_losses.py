@@ -69,11 +69,6 @@ class Loss(NamedTuple):
     #: Finds the targets in the library's calling frame, where they are closer to what the user passed.
     find_original: Callable[[FrameType], tuple[Tensor, int] | None] | None = None
 
-    @property
-    def parameters(self) -> set[str]:
-        """The parameters that the function must have."""
-        return {self.targets, self.weight, "ignore_index"} if self.ignored is None else {self.targets, self.weight}
-
 
 LOSSES = (
     Loss(
@@ -171,7 +166,8 @@ class FusedLosses:
             function = getattr(owner, name)
             if function is None:  # The library leaves the loss out on some systems.
                 return
-            is_recognised = loss.parameters <= inspect.signature(function).parameters.keys()
+            needed = {loss.targets, loss.weight} | ({"ignore_index"} if loss.ignored is None else set())
+            is_recognised = needed <= inspect.signature(function).parameters.keys()
         except (AttributeError, TypeError, ValueError):
             is_recognised = False
         if is_recognised:

@@ -35,12 +35,6 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
 
 _CLASS_LABELS = (kinds.TARGET, kinds.LABEL, kinds.CTC_LABEL, kinds.CLASS)
 _INDICES = (kinds.INDEX, kinds.FLAT_INDEX)
-_TABLES: dict[kinds.ValueKind, tuple[Hint[OutOfRangeFinding], ...]] = {
-    **dict.fromkeys(_CLASS_LABELS, (Hint("class labels", lambda finding: True, "{label_hint}"),)),
-    **dict.fromkeys(_INDICES, indices.HINTS),
-    **dict.fromkeys(floats.KINDS, floats.HINTS),
-    kinds.ID: ids.HINTS,
-}
 
 
 def hint_for(finding: OutOfRangeFinding) -> str | None:
@@ -53,7 +47,8 @@ def hint_for(finding: OutOfRangeFinding) -> str | None:
         # A dimension such as a sequence's length changes with each batch, so audit and skip_bad are given only labels.
         finding = finding._replace(sample=sample._replace(key=None, classes=None))
     fields = fields_of(finding)
-    if finding.kind in _CLASS_LABELS + _INDICES:
-        fields["label_hint"] = class_labels.hint_for(finding)
-    table = _TABLES.get(finding.kind)
-    return first_that_fits(HINTS + table, finding, fields) if table else None
+    if finding.kind in _CLASS_LABELS:
+        return first_that_fits(HINTS, finding, fields) or class_labels.hint_for(finding)
+    if finding.kind in _INDICES:
+        return first_that_fits(HINTS + indices.HINTS, finding, fields | {"label_hint": class_labels.hint_for(finding)})
+    return first_that_fits(HINTS + (ids.HINTS if finding.kind is kinds.ID else floats.HINTS), finding, fields)

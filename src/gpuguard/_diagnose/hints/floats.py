@@ -6,9 +6,6 @@ from ..._findings import kinds
 from ..._findings.out_of_range import OutOfRangeFinding
 from ..labels.hint import Hint
 
-KINDS = (kinds.PREDICTION, kinds.SOFT_TARGET, kinds.WEIGHT, kinds.ROW_SUM, kinds.PROBABILITY, kinds.RATE)
-
-
 HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
     Hint(
         "all filtered",

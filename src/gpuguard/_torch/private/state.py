@@ -7,7 +7,6 @@ import torch
 _C: Any = torch._C  # Its stubs leave many of these out.
 
 DispatchKey = _C.DispatchKey
-DispatchKeySet = _C.DispatchKeySet
 DisableTorchFunction = _C.DisableTorchFunction
 without_dispatch_modes = _C._DisableTorchDispatch
 without_autocast = _C._DisableAutocast
