@@ -177,7 +177,8 @@ def hint_of(program):
 
 
 def test_every_hint_has_a_case():
-    tables = [module.HINTS for module in (hints, hints.class_labels, hints.ids, hints.indices, hints.floats)]
+    tables = [hints.HINTS, hints.class_labels.HINTS, hints.floats.HINTS]
+    tables += [hints.indices.ID_HINTS, hints.indices.INDEX_HINTS]
     assert {hint.name for table in tables for hint in table} == CASES.keys()
 
 

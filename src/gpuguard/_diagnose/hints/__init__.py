@@ -8,7 +8,7 @@ mode a finding has one value and nothing about the rest of the tensor, and a hin
 from ..._findings import kinds
 from ..._findings.out_of_range import OutOfRangeFinding
 from ..labels.hint import Hint, first_that_fits
-from . import class_labels, floats, ids, indices
+from . import class_labels, floats, indices
 from .common import fields_of, shift_of
 
 
@@ -49,6 +49,8 @@ def hint_for(finding: OutOfRangeFinding) -> str | None:
     fields = fields_of(finding)
     if finding.kind in _CLASS_LABELS:
         return first_that_fits(HINTS, finding, fields) or class_labels.hint_for(finding)
+    table = indices.ID_HINTS if finding.kind is kinds.ID else floats.HINTS
     if finding.kind in _INDICES:
-        return first_that_fits(HINTS + indices.HINTS, finding, fields | {"label_hint": class_labels.hint_for(finding)})
-    return first_that_fits(HINTS + (ids.HINTS if finding.kind is kinds.ID else floats.HINTS), finding, fields)
+        table = indices.INDEX_HINTS
+        fields["label_hint"] = class_labels.hint_for(finding)
+    return first_that_fits(HINTS + table, finding, fields)

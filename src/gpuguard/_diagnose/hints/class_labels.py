@@ -5,8 +5,15 @@ from ..._findings.out_of_range import OutOfRangeFinding
 from ..labels.class_list import advise_on_stray_folders, describe_classes
 from ..labels.hint import Hint, first_that_fits
 from ..labels.label_hints import LabelFacts, hint_by_classes, hint_by_range, hint_by_value
-from .common import are_just_past_the_end, fields_of, holds_token_ids
-from .earlier_batches import advise_skipping, audit_call, has_run_clean, looks_like_one_bad_sample
+from .common import (
+    advise_skipping,
+    are_just_past_the_end,
+    audit_call,
+    fields_of,
+    has_run_clean,
+    holds_token_ids,
+    looks_like_one_bad_sample,
+)
 
 _LOSSES_OF_TOKENS = ("liger_fused_linear_cross_entropy", "cut_cross_entropy", "trl_chunked_logprob")
 # Even a vocabulary of single characters has about this many.

@@ -1,11 +1,105 @@
-"""The questions that several tables of hints ask about a finding, and the fields and rows that they share."""
+"""What the hints share: what the earlier batches say about a bad value, the calls to paste, and the texts' fields."""
+
+import math
 
 from ..._findings import kinds
 from ..._findings.out_of_range import OutOfRangeFinding
-from ..labels.hint import Hint
-from .earlier_batches import advise_skipping, advise_skipping_nan, describe_clean_run
+from ..._text import printable
 
-_SHORTEST_SEQUENCE = 8
+_MANY_BATCHES = 5
+# If a value should have turned up this often by now, and has not, the chance that it is an ordinary class is below 1%.
+_EXPECTED_SIGHTINGS = 5
+
+
+def _clean_batches(finding: OutOfRangeFinding) -> int:
+    """A line may run many times for each batch, and a loader may have been read before training, so both limit it."""
+    batches = finding.sample.earlier_batches if finding.sample else None
+    return finding.clean_calls if batches is None else min(finding.clean_calls, batches)
+
+
+def has_run_clean(finding: OutOfRangeFinding) -> bool:
+    """Return True if so many batches were clean that the bad value must be rare, or come late in the dataset.
+
+    With labels from 1 to 1000 and 1000 outputs, only one label in a thousand is bad. Dozens of batches pass before the
+    first, and its sample is not at fault.
+    """
+    # Suppose that every value up to this one is a class, and that they are equally common.
+    share = 1 - finding.size / (finding.value + 1) if finding.value >= finding.size else 1
+    # Each row counts once, since the pixels of one mask are much alike.
+    rows_seen = finding.clean_calls * math.prod(finding.shape[:1])
+    return _clean_batches(finding) >= _MANY_BATCHES and rows_seen * share >= _EXPECTED_SIGHTINGS
+
+
+def describe_clean_run(finding: OutOfRangeFinding) -> str:
+    """Return "17 earlier batches were clean". The number is the loader's, if this line has passed as many calls."""
+    if finding.sample and finding.sample.earlier_batches == _clean_batches(finding):
+        return f"{_clean_batches(finding):,} earlier batches were clean"
+    return "earlier calls were clean"
+
+
+def looks_like_one_bad_sample(finding: OutOfRangeFinding) -> bool:
+    """Return True if the fault seems to lie in one sample, after many good ones.
+
+    A value that is one past the end may be the next class, in data that is sorted by class.
+    """
+    are_few = finding.stats is None or finding.stats.bad_count <= max(1, math.prod(finding.shape) / 2)
+    return has_run_clean(finding) and are_few and finding.value != finding.size
+
+
+def _arguments(finding: OutOfRangeFinding) -> list[str]:
+    """Return the arguments with which `audit` or `skip_bad` checks a dataset as the operator checked this batch."""
+    arguments = ["dataset", str(finding.size)]
+    if finding.sample and finding.sample.key is not None:
+        arguments.append(f"key={printable(repr(finding.sample.key))}")
+    if finding.ignored not in (None, -100):
+        arguments.append(f"ignore_index={finding.ignored}")
+    elif finding.low < 0 and finding.good and finding.good[0] == -1:  # x[index] accepts it, and they would not.
+        arguments.append("ignore_index=-1")
+    return arguments
+
+
+def audit_call(finding: OutOfRangeFinding) -> str | None:
+    """Return the call to paste, or None if the job has no dataset to audit."""
+    return f"gpuguard.audit({', '.join(_arguments(finding))})" if finding.job_has_dataset else None
+
+
+def _skip_with(arguments: list[str], finding: OutOfRangeFinding) -> str:
+    call = f"gpuguard.skip_bad({', '.join(arguments)}, training={not finding.gradients_are_off})"
+    advice = f"To leave such samples out, use {call} as the dataset."
+    # Some jobs validate with gradients on, and training=True would count samples twice there.
+    return advice if finding.gradients_are_off else f"{advice} For validation data, pass training=False."
+
+
+def advise_skipping_nan(finding: OutOfRangeFinding) -> str:
+    """Return the sentence with the `skip_bad` call to paste, or "" unless a NaN came from a rare sample."""
+    sample = finding.sample
+    is_from_sample = sample is not None and (sample.index is not None or sample.key is not None)
+    return _skip_with(["dataset"], finding) if is_from_sample and _clean_batches(finding) >= _MANY_BATCHES else ""
+
+
+def advise_skipping(finding: OutOfRangeFinding) -> str:
+    """Return the sentence with the `skip_bad` call to paste, or "" unless that would be the right cure.
+
+    Where the size is wrong, skipping would drop a whole class. Where the loop shifts the labels, the dataset's own
+    values have another range than the operator's.
+    """
+    sample = finding.sample
+    if sample is None or sample.shift or finding.size <= 1 or len(sample.classes or ()) > finding.size:
+        return ""
+    is_let_through = finding.value == -100 and finding.ignored is None  # skip_bad allows -100 by default.
+    if is_let_through or not looks_like_one_bad_sample(finding):
+        return ""
+    if finding.good and finding.good[0] < -1:  # These indices count from the end, and skip_bad would take them for bad.
+        return ""
+    advice = _skip_with(_arguments(finding), finding)
+    if finding.low < 0 and finding.good is None:
+        advice += " If -1 is meant to occur, add ignore_index=-1."
+    if sample.key is not None:
+        return advice
+    # The field is unknown if a collate function made it, or if the labels are one column of it.
+    if sample.index is not None and finding.kind is kinds.TARGET:
+        return f"{advice} Unless a sample is (input, label), add key=, a function that returns its label."
+    return ""
 
 
 def shift_of(finding: OutOfRangeFinding) -> int:
@@ -16,14 +110,6 @@ def shift_of(finding: OutOfRangeFinding) -> int:
 def are_just_past_the_end(finding: OutOfRangeFinding) -> bool:
     """Return True if the bad values are past the end by about as many as people add tokens to a vocabulary."""
     return finding.bad[1] - finding.size < max(4, finding.size / 100)
-
-
-def _count_up(finding: OutOfRangeFinding) -> bool:
-    """Return True if the bad value's row counts up as positions do: from 0, from 1, or in RoBERTa from 2."""
-    if finding.stats is None or holds_token_ids(finding):
-        return False
-    may_be_sequence = finding.kind is kinds.ID or finding.size >= _SHORTEST_SEQUENCE
-    return may_be_sequence and finding.stats.counts_up_from in (0, 1, 2)
 
 
 def holds_token_ids(finding: OutOfRangeFinding) -> bool:
@@ -49,12 +135,3 @@ def fields_of(finding: OutOfRangeFinding) -> dict[str, object]:
         "skip_bad": advise_skipping(finding),
         "skip_nan": advise_skipping_nan(finding),
     }
-
-
-#: For ids and indices alike.
-POSITIONS = Hint(
-    "positions",
-    _count_up,
-    "The values seem to count up. If they are positions, the sequence is longer than the position table allows: "
-    "truncate it to {column}. If they number rows or categories, {largest} needs a size of {needed}.",
-)
