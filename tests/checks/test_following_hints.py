@@ -173,7 +173,7 @@ def test_a_loop_that_subtracts_1_is_told_what_the_sample_holds():
     gpuguard.install(checks="all")
     labels = [11 if index == 417 else 1 + index % 10 for index in range(500)]
     error = error_of(lambda: train(pairs(labels), 10, shift=-1))
-    assert "subtracts 1 from each value, and this sample holds 11." in error.hint
+    assert "holds 11; the program subtracted 1" in flat(error) and "correct the sample" in error.hint
     assert "skip_bad" not in error.hint
     labels[error.sample] = 1
     assert set(train(pairs(labels), 10, shift=-1)) == set(range(10))

@@ -79,7 +79,7 @@ def shifted(held, shift):
 
 CASES = {
     "garbage": Case("uninitialised or corrupt memory", labels(5, [0, 2**40]), labels(5, [0, 9000])),
-    "shifted": Case("this sample holds 255. If that marks entries to skip", shifted(255, -1), shifted(255, 0)),
+    "shifted": Case("If that value marks entries to skip, do not shift it", shifted(255, -1), shifted(255, 0)),
     # Labels. The causes that an audit can see too are tested with it.
     "few after clean batches": Case("look at this sample first", after_clean_batches(3, [0, 7]), labels(3, [0, 7])),
     "after clean batches": Case(

@@ -93,11 +93,7 @@ class LaunchCache(Generic[Launch]):
     """The launches of one rule on one operator. `make_launch` may return None for a call that cannot have one."""
 
     def __init__(
-        self,
-        rule: Rule,
-        locator: Locator,
-        checker: Checker,
-        make_launch: Callable[[Launcher, Call], Launch | None],
+        self, rule: Rule, locator: Locator, checker: Checker, make_launch: Callable[[Launcher, Call], Launch | None]
     ) -> None:
         self._rule = rule
         self._locator = locator

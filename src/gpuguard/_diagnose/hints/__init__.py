@@ -9,7 +9,7 @@ from ..._findings import kinds
 from ..._findings.out_of_range import OutOfRangeFinding
 from ..labels.hint import Hint, first_that_fits
 from . import class_labels, floats, indices
-from .common import fields_of, shift_of
+from .common import fields_of
 
 
 def _is_huge(finding: OutOfRangeFinding) -> bool:
@@ -26,10 +26,10 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
     ),
     Hint(
         "shifted",
-        shift_of,
-        "The program {shifts} each value, and this sample holds {held}. If that marks entries to skip, do not shift "
-        "it, and leave those entries out of the loss. If it is meant to occur, the shift or the size of {size} is "
-        "wrong. Otherwise, correct the sample.",
+        lambda finding: finding.sample and finding.sample.shift,
+        "The program shifts the value that the sample holds. If that value marks entries to skip, do not shift it, and "
+        "leave those entries out of the loss. If it is meant to occur, the shift or the size of {size} is wrong. "
+        "Otherwise, correct the sample.",
     ),
 )
 

@@ -102,11 +102,6 @@ def advise_skipping(finding: OutOfRangeFinding) -> str:
     return ""
 
 
-def shift_of(finding: OutOfRangeFinding) -> int:
-    """Return what the loop added to the dataset's value, as in `labels - 1`."""
-    return finding.sample.shift if finding.sample else 0
-
-
 def are_just_past_the_end(finding: OutOfRangeFinding) -> bool:
     """Return True if the bad values are past the end by about as many as people add tokens to a vocabulary."""
     return finding.bad[1] - finding.size < max(4, finding.size / 100)
@@ -120,7 +115,6 @@ def holds_token_ids(finding: OutOfRangeFinding) -> bool:
 def fields_of(finding: OutOfRangeFinding) -> dict[str, object]:
     """Return the values that the text of any hint may use."""
     largest = finding.bad[1]
-    shift = shift_of(finding)
     return {
         "op": finding.call.op,
         "value": finding.value,
@@ -129,8 +123,6 @@ def fields_of(finding: OutOfRangeFinding) -> dict[str, object]:
         "largest": largest,
         "needed": largest + 1,
         "column": finding.position[-1] if finding.position else 0,
-        "held": finding.value - shift,
-        "shifts": f"adds {shift} to" if shift > 0 else f"subtracts {-shift} from",
         "were_clean": describe_clean_run(finding),
         "skip_bad": advise_skipping(finding),
         "skip_nan": advise_skipping_nan(finding),
