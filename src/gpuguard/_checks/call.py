@@ -28,7 +28,8 @@ class CallSite:
     code: object = None
     number: int = 0
     calls: int = 0
-    calls_until_finding: int = 0
+    #: What `calls` was at its latest finding.
+    calls_at_finding: int = 0
     #: For deferred mode: how many backward passes had begun at its latest call, its calls in that step, and those in
     #: the step before that in which it was called.
     step: int = 0
@@ -45,8 +46,8 @@ class CallSite:
 
     def count_finding(self, finding: OutOfRangeFinding) -> OutOfRangeFinding:
         """Return the finding with the number of calls that have passed since the one before it."""
-        clean_calls = max(0, self.calls - 1 - self.calls_until_finding)
-        self.calls_until_finding = self.calls
+        clean_calls = max(0, self.calls - 1 - self.calls_at_finding)
+        self.calls_at_finding = self.calls
         return finding._replace(clean_calls=clean_calls)
 
 
@@ -61,7 +62,7 @@ class CallSiteRegistry:
         """Register a site that is not in `by_key` yet, and return the one to use."""
         if len(self.by_number) >= _MAX_SITES:
             # Its counts are so high that it never seems new, and never seems to have had a clean call.
-            site.calls = site.calls_until_finding = sys.maxsize // 2
+            site.calls = site.calls_at_finding = sys.maxsize // 2
             return site
         site.number = next(self._numbers)
         self.by_number[site.number] = site

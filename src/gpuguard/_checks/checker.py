@@ -1,6 +1,7 @@
 """Runs a call's checks as its policy says: with the fused kernel where it can, and with plain torch where it must."""
 
 import sys
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -23,7 +24,9 @@ from .operands import operands_of
 from .policy import Policy
 from .range_check import RangeCheck
 from .reporter import Evidence, finding_from_result
-from .shared import SharedState
+
+if TYPE_CHECKING:
+    from .shared import SharedState
 
 _SKIPPED_IN_CAPTURE = (
     "gpuguard skipped a check while a CUDA graph was captured, so that graph's replays are unchecked. Only the fused "
@@ -45,7 +48,7 @@ def _is_clean(check: RangeCheck, device: int) -> bool:
 class Checker:
     """Its methods return errors instead of raising them, so that callers can tell those from gpuguard's own bugs."""
 
-    def __init__(self, shared: SharedState, use_kernel: bool) -> None:
+    def __init__(self, shared: "SharedState", use_kernel: bool) -> None:
         self.shared = shared
         self._kernel = shared.kernel if use_kernel else None
         #: The kernel guard's own dictionary, which it empties if the kernel is disabled.

@@ -21,7 +21,6 @@ from .._signals import comes_from_signal_handler
 from .._torch.hooks import Hook, Threads
 from .._torch.private.dispatcher import (
     DispatchKey,
-    DispatchKeySet,
     Operator,
     keys_after,
     keyset_identity,
@@ -167,7 +166,7 @@ class EagerHook(Hook):
         backend_keys = lower_keys.remove(DispatchKey.ADInplaceOrView).remove(DispatchKey.BackendSelect)
         backends = _BACKENDS
         if dispatch_key == DispatchKey.FuncTorchVmapMode:
-            backend_keys = DispatchKeySet(DispatchKey.CUDA)
+            backend_keys = keys_after(DispatchKey.BackendSelect)
             backends = {"CUDA": _MAPPED_CUDA}
         identity = keyset_identity
         next_key_name = name_of_next_key
