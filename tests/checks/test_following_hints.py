@@ -85,20 +85,16 @@ def test_the_call_for_a_validation_loop_counts_no_sample_twice():
     assert validate(paste("skip_bad", error, dataset), 3) == [index % 3 for index in range(500) if index != 417]
 
 
-@pytest.mark.parametrize("model", ["embedding", "smoothing", "columns", "missing target"])
+@pytest.mark.parametrize("model", ["embedding", "smoothing", "columns"])
 def test_other_operators_get_the_skip_bad_call_too(model):
     gpuguard.install(checks="all")
     step = {
         "embedding": lambda batch: F.embedding(batch["input_ids"], torch.zeros(50, 1)),
         "smoothing": lambda batch: torch.zeros(8, 5).gather(1, batch["labels"][:, None]),
         "columns": lambda batch: torch.zeros(2, 5)[:, batch["labels"]],
-        "missing target": lambda batch: F.binary_cross_entropy(torch.zeros(8), batch["score"]),
     }[model]
-    dataset = [
-        {"input_ids": torch.tensor([7, index % 50, 3]), "labels": index % 5, "score": torch.tensor(index / 200)}
-        for index in range(200)
-    ]
-    dataset[137] = {"input_ids": torch.tensor([7, 900, 3]), "labels": 44, "score": torch.tensor(torch.nan)}
+    dataset = [{"input_ids": torch.tensor([7, index % 50, 3]), "labels": index % 5} for index in range(200)]
+    dataset[137] = {"input_ids": torch.tensor([7, 900, 3]), "labels": 44}
 
     def run(dataset):
         return len([step(batch) for batch in DataLoader(dataset, 8)])

@@ -46,7 +46,7 @@ def looks_like_one_bad_sample(finding: OutOfRangeFinding) -> bool:
     return has_run_clean(finding) and are_few and finding.value != finding.size
 
 
-def _arguments(finding: OutOfRangeFinding) -> list[str]:
+def _arguments(finding: OutOfRangeFinding) -> str:
     """Return the arguments with which `audit` or `skip_bad` checks a dataset as the operator checked this batch."""
     arguments = ["dataset", str(finding.size)]
     if finding.sample and finding.sample.key is not None:
@@ -55,26 +55,12 @@ def _arguments(finding: OutOfRangeFinding) -> list[str]:
         arguments.append(f"ignore_index={finding.ignored}")
     elif finding.low < 0 and finding.good and finding.good[0] == -1:  # x[index] accepts it, and they would not.
         arguments.append("ignore_index=-1")
-    return arguments
+    return ", ".join(arguments)
 
 
 def audit_call(finding: OutOfRangeFinding) -> str | None:
     """Return the call to paste, or None if the job has no dataset to audit."""
-    return f"gpuguard.audit({', '.join(_arguments(finding))})" if finding.job_has_dataset else None
-
-
-def _skip_with(arguments: list[str], finding: OutOfRangeFinding) -> str:
-    call = f"gpuguard.skip_bad({', '.join(arguments)}, training={not finding.gradients_are_off})"
-    advice = f"To leave such samples out, use {call} as the dataset."
-    # Some jobs validate with gradients on, and training=True would count samples twice there.
-    return advice if finding.gradients_are_off else f"{advice} For validation data, pass training=False."
-
-
-def advise_skipping_nan(finding: OutOfRangeFinding) -> str:
-    """Return the sentence with the `skip_bad` call to paste, or "" unless a NaN came from a rare sample."""
-    sample = finding.sample
-    is_from_sample = sample is not None and (sample.index is not None or sample.key is not None)
-    return _skip_with(["dataset"], finding) if is_from_sample and _clean_batches(finding) >= _MANY_BATCHES else ""
+    return f"gpuguard.audit({_arguments(finding)})" if finding.job_has_dataset else None
 
 
 def advise_skipping(finding: OutOfRangeFinding) -> str:
@@ -91,7 +77,10 @@ def advise_skipping(finding: OutOfRangeFinding) -> str:
         return ""
     if finding.good and finding.good[0] < -1:  # These indices count from the end, and skip_bad would take them for bad.
         return ""
-    advice = _skip_with(_arguments(finding), finding)
+    call = f"gpuguard.skip_bad({_arguments(finding)}, training={not finding.gradients_are_off})"
+    advice = f"To leave such samples out, use {call} as the dataset."
+    if not finding.gradients_are_off:  # Some jobs validate with gradients on, and would count samples twice.
+        advice += " For validation data, pass training=False."
     if finding.low < 0 and finding.good is None:
         advice += " If -1 is meant to occur, add ignore_index=-1."
     if sample.key is not None:
@@ -125,5 +114,4 @@ def fields_of(finding: OutOfRangeFinding) -> dict[str, object]:
         "column": finding.position[-1] if finding.position else 0,
         "were_clean": describe_clean_run(finding),
         "skip_bad": advise_skipping(finding),
-        "skip_nan": advise_skipping_nan(finding),
     }

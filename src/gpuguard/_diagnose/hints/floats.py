@@ -15,7 +15,7 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
     Hint(
         "missing target",
         lambda finding: finding.kind is kinds.SOFT_TARGET and math.isnan(finding.value),
-        "A NaN target is usually a missing value in the data. If so, leave those entries out of the loss. {skip_nan}",
+        "A NaN target is usually a missing value in the data. If so, leave those entries out of the loss.",
     ),
     Hint(
         "nan",
