@@ -259,14 +259,8 @@ def look_up(dataset):
     return [index for _, batch in DataLoader(dataset, 10) for index in torch.arange(3)[batch].tolist()]
 
 
-def test_skipping_keeps_the_samples_whose_index_is_minus_one():
+@pytest.mark.parametrize("lowest", [-1, -2])
+def test_skipping_is_not_advised_where_other_indices_count_from_the_end(lowest):
     gpuguard.install(checks="all")
-    dataset = pairs(57 if index == 417 else index % 3 - 1 for index in range(500))
-    used = look_up(paste("skip_bad", error_of(lambda: look_up(dataset)), dataset))
-    assert used[:417] + used[418:] == [(index % 3 - 1) % 3 for index in range(500) if index != 417]
-
-
-def test_skipping_is_not_advised_where_other_indices_count_from_the_end():
-    gpuguard.install(checks="all")
-    error = error_of(lambda: look_up(pairs(57 if index == 417 else index % 3 - 2 for index in range(500))))
+    error = error_of(lambda: look_up(pairs(57 if index == 417 else index % 3 + lowest for index in range(500))))
     assert error.sample == 417 and "skip_bad" not in error.hint

@@ -126,11 +126,10 @@ class OperatorCheck:
         """Return the error to raise in place of torch's own, which on the CPU seldom names the value."""
         shared = self.guard.shared
         with self.guard.contain_internal_errors():
-            if comes_from_signal_handler(torch_error):
+            if comes_from_signal_handler(torch_error) or is_sticky_error(torch_error):
                 return None
             if backend is not _CPU:
-                if not is_sticky_error(torch_error):
-                    shared.async_findings.discard_finding(site)
+                shared.async_findings.discard_finding(site)
                 return None
             if type(torch_error) not in (IndexError, RuntimeError):  # Ours could not be caught in its place.
                 return None

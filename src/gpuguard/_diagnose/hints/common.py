@@ -53,8 +53,6 @@ def _arguments(finding: OutOfRangeFinding) -> str:
         arguments.append(f"key={printable(repr(finding.sample.key))}")
     if finding.ignored not in (None, -100):
         arguments.append(f"ignore_index={finding.ignored}")
-    elif finding.low < 0 and finding.good and finding.good[0] == -1:  # x[index] accepts it, and they would not.
-        arguments.append("ignore_index=-1")
     return ", ".join(arguments)
 
 
@@ -75,7 +73,7 @@ def advise_skipping(finding: OutOfRangeFinding) -> str:
     is_let_through = finding.value == -100 and finding.ignored is None  # skip_bad allows -100 by default.
     if is_let_through or not looks_like_one_bad_sample(finding):
         return ""
-    if finding.good and finding.good[0] < -1:  # These indices count from the end, and skip_bad would take them for bad.
+    if finding.good and finding.good[0] < 0:  # These indices count from the end, and skip_bad would take them for bad.
         return ""
     call = f"gpuguard.skip_bad({_arguments(finding)}, training={not finding.gradients_are_off})"
     advice = f"To leave such samples out, use {call} as the dataset."
