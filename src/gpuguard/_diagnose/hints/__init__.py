@@ -11,16 +11,11 @@ from ..labels.hint import Hint, first_that_fits
 from . import class_labels, floats, indices
 from .common import fields_of
 
-
-def _is_huge(finding: OutOfRangeFinding) -> bool:
-    return isinstance(finding.value, int) and abs(finding.value) >= max(2**31 - 1, 1000 * finding.size)
-
-
 #: These come before the table of any kind of value.
 HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
     Hint(
         "garbage",
-        _is_huge,
+        lambda finding: isinstance(finding.value, int) and abs(finding.value) >= max(2**31 - 1, 1000 * finding.size),
         "A value this large usually comes from uninitialised or corrupt memory, or from NaN cast to an integer. "
         "Check how the tensor was made. {skip_bad}",
     ),
