@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 #: After so many seconds without a batch, Ctrl-C is told which samples the loop was waiting for.
 LONG_WAIT = 1.0
@@ -24,7 +24,7 @@ class Failure(NamedTuple):
     dataset: object
     length: int | None
     #: The samples that had been asked for. An index is None in a stream, and where it could not be copied.
-    indices: list[object]
+    indices: list[Any]
 
 
 #: It is pickled for a spawned worker, so it must be a module's function.

@@ -1,4 +1,4 @@
-"""Copies what a sampler yields into plain ints, strings and lists, and puts those into words.
+"""Copies what a sampler yields into plain ints and lists, and puts those into words.
 
 A sampler may reuse its list, yield views of a whole epoch's order, or yield objects that carry the data itself. So
 nothing that it yields is kept.
@@ -7,26 +7,24 @@ nothing that it yields is kept.
 from collections.abc import Sequence
 from typing import Any
 
-from .._text import printable
 from .._torch.private.state import DisableTorchFunction
 from .array_copies import Limits, copy_array, copy_tensor, to_integers
 from .layouts import items_of, kind_of
-from .plain_values import pack, pack_unseen, unpack
-from .snapshot import BATCH_LIMITS, MAX_TEXT, are_all
+from .plain_values import pack, unpack
+from .snapshot import BATCH_LIMITS, are_all
 
 _ONE_INTEGER = Limits(flat_integers=8, flat_rank=0, other_integers=0, floats=0)
 _MAX_INDICES = 2**17
-_MAX_BYTES = 2**20
 _MAX_LISTED = 64
 
 
 def pack_indices(indices: Any, is_batch: bool, are_integers: bool) -> bytes:
-    """Return what `copy_indices` does, packed. It is empty if there is too much."""
+    """Return what `copy_indices` does, packed."""
     # A stream's sampler yields None for each sample.
     is_list = type(indices) is list and len(indices) <= _MAX_INDICES
     if is_list and (are_integers or are_all(indices, int) or are_all(indices, type(None))):
         return pack(indices)
-    return pack_unseen(copy_indices(indices, is_batch=is_batch), _MAX_BYTES) or b""
+    return pack(copy_indices(indices, is_batch=is_batch))
 
 
 def unpack_indices(packed: bytes) -> object:
@@ -48,20 +46,17 @@ def copy_indices(indices: Any, *, is_batch: bool) -> object:
 
 
 def _copy_index(index: Any, limits: Limits) -> object:
-    """Return an integer, a key, or the integers of an array. Anything else, such as `(video, frame)`, gives None."""
+    """Return an integer, or the integers of an array. Any other key may be the sample's own text, and gives None."""
     kind = kind_of(index)
     if kind in ("number", "numpy number"):
         number = index if kind == "number" else index.item()
         return number if type(number) is int else None  # A list of booleans is a mask.
-    if kind == "text":
-        # Several words may be the sample's own text, which no message shows.
-        return str.__str__(index) if str.__len__(index) <= MAX_TEXT and len(str.split(index)) == 1 else None
     if kind in ("tensor", "array"):
         return to_integers((copy_tensor if kind == "tensor" else copy_array)(index, limits))
     return None
 
 
 def list_indices(indices: Sequence[object]) -> str:
-    """Return a printable, bounded list of indices."""
-    shown = ", ".join(printable(repr(index), 40) for index in indices[:_MAX_LISTED])
+    """Return a bounded list of indices."""
+    shown = ", ".join(map(str, indices[:_MAX_LISTED]))
     return f"{shown} and {len(indices) - _MAX_LISTED:,} more" if len(indices) > _MAX_LISTED else shown

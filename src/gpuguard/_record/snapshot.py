@@ -39,7 +39,7 @@ _MAX_VALUES = 4096
 _MAX_VALUES_OF_SAMPLE = 512
 _MAX_FIELDS = 64  # A larger dict is a vocabulary or a cache.
 _MAX_POSITIONS = 8  # A longer list holds like things.
-MAX_TEXT = 512  # A longer string is no path and no id.
+_MAX_TEXT = 512  # A longer string is no path and no id.
 # A key that is longer, or has more spaces, may be a sample's text, and messages show the names of fields.
 _MAX_NAME = 64
 _MAX_SPACES_IN_NAME = 2
@@ -94,7 +94,7 @@ class Snapshot:
         elif kind in ("text", "path"):
             text = value if kind == "text" else str(value)
             length = str.__len__(text)
-            self._add_python(pack(str.__str__(text) if length <= MAX_TEXT else ""), path, item, (length,))
+            self._add_python(pack(str.__str__(text) if length <= _MAX_TEXT else ""), path, item, (length,))
         elif kind is not None:
             self._add_python(pack(value.item() if kind == "numpy number" else value), path, item)
 
@@ -208,7 +208,7 @@ def _size_of_numbers(items: Any, limits: Limits) -> int:
 def _are_short_texts(items: Any) -> bool:
     if type(items[0]) is not str or len(items) > _MAX_VALUES or not are_all(items, str):
         return False
-    return max(map(len, items)) <= MAX_TEXT and sum(map(len, items)) <= _MAX_BYTES_OF_NOTES // 8
+    return max(map(len, items)) <= _MAX_TEXT and sum(map(len, items)) <= _MAX_BYTES_OF_NOTES // 8
 
 
 def pack_samples(samples: Any) -> bytes:

@@ -50,16 +50,15 @@ def explain_failure(failure: Failure) -> None:
         _add_once(error, Note(note))
         return
 
-    numbers = tuple(index for index in indices if type(index) is int)
     finding = Finding(
         kind="error",
         outcome="raised",
         # The error's own text is left out, since it may quote the sample.
         message=f"{headline.format(error=printable(type(error).__name__))} {when} {samples}",
-        sample=numbers[0] if is_certain and numbers else None,
+        sample=indices[0] if is_certain else None,
         source=files[0].path if is_certain and files else None,
         dataset=describe_dataset(dataset, length),
-        candidates=None if is_certain else numbers or None,
+        candidates=None if is_certain else tuple(indices),
     )
     journal.add(finding, key=(finding.message, finding.dataset))
     # A worker's own note is already in the text of the error.
@@ -71,22 +70,18 @@ def _is_not_ours_to_report(error: BaseException) -> bool:
     return get_worker_info() is not None or has_note(error, FindingNote) or comes_from_signal_handler(error)
 
 
-def _named_by_worker(error: BaseException, indices: list[object]) -> list[object]:
+def _named_by_worker(error: BaseException, indices: list[int]) -> list[int]:
     """Return the indices in a worker's note. Only the text of its traceback reaches the training process."""
     texts = [text for text in (*error.args[:1], vars(error).get("message")) if isinstance(text, str)]
     _, found, samples = "".join(texts).rpartition(f"{SAW}this happen {_READING} ")
     if not found:
         return []
-    return [index for index in indices if samples.startswith(_name(index))][:1] or indices
+    return [index for index in indices if samples.startswith(f"dataset[{index}]")][:1] or indices
 
 
-def _name(index: object) -> str:
-    return f"dataset[{printable(repr(index), 100)}]"
-
-
-def _describe(indices: list[object], files: str, is_read: bool) -> str:
+def _describe(indices: list[int], files: str, is_read: bool) -> str:
     if len(indices) == 1:
-        return _name(indices[0]) + (f", {files}" if files else "")
+        return f"dataset[{indices[0]}]" + (f", {files}" if files else "")
     if is_read:
         return f"these indices together: {list_indices(indices)}. gpuguard.audit can tell which of them fails."
     return f"these indices of the dataset: {list_indices(indices)}" + (f" ({files})" if files else "")

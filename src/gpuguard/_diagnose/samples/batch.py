@@ -35,7 +35,7 @@ class Batch:
         return read_fields(self.delivery.leaves, self.delivery.large)
 
     @functools.cached_property
-    def indices(self) -> list[object]:
+    def indices(self) -> list[int | None]:
         """Return the index in each slot. It is None for a stream's, and for one that is not known."""
         asked = [self._asked] if self.is_one_sample else self._asked if isinstance(self._asked, list) else []
         if self.is_one_sample or (asked and not self.source.is_stream):

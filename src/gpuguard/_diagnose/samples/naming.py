@@ -1,12 +1,11 @@
 """Turns the slots of recorded batches into a `Sample`: its index, its file and the words that name it."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..._findings.sample import Basis, Sample
 from ..._record.sampler_indices import list_indices
 from ..._signals import ignoring
-from ..._text import printable
 from ..files import files
 from ..files.wrappers import find_row
 from .batch import Batch
@@ -22,7 +21,7 @@ class Place(NamedTuple):
     slot: int
 
     @property
-    def index_in_dataset(self) -> object:
+    def index_in_dataset(self) -> int | None:
         return self.batch.indices[self.slot]
 
 
@@ -58,7 +57,7 @@ def name(places: Sequence[Place], basis: Basis, *, every_file: bool = False) -> 
     address = _address(place)
     return sample._replace(
         text=text,
-        index=index if type(index) is int else None,
+        index=index,
         source=file.path if file else None,
         identity=address and (file.text if file else address[0], address[1]),
         dataset=files.describe_dataset(dataset, batch.source.length),
@@ -67,10 +66,8 @@ def name(places: Sequence[Place], basis: Basis, *, every_file: bool = False) -> 
 
 def with_candidates(sample: Sample, places: Sequence[Place]) -> Sample:
     """Return the sample with these as its candidates, in their order. It has a dataset only if they all share one."""
-    indices = [place.index_in_dataset for place in places]
-    numbers = [index for index in indices if type(index) is int]
-    candidates = tuple(dict.fromkeys(numbers))
-    is_complete = len(numbers) == len(indices) and len(candidates) <= _MAX_CANDIDATES
+    candidates: Any = tuple(dict.fromkeys(place.index_in_dataset for place in places))
+    is_complete = None not in candidates and len(candidates) <= _MAX_CANDIDATES
     source = places[0].batch.source
     has_one_dataset = all(place.batch.source.dataset_id == source.dataset_id for place in places)
     return sample._replace(
@@ -87,7 +84,7 @@ def _address(place: Place) -> tuple[int, object] | None:
         with ignoring(*files.UNEXPECTED_LAYOUT):
             if (row := find_row(source.dataset(), index)) and row.dataset is not None:
                 return id(row.dataset), row.position
-        return source.dataset_id, repr(index)
+        return source.dataset_id, index
     if not source.is_stream:
         return None
     own_name = files.carried_id(place.batch.carried(place.slot))
@@ -100,22 +97,17 @@ def _list(places: Sequence[Place], every_file: bool) -> str:
     batches = list(dict.fromkeys(place.batch for place in places))
     indices = [place.index_in_dataset for place in places]
     if None in indices and (len(batches) == 1 or len(places) > MAX_NAMED):
-        others = f", or one of {len(batches) - 1} more" if len(batches) > 1 else ""
-        return _batch_label(batches[0]) + others
+        return _batch_label(batches[0]) + (f", or one of {len(batches) - 1} more" if len(batches) > 1 else "")
     if len(places) <= MAX_NAMED:
-        return "one of " + ", ".join(_short_name(place, every_file) for place in places)
+        named = ((_label(place), _file(place, every_file)) for place in places)
+        return "one of " + ", ".join(f"{label} ({file.text})" if file else label for label, file in named)
     has_one_dataset = len({batch.source.dataset_id for batch in batches}) == 1
     return f"one of these indices of the {'dataset' if has_one_dataset else 'datasets'}: {list_indices(indices)}"
 
 
-def _short_name(place: Place, every_file: bool) -> str:
-    file = _file(place, every_file)
-    return f"{_label(place)} ({file.text})" if file else _label(place)
-
-
 def _label(place: Place) -> str:
     if place.index_in_dataset is not None:
-        return f"dataset[{printable(repr(place.index_in_dataset), 100)}]"
+        return f"dataset[{place.index_in_dataset}]"
     label = _batch_label(place.batch)
     return label if place.batch.is_one_sample else f"{label}, row {place.slot}"
 
