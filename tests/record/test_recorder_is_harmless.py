@@ -529,7 +529,7 @@ def test_a_subclass_that_delivers_in_its_own_way_leaves_nothing_behind():
     gpuguard.install()
     iterator = OwnWay(DataLoader(range(999), num_workers=1))
     assert [int(next(iterator)) for _ in range(200)] == list(range(200))
-    assert len(recorder()._followed[id(iterator)][0]._indices) < 100
+    assert len(recorder()._followed[id(iterator)]._indices) < 100
 
 
 def test_a_copied_fetcher_patches_nothing():

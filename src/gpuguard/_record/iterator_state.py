@@ -3,6 +3,7 @@
 import math
 import os
 import time
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,9 +25,10 @@ _SECONDS_UNTIL_SIGCHLD = 1
 
 
 class IteratorState:
-    """Each method is given the iterator, since holding it here would keep its workers alive."""
-
-    def __init__(self, iterator: object, record: Record, guard: Guard, on_failure: OnFailure) -> None:
+    def __init__(self, reference: weakref.ref[object], record: Record, guard: Guard, on_failure: OnFailure) -> None:
+        #: It is weak, since holding the iterator would keep its workers alive.
+        self.iterator = reference
+        iterator = reference()
         self.source = Source(iterator)
         self._record = record
         self._guard = guard
@@ -38,41 +40,43 @@ class IteratorState:
         self._mailbox_remover = reference_that_removes(iterator, mailboxes)
         mailboxes[id(iterator)] = self._notes
 
-    def note_loader(self, iterator: object, data_loader: object) -> None:
+    def note_loader(self, data_loader: object) -> None:
         """Remember the loader, since a trainer uses an epoch's last batches after their iterator is gone."""
         self.source.add_holder(data_loader, "dataset")
 
-    def wrap_collate(self, iterator: object, collate: Any) -> object:
+    def wrap_collate(self, collate: Any) -> object:
         """Return the collate function that the iterator should use."""
         takes_notes = self.source.collates and self.source.has_custom_collate
         # Even with no notes to take, the wrapper is what brings the note on a failed read to a spawned worker.
         if takes_notes or self.source.has_workers:
-            setup = CollateSetup(id(iterator), os.getpid(), self.source.has_workers, takes_notes, self._on_failure)
+            setup = CollateSetup(
+                id(self.iterator()), os.getpid(), self.source.has_workers, takes_notes, self._on_failure
+            )
             return NotingCollate(collate, setup, self._guard)
         return collate
 
-    def note_request(self, iterator: object, indices: object) -> None:
+    def note_request(self, indices: object) -> None:
         """Remember the indices that the sampler has just yielded."""
         if not self._has_sampled:  # The sampler has now measured the dataset.
             self._has_sampled = True
-            self.source.length = loader.sampled_length(iterator)
+            self.source.length = loader.sampled_length(self.iterator())
         task = None
         if self.source.has_workers:
-            task, pending = loader.worker_tasks(iterator)
+            task, pending = loader.worker_tasks(self.iterator())
             if task == 0:  # Persistent workers have begun another epoch, and what was left of the last is dropped.
                 self._indices.clear()
                 self._notes.clear()
             elif len(self._indices) > len(pending) + _MAX_UNCLAIMED:  # A subclass delivers the batches in its own way.
-                self._take_finished(iterator)
+                self._take_finished()
         # The length is known only from torch's own samplers, whose indices need no checking.
         packed = pack_indices(indices, self.source.collates, self.source.length is not None)
         self._indices[task] = packed if self.source.has_known_indices else b""
 
-    def _take_finished(self, iterator: object) -> tuple[bytes, bytes]:
+    def _take_finished(self) -> tuple[bytes, bytes]:
         """Return the indices and the notes of the batch that has just been delivered, or has failed."""
         if not self.source.has_workers:
             return self._indices.pop(None, b""), self._notes.pop(None, b"")
-        next_task, pending = loader.worker_tasks(iterator)
+        next_task, pending = loader.worker_tasks(self.iterator())
         finished = [task for task in self._indices if task not in pending and task != next_task]
         indices = [self._indices.pop(task) for task in finished]
         notes = [self._notes.pop(task) for task in finished if task in self._notes]
@@ -80,10 +84,10 @@ class IteratorState:
         is_known = len(indices) == 1 or (indices and self.source.is_stream)
         return (indices[0] if is_known else b""), (notes[0] if is_known and len(notes) == 1 else b"")
 
-    def note_delivery(self, iterator: object, batch: object) -> None:
+    def note_delivery(self, batch: object) -> None:
         """Record the batch that has just been delivered."""
-        indices, notes = self._take_finished(iterator)
-        position = loader.attribute(iterator, loader.BATCHES_DELIVERED)
+        indices, notes = self._take_finished()
+        position = loader.attribute(self.iterator(), loader.BATCHES_DELIVERED)
         # Only a custom collate function makes lists with an item for each sample.
         asked = unpack_indices(indices) if self.source.has_custom_collate else None
         with DisableTorchFunction():
@@ -93,38 +97,38 @@ class IteratorState:
                 delivery.large = _copy_large_labels(snapshot)
         self._record.add(delivery)
 
-    def note_error(self, iterator: object, error_and_wait: tuple[BaseException, float]) -> None:
+    def note_error(self, error_and_wait: tuple[BaseException, float]) -> None:
         """Handle what the iterator has raised in place of a batch. The program may go on to the next."""
         error, seconds = error_and_wait
-        indices, _ = self._take_finished(iterator)
+        indices, _ = self._take_finished()
         if isinstance(error, StopIteration):
             self._record.end_epoch()
         elif not self.source.has_workers:
             return  # The fetcher has seen the error, and knows more.
         elif isinstance(error, KeyboardInterrupt):
             if seconds >= LONG_WAIT:
-                self._report(error, Cause.INTERRUPT, self._being_read(iterator))
+                self._report(error, Cause.INTERRUPT, self._being_read())
         elif loader.dead_workers(error):
-            self.note_death(iterator, error)
+            self.note_death(error)
         elif loader.is_timeout(error):
-            self._report(error, Cause.TIMEOUT, self._being_read(iterator))
+            self._report(error, Cause.TIMEOUT, self._being_read())
         elif indices:
             self._report(error, Cause.READ_IN_WORKER, [indices])
-        elif isinstance(error, OSError | EOFError) and loader.has_dying_worker(iterator):
+        elif isinstance(error, OSError | EOFError) and loader.has_dying_worker(self.iterator()):
             # The worker died while a batch of its was being received. torch's handler of SIGCHLD is about to raise
             # the real error, which gets the samples only if the iterator is still there.
             time.sleep(_SECONDS_UNTIL_SIGCHLD)
 
-    def note_death(self, iterator: object, error: BaseException) -> None:
+    def note_death(self, error: BaseException) -> None:
         """Report all that a dead worker still owed. Whether it had finished some of those batches is not known."""
         if self.source.has_workers:
-            owed = loader.unreceived_tasks(iterator)
+            owed = loader.unreceived_tasks(self.iterator())
             tasks = [task for pid in loader.dead_workers(error) for task in owed.get(pid, ())]
             self._report(error, Cause.DEATH, (self._indices.get(task, b"") for task in tasks))
 
-    def _being_read(self, iterator: object) -> list[bytes]:
+    def _being_read(self) -> list[bytes]:
         """Return the first batch that each worker owes. After a long wait, none is finished and only on its way."""
-        return [self._indices.get(tasks[0], b"") for tasks in loader.unreceived_tasks(iterator).values()]
+        return [self._indices.get(tasks[0], b"") for tasks in loader.unreceived_tasks(self.iterator()).values()]
 
     def _report(self, error: BaseException, cause: Cause, batches: Iterable[bytes]) -> None:
         asked = map(unpack_indices, batches)

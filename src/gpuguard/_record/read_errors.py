@@ -2,7 +2,6 @@
 
 import inspect
 import operator
-import traceback
 from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from torch.utils.data import Subset, get_worker_info
 from .._guard import Guard
 from .._patch import Patches
 from .._torch.private.dynamo import hidden_from_dynamo, skipped_by_dynamo
-from .._torch.private.loader import fetch_has_read_samples, is_fetch, loader_classes
+from .._torch.private.loader import loader_classes, was_reading_samples
 from .failures import LONG_WAIT, Cause, Failure, OnFailure
 from .sampler_indices import copy_indices
 
@@ -102,9 +101,7 @@ def _report(error: BaseException, fetcher: Any, indices: Any, seconds: float) ->
     if is_interrupt and (seconds < LONG_WAIT or get_worker_info()):  # A worker ends in silence on Ctrl-C.
         return
     with listener.guard.contain_internal_errors():
-        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__) if is_fetch(frame))
-        fetch = next(frames, None)
-        is_reading = fetch is not None and not fetch_has_read_samples(fetch)
+        is_reading = was_reading_samples(error)
         if is_reading or is_interrupt:
             if is_reading and type(indices) is _WatchedIndices:
                 indices = indices.current()

@@ -3,7 +3,6 @@
 It only observes. The loader yields the same objects as without it, and no dataset is ever read a second time.
 """
 
-import weakref
 from collections.abc import Callable
 from time import monotonic
 from types import ModuleType
@@ -16,17 +15,8 @@ from .._guard import Guard, GuardStatus
 from .._imports import when_imported
 from .._patch import Patches
 from .._settings import Settings
+from .._torch.private import loader
 from .._torch.private.dynamo import hidden_from_dynamo, skipped_by_dynamo
-from .._torch.private.loader import (
-    COLLATE_FN,
-    GET_ITERATOR,
-    LOADER_ITERATORS,
-    NEXT_DATA,
-    NEXT_INDEX,
-    UnknownLoader,
-    loader_classes,
-    worker_check,
-)
 from .._torch.private.state import is_jit_tracing
 from . import noting_collate, read_errors
 from .delivery import Delivery
@@ -45,8 +35,7 @@ class Recorder(Guard):
         self._on_failure = on_failure
         self._patches = Patches()
         self._record = Record()
-        #: By the id of each live iterator, its state and the reference that removes the entry.
-        self._followed: dict[int, tuple[IteratorState, weakref.ref[object]]] = {}
+        self._followed: dict[int, IteratorState] = {}  # by the id of each live iterator
         self._awaited: set[str] = set()  # the modules whose import has not ended
         self._is_on = False
         #: Why this version of torch cannot be recorded.
@@ -59,7 +48,7 @@ class Recorder(Guard):
         return self._record.deliveries()
 
     def _length_of(self, dataset: object) -> int | None:
-        sources = [state.source for state, _ in list(self._followed.values())]
+        sources = [state.source for state in list(self._followed.values())]
         return next((source.length for source in reversed(sources) if source.dataset_id == id(dataset)), None)
 
     # Turning it on and off.
@@ -68,19 +57,19 @@ class Recorder(Guard):
         if self._is_on or self._unsupported:
             return
         try:
-            base, _ = loader_classes()
-        except UnknownLoader as reason:
+            base, _ = loader.loader_classes()
+        except loader.UnknownLoader as reason:
             self._turn_off(reason)
             return
         self._is_on = True
-        self._patches.wrap(base, NEXT_INDEX, self._next_index)
-        self._patches.wrap(DataLoader, GET_ITERATOR, self._get_iterator)
+        self._patches.wrap(base, loader.NEXT_INDEX, self._next_index)
+        self._patches.wrap(DataLoader, loader.GET_ITERATOR, self._get_iterator)
         # A wrapper around the iterator's `__init__` would become the line that torch's warnings there point to.
-        self._patches.add(base, COLLATE_FN, property(self._get_collate, _set_collate, _delete_collate))
-        if check := worker_check():
+        self._patches.add(base, loader.COLLATE_FN, property(self._get_collate, _set_collate, _delete_collate))
+        if check := loader.worker_check():
             self._patches.wrap(*check, self._check_workers)
         read_errors.install(self, self._on_failure, self._length_of)
-        for module_name in LOADER_ITERATORS:
+        for module_name in loader.LOADER_ITERATORS:
             if module_name not in self._awaited:
                 self._awaited.add(module_name)
                 when_imported(module_name, self._patch_iterators)
@@ -88,10 +77,10 @@ class Recorder(Guard):
     def _patch_iterators(self, module: ModuleType) -> None:
         self._awaited.discard(module.__name__)
         with self.contain_internal_errors():
-            for class_name in LOADER_ITERATORS[module.__name__]:
+            for class_name in loader.LOADER_ITERATORS[module.__name__]:
                 iterator_class = getattr(module, class_name, None)
-                if self._is_on and hasattr(iterator_class, NEXT_DATA):
-                    self._patches.wrap(iterator_class, NEXT_DATA, self._next_data)
+                if self._is_on and hasattr(iterator_class, loader.NEXT_DATA):
+                    self._patches.wrap(iterator_class, loader.NEXT_DATA, self._next_data)
 
     def stop(self) -> None:
         self._is_on = False
@@ -107,7 +96,7 @@ class Recorder(Guard):
         self._followed.clear()
         noting_collate.mailboxes.clear()
 
-    def _turn_off(self, reason: UnknownLoader) -> None:
+    def _turn_off(self, reason: loader.UnknownLoader) -> None:
         self._unsupported = f"the DataLoader of torch {torch.__version__} is not understood ({reason})"
         self.stop()
 
@@ -138,10 +127,10 @@ class Recorder(Guard):
         return batch
 
     @skipped_by_dynamo
-    def _get_iterator(self, get_iterator: Method, loader: object, args: Any, kwargs: Any) -> object:
+    def _get_iterator(self, get_iterator: Method, data_loader: object, args: Any, kwargs: Any) -> object:
         __tracebackhide__ = True
         iterator = get_iterator(*args, **kwargs)
-        self._observe(IteratorState.note_loader, iterator, loader)
+        self._observe(IteratorState.note_loader, iterator, data_loader)
         return iterator
 
     @skipped_by_dynamo
@@ -151,52 +140,50 @@ class Recorder(Guard):
         try:
             return check(*args, **kwargs)
         except RuntimeError as error:
-            for _, reference in list(self._followed.values()):
-                self._observe(IteratorState.note_death, reference(), error)
+            for state in list(self._followed.values()):
+                self._observe(IteratorState.note_death, state.iterator(), error)
             raise
 
     @hidden_from_dynamo
     def _get_collate(self, iterator: object) -> object:
         try:
-            collate = vars(iterator)[COLLATE_FN]
+            collate = vars(iterator)[loader.COLLATE_FN]
         except KeyError:
-            raise AttributeError(COLLATE_FN) from None
+            raise AttributeError(loader.COLLATE_FN) from None
         # Another library's subclass of the iterator may do anything with its collate function.
-        if type(iterator).__module__ not in LOADER_ITERATORS:
+        if type(iterator).__module__ not in loader.LOADER_ITERATORS:
             return collate
         wrapped = self._observe(IteratorState.wrap_collate, iterator, collate)
         return collate if wrapped is None else wrapped
 
     @hidden_from_dynamo
-    def _observe(
-        self, action: Callable[[IteratorState, object, Any], object], iterator: object, value: object
-    ) -> object:
+    def _observe(self, action: Callable[[IteratorState, Any], object], iterator: object, value: object) -> object:
         """Do something with an iterator's state, in a way that cannot hurt the program."""
         # While torch.jit.trace runs, even reading a tensor's shape is traced.
         if not self._is_on or is_jit_tracing():
             return None
         try:
-            followed = self._followed.get(id(iterator)) or self._follow(iterator)
-            return followed and action(followed[0], iterator, value)
-        except UnknownLoader as reason:
+            state = self._followed.get(id(iterator)) or self._follow(iterator)
+            return state and action(state, value)
+        except loader.UnknownLoader as reason:
             if type(iterator).__module__ == DataLoader.__module__:
                 self._turn_off(reason)
         except Exception as error:
             self.report_bug(error)
         return None
 
-    def _follow(self, iterator: object) -> tuple[IteratorState, object] | None:
-        if not any(cls.__name__ in LOADER_ITERATORS.get(cls.__module__, ()) for cls in type(iterator).__mro__):
+    def _follow(self, iterator: object) -> IteratorState | None:
+        if not any(cls.__name__ in loader.LOADER_ITERATORS.get(cls.__module__, ()) for cls in type(iterator).__mro__):
             return None
-        state = IteratorState(iterator, self._record, self, self._on_failure)
-        return self._followed.setdefault(id(iterator), (state, reference_that_removes(iterator, self._followed)))
+        reference = reference_that_removes(iterator, self._followed)
+        return self._followed.setdefault(id(iterator), IteratorState(reference, self._record, self, self._on_failure))
 
 
 @hidden_from_dynamo
 def _set_collate(iterator: object, collate: object) -> None:
-    vars(iterator)[COLLATE_FN] = collate
+    vars(iterator)[loader.COLLATE_FN] = collate
 
 
 def _delete_collate(iterator: object) -> None:
-    if vars(iterator).pop(COLLATE_FN, None) is None:
-        raise AttributeError(COLLATE_FN)
+    if vars(iterator).pop(loader.COLLATE_FN, None) is None:
+        raise AttributeError(loader.COLLATE_FN)

@@ -3,6 +3,7 @@
 import gc
 import multiprocessing.connection
 import re
+import traceback
 from collections.abc import Collection
 from types import FrameType, GeneratorType, ModuleType
 from typing import Any
@@ -143,6 +144,7 @@ def is_fetch(frame: FrameType | None) -> bool:
     return frame is not None and frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch"
 
 
-def fetch_has_read_samples(frame: FrameType) -> bool:
-    """Return True if this frame of a fetcher's `fetch` has got past the dataset, to the collate function."""
-    return "data" in frame.f_locals
+def was_reading_samples(error: BaseException) -> bool:
+    """Return True if the error comes from a fetcher's `fetch` that had not got past the dataset, to the collating."""
+    fetch = next((frame for frame, _ in traceback.walk_tb(error.__traceback__) if is_fetch(frame)), None)
+    return fetch is not None and "data" not in fetch.f_locals
