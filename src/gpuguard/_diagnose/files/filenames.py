@@ -25,7 +25,6 @@ _PROSE_WORD = re.compile(
     r"text|caption|sentence|prompt|question|answer|content|title|message|query|body|word|token", re.IGNORECASE
 )
 _LABEL_WORD = re.compile(r"label|mask|target|annot|seg|semantic|(?<![a-z])(gts?|anns?)(?![a-z])", re.IGNORECASE)
-_INPUT_WORD = re.compile(r"image|img|input|frame|photo|rgb", re.IGNORECASE)
 
 _MAX_NAME_LENGTH = 4096
 _MAX_ITEMS = 8  # A longer list is data, such as the words of a text.
@@ -102,11 +101,6 @@ def _is_on_disk(found: Found) -> bool:
 
 
 def likeliest_to_hold_label(files: list[Found]) -> list[Found]:
-    """Return the files that are listed as labels, if any are, without those that are plainly the model's input."""
-
-    def is_input(file: Found) -> bool:
-        words = " ".join([file.expression, *_SEPARATOR.split(file.text)[-2:]])
-        return bool(_INPUT_WORD.search(words)) and not _LABEL_WORD.search(words)
-
-    files = [file for file in files if _LABEL_WORD.search(file.expression)] or files
-    return [file for file in files if not is_input(file)] or files
+    """Return the files that are listed as labels, or else those whose folder or name says so, or else all."""
+    listed = [file for file in files if _LABEL_WORD.search(file.expression)]
+    return listed or [file for file in files if _LABEL_WORD.search(" ".join(_SEPARATOR.split(file.text)[-2:]))] or files
