@@ -16,7 +16,7 @@ from .._guard import Guard
 from .._torch.private.dynamo import hidden_from_dynamo, skipped_by_dynamo
 from .._torch.private.loader import is_fetch, running_worker_task
 from .._torch.private.state import DisableTorchFunction, is_jit_tracing
-from . import read_errors
+from . import failures
 from .failures import OnFailure
 from .snapshot import pack_samples
 
@@ -86,7 +86,7 @@ def _rebuild(collate: Callable[[Any], Any], setup: CollateSetup) -> NotingCollat
     guard.name = "samples"
     if os.getpid() != setup.pid:
         with guard.contain_internal_errors():
-            read_errors.install(guard, setup.on_failure, lambda dataset: None)
+            failures.watch_reads(guard, setup.on_failure, lambda dataset: None)
     return NotingCollate(collate, setup, guard)
 
 

@@ -18,7 +18,7 @@ from .._settings import Settings
 from .._torch.private import loader
 from .._torch.private.dynamo import hidden_from_dynamo, skipped_by_dynamo
 from .._torch.private.state import is_jit_tracing
-from . import noting_collate, read_errors
+from . import failures, noting_collate
 from .delivery import Delivery
 from .failures import OnFailure
 from .iterator_state import IteratorState
@@ -68,7 +68,7 @@ class Recorder(Guard):
         self._patches.add(base, loader.COLLATE_FN, property(self._get_collate, _set_collate, _delete_collate))
         if check := loader.worker_check():
             self._patches.wrap(*check, self._check_workers)
-        read_errors.install(self, self._on_failure, self._length_of)
+        failures.watch_reads(self, self._on_failure, self._length_of)
         for module_name in loader.LOADER_ITERATORS:
             if module_name not in self._awaited:
                 self._awaited.add(module_name)
@@ -85,7 +85,7 @@ class Recorder(Guard):
     def stop(self) -> None:
         self._is_on = False
         self._patches.restore()
-        read_errors.remove()
+        failures.stop_watching_reads()
         self._forget()
 
     def after_fork(self) -> None:

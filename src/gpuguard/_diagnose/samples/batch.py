@@ -5,6 +5,7 @@ A sample's slot is its place among the indices that the loader asked for. A coll
 
 import functools
 import math
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -128,6 +129,13 @@ class Batch:
         samples = self.noted_samples
         # A collate function may return the fields in any order, so only a name can be trusted.
         return path[-1] if path and type(path[-1]) is str and samples and path in samples[0] else None
+
+
+def history_of(batches: Sequence[Batch], batch: Batch, field: Field) -> Iterator[Field]:
+    """Yield a batch's field as each of the batches of the same dataset had it."""
+    for other in batches:
+        if other.source.dataset_id == batch.source.dataset_id and field.path in other.fields:
+            yield other.fields[field.path]
 
 
 def _columns(fields: dict[Path, Field], rows: int) -> dict[str, list[object]]:

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from ..._findings.sample import Basis, Sample
 from ..._record.recorded_fields import Field
-from .batch import Batch
-from .census import history_of
+from .batch import Batch, history_of
 from .flight import by_dataset
 from .naming import Place, distinct, name, places_in, with_candidates
 from .overlap import is_made_of

@@ -6,8 +6,9 @@ only if it would hardly come about by chance, in any of the batches that were tr
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,16 +17,55 @@ from torch import Tensor
 from ..._findings.out_of_range import OutOfRangeFinding
 from ..._findings.sample import Basis
 from ..._record.recorded_fields import Field
-from .batch import Batch
-from .census import Census, history_of
+from .batch import Batch, history_of
 from .overlap import USUAL_IGNORE_INDEX, comparable
 
+_MAX_BATCHES = 64
+_MAX_VALUES_OF_A_BATCH = 2**12
+# More of a field's values than this share are out of range if it holds ids, sizes or pixels, and no labels.
+_MAX_SHARE_OUTSIDE = 1 / 4
+# A raw id that the loop maps to a class is more common than this, or lies next to the other ids.
+_RARE_SHARE = 1 / 48
+_RARE_BATCHES = 4
+_MIN_GAP = 2
+_MIN_GAP_SHARE = 0.1
 #: Fewer values than these are too few to show that a tensor was made of a field, whatever value they include.
 MIN_VALUES = 4
 _MAX_CHANCE = 1e-4
 # If a tensor has all the values of the only batch in flight, then no other batch is likely to be the true one.
 _DOUBT_OF_THE_ONLY_BATCH = 0.02
 _VALUES_TO_TELL_FLOATS = 64
+
+
+class Census:
+    """What one field has held in a dataset's latest batches, which says how much it means to agree with it."""
+
+    def __init__(self, history: Iterator[Tensor], value: Tensor, low: float, high: float) -> None:
+        """Count the values of a field's flat tensors, newest first, for a bad value and the range that it is not in."""
+        latest = list(itertools.islice(history, _MAX_BATCHES))
+        joined = torch.cat([value[:0], *(flat[:: 1 + len(flat) // _MAX_VALUES_OF_A_BATCH] for flat in latest)])
+        self._values, self._counts = torch.cat([joined, value[: int(value not in joined)]]).unique(return_counts=True)
+        #: How many values were counted.
+        self.total = int(self._counts.sum())
+        #: How many of the batches hold the bad value.
+        self.holding_batches = sum(value in flat for flat in latest)
+
+        outside = int(self._counts[(self._values < low) | (self._values > high)].sum())
+        others = [low, high, *self._values[self._values != value].tolist()]
+        gap = min(abs(value.item() - other) for other in others)
+        is_rare = outside <= _RARE_SHARE * self.total and self.holding_batches <= _RARE_BATCHES
+        #: False for a field that holds the value by chance.
+        self.has_labels = outside <= max(1, _MAX_SHARE_OUTSIDE * self.total)
+        #: Whether the value lies far from the range, and from all others in the field.
+        self.is_far = gap > max(_MIN_GAP, _MIN_GAP_SHARE * (high + 1))
+        #: Whether the value is foreign to the field, so that a batch does not hold it by chance.
+        self.is_stray = self.has_labels and (self.is_far or is_rare)
+
+    def log_chance(self, values: Tensor) -> float:
+        """Return the log of the chance that as many values, drawn from the field, are these."""
+        places = torch.searchsorted(self._values, values.contiguous()).clamp(max=len(self._values) - 1)
+        counts = self._counts[places].where(self._values[places] == values, 1)
+        return float((counts.double() / self.total).log().sum())
 
 
 class Holder(NamedTuple):
