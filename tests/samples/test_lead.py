@@ -189,10 +189,11 @@ def test_the_first_steps_show_the_ranges():
     assert lead_after(torch.rand(8, 3)) is None
 
 
-def test_a_loop_that_builds_no_graph_shows_the_ranges():
+def test_a_loop_that_builds_no_graph_has_got_through_all_but_its_latest_batches():
     gpuguard.install()
-    list(loader := DataLoader(torch.arange(400) % 10, BATCH))
-    assert find_lead(recorder().deliveries()) == f"In the last {len(loader)} batches, batch has 0..9."
+    for index, expected in [(200, None), (397, 397)]:
+        list(loader := DataLoader(with_value(torch.arange(400) % 10, index, 91), BATCH))
+        assert named(find_lead(recorder().deliveries())) == expected and loader
 
 
 def test_a_long_sequence_is_not_put_down_to_a_sample_that_is_long_in_another_field():

@@ -7,9 +7,10 @@ Innocent data sets new records all the time: an id column at every step, and rar
 So a new value counts only if the earlier range had settled, and a new size only if it is far larger.
 """
 
+import functools
 import math
 import operator
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from ..._record.delivery import Delivery
 from ..._record.recorded_fields import Field
 from ..._record.snapshot import Path
 from ..._torch.unobserved import runs_unobserved
-from ..samples.batch import Batch
+from ..samples.batch import Batch, history_of
 from ..samples.flight import LAG, by_dataset, in_flight
 from ..samples.naming import Place, distinct, name
 from ..samples.overlap import USUAL_IGNORE_INDEX, positions_of
@@ -42,53 +43,41 @@ _SIZE = operator.attrgetter("size")
 def find_lead(deliveries: Sequence[Delivery]) -> str | None:
     """Return the lead on an assert, or None if the latest batches are like the others. They are newest first."""
     batches = list(map(Batch, deliveries))
-    histories = [(_History(own), finished) for own, finished in _datasets(batches, in_flight(batches, None))]
-    for history, finished in histories:
-        for count in _suspects(history.batches, finished, _MIN_EARLIER):
-            batch = history.batches[count]
-            if text := history.describe_new_value(count) or _describe_growth(batch, history.batches[:count]):
-                return f"{_subject(batch, batches)} {text}"
-    # Where there is nothing to compare with, the ranges are often enough to see a wrong class count.
-    return next((history.describe_ranges() for history, finished in histories if finished < _MIN_EARLIER), None)
+    summarize = functools.cache(_Summary)
+    for subject, batch, earlier in _suspects(batches, None):
+        text = _describe_new_value(batch, earlier, summarize) or _describe_growth(batch, earlier)
+        if text and len(earlier) >= _MIN_EARLIER:
+            return f"{subject} {text}"
+    latest = by_dataset(batches)[0] if batches else []
+    return _describe_ranges(latest) if len(latest) <= _MIN_EARLIER + LAG else None
 
 
 @runs_unobserved
 def find_memory_lead(deliveries: Sequence[Delivery]) -> str | None:
     """Return the lead on running out of GPU memory, or None unless a batch in flight is far larger than any before."""
-    batches = list(map(Batch, deliveries))
     # The allocation fails at once, so the batch is one of the current step's.
-    flying = in_flight(batches, deliveries[0].backward_passes + 1, whole_graph=True) if deliveries else []
-    for own, finished in _datasets(batches, flying):
-        for count in _suspects(own, finished, 1):
-            if text := _describe_growth(own[count], own[:count]):
-                return f"{_subject(own[count], batches)} {text}"
+    step = deliveries[0].backward_passes + 1 if deliveries else 0
+    for subject, batch, earlier in _suspects(list(map(Batch, deliveries)), step):
+        if text := _describe_growth(batch, earlier):
+            return f"{subject} {text}"
     return None
 
 
-def _datasets(batches: Sequence[Batch], flying: Sequence[Batch]) -> Iterator[tuple[list[Batch], int]]:
-    """Yield the batches of each dataset in flight, oldest first, and how many of them the loop has finished with."""
+def _suspects(batches: list[Batch], step: int | None) -> Iterator[tuple[str, Batch, list[Batch]]]:
+    """Yield each unfinished batch, newest first, with the words for it and its dataset's earlier ones, oldest first."""
+    flying = in_flight(batches, step, whole_graph=step is not None)
     for own in by_dataset(batches):
-        if count := sum(batch in flying for batch in own):
-            yield own[::-1], len(own) - count
-
-
-def _suspects(own: Sequence[Batch], finished: int, min_earlier: int) -> Iterator[int]:
-    """Yield the positions of a dataset's unfinished batches, newest first, if enough others came before them."""
-    # A loop that builds no graph has all of its batches in flight, but has got through all except the latest.
-    first = finished or len(own) - LAG - 1
-    return reversed(range(max(first, min_earlier), len(own)))
-
-
-def _subject(batch: Batch, batches: Sequence[Batch]) -> str:
-    age = batches.index(batch)
-    return f"One of the last {age + 1} batches" if age else "The last batch"
+        count = sum(batch in flying for batch in own)
+        # A loop that builds no graph has all of its batches in flight, but has got through all except the latest.
+        for position, batch in enumerate(own[: count if count < len(own) else LAG + 1]):
+            age = batches.index(batch)
+            yield f"One of the last {age + 1} batches" if age else "The last batch", batch, own[:position:-1]
 
 
 class _Summary:
     """What one batch held in one field. Whole numbers are kept apart, since a row may hold a class beside a box."""
 
-    def __init__(self, field: Field, values: Tensor) -> None:
-        self.field = field
+    def __init__(self, values: Tensor) -> None:
         self.non_finite: list[float] = []
         #: The lowest and the highest value that is not a whole number.
         self.fractions: list[float] = []
@@ -103,35 +92,38 @@ class _Summary:
         self.whole = whole[:1] + whole[-2:]
 
 
-class _History:
-    """The values of one dataset's batches, oldest first."""
+def _values_of(field: Field, batch: Batch, batches: Sequence[Batch]) -> list[Tensor]:
+    """Return the numbers that each of the batches had in a field, as far as they are recorded."""
+    tensors = (own.tensor() for own in history_of(batches, batch, field))
+    return [values for values in tensors if values is not None and values.dtype is not torch.bool]
 
-    def __init__(self, batches: list[Batch]) -> None:
-        self.batches = batches
-        self._fields: dict[Path, dict[int, _Summary]] = {}  # Each by the position of its batch.
-        for position, batch in enumerate(batches):
-            for path, field in batch.fields.items():
-                if (values := field.tensor()) is not None and values.dtype is not torch.bool:
-                    self._fields.setdefault(path, {})[position] = _Summary(field, values)
 
-    def describe_new_value(self, position: int) -> str | None:
-        """Complete "The last batch ", if the batch at this position holds a value that the earlier ones rule out."""
-        for summaries in self._fields.values():
-            earlier = [summary for other, summary in summaries.items() if other < position]
-            if position in summaries and len(earlier) >= _MIN_EARLIER:
-                summary = summaries[position]
-                if found := _new_value(summary, earlier):
-                    return _describe_value(self.batches[position], summary.field, len(earlier), *found)
-        return None
+def _describe_ranges(batches: Sequence[Batch]) -> str | None:
+    """With nothing to compare with, the integer fields' ranges are often enough to see a wrong class count."""
+    ranges = []
+    for field in batches[0].fields.values() if batches else ():
+        tensors = _values_of(field, batches[0], batches)
+        if whole := [value for values in tensors if not values.is_floating_point() for value in _Summary(values).whole]:
+            ranges.append(f"{field.name} has {min(whole)}..{max(whole)}")
+    last = "batch" if len(batches) == 1 else f"{len(batches)} batches"
+    return f"In the last {last}, {', '.join(ranges[:_MAX_RANGES])}." if ranges else None
 
-    def describe_ranges(self) -> str | None:
-        ranges = []
-        for summaries in self._fields.values():
-            field = next(iter(summaries.values())).field
-            if not field.is_float and (whole := [value for summary in summaries.values() for value in summary.whole]):
-                ranges.append(f"{field.name} has {min(whole)}..{max(whole)}")
-        batches = "batch" if len(self.batches) == 1 else f"{len(self.batches)} batches"
-        return f"In the last {batches}, {', '.join(ranges[:_MAX_RANGES])}." if ranges else None
+
+def _describe_new_value(batch: Batch, earlier: Sequence[Batch], summarize: Callable[[Tensor], _Summary]) -> str | None:
+    """Complete "The last batch ", if it holds a value that the earlier ones rule out."""
+    for field in batch.fields.values():
+        history = list(map(summarize, _values_of(field, batch, earlier)))
+        values = field.tensor()
+        if values is not None and len(history) >= _MIN_EARLIER and (found := _new_value(summarize(values), history)):
+            value, before = found
+            number = str(value) if isinstance(value, int) else "NaN" if math.isnan(value) else f"{value:.8g}"
+            fact = f"none of the {len(history)} before it did: {field.name} has {number}, where they had {before}"
+            position = int(positions_of(values.isnan() if math.isnan(value) else values == value)[0])
+            places = distinct(Place(batch, slot) for slot in batch.slots_of_value(field, position))
+            # There is no sample if the collate function made the value.
+            sample = name(places, Basis.ONLY_HOLDER, every_file=not math.isfinite(value)) if places else None
+            return f"held a value that {fact}." + (f" It is in {sample.describe()}." if sample else "")
+    return None
 
 
 def _new_value(summary: _Summary, earlier: Sequence[_Summary]) -> tuple[float, str] | None:
@@ -163,18 +155,6 @@ def _is_jump(value: float, earlier: Sequence[Collection[float]]) -> bool:
             if sign * value - max(maxima) > _JUMP * (max(maxima) - settled):
                 return True
     return False
-
-
-def _describe_value(batch: Batch, field: Field, count: int, value: float, before: str) -> str:
-    number = str(value) if isinstance(value, int) else "NaN" if math.isnan(value) else f"{value:.8g}"
-    text = f"held a value that none of the {count} before it did: {field.name} has {number}, where they had {before}."
-    values = field.tensor()
-    assert values is not None
-    position = int(positions_of(values.isnan() if math.isnan(value) else values == value)[0])
-    places = distinct(Place(batch, slot) for slot in batch.slots_of_value(field, position))
-    if not places:  # The collate function made it.
-        return text
-    return f"{text} It is in {name(places, Basis.ONLY_HOLDER, every_file=not math.isfinite(value)).describe()}."
 
 
 def _describe_growth(batch: Batch, earlier: Sequence[Batch]) -> str | None:
