@@ -26,7 +26,6 @@ _DTYPES = {vars(torch)[name]: (name, vars(torch)[name].itemsize, "float" in name
 _WIDTHS: dict[str, int] = {name: width for name, width, _ in _DTYPES.values()}
 # By NumPy's kind and width, since reading a NumPy dtype's name takes several microseconds.
 _NUMPY_DTYPES = {(name[0], width): name for name, width in _WIDTHS.items() if name != "bfloat16"}
-_NARROW_INTEGERS = {name: torch.iinfo(vars(torch)[name]) for name in ("uint8", "int8", "int16", "int32")}
 _CODES_BY_WIDTH: dict[int, Any] = {1: "B", 2: "H", 4: "I", 8: "Q"}
 # A probe has one in so many of an array's values, within these bounds.
 _PROBE_SPACING = 2**14
@@ -146,10 +145,11 @@ def copy_large(value: Any, dtype_name: str, most_bytes: int) -> tuple[str, memor
     dtype = array.dtype
     if "float" not in dtype_name and dtype.itemsize > 1:
         # Unless a value is negative, one pass over the memory shows how many bits the largest needs.
-        bits = int(sys.modules["numpy"].bitwise_or.reduce(array, axis=None))
-        low, high = (0, bits) if bits >= 0 else (int(array.min()), int(array.max()))
-        fitting = (name for name, limits in _NARROW_INTEGERS.items() if limits.min <= low and high <= limits.max)
-        dtype = dtype_name = min(dtype_name, next(fitting, dtype_name), key=_WIDTHS.__getitem__)
+        numpy = sys.modules["numpy"]
+        bits = int(numpy.bitwise_or.reduce(array, axis=None))
+        narrowest = numpy.min_scalar_type(bits if bits >= 0 else min(int(array.min()), -1 - int(array.max())))
+        if narrowest.itemsize < dtype.itemsize:
+            dtype = dtype_name = narrowest.name
     if array.size * _WIDTHS[dtype_name] > most_bytes:
         return None
     return dtype_name, array.astype(dtype, order="C").data.cast("B")

@@ -12,7 +12,7 @@ from torch.utils.data import Subset, get_worker_info
 from .._guard import Guard
 from .._patch import Patches
 from .._torch.private.dynamo import hidden_from_dynamo, skipped_by_dynamo
-from .._torch.private.loader import loader_classes, was_reading_samples
+from .._torch.private.loader import patch_targets, was_reading_samples
 from .sampler_indices import copy_indices
 
 #: After so many seconds without a batch, Ctrl-C is told which samples the loop was waiting for.
@@ -73,7 +73,7 @@ class _WatchedIndices(list[Any]):
 def watch_reads(guard: Guard, on_failure: OnFailure, length_of: Callable[[object], int | None]) -> None:
     global _listener
     _listener = _Listener(guard, on_failure, length_of)
-    _, fetcher_class = loader_classes()
+    _, fetcher_class, _ = patch_targets()
     _patches.wrap(fetcher_class, "fetch", _fetch)
 
 

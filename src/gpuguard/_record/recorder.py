@@ -57,7 +57,7 @@ class Recorder(Guard):
         if self._is_on or self._unsupported:
             return
         try:
-            base, _ = loader.loader_classes()
+            base, _, signals = loader.patch_targets()
         except loader.UnknownLoader as reason:
             self._turn_off(reason)
             return
@@ -66,8 +66,7 @@ class Recorder(Guard):
         self._patches.wrap(DataLoader, loader.GET_ITERATOR, self._get_iterator)
         # A wrapper around the iterator's `__init__` would become the line that torch's warnings there point to.
         self._patches.add(base, loader.COLLATE_FN, property(self._get_collate, _set_collate, _delete_collate))
-        if check := loader.worker_check():
-            self._patches.wrap(*check, self._check_workers)
+        self._patches.wrap(signals, loader.WORKER_CHECK, self._check_workers)
         failures.watch_reads(self, self._on_failure, self._length_of)
         for module_name in loader.LOADER_ITERATORS:
             if module_name not in self._awaited:

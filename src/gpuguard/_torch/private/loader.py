@@ -26,7 +26,8 @@ NEXT_DATA = "_next_data"
 COLLATE_FN = "_collate_fn"
 DATASET = "_dataset"
 BATCHES_DELIVERED = "_num_yielded"  # in this epoch
-_WORKER_CHECK = "_error_if_any_worker_fails"
+#: The function that raises, on SIGCHLD, if a worker has died.
+WORKER_CHECK = "_error_if_any_worker_fails"
 _RANGE_ITERATOR = type(iter(range(0)))
 _DEAD_WORKERS = re.compile(r"DataLoader worker \(pid(?:\(s\))? ([\d, ]+)\)")
 
@@ -60,19 +61,20 @@ def attribute(iterator: object, name: str) -> Any:
         raise UnknownLoader(error) from None
 
 
-def loader_classes() -> tuple[type, type]:
-    """Return the iterators' base class and the class that reads a map-style dataset, or raise UnknownLoader."""
+def patch_targets() -> tuple[type, type, ModuleType]:
+    """Return the iterators' base class, the class that reads a map-style dataset, and the module of WORKER_CHECK."""
     data = torch.utils.data
     try:
         base = data.dataloader._BaseDataLoaderIter
         fetcher = data._utils.fetch._MapDatasetFetcher
-        methods = [(data.DataLoader, GET_ITERATOR), (base, NEXT_INDEX), (fetcher, "fetch")]
+        signals = data._utils.signal_handling
+        methods = [(data.DataLoader, GET_ITERATOR), (base, NEXT_INDEX), (fetcher, "fetch"), (signals, WORKER_CHECK)]
         methods += [(getattr(data.dataloader, name), NEXT_DATA) for name in LOADER_ITERATORS[base.__module__]]
         for owner, name in methods:
             getattr(owner, name)
     except (AttributeError, KeyError) as error:
         raise UnknownLoader(error) from None
-    return base, fetcher
+    return base, fetcher, signals
 
 
 def worker_tasks(iterator: Any) -> tuple[int, Collection[int]]:
@@ -93,12 +95,6 @@ def has_dying_worker(iterator: Any) -> bool:
     """Return whether a worker is closing its files. `is_alive` would reap it, and torch could then not report it."""
     sentinels = [worker.sentinel for worker in iterator._workers if hasattr(worker, "sentinel")]
     return bool(sentinels and multiprocessing.connection.wait(sentinels, timeout=0.1))
-
-
-def worker_check() -> tuple[ModuleType, str] | None:
-    """Return the module and the name of the function that raises, on SIGCHLD, if a worker has died."""
-    module = getattr(torch.utils.data._utils, "signal_handling", None)
-    return (module, _WORKER_CHECK) if module and hasattr(module, _WORKER_CHECK) else None
 
 
 def dead_workers(error: BaseException) -> list[int]:
