@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import LINGER, flat, run, script
+from helpers import LINGER, run, script
 from nan_checks import error_of, findings
 from nan_faults import BAD_SAMPLE, BAD_STEP, FAULTS, ORDER, assert_same_bits, mlp, train
 
@@ -98,13 +98,6 @@ def test_any_other_late_finding_lists_its_steps_samples():
     train(FAULTS["log_of_zero"], "cuda")
     (finding,) = gpuguard.findings()
     assert (finding.sample, sorted(finding.candidates)) == (None, sorted(ORDER[8 * (BAD_STEP - 1) : 8 * BAD_STEP]))
-
-
-def test_a_scale_that_collapses_is_reported_without_a_sync(capfd):
-    gpuguard.install(mode="record")
-    train(FAULTS["root_at_zero_scaled"], "cuda")
-    (finding,) = findings(capfd.readouterr().err)
-    assert "By step 32, GradScaler has cut its scale to 3.05e-05" in flat(finding)
 
 
 @pytest.mark.parametrize("nan", ["warn", "raise"])

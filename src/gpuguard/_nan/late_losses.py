@@ -20,7 +20,6 @@ from .._torch.engine import AfterBackward
 from .._torch.private.state import local_shard
 from .._torch.unobserved import runs_unobserved
 from .loss_reading import model_of
-from .loss_scale import HOPELESS_SCALE, STEPS_BETWEEN_SCALE_READINGS
 
 if TYPE_CHECKING:
     from .nan_guard import NanGuard
@@ -37,8 +36,6 @@ class _Label(NamedTuple):
     model: int | None = None
     #: Whether a GradScaler may have scaled the loss, which can make it infinite in a correct program.
     may_be_scaled: bool = False
-    #: Whether the number is a GradScaler's scale, and not a loss.
-    is_scale: bool = False
 
 
 class LateLosses:
@@ -60,8 +57,6 @@ class LateLosses:
         self._take_arrivals()
         scalers = self._guard.scalers
         copies = [(loss, _Label(step, model_of(loss), scalers.may_have_scaled(loss))) for loss in losses]
-        if step % STEPS_BETWEEN_SCALE_READINGS == 0 and (scale := scalers.scale_of(losses[0])) is not None:
-            copies.append((scale, _Label(step, is_scale=True)))
         return functools.partial(self._send, copies)
 
     @runs_unobserved
@@ -95,11 +90,7 @@ class LateLosses:
         while self.pending and self._words[self.pending[0][0]] != _EMPTY:
             _, view, label = self.pending.popleft()
             number = view.item()
-            if label.is_scale:
-                if number < HOPELESS_SCALE and not guard.has_reported_scale:
-                    guard.has_reported_scale = True
-                    guard.diagnosis.report_scale(number, label.step)
-            elif math.isfinite(number):
+            if math.isfinite(number):
                 guard.history.finite_losses.append(number)
                 guard.history.runs.pop(label.model, None)
             elif label.model not in guard.history.runs and (math.isnan(number) or not label.may_be_scaled):

@@ -64,8 +64,6 @@ class Diagnosis(Protocol):
 
     def report_gradients(self, bad: "BadGradients") -> NonFiniteError | None: ...
 
-    def report_scale(self, scale: float, step: int) -> None: ...
-
     def note_backward(self, backward: Backward) -> None:
         """Take in a later pass, or one that a reentrant checkpoint has started."""
 
@@ -92,7 +90,7 @@ class NanGuard(Guard):
         self.history = LossHistory()
         self._diagnosis: Diagnosis | None = None
         self._traces_all_gradients = False
-        self.has_reported_scale = False
+        self._has_reported_scale = False
 
     @property
     def diagnosis(self) -> Diagnosis:
@@ -287,7 +285,7 @@ class NanGuard(Guard):
             return None
         scale = None
         if self.scalers.may_have_scaled(loss):
-            is_due = step % STEPS_BETWEEN_SCALE_READINGS == 0 and (self.raises or not self.has_reported_scale)
+            is_due = step % STEPS_BETWEEN_SCALE_READINGS == 0 and (self.raises or not self._has_reported_scale)
             scale = self.scalers.collapsing_scale(loss) if is_due else None
             if scale is None or not becomes_idle(loss.device):
                 return None
@@ -306,5 +304,5 @@ class NanGuard(Guard):
             self.history.last_step_with_finite_gradients = check.step
         if bad is None:
             return None
-        self.has_reported_scale |= bad.scale is not None
+        self._has_reported_scale |= bad.scale is not None
         return self.diagnosis.report_gradients(bad)

@@ -130,10 +130,6 @@ class NanReporter:
             result = result_of(Origin(OriginKind.GRADIENT, bad.level, bad.suspects, row_sums=bad.row_sums), step)
         return self._deliver(result, _HAS_RUN if self._guard.raises else None)
 
-    def report_scale(self, scale: float, step: int) -> None:
-        problem = f"the gradients are NaN or infinite at every step. By step {step:,}, GradScaler has cut its scale to"
-        self._deliver(Result(NonFiniteFinding(f"{problem} {scale:.3g}", step, rank=rank(), hint=_NO_SYNC)))
-
     def note_backward(self, backward: Backward) -> None:
         if backward.is_nested:
             for search in self._waiting_searches:
