@@ -45,6 +45,9 @@ def check_raised(fault, device="cpu"):
     gpuguard.install(nan="raise")
     error = error_of(lambda: train(fault, device))
     assert fault.says in flat(error), error
+    if fault.in_gradient:
+        check_gradient_guess(error, fault)
+        return
     assert_op(error, fault.op)
     assert error.sample == (fault.sample if fault.sample_is_fact else None), error
     assert fault.sample is None or f"dataset[{fault.sample}]" in rows(error)["sample"], error
@@ -54,8 +57,15 @@ def check_raised(fault, device="cpu"):
         assert (error.filename, error.lineno) == fault.line
     if HAS_LINES and fault.file:
         assert error.filename.endswith(fault.file)
-    if fault.in_gradient:
-        assert f"the gradient is NaN at step {BAD_STEP}." in str(error)
+
+
+def check_gradient_guess(error, fault):
+    """The operation, its line and the batch are shown, and fill no field."""
+    assert str(error).startswith("the gradient is ") and f"likeliest cause is the gradient of {fault.op}" in str(error)
+    assert (error.op, error.lineno, error.sample) == (None, None, None)
+    assert fault.sample in gpuguard.findings()[-1].candidates
+    assert fault.scale or f"NaN at step {BAD_STEP}." in str(error)
+    assert not HAS_LINES or f":{fault.line[1]} in " in flat(error)
 
 
 def check_printed(fault, capfd, device="cpu"):
@@ -81,7 +91,8 @@ def check_printed(fault, capfd, device="cpu"):
         assert fault.module in re.split(r"[ \[\]]", rows(stderr)["module"]), stderr
     if fault.sample is not None and not fault.in_gradient:
         assert rows(finding)["sample"] == f"{'' if fault.sample_is_fact else 'perhaps '}dataset[{fault.sample}]"
-    if HAS_LINES and fault.line:
+    # A scale collapses once, and only a loss is searched for in later passes.
+    if HAS_LINES and fault.line and not (fault.in_gradient and fault.scale):
         assert f"{os.path.basename(fault.line[0])}:{fault.line[1]} in " in rows(stderr)["where"]
     if HAS_LINES and fault.file:
         assert fault.file in rows(stderr)["where"]

@@ -322,7 +322,7 @@ def root_at_zero_clipped():
     return distances()
 
 
-@fault("sqrt", "has cut its scale to", sample=ORDER[13], scale=2.0**16, epochs=7)
+@fault("sqrt", "has cut its scale to", sample=ORDER[13], in_gradient=True, scale=2.0**16, epochs=7)
 def root_at_zero_scaled():
     """Every batch has an equal pair, so the scaler skips every step."""
     return distances(tuple(ORDER[5::8]))

@@ -69,7 +69,7 @@ def test_it_says_so_when_a_checkpoint_made_backward_run(reentrant):
     assert str(error).endswith("Zero them before the optimizer steps.")
 
 
-def test_a_gradient_that_no_usual_suspect_made_is_traced_the_next_time():
+def test_a_gradient_that_no_usual_suspect_made_raises_and_names_no_operation():
     class Broken(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -85,8 +85,9 @@ def test_a_gradient_that_no_usual_suspect_made_is_traced_the_next_time():
 
     gpuguard.install(nan="raise")
     model = mlp()
-    assert "It began during backward" in str(error_of(step))
-    assert error_of(step).op == "Broken.apply"
+    error = error_of(step)
+    assert "It began during backward" in str(error) and "detect_anomaly" in error.hint
+    assert error.op is None
 
 
 def test_a_bad_gradient_that_relu_stops_is_no_finding():

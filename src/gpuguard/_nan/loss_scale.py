@@ -1,7 +1,6 @@
 """Recognises a loss that a GradScaler has scaled, whose overflows are part of a correct program."""
 
 import functools
-import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +14,7 @@ from .._torch.private.dynamo import is_dynamo_tracing
 from .loss_reading import read_number
 
 #: A model with huge gradients may need a scale somewhat below 1. At this one, float16 loses all ordinary gradients.
-HOPELESS_SCALE = 2.0**-14
+_HOPELESS_SCALE = 2.0**-14
 #: Reading the scale is one more copy from the GPU, and a scale takes 16 steps to fall from 65,536 to 1.
 STEPS_BETWEEN_SCALE_READINGS = 16
 
@@ -29,7 +28,6 @@ class Scalers:
 
     def __init__(self) -> None:
         self._scalers: list[weakref.ref[Any]] = []
-        self._last_scale = math.inf
 
     def watch(self, patches: Patches) -> None:
         for name in SCALER_METHODS:
@@ -70,18 +68,11 @@ class Scalers:
         factor = read_saved(node).tensors.get("other")
         return factor if any(scale_tensor_of(known()) is factor for known in self._scalers) else None
 
-    def scale_of(self, loss: Tensor) -> Tensor | None:
-        return self.scale_in(self.scaling_node(loss))
-
-    def collapsing_scale(self, loss: Tensor) -> float | None:
-        """Read the scale, and return it if it is below 1 and still falling.
+    def collapsed_scale(self, loss: Tensor) -> float | None:
+        """Read the scale, and return it if it has fallen so far that its overflows are no longer ordinary.
 
         A NaN gradient only makes a scaler skip the step and halve its scale, for ever and in silence.
         """
-        scale = self.scale_of(loss)
+        scale = self.scale_in(self.scaling_node(loss))
         value = None if scale is None else read_number(scale)
-        if value is None:
-            return None
-        is_collapsing = value < min(1.0, self._last_scale)
-        self._last_scale = value
-        return value if is_collapsing else None
+        return value if value is not None and value <= _HOPELESS_SCALE else None

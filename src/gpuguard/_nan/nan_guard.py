@@ -89,7 +89,6 @@ class NanGuard(Guard):
     def _forget(self) -> None:
         self.history = LossHistory()
         self._diagnosis: Diagnosis | None = None
-        self._traces_all_gradients = False
         self._has_reported_scale = False
 
     @property
@@ -280,26 +279,23 @@ class NanGuard(Guard):
     # The gradients of a finite loss
 
     def _check_gradients(self, loss: Tensor, step: int, backward: Backward) -> FollowUp | None:
-        """Check them at every step with nan="raise". Under a scaler, do so only once its scale is collapsing."""
+        """Check them at every step with nan="raise". Under a scaler, do so only once its scale has collapsed."""
         if backward.is_grad or compiled_autograd_enabled():  # Compiled autograd would trace our hooks.
             return None
         scale = None
         if self.scalers.may_have_scaled(loss):
             is_due = step % STEPS_BETWEEN_SCALE_READINGS == 0 and (self.raises or not self._has_reported_scale)
-            scale = self.scalers.collapsing_scale(loss) if is_due else None
+            scale = self.scalers.collapsed_scale(loss) if is_due else None
             if scale is None or not becomes_idle(loss.device):
                 return None
         elif not self.raises:
             return None
         from .gradient_check import GradientCheck
 
-        check = GradientCheck(loss, step, self, scale, trace_all=self._traces_all_gradients or scale is not None)
-        return functools.partial(self._end_gradient_check, check)
+        return functools.partial(self._end_gradient_check, GradientCheck(loss, step, self, scale))
 
     def _end_gradient_check(self, check: "GradientCheck", error: BaseException | None) -> NonFiniteError | None:
-        check.remove_hooks()
-        bad = None if error else check.result()
-        self._traces_all_gradients = bad is not None and not bad.suspects
+        bad = check.result(error)
         if check.found_all_finite:
             self.history.last_step_with_finite_gradients = check.step
         if bad is None:

@@ -3,17 +3,13 @@
 An operator that is in none of these sets is assumed to fail only by overflow.
 """
 
-from collections.abc import Sequence
-
 from .._torch.private.graph import custom_function_of
 from .finiteness import is_plain
-from .graph_nodes import Node, has_constant_operand, inputs_of, is_leaf, op_name
+from .graph_nodes import Node, has_constant_operand, op_name
 from .saved_tensors import Saved, saved_option
 
 #: torch's number for reduction="mean".
 _MEAN = 1
-#: How many operations may lie between a bad value and the `where` that drops it.
-_DROP_DISTANCE = 3
 
 
 def _names(text: str) -> frozenset[str]:
@@ -108,29 +104,3 @@ def is_whole_power(node: Node) -> bool:
     """Return True for a power such as `x ** 2`, which is smooth everywhere."""
     exponent = saved_option(node, "exponent")
     return isinstance(exponent, int | float) and exponent >= 0 and exponent % 1 == 0
-
-
-def risky_nodes(nodes: Sequence[Node]) -> list[Node]:
-    """Return the operations that can give a bad gradient although the loss is finite and nothing overflows."""
-    risky: dict[Node, None] = {}
-    for node in nodes:
-        op = op_name(node)
-        if op in SINGULAR_DERIVATIVE and not is_whole_power(node):
-            risky[node] = None
-        elif op in DROPS_VALUES:
-            risky |= dict.fromkeys(_dropped_by(node))
-    return list(risky)
-
-
-def has_dropped_values(node: Node, nodes: Sequence[Node]) -> bool:
-    """Return True if the program leaves some of the operation's results out of the loss."""
-    return any(node in _dropped_by(other) for other in nodes if op_name(other) in DROPS_VALUES)
-
-
-def _dropped_by(dropper: Node) -> list[Node]:
-    dropped = []
-    level = [dropper]
-    for _ in range(_DROP_DISTANCE):
-        level = [source for node in level for source, _ in inputs_of(node) if not is_leaf(source)]
-        dropped += [node for node in level if op_name(node) in BAD_DERIVATIVE_IF_DROPPED]
-    return dropped

@@ -1,22 +1,20 @@
 """Findings for a value that was already in a parameter when the forward pass began."""
 
 import itertools
-from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from ..._findings.non_finite import NonFiniteFinding
 from ..._findings.sample import Basis, Sample
 from ..._nan.finiteness import Level
-from ..._nan.graph_nodes import Node, has_constant_operand, inputs_of, is_leaf, is_parameter, leaves_of, op_name
+from ..._nan.graph_nodes import is_parameter, leaves_of
 from ..._nan.loss_history import LastStep
-from ..._nan.op_kinds import has_dropped_values, has_unsaved_constant, is_singular, risky_nodes
+from ..._nan.op_kinds import has_unsaved_constant, is_singular
 from ..._nan.saved_tensors import Saved
 from ..._record.sampler_indices import list_indices
 from ..samples.lookup import batch_of_step
+from .gradient_guess import GRADIENT_HINT, guess_gradient
 from .module_tree import ModuleTree, bad_among
-from .nan_hints import GRADIENT_HINT, cause_of
 from .origin import Origin, OriginKind, Step, name_ops, name_steps
 
 #: The record of batches does not go back further.
@@ -77,12 +75,9 @@ def parameter_finding(origin: Origin, step: Step, modules: ModuleTree, *, guesse
     if not first.requires_grad or last_step is LastStep.UNKNOWN:
         return finding._replace(hint=f"No training step is known to have changed it. {_LOADED_HINT}")
     may_be_gradient = last_step is LastStep.LOSS_WAS_FINITE
-    origin.suspects = _guess_gradients(step.nodes, origin.parameters) if may_be_gradient else []
+    origin.suspects, hint = guess_gradient(step.nodes, origin.parameters) if may_be_gradient else ([], "")
     if origin.suspects:
         began += f" The last loss was finite, so the likeliest cause is the gradient of {name_ops(origin.suspects)}."
-        origin.drops_values = has_dropped_values(origin.suspects[0], step.nodes)
-        cause = cause_of(origin)
-        hint = cause.hint if cause else GRADIENT_HINT
     elif last_step is LastStep.LOSS_WAS_BAD:
         hint = f"The loss of {name_steps(last_steps)} was bad too, and the optimizer has probably stepped on it."
     elif first.dtype == torch.float16:
@@ -112,37 +107,3 @@ def _batch_that_spoiled_it(step: Step) -> Sample | None:
     indices = tuple(dict.fromkeys(itertools.chain(*lists)))
     text = f"one of these indices of the dataset: {list_indices(indices)}, {trained}"
     return Sample(text, basis=Basis.TIMING, dataset=last.dataset, candidates=indices)
-
-
-def _guess_gradients(nodes: Sequence[Node], bad_parameters: Sequence[Tensor]) -> list[Node]:
-    """Return the operations whose gradient could have spoiled these parameters in an earlier step of the same graph.
-
-    Args:
-        nodes: The graph's operations, latest first.
-    """
-    bits: dict[int, int] = {}
-    reach: dict[Node, int] = {}
-    for node in reversed(nodes):
-        reach[node] = 0
-        for source, _ in inputs_of(node):
-            if is_leaf(source):
-                reach[node] |= bits.setdefault(id(source.variable), 1 << len(bits))
-            else:
-                reach[node] |= reach.get(source, 0)
-    spoiled = sum(bits.get(id(parameter), 0) for parameter in bad_parameters)
-    # relu and the like stop some NaNs, so not every parameter before the culprit need be bad.
-    suspects = [
-        node
-        for node in risky_nodes(nodes)
-        if node in reach
-        and not _has_epsilon(node)
-        and (reach[node] & spoiled).bit_count() >= reach[node].bit_count() / 2
-    ]
-    # Clipping by norm spreads a NaN to all parameters, and then no suspect is before all the bad ones.
-    return [node for node in suspects if spoiled & ~reach[node] == 0] or suspects
-
-
-def _has_epsilon(node: Node) -> bool:
-    """Return True if a constant was added to the operand that matters, as in `sqrt(x + 1e-8)`."""
-    source = node.next_functions[-1 if op_name(node) == "div" else 0][0]
-    return source is not None and op_name(source) == "add" and has_constant_operand(source)

@@ -14,12 +14,6 @@ from .origin import Origin, OriginKind
 _LOGS = ("log", "log2", "log10")
 _SUMS_AND_PRODUCTS = ("mm", "addmm", "bmm", "convolution", "mul", "sum", "mean", "prod", "mse_loss")
 
-#: For a bad gradient that no row explains.
-GRADIENT_HINT = (
-    "Look for a root or an arc cosine at the end of its range, a NaN that where() or a mask hides from the loss but "
-    "not from the gradient, a hand-written backward, or a learning rate that is too high."
-)
-
 
 class Facts:
     """What the rows may ask about an origin."""
@@ -65,10 +59,10 @@ class Cause(NamedTuple):
     fits: Callable[[Facts], bool]
     hint: str
     #: What follows the operator's name in the headline.
-    clause: str = ""
+    clause: str
 
 
-_OPERATIONS = (
+_CAUSES = (
     Cause(
         lambda facts: facts.has_zero("total_weight") and facts.ignores_all_targets(),
         "The mean over no targets is 0/0. The gradients are 0, so the weights are unharmed. Truncation may have cut "
@@ -164,28 +158,10 @@ _OPERATIONS = (
     ),
 )
 
-_DERIVATIVES = (
-    Cause(
-        lambda facts: facts.origin.drops_values,
-        "Leaving a bad value out of the loss with where() or a mask does not clear its gradient, since 0 times NaN is "
-        "NaN. Mask the operands before this operation, and not its result.",
-    ),
-    Cause(
-        lambda facts: facts.op in ("sqrt", "pow"),
-        "A root has an infinite gradient at 0, as in the distance between two equal points. Use sqrt(x + 1e-12), or "
-        "torch.linalg.vector_norm, whose gradient there is 0.",
-    ),
-    Cause(
-        lambda facts: facts.op in ("acos", "asin"),
-        "Its gradient is infinite at -1 and 1. Clamp the operand to (-1 + 1e-6, 1 - 1e-6).",
-    ),
-)
-
 
 def cause_of(origin: Origin) -> Cause | None:
     """Return the row that explains what the suspects did, if one does."""
-    if not origin.suspects or not origin.is_complete or origin.kind is OriginKind.DATA:
+    if not origin.suspects or not origin.is_complete or origin.kind is not OriginKind.OPERATION:
         return None
     facts = Facts(origin)
-    rows = _OPERATIONS if origin.kind is OriginKind.OPERATION else _DERIVATIVES
-    return next((row for row in rows if row.fits(facts)), None)
+    return next((row for row in _CAUSES if row.fits(facts)), None)

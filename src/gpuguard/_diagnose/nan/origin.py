@@ -23,7 +23,6 @@ class OriginKind(enum.Enum):
     OPERATION = "an operation made it from finite operands"
     DATA = "it came in with an operand that needs no gradient, or with a leaf that is no parameter"
     PARAMETER = "a parameter or a buffer held it already"
-    GRADIENT = "an operation's derivative made it, during backward"
 
 
 @dataclass
@@ -48,8 +47,6 @@ class Origin:
     unread_parameters: list[Tensor] = field(default_factory=list)
     #: The first bad values, earliest first.
     row_sums: list[RowSums] = field(default_factory=list)
-    #: Whether the program drops some of the first suspect's values before the loss.
-    drops_values: bool = False
     #: Set if the search could not look at everything before the suspects.
     reached_a_limit: bool = False
     has_hidden_tensors: bool = False

@@ -3,20 +3,21 @@
 from ..._findings.non_finite import NonFiniteFinding
 from ..._findings.sample import Basis, Sample
 from ..._nan.finiteness import Level
+from ..._nan.gradient_check import BadGradients
 from ..._nan.graph_nodes import is_compiled
 from ..._nan.loss_history import LastStep
-from ..._nan.node_sites import site_of
-from ..._nan.op_kinds import has_dropped_values, has_unsaved_constant, is_collective
+from ..._nan.op_kinds import has_unsaved_constant, is_collective
 from ..._torch.private.graph import creation_number, custom_function_of
 from ..._torch.private.state import in_backward
 from ..._torch.ranks import rank, rank_number
 from ..._torch.torch_frames import in_pipeline_stage
-from ..samples.lookup import NanEvidence, batch_sizes, sample_of_nan
+from ..samples.lookup import NanEvidence, batch_of_step, batch_sizes, sample_of_nan
 from . import batch_rows
 from .bad_parameters import is_in_another_shard, look_at_other_parameters, parameter_finding, was_spoiled_by_a_peer
 from .divergence import growing_losses, with_divergence
+from .gradient_guess import guess_gradient
 from .module_tree import ModuleTree, bad_among
-from .nan_hints import GRADIENT_HINT, cause_of
+from .nan_hints import cause_of
 from .origin import MOST_SUSPECTS, Origin, OriginKind, Step, name_op, name_ops, name_steps
 
 _DATA_HINT = "Look for a missing value, a log of 0 or a division by 0 in the dataset and its transforms."
@@ -42,12 +43,23 @@ def make_finding(origin: Origin, step: Step) -> NonFiniteFinding:
         finding = parameter_finding(origin, step, modules, guesses_cause=not has_diverged)
     else:
         finding = _value_finding(origin, step)
-    suspects = [
-        modules.with_site(modules.suspect(node, step.nodes), site_of(node)) for node in origin.suspects[:MOST_SUSPECTS]
-    ]
     names_origin = finding.names_origin and len(origin.suspects) <= MOST_SUSPECTS
-    finding = finding._replace(suspects=tuple(suspects), names_origin=names_origin)
+    finding = finding._replace(suspects=modules.suspects(origin.suspects, step.nodes), names_origin=names_origin)
     return with_divergence(finding, step.past) if has_diverged and not _is_holder(finding.sample) else finding
+
+
+def gradient_finding(bad: BadGradients, step: Step) -> NonFiniteFinding:
+    """Return what can be said of a bad gradient whose loss was finite."""
+    if rank() and not bad.is_own:
+        return step.received("its own loss was finite")
+    modules = ModuleTree()
+    suspects, hint = guess_gradient(bad.nodes, bad.leaves)
+    began = "It began during backward, or was left in the gradient from an earlier one."
+    if suspects:
+        began = f"The loss was finite, so the likeliest cause is the gradient of {name_ops(suspects)}."
+    hint += " To be sure of the operation, run the step under torch.autograd.detect_anomaly()."
+    sample = batch_of_step(step.deliveries, step.number)
+    return step.finding(began, suspects=modules.suspects(suspects, bad.nodes), sample=sample, hint=hint)
 
 
 def finding_without_search(step: Step, why: str, *, is_own: bool = False) -> NonFiniteFinding:
@@ -96,8 +108,6 @@ def _way_from_another_rank(origin: Origin, step: Step, modules: ModuleTree) -> s
 
 
 def _value_finding(origin: Origin, step: Step) -> NonFiniteFinding:
-    if origin.kind is OriginKind.GRADIENT and origin.suspects:
-        origin.drops_values = has_dropped_values(origin.suspects[0], step.nodes)
     if origin.has_hidden_tensors:
         origin.suspects = [origin.first_bad]
     sample = _find_sample(origin, step)
@@ -131,7 +141,7 @@ def _began_in_graph(origin: Origin) -> bool:
     """Return False if an operand with no graph held the value, or may have."""
     if origin.kind is OriginKind.DATA or not origin.is_complete or not origin.suspects:
         return False
-    if origin.kind is OriginKind.GRADIENT or cause_of(origin) is not None:
+    if cause_of(origin) is not None:
         return True
     return not any(has_unsaved_constant(node) or custom_function_of(node) for node in origin.suspects)
 
@@ -173,10 +183,6 @@ def _explain(origin: Origin, probably: str) -> tuple[str, str | None]:
     if origin.has_hidden_tensors:
         hint = "A checkpoint or a saved-tensor hook, as for offloading, holds the tensors that would say more."
         return f"It began in {ops} or earlier.", hint
-    if origin.kind is OriginKind.GRADIENT and not origin.suspects:
-        return "It began during backward, or was left in the gradient from an earlier one.", GRADIENT_HINT
-    if origin.kind is OriginKind.GRADIENT:
-        return f"It began in the gradient of {ops}.", hint
     if origin.is_in_class_weights:
         hint = "A weight such as 1 / count is infinite for a class with no sample. Clamp the counts to at least 1."
         return f"It came in with the class weights: {_operand(origin)} held it already.", hint

@@ -24,12 +24,12 @@ from ..._stderr import write_to_stderr
 from ..._torch import clock
 from ..._torch.engine import Backward
 from ..._torch.private.dynamo import compiled_autograd_enabled
-from ..._torch.ranks import is_one_of_several, rank
+from ..._torch.ranks import is_one_of_several
 from ..._torch.unobserved import runs_unobserved
-from .investigation import Investigation, Result, result_of
+from .investigation import Investigation, Result
 from .later_lines import LaterLines
-from .origin import Origin, OriginKind, Step
-from .origin_finding import finding_without_graph, finding_without_search
+from .origin import Step
+from .origin_finding import finding_without_graph, finding_without_search, gradient_finding
 
 MOST_FINDINGS_FOR_A_MODEL = 3
 #: A program may build a new model at every step.
@@ -123,11 +123,7 @@ class NanReporter:
         problem = f"the gradient is {_describe(bad.level)} at step {bad.step:,}"
         if bad.scale is not None:
             problem += f", although GradScaler has cut its scale to {bad.scale:.3g}"
-        step = Step(problem, bad.step, self._deliveries(), nodes=bad.nodes, data=bad.data)
-        if rank() and not bad.is_own:
-            result = Result(step.received("its own loss was finite"))
-        else:
-            result = result_of(Origin(OriginKind.GRADIENT, bad.level, bad.suspects, row_sums=bad.row_sums), step)
+        result = Result(gradient_finding(bad, Step(problem, bad.step, self._deliveries())))
         return self._deliver(result, _HAS_RUN if self._guard.raises else None)
 
     def note_backward(self, backward: Backward) -> None:
