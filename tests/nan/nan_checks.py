@@ -91,8 +91,7 @@ def check_printed(fault, capfd, device="cpu"):
         assert fault.module in re.split(r"[ \[\]]", rows(stderr)["module"]), stderr
     if fault.sample is not None and not fault.in_gradient:
         assert rows(finding)["sample"] == f"{'' if fault.sample_is_fact else 'perhaps '}dataset[{fault.sample}]"
-    # A scale collapses once, and only a loss is searched for in later passes.
-    if HAS_LINES and fault.line and not (fault.in_gradient and fault.scale):
+    if HAS_LINES and fault.line:
         assert f"{os.path.basename(fault.line[0])}:{fault.line[1]} in " in rows(stderr)["where"]
     if HAS_LINES and fault.file:
         assert fault.file in rows(stderr)["where"]

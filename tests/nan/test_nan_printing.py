@@ -175,16 +175,17 @@ def test_the_line_comes_from_the_right_one_of_two_alternating_models(capfd):
 
 
 @needs_lines
-def test_a_metric_that_looks_like_the_culprit_does_not_lend_it_its_line(capfd):
+def test_a_metric_that_looks_like_the_culprit_does_not_hide_its_line(capfd):
     gpuguard.install()
     model = mlp()
     train(model, {1}, 1)
     metric = (model(torch.ones(2, 6)).abs() * 1).log()
-    train(model, (), 1)
+    train(model, (), 20)
     assert metric.isfinite().all()
-    assert "where" not in rows(capfd.readouterr().err)
-    train(model, (), 1)
-    assert rows(capfd.readouterr().err)["where"] == LOG_LINE.format(loss_of.__code__.co_firstlineno + 1)
+    stderr = capfd.readouterr().err
+    assert stderr.count("  where ") == 2 and "may have done either" in stderr
+    assert rows(stderr)["where"] == LOG_LINE.format(loss_of.__code__.co_firstlineno + 1)
+    assert not metric.log().grad_fn.metadata  # It has stopped looking.
 
 
 @needs_lines
@@ -209,4 +210,4 @@ def test_the_line_is_printed_even_if_the_next_forward_pass_dies(tmp_path):
             logs.sum().backward()
     """
     stderr = run(sys.executable, "-W", "error", script(tmp_path, INSTALL, program), status=1).stderr
-    assert stderr.index("It began in log") < stderr.index("AssertionError") < stderr.index("train.py:5 in <module>")
+    assert stderr.index("It began in log") < stderr.index("train.py:5 in <module>") < stderr.index("AssertionError")

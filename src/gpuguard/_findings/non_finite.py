@@ -25,6 +25,8 @@ class SuspectOp(NamedTuple):
     line: SourceLine | None = None
     #: The innermost line of the user's own code.
     caller: SourceLine | None = None
+    #: A number by which a later forward pass can recognise the operation, if its line is unknown.
+    fingerprint: int | None = None
 
     @property
     def where(self) -> str | None:
@@ -32,6 +34,12 @@ class SuspectOp(NamedTuple):
 
     def describe(self) -> str:
         return " ".join(filter(None, [self.op, self.place and f"({self.place})", self.where and f"at {self.where}"]))
+
+    def later_line(self, step: int, *, is_first: bool) -> str:
+        """Return the message that adds the line. It is that of a later step, and the message says so."""
+        doubt = "probably did too" if is_first else "may have done either"
+        headline = f"a {LATER_PASS} {'ran' if is_first else 'also ran'} the {self.op} above here, so step {step:,}"
+        return format_message(f"{headline} {doubt}.", {"module": self.place, "where": self.where})
 
 
 class NonFiniteFinding(NamedTuple):
@@ -59,9 +67,12 @@ class NonFiniteFinding(NamedTuple):
     hint: str | None = None
 
     def text(self, closing: str | None = None) -> str:
+        only = self.suspects[0] if len(self.suspects) == 1 else None
         rows = {
             "losses": self.losses,
-            **self._site_rows(),
+            "suspects": None if only else "; ".join(suspect.describe() for suspect in self.suspects),
+            "module": only.place if only else self.parameters_place,
+            "where": only and only.where,
             "or else": ", ".join(self.unlikely),
             "found": self.position,
             "sample": self.sample and self.sample.describe(),
@@ -69,15 +80,6 @@ class NonFiniteFinding(NamedTuple):
             "hint": self.hint,
         }
         return format_message(f"{self.problem}. {self.began}" if self.began else f"{self.problem}.", rows, closing)
-
-    def follow_up(self, *, is_first: bool) -> str:
-        """Return the message that adds the suspects' lines. They are those of a later step, and it says so."""
-        ops = " and ".join(dict.fromkeys(suspect.op for suspect in self.suspects))
-        if is_first:
-            headline = f"a {LATER_PASS} ran the {ops} above here, so step {self.step:,} probably did too."
-        else:
-            headline = f"another {LATER_PASS} ran the {ops} above here, so step {self.step:,} may have done either."
-        return format_message(headline, self._site_rows())
 
     def summary(self) -> str:
         """Return the finding as a few sentences, for the `origin` row of another one."""
@@ -110,13 +112,6 @@ class NonFiniteFinding(NamedTuple):
     @property
     def _facts(self) -> tuple[SuspectOp, ...]:
         return self.suspects if self.names_origin else ()
-
-    def _site_rows(self) -> dict[str, str | None]:
-        if len(self.suspects) > 1:
-            return {"suspects": "; ".join(suspect.describe() for suspect in self.suspects)}
-        if not self.suspects:
-            return {"module": self.parameters_place}
-        return {"module": self.suspects[0].place, "where": self.suspects[0].where}
 
 
 def _agreed(values: Iterable[Value]) -> Value | None:

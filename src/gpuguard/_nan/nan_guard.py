@@ -65,10 +65,7 @@ class Diagnosis(Protocol):
     def report_gradients(self, bad: "BadGradients") -> NonFiniteError | None: ...
 
     def note_backward(self, backward: Backward) -> None:
-        """Take in a later pass, or one that a reentrant checkpoint has started."""
-
-    def finish(self) -> None:
-        """Print what it has been holding back."""
+        """Take in a pass that a reentrant checkpoint has started."""
 
 
 class NanGuard(Guard):
@@ -136,7 +133,7 @@ class NanGuard(Guard):
     def after_fork(self) -> None:
         self._late_losses = None
         if self._sites:
-            self._sites.listener = None
+            self._sites.listen(None)
         self._forget()
 
     def status(self) -> GuardStatus:
@@ -155,9 +152,6 @@ class NanGuard(Guard):
         if is_wanted or self._sites:
             self.sites.switch(on=is_wanted)
 
-    def finish_at_exit(self) -> None:
-        journal.at_exit(self._finish, os_exit_too=True)
-
     def _collect(self, patience: float = 0) -> None:
         """Report the bad losses that have arrived from the GPU. It never syncs."""
         with self.contain_internal_errors():
@@ -167,8 +161,8 @@ class NanGuard(Guard):
     def _finish(self, patience: float = _PATIENCE_SECONDS) -> None:
         self._collect(patience)
         with self.contain_internal_errors():
-            if self._diagnosis:
-                self._diagnosis.finish()
+            if self._sites:
+                self._sites.listen(None)
             self.switch_sites()
 
     def _after_optimizer_step(self, *_: object) -> None:
@@ -238,7 +232,7 @@ class NanGuard(Guard):
 
             self._late_losses = LateLosses(self, losses[0].device)
             journal.collect_with(self._collect)
-        self.finish_at_exit()
+        journal.at_exit(self._finish, os_exit_too=True)
         self.history.last_good_step = step  # If it is bad, we shall hear of that before any search.
         return self._late_losses.copy_after_backward(losses, step)
 

@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from .._guard import Guard
+from .._torch import clock
 from .._torch.frames import SourceLine, caller_of, line_of
 from .._torch.private.autograd import MODULE_CALL, edges_of
 from .._torch.private.dynamo import hidden_from_dynamo
@@ -15,6 +16,8 @@ from .._torch.torch_frames import find_callers
 from .graph_nodes import Node, is_compiled, op_name
 from .node_hook import NodeHook
 from .op_kinds import RESHAPES
+
+Listener = Callable[[Node, FrameType | None], None]
 
 _SITE = "gpuguard.site"
 #: They are more than half of a typical graph, and no NaN begins in them.
@@ -56,23 +59,30 @@ class SiteRecorder(NodeHook):
         super().__init__(self._note)
         self._guard = guard
         self._is_on = False
-        #: It is told of each node while we note sites, with the frame that made it.
-        self.listener: Callable[[Node, FrameType | None], None] | None = None
+        self._listener: Listener | None = None
+        self._last_step_of_listener = 0
 
     def switch(self, *, on: bool) -> None:
         """Start or stop noting. torch's hooks belong to threads, so each thread that trains must call this."""
-        self._is_on = on
-        if on:
+        if clock.backward_passes >= self._last_step_of_listener:
+            self._listener = None
+        self._is_on = on or self._listener is not None
+        if self._is_on:
             self.add()
         else:
             self.remove()
+
+    def listen(self, listener: Listener | None, steps: int = 0) -> None:
+        """Tell a listener of each node of the next steps, with the frame that made it. Call `switch` afterwards."""
+        self._listener = listener
+        self._last_step_of_listener = clock.backward_passes + steps
 
     @hidden_from_dynamo
     def _note(self, node: Node) -> None:
         try:  # contain_internal_errors() would double this function's cost.
             edges_of(node)
-            if self._is_on and self.listener is not None:
-                self.listener(node, sys._getframe().f_back)
+            if listener := self._listener:
+                listener(node, sys._getframe().f_back)
             if self._is_on and op_name(node) not in _NOT_NOTED:
                 node.metadata[_SITE] = site_at(node, sys._getframe().f_back)
         except Exception as error:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,32 +12,16 @@ from ..._nan.finiteness import Level, level_of
 from ..._nan.graph_nodes import Node, op_name
 from ..._nan.loss_scale import Scalers
 from ..._nan.nan_guard import NanGuard
-from ..._nan.node_hook import has_node_hooks
 from ..._nan.saved_tensors import Checkpoint, call_when_recomputed, data_tensors, stop_calling
 from ..._torch.private.graph import custom_function_of, running_node
 from ..._torch.unobserved import runs_unobserved
-from .later_lines import LaterLines
 from .nan_hints import cause_of
-from .origin import MOST_SUSPECTS, Origin, OriginKind, Step
+from .origin import Origin, OriginKind, Step
 from .origin_finding import make_finding
 from .origin_search import OriginSearch
 
 #: Enough for a batch of 128 images, if the loss has no labels to recognise it by.
 _MOST_DATA_VALUES = 1 << 25
-
-
-class Result(NamedTuple):
-    finding: NonFiniteFinding
-    #: Set if the suspects' lines are unknown, so that only a later forward pass can show them.
-    later_lines: LaterLines | None = None
-
-
-def result_of(origin: Origin, step: Step) -> Result:
-    finding = make_finding(origin, step)
-    suspects = origin.suspects[:MOST_SUSPECTS]
-    lacks_lines = any(suspect.line is None for suspect in finding.suspects) and set(suspects) <= set(step.nodes)
-    is_worth_a_look = lacks_lines and has_node_hooks() and not origin.reached_a_limit
-    return Result(finding, LaterLines(finding, suspects, step.nodes) if is_worth_a_look else None)
 
 
 def _part_of_the_search(part: Callable[..., None]) -> Callable[..., None]:
@@ -50,7 +33,7 @@ def _part_of_the_search(part: Callable[..., None]) -> Callable[..., None]:
             with syncs_allowed(self._device):
                 part(self, *args, **options)
         except BaseException as error:
-            self._close(Result(self._step.finding("The search for its origin failed.")))
+            self._close(self._step.finding("The search for its origin failed."))
             if not isinstance(error, Exception):
                 raise
             if not isinstance(error, torch.cuda.OutOfMemoryError):
@@ -60,7 +43,7 @@ def _part_of_the_search(part: Callable[..., None]) -> Callable[..., None]:
 
 
 class Investigation:
-    """Call `begin` before backward, and `go_on` after it if `is_open` was still true. Then read `result`.
+    """Call `begin` before backward, and `go_on` after it if `is_open` was still true. Then read `finding`.
 
     A checkpoint has saved nothing for us to read. To recompute it ourselves would run the program's code once more,
     with its collectives and batch norms. So the search waits until backward recomputes it anyway.
@@ -68,7 +51,7 @@ class Investigation:
 
     def __init__(self, step: Step, device: torch.device, guard: NanGuard) -> None:
         #: It stays None if the loss only overflowed by a GradScaler's scale.
-        self.result: Result | None = None
+        self.finding: NonFiniteFinding | None = None
         self._step = step
         self._guard = guard
         self._search: OriginSearch | None = None
@@ -129,11 +112,11 @@ class Investigation:
             self._reentrant = reentrant
             origin.operands = {}
         else:
-            self._close(result_of(origin, self._step))
+            self._close(make_finding(origin, self._step))
         search.values.pause()
 
-    def _close(self, result: Result | None) -> None:
-        self.result = result
+    def _close(self, finding: NonFiniteFinding | None) -> None:
+        self.finding = finding
         for checkpoint in self._watched:
             stop_calling(checkpoint)
         self._watched.clear()

@@ -2,6 +2,7 @@
 
 An operation is recognised by its operator and by the parameters before it. Another branch of the program may have one
 that looks the same. So such a line is only ever shown as a guess, and each line that a later pass shows is given.
+It is printed at once, because that pass may never finish.
 """
 
 from collections import defaultdict
@@ -9,15 +10,16 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import NamedTuple
 
+from ..._explain.markers import PREFIX
 from ..._findings.non_finite import NonFiniteFinding
 from ..._nan.graph_nodes import WEIGHT_VIEWS, Node, inputs_of, is_leaf, is_parameter, op_name
-from ..._nan.node_sites import NodeSite, site_at
+from ..._nan.node_sites import site_at
+from ..._stderr import write_to_stderr
 from ..._torch.private.state import in_backward
 from .module_tree import ModuleTree
+from .origin import MOST_SUSPECTS
 
 _FINGERPRINT = "gpuguard.fingerprint"
-#: A GAN, a mixture of experts or a job with several tasks does not run the same operations at every step.
-_PASSES_TO_WATCH = 8
 #: A program that stops training may go on making graphs for ever.
 _MOST_NODES_TO_WATCH = 1_000_000
 
@@ -41,49 +43,33 @@ def _fingerprint(node: Node, known: Callable[[Node], _Fingerprint | None]) -> _F
     return _Fingerprint(hash((op, *(weights or operands))), is_weight=bool(weights) and op in WEIGHT_VIEWS)
 
 
+def fingerprints_of(nodes: Sequence[Node]) -> dict[Node, int]:
+    """Return a number for each of a graph's operations, which are latest first, by which a later pass will know it."""
+    known: dict[Node, _Fingerprint] = {}
+    for node in reversed(nodes):
+        known[node] = _fingerprint(node, known.get)
+    return {node: fingerprint.digest for node, fingerprint in known.items()}
+
+
 class LaterLines:
-    def __init__(self, finding: NonFiniteFinding, suspects: Sequence[Node], nodes: Sequence[Node]) -> None:
-        """`suspects` are the nodes of the finding's suspects, and `nodes` the graph's operations, latest first."""
-        self._finding = finding
-        fingerprints: dict[Node, _Fingerprint] = {}
-        twins = defaultdict(list)
-        for node in reversed(nodes):
-            fingerprints[node] = _fingerprint(node, fingerprints.get)
-            twins[fingerprints[node].digest].append(node)
-        # A model that runs twice in a step has two nodes with one fingerprint, so each is known by its turn.
-        digests = [fingerprints[suspect].digest for suspect in suspects]
-        self._turns = [(digest, twins[digest].index(node)) for digest, node in zip(digests, suspects, strict=True)]
-        self._counts = {digest: len(twins[digest]) for digest in digests}
-        self._seen: dict[int, list[NodeSite]] = {digest: [] for digest in digests}
-        self._shown: set[tuple[int, object, object]] = set()
+    def __init__(self, finding: NonFiniteFinding) -> None:
+        self._step = finding.step
+        self._suspects = {suspect.fingerprint: suspect for suspect in finding.suspects}
+        self._shown: dict[int, set[object]] = defaultdict(set)
         self._nodes_left = _MOST_NODES_TO_WATCH
-        self.passes_left = _PASSES_TO_WATCH
 
     def note(self, node: Node, frame: FrameType | None) -> None:
+        """Take in a node that has just been made, and print its line if it looks like a suspect."""
         if is_leaf(node) or in_backward() or self._nodes_left == 0:
             return
         self._nodes_left -= 1
         fingerprint = _fingerprint(node, lambda source: source.metadata.get(_FINGERPRINT))
         node.metadata[_FINGERPRINT] = fingerprint
-        if fingerprint.digest in self._seen:
-            self._seen[fingerprint.digest].append(site_at(node, frame))
-
-    def end_pass(self) -> str | None:
-        """Take in the forward pass that has just ended, and return a message if it has shown a new line."""
-        self.passes_left -= 1
-        sites = [self._site(digest, turn) for digest, turn in self._turns]
-        for seen in self._seen.values():
-            seen.clear()
-        lines = {(number, site.line, site.caller) for number, site in enumerate(sites) if site and site.line}
-        if lines <= self._shown:
-            return None
-        is_first = {number for number, *_ in lines - self._shown}.isdisjoint(number for number, *_ in self._shown)
-        self._shown |= lines
-        suspects = tuple(map(ModuleTree().with_site, self._finding.suspects, sites))
-        return self._finding._replace(suspects=suspects).follow_up(is_first=is_first)
-
-    def _site(self, digest: int, turn: int) -> NodeSite | None:
-        seen = self._seen[digest]
-        if len(seen) == self._counts[digest]:
-            return seen[turn]
-        return seen[0] if len({(site.line, site.caller) for site in seen}) == 1 else None
+        if fingerprint.digest not in self._suspects:
+            return
+        site = site_at(node, frame)
+        shown = self._shown[fingerprint.digest]
+        if site.line and (site.line, site.caller) not in shown and len(shown) < MOST_SUSPECTS:
+            suspect = ModuleTree().with_site(self._suspects[fingerprint.digest], site)
+            write_to_stderr(PREFIX + suspect.later_line(self._step, is_first=not shown))
+            shown.add((site.line, site.caller))

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from ..._findings.non_finite import SuspectOp
 from ..._nan.finiteness import Level, level_of
 from ..._nan.graph_nodes import Node, is_compiled, is_parameter, op_name, own_parameter
-from ..._nan.node_sites import NodeSite, site_of
+from ..._nan.node_sites import NodeSite
 from ..._text import printable
 from ..._torch.modules import ModuleName, name_in_model, with_subclasses
 from ..._torch.private.graph import fsdp_parameter_classes, fsdp_parameter_forms, members_of
-from .origin import MOST_SUSPECTS, name_op
+from .origin import name_op
 
 _SECONDS_FOR_PARAMETERS = 1.0
 
@@ -92,10 +92,7 @@ class ModuleTree:
         tensors = (slot.tensor for slot, *_ in self._slots.values() if beside is None or id(slot.root) in roots)
         return [tensor for tensor in tensors if is_parameter(tensor) and not nn.parameter.is_lazy(tensor)]
 
-    def suspects(self, suspects: Sequence[Node], nodes: Sequence[Node]) -> tuple[SuspectOp, ...]:
-        return tuple(self.with_site(self._suspect(node, nodes), site_of(node)) for node in suspects[:MOST_SUSPECTS])
-
-    def _suspect(self, node: Node, nodes: Sequence[Node]) -> SuspectOp:
+    def suspect(self, node: Node, nodes: Sequence[Node]) -> SuspectOp:
         """Describe a node by its own parameter, or else by the last layer before it. `nodes` are latest first."""
         if is_compiled(node):  # It takes the parameters of all its modules.
             return SuspectOp(name_op(node))

@@ -1,11 +1,15 @@
 """Turns the end of a search into a finding: the sentence, the module, the line, the sample and the hint."""
 
-from ..._findings.non_finite import NonFiniteFinding
+from collections.abc import Sequence
+
+from ..._findings.non_finite import NonFiniteFinding, SuspectOp
 from ..._findings.sample import Basis, Sample
 from ..._nan.finiteness import Level
 from ..._nan.gradient_check import BadGradients
-from ..._nan.graph_nodes import is_compiled
+from ..._nan.graph_nodes import Node, is_compiled
 from ..._nan.loss_history import LastStep
+from ..._nan.node_hook import has_node_hooks
+from ..._nan.node_sites import site_of
 from ..._nan.op_kinds import has_unsaved_constant, is_collective
 from ..._torch.private.graph import creation_number, custom_function_of
 from ..._torch.private.state import in_backward
@@ -16,6 +20,7 @@ from . import batch_rows
 from .bad_parameters import is_in_another_shard, look_at_other_parameters, parameter_finding, was_spoiled_by_a_peer
 from .divergence import growing_losses, with_divergence
 from .gradient_guess import guess_gradient
+from .later_lines import fingerprints_of
 from .module_tree import ModuleTree, bad_among
 from .nan_hints import cause_of
 from .origin import MOST_SUSPECTS, Origin, OriginKind, Step, name_op, name_ops, name_steps
@@ -29,7 +34,7 @@ _AUDIT_HINT = " gpuguard.audit(dataset).non_finite lists the samples that hold a
 
 
 def make_finding(origin: Origin, step: Step) -> NonFiniteFinding:
-    """Return the finding. `origin.suspects` is left as the nodes of the finding's suspects."""
+    """Return the finding for a value that a search has followed."""
     modules = ModuleTree()
     look_at_other_parameters(origin, step, modules)
     runs = step.past.runs
@@ -44,7 +49,9 @@ def make_finding(origin: Origin, step: Step) -> NonFiniteFinding:
     else:
         finding = _value_finding(origin, step)
     names_origin = finding.names_origin and len(origin.suspects) <= MOST_SUSPECTS
-    finding = finding._replace(suspects=modules.suspects(origin.suspects, step.nodes), names_origin=names_origin)
+    finding = finding._replace(
+        suspects=_describe_suspects(origin.suspects, step.nodes, modules), names_origin=names_origin
+    )
     return with_divergence(finding, step.past) if has_diverged and not _is_holder(finding.sample) else finding
 
 
@@ -59,7 +66,7 @@ def gradient_finding(bad: BadGradients, step: Step) -> NonFiniteFinding:
         began = f"The loss was finite, so the likeliest cause is the gradient of {name_ops(suspects)}."
     hint += " To be sure of the operation, run the step under torch.autograd.detect_anomaly()."
     sample = batch_of_step(step.deliveries, step.number)
-    return step.finding(began, suspects=modules.suspects(suspects, bad.nodes), sample=sample, hint=hint)
+    return step.finding(began, suspects=_describe_suspects(suspects, bad.nodes, modules), sample=sample, hint=hint)
 
 
 def finding_without_search(step: Step, why: str, *, is_own: bool = False) -> NonFiniteFinding:
@@ -88,6 +95,14 @@ def finding_without_graph(step: Step) -> NonFiniteFinding:
         "that hides every action. If this part runs with gradients enabled, gpuguard names the operation."
     )
     return step.finding(began, hint=hint)
+
+
+def _describe_suspects(suspects: Sequence[Node], nodes: Sequence[Node], modules: ModuleTree) -> tuple[SuspectOp, ...]:
+    fingerprints = fingerprints_of(nodes) if has_node_hooks() and not all(map(site_of, suspects)) else {}
+    return tuple(
+        modules.with_site(modules.suspect(node, nodes), site_of(node))._replace(fingerprint=fingerprints.get(node))
+        for node in suspects[:MOST_SUSPECTS]
+    )
 
 
 def _way_from_another_rank(origin: Origin, step: Step, modules: ModuleTree) -> str | None:

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ..._cuda.devices import syncs_allowed
 from ..._errors import NonFiniteError
-from ..._explain.markers import PREFIX
 from ..._findings.journal import journal
 from ..._findings.non_finite import NonFiniteFinding
 from ..._nan.finiteness import Level, level_of, level_of_number
@@ -20,13 +19,12 @@ from ..._nan.nan_guard import NanGuard, Verdict
 from ..._nan.op_kinds import is_mean_of_no_targets
 from ..._nan.saved_tensors import read_saved
 from ..._record.delivery import Delivery
-from ..._stderr import write_to_stderr
 from ..._torch import clock
 from ..._torch.engine import Backward
 from ..._torch.private.dynamo import compiled_autograd_enabled
 from ..._torch.ranks import is_one_of_several
 from ..._torch.unobserved import runs_unobserved
-from .investigation import Investigation, Result
+from .investigation import Investigation
 from .later_lines import LaterLines
 from .origin import Step
 from .origin_finding import finding_without_graph, finding_without_search, gradient_finding
@@ -36,6 +34,8 @@ MOST_FINDINGS_FOR_A_MODEL = 3
 _MOST_FINDINGS = 30
 #: A loss function is followed by little more than a division, a sum of losses and a scale.
 _NODES_AFTER_LOSS_FUNCTION = 8
+#: A GAN, a mixture of experts or a job with several tasks does not run the same operations at every step.
+_STEPS_TO_WATCH = 8
 _NO_TARGETS = "a loss whose targets are all ignored"
 
 _LINE_FOLLOWS = "gpuguard will look for the line in the next forward pass."
@@ -64,12 +64,11 @@ class NanReporter:
         self._guard = guard
         self._deliveries = deliveries
         self._waiting_searches: list[Investigation] = []
-        self._later_lines: LaterLines | None = None
         self.printed = 0
 
     @property
     def wants_sites(self) -> bool:
-        return self._later_lines is not None or bool(self._waiting_searches)
+        return bool(self._waiting_searches)
 
     def wants(self, model: int | None) -> bool:
         return self.printed < _MOST_FINDINGS and journal.count_in((NanReporter, model)) < MOST_FINDINGS_FOR_A_MODEL
@@ -91,7 +90,7 @@ class NanReporter:
         if search.is_open or (self._guard.raises and is_one_of_several()):
             self._waiting_searches.append(search)
             return functools.partial(self._after_backward, search, bad, is_harmless)
-        return self._conclude(search.result, bad, _NOT_RUN if self._guard.raises else None, is_harmless)
+        return self._conclude(search.finding, bad, _NOT_RUN if self._guard.raises else None, is_harmless)
 
     def _after_backward(
         self, search: Investigation, bad: BadLoss, is_harmless: bool, error: BaseException | None
@@ -99,47 +98,41 @@ class NanReporter:
         self._waiting_searches.remove(search)
         search.go_on()
         raises = self._guard.raises and error is None  # The program must get its own error.
-        return self._conclude(search.result, bad, _HAS_RUN if raises else None, is_harmless)
+        return self._conclude(search.finding, bad, _HAS_RUN if raises else None, is_harmless)
 
     def _conclude(
-        self, result: Result | None, bad: BadLoss, raise_with: str | None = None, is_harmless: bool = False
+        self, finding: NonFiniteFinding | None, bad: BadLoss, raise_with: str | None = None, is_harmless: bool = False
     ) -> NonFiniteError | None:
-        if result is None:
+        if finding is None:
             return None
         if not is_harmless:
             self._guard.history.begin_run(bad)
-        return self._deliver(result, raise_with, bad.model, key=_NO_TARGETS if is_harmless else None)
+        return self._deliver(finding, raise_with, bad.model, key=_NO_TARGETS if is_harmless else None)
 
     def report_unsearched_loss(
         self, bad: BadLoss, *, is_late: bool = False, is_own: bool = False, raises: bool = False
     ) -> NonFiniteError | None:
         if not raises and not self.wants(bad.model):
             return None
-        result = Result(finding_without_search(self._step(bad), _NO_SYNC if is_late else _BUSY, is_own=is_own))
-        return self._conclude(result, bad, _HAS_RUN if raises else None)
+        finding = finding_without_search(self._step(bad), _NO_SYNC if is_late else _BUSY, is_own=is_own)
+        return self._conclude(finding, bad, _HAS_RUN if raises else None)
 
     @runs_unobserved
     def report_gradients(self, bad: BadGradients) -> NonFiniteError | None:
         problem = f"the gradient is {_describe(bad.level)} at step {bad.step:,}"
         if bad.scale is not None:
             problem += f", although GradScaler has cut its scale to {bad.scale:.3g}"
-        result = Result(gradient_finding(bad, Step(problem, bad.step, self._deliveries())))
-        return self._deliver(result, _HAS_RUN if self._guard.raises else None)
+        finding = gradient_finding(bad, Step(problem, bad.step, self._deliveries()))
+        return self._deliver(finding, _HAS_RUN if self._guard.raises else None)
 
     def note_backward(self, backward: Backward) -> None:
         if backward.is_nested:
             for search in self._waiting_searches:
                 search.enter_inner_backward(backward.roots)
-        elif backward.is_step:
-            self._print_lines(is_last_pass=False)
-
-    def finish(self) -> None:
-        self._print_lines(is_last_pass=True)
 
     @runs_unobserved
     def find_origin(self, tensor: Tensor, subject: str, *, needs_graph: bool) -> NonFiniteFinding | None:
         """Return where the bad values began that an operator or a distribution has refused during a forward pass."""
-        self.finish()
         if (needs_graph and tensor.grad_fn is None) or not becomes_idle(tensor.device):
             return None
         with syncs_allowed(tensor.device):
@@ -153,45 +146,29 @@ class NanReporter:
                 return finding_without_graph(step)
         search = Investigation(step, tensor.device, self._guard)
         search.begin(tensor, backward_follows=False)
-        return search.result.finding if search.result else None
+        return search.finding
 
     # Delivery
 
     def _deliver(
-        self, result: Result, raise_with: str | None = None, model: int | None = None, key: str | None = None
+        self, finding: NonFiniteFinding, raise_with: str | None = None, model: int | None = None, key: str | None = None
     ) -> NonFiniteError | None:
         """Print a finding. With `raise_with`, return an error that ends in those words instead."""
         if raise_with:
             if raise_with is _HAS_RUN and is_one_of_several():
                 raise_with += _OTHER_RANKS
-            journal.add(result.finding.as_finding("raised", raise_with))
-            return result.finding.error(raise_with)
-        self.finish()
+            journal.add(finding.as_finding("raised", raise_with))
+            return finding.error(raise_with)
         closing = []
-        if result.later_lines is not None:
-            self._await_lines(result.later_lines)
+        if any(suspect.fingerprint is not None for suspect in finding.suspects):
+            self._guard.sites.listen(LaterLines(finding).note, _STEPS_TO_WATCH)
             closing.append(_LINE_FOLLOWS)
         self.printed += 1
         series = (NanReporter, model)
         if self.printed == _MOST_FINDINGS or journal.count_in(series) + 1 == MOST_FINDINGS_FOR_A_MODEL:
             closing.append(_LAST)
-        journal.add(result.finding.as_finding("reported", "\n".join(closing)), key=key, series=series)
+        journal.add(finding.as_finding("reported", "\n".join(closing)), key=key, series=series)
         return None
-
-    def _await_lines(self, later_lines: LaterLines | None) -> None:
-        self._later_lines = later_lines
-        self._guard.sites.listener = later_lines.note if later_lines else None
-        if later_lines:
-            self._guard.finish_at_exit()
-
-    def _print_lines(self, *, is_last_pass: bool) -> None:
-        later_lines = self._later_lines
-        if later_lines is None:
-            return
-        if is_last_pass or later_lines.passes_left <= 1:
-            self._await_lines(None)
-        if message := later_lines.end_pass():
-            write_to_stderr(PREFIX + message)
 
 
 @runs_unobserved
