@@ -139,13 +139,13 @@ def test_an_input_that_needs_a_gradient_is_named_where_it_enters():
     assert rows(error)["found"] == "NaN in row 1 of a tensor of shape [2, 6]"
 
 
-def test_an_optimizer_that_spoils_finite_gradients_is_blamed():
+def test_an_optimizer_that_spoils_finite_gradients_is_no_fault_of_a_root():
     gpuguard.install(nan="raise")
     model = mlp()
     model(torch.ones(2, 6)).square().sum().sqrt().backward()
     torch.optim.SGD(model.parameters(), lr=torch.inf).step()
     error = error_of(model(torch.ones(2, 6)).square().sum().sqrt().backward)
-    assert "The last gradients were finite, so the optimizer did that" in flat(error)
+    assert "or the optimizer did that" in flat(error) and "sqrt" not in str(error)
     assert error.op is None
 
 

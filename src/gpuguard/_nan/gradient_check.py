@@ -35,8 +35,7 @@ class GradientCheck:
     """The check of one backward pass. Make it before the engine runs, and call `result` afterwards."""
 
     def __init__(self, loss: Tensor, step: int, guard: Guard, scale: float | None) -> None:
-        self.step = step
-        self.found_all_finite = False
+        self._step = step
         self._guard = guard
         self._scale = scale
         self._device = loss.device
@@ -62,14 +61,11 @@ class GradientCheck:
         with syncs_allowed(self._device):
             # An input may need a gradient that nobody uses, as it does for the sake of a reentrant checkpoint.
             leaves = _with_bad_gradient(list(filter(is_parameter, self._graph.leaves)) or self._graph.leaves)
-            if not leaves:
-                self.found_all_finite = leaves is not None and self._graph.is_whole
-                return None
-            if self._scale is None and self._may_use_float16():
+            if not leaves or (self._scale is None and self._may_use_float16()):
                 return None
             level = max(level_of(leaf.grad) or Level.FINITE for leaf in leaves if leaf.grad is not None)
             is_own = any(sums and level_of(sums.values) for sums in self._own_sums)
-        return BadGradients(self.step, level, latest_first(self._graph.nodes), leaves, self._scale, is_own)
+        return BadGradients(self._step, level, latest_first(self._graph.nodes), leaves, self._scale, is_own)
 
     def _may_use_float16(self) -> bool:
         """Return True if some gradient may be float16. Then a scaler that is not torch's may expect overflows."""
@@ -79,8 +75,8 @@ class GradientCheck:
         return any(leaf.dtype == torch.float16 for leaf in self._graph.leaves)
 
 
-def _with_bad_gradient(leaves: Sequence[Tensor]) -> list[Tensor] | None:
-    """Return the leaves whose gradient is not finite, or None if no gradient can be read, as under FSDP.
+def _with_bad_gradient(leaves: Sequence[Tensor]) -> list[Tensor]:
+    """Return the leaves whose gradient is not finite. FSDP's gradients cannot be read, and are left out.
 
     If all are finite, this takes one sync for each GPU and dtype.
     """
@@ -89,8 +85,6 @@ def _with_bad_gradient(leaves: Sequence[Tensor]) -> list[Tensor] | None:
         gradient = leaf.grad
         if type(gradient) is Tensor and gradient.dtype in FLOATS and gradient.layout == torch.strided:
             groups[gradient.device, gradient.dtype].append(gradient)
-    if not groups:
-        return None
     if all(math.isfinite(torch.stack(norms_of(gradients)).sum().item()) for gradients in groups.values()):
         return []
     # A norm may overflow where no single value does.

@@ -77,17 +77,14 @@ class Graph(NamedTuple):
     nodes: list[Node]
     #: The leaf tensors that they take.
     leaves: list[Tensor]
-    #: False if the walk has left out the farthest operations. Nothing may touch those.
-    is_whole: bool
 
 
 def walk(root: Node, most_nodes: int | None = None) -> Graph:
-    """Return the operations that `root` depends on, and `root` itself."""
+    """Return the operations that `root` depends on, and `root` itself. Nothing may touch any that are left out."""
     most_nodes = most_nodes or MOST_NODES
     seen = {root, None}
     nodes = [root]
     leaves = []
-    is_whole = True
     for node in nodes:
         for source, _ in node.next_functions:
             if source in seen:
@@ -97,12 +94,10 @@ def walk(root: Node, most_nodes: int | None = None) -> Graph:
                 leaves.append(source.variable)
             elif len(nodes) < most_nodes:
                 nodes.append(source)
-            else:
-                is_whole = False
     if len(nodes) > _FEW_NODES:
         for node in nodes:
             edges_of(node)
-    return Graph(nodes, leaves, is_whole)
+    return Graph(nodes, leaves)
 
 
 def latest_first(nodes: Iterable[Node]) -> list[Node]:

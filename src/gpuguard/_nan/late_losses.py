@@ -9,7 +9,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from .._kernel.result_buffer import read_if_mapped
 from .._torch.engine import AfterBackward
 from .._torch.private.state import local_shard
 from .._torch.unobserved import runs_unobserved
+from .loss_history import Loss
 from .loss_reading import model_of
 
 if TYPE_CHECKING:
@@ -28,14 +29,6 @@ if TYPE_CHECKING:
 _SLOTS = 256
 #: What a slot holds until its number arrives. Its first bytes are a tiny number in every dtype, which no loss will be.
 _EMPTY = 0x0001_8001_8001_8001
-
-
-class _Label(NamedTuple):
-    step: int
-    #: See `model_of`.
-    model: int | None = None
-    #: Whether a GradScaler may have scaled the loss, which can make it infinite in a correct program.
-    may_be_scaled: bool = False
 
 
 class LateLosses:
@@ -49,18 +42,18 @@ class LateLosses:
         self._words = (ctypes.c_int64 * _SLOTS).from_address(self._memory.data_ptr())
         self._views: dict[torch.dtype, Sequence[Tensor]] = {}
         #: The slot, a view of it and the label of each copy that has not been read.
-        self.pending: deque[tuple[int, Tensor, _Label]] = deque(maxlen=_SLOTS)
+        self.pending: deque[tuple[int, Tensor, Loss]] = deque(maxlen=_SLOTS)
         self._next_slot = 0
 
     def copy_after_backward(self, losses: list[Tensor], step: int) -> AfterBackward:
         """The copies wait for backward, which orders the current stream behind any other that made the loss."""
         self._take_arrivals()
         scalers = self._guard.scalers
-        copies = [(loss, _Label(step, model_of(loss), scalers.may_have_scaled(loss))) for loss in losses]
+        copies = [(loss, Loss(step, model_of(loss), scalers.may_have_scaled(loss))) for loss in losses]
         return functools.partial(self._send, copies)
 
     @runs_unobserved
-    def _send(self, copies: list[tuple[Tensor, _Label]], backward_error: BaseException | None) -> None:
+    def _send(self, copies: list[tuple[Tensor, Loss]], backward_error: BaseException | None) -> None:
         for number, label in copies if backward_error is None else ():
             if number.dtype not in self._views:  # A copy that converts would launch a kernel.
                 self._views[number.dtype] = self._memory.view(number.dtype).reshape(_SLOTS, -1)[:, 0].unbind()
@@ -94,5 +87,4 @@ class LateLosses:
                 guard.history.finite_losses.append(number)
                 guard.history.runs.pop(label.model, None)
             elif label.model not in guard.history.runs and (math.isnan(number) or not label.may_be_scaled):
-                bad = guard.history.describe(number, label.step, label.model, is_scaled=label.may_be_scaled)
-                guard.diagnosis.report_unsearched_loss(bad, is_late=True)
+                guard.diagnosis.report_unsearched_loss(label, number, is_late=True)

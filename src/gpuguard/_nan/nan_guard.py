@@ -24,7 +24,7 @@ from .._torch.unobserved import runs_unobserved
 from . import saved_hooks
 from .finiteness import Level, level_without_kernel
 from .idle_gpu import becomes_idle, watch_captures
-from .loss_history import BadLoss, LossHistory
+from .loss_history import Loss, LossHistory
 from .loss_reading import is_loss, last_parameter, model_of, read_number
 from .loss_scale import STEPS_BETWEEN_SCALE_READINGS, Scalers
 
@@ -55,10 +55,10 @@ class Diagnosis(Protocol):
     def wants(self, model: int | None) -> bool:
         """Return False if it would print no more about this model."""
 
-    def report_loss(self, bad: BadLoss, loss: Tensor) -> Verdict: ...
+    def report_loss(self, bad: Loss, value: float, loss: Tensor) -> Verdict: ...
 
     def report_unsearched_loss(
-        self, bad: BadLoss, *, is_late: bool = False, is_own: bool = False, raises: bool = False
+        self, bad: Loss, value: float, *, is_late: bool = False, is_own: bool = False, raises: bool = False
     ) -> NonFiniteError | None:
         """`is_own` says that the weights were seen to be finite, so that no other rank's gradient has spoiled them."""
 
@@ -239,29 +239,23 @@ class NanGuard(Guard):
     # A loss that has been read
 
     def _on_bad_loss(self, loss: Tensor, step: int) -> Verdict:
-        model = model_of(loss)
-        if not self.raises and (model in self.history.runs or (self._diagnosis and not self._diagnosis.wants(model))):
+        bad = Loss(step, model_of(loss), self.scalers.may_have_scaled(loss))
+        is_wanted = bad.model not in self.history.runs and (not self._diagnosis or self._diagnosis.wants(bad.model))
+        if not self.raises and not is_wanted:
             return None
         if not becomes_idle(loss.device):
-            return functools.partial(self._report_unsearched, loss, step)
-        bad = self._read_again(loss, step)
-        return None if bad is None else self.diagnosis.report_loss(bad, loss)
-
-    def _read_again(self, loss: Tensor, step: int) -> BadLoss | None:
-        """The first reading may have come before another stream had written the loss."""
-        value = read_number(loss)
-        if value is None or math.isfinite(value):
-            return None
-        return self.history.describe(value, step, model_of(loss), is_scaled=self.scalers.may_have_scaled(loss))
+            return functools.partial(self._report_unsearched, bad, loss)
+        value = read_number(loss)  # The first reading may have come before another stream had written the loss.
+        return None if value is None or math.isfinite(value) else self.diagnosis.report_loss(bad, value, loss)
 
     @runs_unobserved
-    def _report_unsearched(self, loss: Tensor, step: int, error: BaseException | None) -> NonFiniteError | None:
+    def _report_unsearched(self, bad: Loss, loss: Tensor, error: BaseException | None) -> NonFiniteError | None:
         """There was no wait for all streams, but backward has put the current one behind that which made the loss."""
-        bad = self._read_again(loss, step)
-        if bad is None or (math.isinf(bad.value) and bad.past.are_scaled):
+        value = read_number(loss)
+        if value is None or math.isfinite(value) or (math.isinf(value) and bad.may_be_scaled):
             return None
         is_own = level_without_kernel(last_parameter(loss)) is Level.FINITE
-        return self.diagnosis.report_unsearched_loss(bad, is_own=is_own, raises=self.raises and error is None)
+        return self.diagnosis.report_unsearched_loss(bad, value, is_own=is_own, raises=self.raises and error is None)
 
     @runs_unobserved
     def _end_run(self, finite_loss: Tensor) -> None:
@@ -290,8 +284,6 @@ class NanGuard(Guard):
 
     def _end_gradient_check(self, check: "GradientCheck", error: BaseException | None) -> NonFiniteError | None:
         bad = check.result(error)
-        if check.found_all_finite:
-            self.history.last_step_with_finite_gradients = check.step
         if bad is None:
             return None
         self._has_reported_scale |= bad.scale is not None

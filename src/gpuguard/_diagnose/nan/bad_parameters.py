@@ -8,12 +8,11 @@ from ..._findings.non_finite import NonFiniteFinding
 from ..._findings.sample import Basis, Sample
 from ..._nan.finiteness import Level
 from ..._nan.graph_nodes import is_parameter, leaves_of
-from ..._nan.loss_history import LastStep
 from ..._nan.op_kinds import has_unsaved_constant, is_singular
 from ..._nan.saved_tensors import Saved
 from ..._record.sampler_indices import list_indices
 from ..samples.lookup import batch_of_step
-from .gradient_guess import GRADIENT_HINT, guess_gradient
+from .gradient_guess import guess_gradient
 from .module_tree import ModuleTree, bad_among
 from .origin import Origin, OriginKind, Step, name_ops, name_steps
 
@@ -50,9 +49,15 @@ def is_in_another_shard(origin: Origin) -> bool:
 
 def was_spoiled_by_a_peer(origin: Origin, step: Step) -> bool:
     """One rank's bad loss spoils every rank's weights, so all the others find them bad one step later."""
-    if origin.kind is not OriginKind.PARAMETER or step.past.last_step is not LastStep.LOSS_WAS_FINITE:
+    if origin.kind is not OriginKind.PARAMETER or not step.history.last_steps() or _earlier_bad_step(origin, step):
         return False
     return origin.parameters[0].requires_grad and origin.parameters[0].dtype != torch.float16
+
+
+def _earlier_bad_step(origin: Origin, step: Step) -> int | None:
+    """Return the step at which a run of bad losses began, if it is this model's or the bad parameters' model's."""
+    runs = step.history.runs
+    return min((runs[model] for model in (step.loss.model, *map(id, origin.parameters)) if model in runs), default=None)
 
 
 def parameter_finding(origin: Origin, step: Step, modules: ModuleTree, *, guesses_cause: bool) -> NonFiniteFinding:
@@ -71,29 +76,23 @@ def parameter_finding(origin: Origin, step: Step, modules: ModuleTree, *, guesse
     if not is_parameter(first):
         hint = "Batch norm keeps a NaN from any batch that it sees in training mode, even if that step is skipped."
         return finding._replace(hint=hint)
-    last_step, last_steps = step.past.last_step, step.past.last_steps
-    if not first.requires_grad or last_step is LastStep.UNKNOWN:
+    if first.requires_grad and (bad_step := _earlier_bad_step(origin, step)):
+        hint = f"The loss of step {bad_step:,} was bad too, and the optimizer has probably stepped on it."
+        return finding._replace(sample=_batch_that_spoiled_it(step, range(bad_step, bad_step + 1)), hint=hint)
+    if not first.requires_grad or not step.history.last_steps():
         return finding._replace(hint=f"No training step is known to have changed it. {_LOADED_HINT}")
-    may_be_gradient = last_step is LastStep.LOSS_WAS_FINITE
-    origin.suspects, hint = guess_gradient(step.nodes, origin.parameters) if may_be_gradient else ([], "")
+    origin.suspects, hint = guess_gradient(() if step.checks_gradients else step.nodes, origin.parameters)
     if origin.suspects:
         began += f" The last loss was finite, so the likeliest cause is the gradient of {name_ops(origin.suspects)}."
-    elif last_step is LastStep.LOSS_WAS_BAD:
-        hint = f"The loss of {name_steps(last_steps)} was bad too, and the optimizer has probably stepped on it."
     elif first.dtype == torch.float16:
         return finding._replace(hint=_ADAM_HINT)
-    elif may_be_gradient:
-        began += " The last loss was finite, so its gradient or the optimizer did that, unless weights were loaded."
-        hint = GRADIENT_HINT
     else:
-        began += " The last gradients were finite, so the optimizer did that, unless weights were loaded."
-        hint = "Check its learning rate and its eps, and any state that it has loaded."
-    return finding._replace(began=began, sample=_batch_that_spoiled_it(step), hint=hint)
+        began += " The last loss was finite, so its gradient or the optimizer did that, unless weights were loaded."
+    return finding._replace(began=began, sample=_batch_that_spoiled_it(step, step.history.last_steps()), hint=hint)
 
 
-def _batch_that_spoiled_it(step: Step) -> Sample | None:
+def _batch_that_spoiled_it(step: Step, steps: range) -> Sample | None:
     """With gradient accumulation any batch of the last update may have done it, so all are candidates or none."""
-    steps = step.past.last_steps
     trained = f"on which {name_steps(steps)} trained"
     batches = list(dict.fromkeys(batch_of_step(step.deliveries, number) for number in steps[-_MOST_STEPS:]))
     last = batches[-1]

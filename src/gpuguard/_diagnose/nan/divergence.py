@@ -1,9 +1,9 @@
 """Guesses whether a run diverged, from the losses before the bad one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from ..._findings.non_finite import NonFiniteFinding
-from ..._nan.loss_history import Past
+from .origin import Step
 
 _HINT = (
     "A loss that grows like this usually means that the learning rate is too high. Go back to an earlier checkpoint, "
@@ -15,8 +15,9 @@ _GROWTH = 1000
 _MOST_SHOWN = 5
 
 
-def growing_losses(losses: Sequence[float]) -> tuple[float, ...]:
+def growing_losses(history: Iterable[float]) -> tuple[float, ...]:
     """Return the last few losses if they are far above the earliest that are remembered, and else none."""
+    losses = tuple(history)
     if len(losses) < 2:
         return ()
     # Two models that train in turn may have losses of quite different sizes, so the baseline includes both.
@@ -25,12 +26,12 @@ def growing_losses(losses: Sequence[float]) -> tuple[float, ...]:
     has_grown = latest > _GROWTH * max(1, *map(abs, baseline))
     # A loss that jumped and then stayed level is that of another task, or of another model.
     is_growing = latest > 2 * max(map(abs, losses[-2 * _MOST_SHOWN : -_MOST_SHOWN]), default=0)
-    return tuple(losses[-_MOST_SHOWN:]) if has_grown and is_growing else ()
+    return losses[-_MOST_SHOWN:] if has_grown and is_growing else ()
 
 
-def with_divergence(finding: NonFiniteFinding, past: Past) -> NonFiniteFinding:
+def with_divergence(finding: NonFiniteFinding, step: Step) -> NonFiniteFinding:
     """Whichever batch came next would have overflowed, so the finding loses its sample."""
-    losses = ", ".join(f"{loss:.3g}" for loss in growing_losses(past.losses))
-    losses += " in the steps before, times GradScaler's scale" if past.are_scaled else " in the steps before"
+    losses = ", ".join(f"{loss:.3g}" for loss in growing_losses(step.history.finite_losses))
+    losses += " in the steps before, times GradScaler's scale" if step.loss.may_be_scaled else " in the steps before"
     began = " ".join(filter(None, ["The run diverged.", finding.began]))
     return finding._replace(began=began, losses=losses, position=None, sample=None, hint=_HINT)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._findings.non_finite import NonFiniteFinding
 from ..._nan.finiteness import Level, RowSums
 from ..._nan.graph_nodes import Node, is_compiled, op_name
-from ..._nan.loss_history import Past
+from ..._nan.loss_history import Loss, LossHistory
 from ..._record.delivery import Delivery
 from ..._text import printable
 from ..._torch.ranks import rank, rank_number
@@ -66,21 +66,24 @@ class Step(NamedTuple):
 
     #: What is wrong, such as "the loss is NaN at step 12".
     problem: str
-    number: int
+    loss: Loss
+    history: LossHistory
     #: The recorded batches, newest first.
     deliveries: Sequence[Delivery]
-    past: Past = Past()
+    #: Whether the gradients of the steps before have been looked at, as with nan="raise".
+    checks_gradients: bool
     #: The graph's operations, latest first.
     nodes: Sequence[Node] = ()
     #: Copies on the CPU of tensors that the graph took from outside.
     data: Sequence[Tensor] = ()
 
     def finding(self, began: str | None = None, **rows: Any) -> NonFiniteFinding:
-        return NonFiniteFinding(self.problem, self.number, began, rank=rank(), **rows)
+        return NonFiniteFinding(self.problem, self.loss.step, began, rank=rank(), **rows)
 
     def received(self, way: str) -> NonFiniteFinding:
         """Return a finding of one line. Every rank but one may print it, and none of their samples is at fault."""
-        return NonFiniteFinding(self.problem, self.number, f"Rank {rank_number()} probably only received it: {way}.")
+        began = f"Rank {rank_number()} probably only received it: {way}."
+        return NonFiniteFinding(self.problem, self.loss.step, began)
 
 
 def name_steps(steps: range) -> str:

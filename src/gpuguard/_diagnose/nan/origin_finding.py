@@ -7,7 +7,6 @@ from ..._findings.sample import Basis, Sample
 from ..._nan.finiteness import Level
 from ..._nan.gradient_check import BadGradients
 from ..._nan.graph_nodes import Node, is_compiled
-from ..._nan.loss_history import LastStep
 from ..._nan.node_hook import has_node_hooks
 from ..._nan.node_sites import site_of
 from ..._nan.op_kinds import has_unsaved_constant, is_collective
@@ -37,11 +36,7 @@ def make_finding(origin: Origin, step: Step) -> NonFiniteFinding:
     """Return the finding for a value that a search has followed."""
     modules = ModuleTree()
     look_at_other_parameters(origin, step, modules)
-    runs = step.past.runs
-    if bad_steps := [runs[id(parameter)] for parameter in origin.parameters if id(parameter) in runs]:
-        first = range(min(bad_steps), min(bad_steps) + 1)
-        step = step._replace(past=step.past._replace(last_step=LastStep.LOSS_WAS_BAD, last_steps=first))
-    has_diverged = origin.kind is not OriginKind.DATA and bool(growing_losses(step.past.losses))
+    has_diverged = origin.kind is not OriginKind.DATA and bool(growing_losses(step.history.finite_losses))
     if not has_diverged and (way := _way_from_another_rank(origin, step, modules)):
         return step.received(way)
     if origin.kind is OriginKind.PARAMETER:
@@ -52,7 +47,7 @@ def make_finding(origin: Origin, step: Step) -> NonFiniteFinding:
     finding = finding._replace(
         suspects=_describe_suspects(origin.suspects, step.nodes, modules), names_origin=names_origin
     )
-    return with_divergence(finding, step.past) if has_diverged and not _is_holder(finding.sample) else finding
+    return with_divergence(finding, step) if has_diverged and not _is_holder(finding.sample) else finding
 
 
 def gradient_finding(bad: BadGradients, step: Step) -> NonFiniteFinding:
@@ -65,21 +60,22 @@ def gradient_finding(bad: BadGradients, step: Step) -> NonFiniteFinding:
     if suspects:
         began = f"The loss was finite, so the likeliest cause is the gradient of {name_ops(suspects)}."
     hint += " To be sure of the operation, run the step under torch.autograd.detect_anomaly()."
-    sample = batch_of_step(step.deliveries, step.number)
+    sample = batch_of_step(step.deliveries, step.loss.step)
     return step.finding(began, suspects=_describe_suspects(suspects, bad.nodes, modules), sample=sample, hint=hint)
 
 
 def finding_without_search(step: Step, why: str, *, is_own: bool = False) -> NonFiniteFinding:
     """Return what the record of batches and the earlier losses say of a loss whose graph cannot be read."""
-    sample = sample_of_nan(step.deliveries, NanEvidence(step.number)) if step.deliveries else None
+    sample = sample_of_nan(step.deliveries, NanEvidence(step.loss.step)) if step.deliveries else None
     finding = step.finding(sample=sample, hint=why)
     if _is_holder(sample):
         return finding._replace(began="It probably came in with the data.", hint=_DATA_HINT + _AUDIT_HINT)
-    if growing_losses(step.past.losses):
-        return with_divergence(finding, step.past)
+    if growing_losses(step.history.finite_losses):
+        return with_divergence(finding, step)
     if rank() and not is_own:
         # One rank's NaN reaches all the others a step later, and they must not list their own clean files.
-        return NonFiniteFinding(step.problem, step.number, f"Rank {rank_number()} may only have received it. {why}")
+        began = f"Rank {rank_number()} may only have received it. {why}"
+        return NonFiniteFinding(step.problem, step.loss.step, began)
     return finding
 
 
@@ -111,7 +107,7 @@ def _way_from_another_rank(origin: Origin, step: Step, modules: ModuleTree) -> s
         return None
     if was_spoiled_by_a_peer(origin, step):
         # Gradients are averaged, so a rank cannot tell its own bad one from a peer's once the step is over.
-        steps = name_steps(step.past.last_steps)
+        steps = name_steps(step.history.last_steps())
         advice = f'If no rank reports {steps}, it began in a gradient or an update: try nan="raise"'
         return f"it was already in {modules.describe_tensor(origin.parameters[0])}. {advice}"
     if is_in_another_shard(origin):
@@ -167,13 +163,13 @@ def _find_sample(origin: Origin, step: Step) -> Sample | None:
     subject = origin.first_bad or next(iter(origin.suspects), None)
     is_input = origin.kind is OriginKind.DATA and origin.bad_operand is None
     bad_rows = {}
-    for size in batch_sizes(step.deliveries, step.number) if origin.row_sums else ():
+    for size in batch_sizes(step.deliveries, step.loss.step) if origin.row_sums else ():
         keeps_order = is_input or (subject is not None and batch_rows.keeps_row_order(subject, size))
         if keeps_order and (rows := batch_rows.bad_rows(origin.row_sums, size, step.nodes)):
             bad_rows[size] = rows
     # Inside a reentrant checkpoint the nodes are those of backward's own thread, and their numbers say nothing.
     sequence_number = creation_number(step.nodes[0]) if step.nodes and not in_backward() else None
-    evidence = NanEvidence(step.number, sequence_number, step.data, bad_rows, _began_in_graph(origin))
+    evidence = NanEvidence(step.loss.step, sequence_number, step.data, bad_rows, _began_in_graph(origin))
     return sample_of_nan(step.deliveries, evidence)
 
 

@@ -13,7 +13,7 @@ from ..._nan.finiteness import Level, level_of, level_of_number
 from ..._nan.gradient_check import BadGradients
 from ..._nan.graph_nodes import walk
 from ..._nan.idle_gpu import becomes_idle
-from ..._nan.loss_history import BadLoss
+from ..._nan.loss_history import Loss
 from ..._nan.loss_reading import model_of
 from ..._nan.nan_guard import NanGuard, Verdict
 from ..._nan.op_kinds import is_mean_of_no_targets
@@ -53,10 +53,6 @@ _BUSY = (
 )
 
 
-def _describe(level: Level) -> str:
-    return "NaN" if level is Level.NAN else "infinite"
-
-
 class NanReporter:
     """The nan guard's `Diagnosis`."""
 
@@ -73,18 +69,18 @@ class NanReporter:
     def wants(self, model: int | None) -> bool:
         return self.printed < _MOST_FINDINGS and journal.count_in((NanReporter, model)) < MOST_FINDINGS_FOR_A_MODEL
 
-    def _step(self, bad: BadLoss, subject: str = "the loss") -> Step:
-        problem = f"{subject} is {_describe(level_of_number(bad.value))} at step {bad.step:,}"
-        return Step(problem, bad.step, self._deliveries(), bad.past)
+    def _step(self, bad: Loss, level: Level, subject: str = "the loss") -> Step:
+        problem = f"{subject} is {'NaN' if level is Level.NAN else 'infinite'} at step {bad.step:,}"
+        return Step(problem, bad, self._guard.history, self._deliveries(), self._guard.raises)
 
     # What the guard reports
 
-    def report_loss(self, bad: BadLoss, loss: Tensor) -> Verdict:
+    def report_loss(self, bad: Loss, value: float, loss: Tensor) -> Verdict:
         # A batch without targets does the weights no harm, so it begins no run, and must not use up the findings.
         is_harmless = _has_no_targets(loss)
         if is_harmless and not self._guard.raises and journal.has(_NO_TARGETS):
             return None
-        search = Investigation(self._step(bad), loss.device, self._guard)
+        search = Investigation(self._step(bad, level_of_number(value)), loss.device, self._guard)
         search.begin(loss, backward_follows=not compiled_autograd_enabled())
         # On several ranks backward must run before an error, or the others would wait for ever in its collectives.
         if search.is_open or (self._guard.raises and is_one_of_several()):
@@ -93,7 +89,7 @@ class NanReporter:
         return self._conclude(search.finding, bad, _NOT_RUN if self._guard.raises else None, is_harmless)
 
     def _after_backward(
-        self, search: Investigation, bad: BadLoss, is_harmless: bool, error: BaseException | None
+        self, search: Investigation, bad: Loss, is_harmless: bool, error: BaseException | None
     ) -> NonFiniteError | None:
         self._waiting_searches.remove(search)
         search.go_on()
@@ -101,7 +97,7 @@ class NanReporter:
         return self._conclude(search.finding, bad, _HAS_RUN if raises else None, is_harmless)
 
     def _conclude(
-        self, finding: NonFiniteFinding | None, bad: BadLoss, raise_with: str | None = None, is_harmless: bool = False
+        self, finding: NonFiniteFinding | None, bad: Loss, raise_with: str | None = None, is_harmless: bool = False
     ) -> NonFiniteError | None:
         if finding is None:
             return None
@@ -110,19 +106,21 @@ class NanReporter:
         return self._deliver(finding, raise_with, bad.model, key=_NO_TARGETS if is_harmless else None)
 
     def report_unsearched_loss(
-        self, bad: BadLoss, *, is_late: bool = False, is_own: bool = False, raises: bool = False
+        self, bad: Loss, value: float, *, is_late: bool = False, is_own: bool = False, raises: bool = False
     ) -> NonFiniteError | None:
         if not raises and not self.wants(bad.model):
             return None
-        finding = finding_without_search(self._step(bad), _NO_SYNC if is_late else _BUSY, is_own=is_own)
+        finding = finding_without_search(
+            self._step(bad, level_of_number(value)), _NO_SYNC if is_late else _BUSY, is_own=is_own
+        )
         return self._conclude(finding, bad, _HAS_RUN if raises else None)
 
     @runs_unobserved
     def report_gradients(self, bad: BadGradients) -> NonFiniteError | None:
-        problem = f"the gradient is {_describe(bad.level)} at step {bad.step:,}"
+        step = self._step(Loss(bad.step), bad.level, "the gradient")
         if bad.scale is not None:
-            problem += f", although GradScaler has cut its scale to {bad.scale:.3g}"
-        finding = gradient_finding(bad, Step(problem, bad.step, self._deliveries()))
+            step = step._replace(problem=f"{step.problem}, although GradScaler has cut its scale to {bad.scale:.3g}")
+        finding = gradient_finding(bad, step)
         return self._deliver(finding, _HAS_RUN if self._guard.raises else None)
 
     def note_backward(self, backward: Backward) -> None:
@@ -140,8 +138,7 @@ class NanReporter:
             if not level:
                 return None
             model = None if tensor.grad_fn is None else model_of(tensor)
-            value = float("nan" if level is Level.NAN else "inf")
-            step = self._step(self._guard.history.describe(value, clock.backward_passes + 1, model), subject)
+            step = self._step(Loss(clock.backward_passes + 1, model), level, subject)
             if tensor.grad_fn is None:
                 return finding_without_graph(step)
         search = Investigation(step, tensor.device, self._guard)
