@@ -24,7 +24,7 @@ class Listener:
 
     def before_backward(self, backward):
         self.events.append(f"before {self.name}")
-        self.passes.append((backward.roots, backward.is_grad, backward.is_nested))
+        self.passes.append((backward.roots, backward.is_grad, backward.is_step))
         if self.refusal:
             raise self.refusal
         return lambda error: self.events.append(f"after {self.name}: {error!r}")
@@ -57,7 +57,7 @@ def test_a_listener_sees_the_roots_and_the_kind_of_pass():
     loss.backward()
     assert torch.autograd.grad(2 * x, x) == (2,)
     assert listener.passes[0][0][0] is loss
-    assert [kind for _, *kind in listener.passes] == [[False, False], [False, True], [True, False]]
+    assert [kind for _, *kind in listener.passes] == [[False, True], [False, False], [True, True]]
 
 
 def test_an_error_before_the_pass_stops_it_and_ends_at_the_programs_call():

@@ -86,5 +86,5 @@ class LateLosses:
             if math.isfinite(number):
                 guard.history.finite_losses.append(number)
                 guard.history.runs.pop(label.model, None)
-            elif label.model not in guard.history.runs and (math.isnan(number) or not label.may_be_scaled):
+            elif guard.history.wants(label.model) and (math.isnan(number) or not label.may_be_scaled):
                 guard.diagnosis.report_unsearched_loss(label, number, is_late=True)

@@ -1,6 +1,6 @@
 """Remembers how the last steps went, so that a run of bad losses is one finding."""
 
-from collections import deque
+from collections import Counter, deque
 from typing import NamedTuple
 
 from .._torch import clock
@@ -8,6 +8,9 @@ from .._torch.private.dynamo import is_dynamo_tracing
 
 _LOSSES_REMEMBERED = 64
 _RUNS_REMEMBERED = 64
+_MOST_FINDINGS_FOR_A_MODEL = 3
+#: A program may build a new model at every step.
+_MOST_FINDINGS = 30
 
 
 class Loss(NamedTuple):
@@ -26,6 +29,9 @@ class LossHistory:
         self.last_good_step = 0
         #: For each model that has not had a finite loss since its last finding, the step of that finding.
         self.runs: dict[int | None, int] = {}
+        #: How many findings have been printed for each model.
+        self.printed: Counter[int | None] = Counter()
+        self.has_reported_scale = False
         #: The steps between the last two updates by any optimizer.
         self._accumulated = range(clock.backward_passes + 1, clock.backward_passes + 1)
 
@@ -39,6 +45,13 @@ class LossHistory:
         if last <= max(self.runs.values(), default=0):
             return range(0)
         return self._accumulated if last in self._accumulated else range(last, last + 1)
+
+    def may_print(self, model: int | None) -> bool:
+        return self.printed.total() < _MOST_FINDINGS and self.printed[model] < _MOST_FINDINGS_FOR_A_MODEL
+
+    def wants(self, model: int | None) -> bool:
+        """Return whether a bad loss of this model would be printed."""
+        return model not in self.runs and self.may_print(model)
 
     def begin_run(self, bad: Loss) -> None:
         self.runs.setdefault(bad.model, bad.step)

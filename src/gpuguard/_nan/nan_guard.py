@@ -36,43 +36,25 @@ if TYPE_CHECKING:
 #: How long a job that is ending waits for its last losses to arrive from the GPU.
 _PATIENCE_SECONDS = 0.25
 
-#: It is called after a backward pass with that pass's own error, if any, and may return one to raise.
-FollowUp = Callable[[BaseException | None], NonFiniteError | None]
-#: What becomes of a backward pass: it is refused, or something is called after it, or it just runs.
-Verdict = NonFiniteError | FollowUp | None
-
 
 class Diagnosis(Protocol):
-    """Finds the origin of what the guard has noticed, and delivers the finding."""
+    """Finds the origin of what the guard has noticed, and prints the finding or raises NonFiniteError."""
 
-    #: How many findings it has printed.
-    printed: int
-
-    @property
-    def wants_sites(self) -> bool:
-        """Whether the lines of new autograd nodes should be noted."""
-
-    def wants(self, model: int | None) -> bool:
-        """Return False if it would print no more about this model."""
-
-    def report_loss(self, bad: Loss, value: float, loss: Tensor) -> Verdict: ...
+    def report_loss(self, bad: Loss, value: float, loss: Tensor) -> AfterBackward | None: ...
 
     def report_unsearched_loss(
         self, bad: Loss, value: float, *, is_late: bool = False, is_own: bool = False, raises: bool = False
-    ) -> NonFiniteError | None:
+    ) -> None:
         """`is_own` says that the weights were seen to be finite, so that no other rank's gradient has spoiled them."""
 
-    def report_gradients(self, bad: "BadGradients") -> NonFiniteError | None: ...
-
-    def note_backward(self, backward: Backward) -> None:
-        """Take in a pass that a reentrant checkpoint has started."""
+    def report_gradients(self, bad: "BadGradients") -> None: ...
 
 
 class NanGuard(Guard):
     name = "nan"
 
     def __init__(self, engine: SharedEngine, make_diagnosis: Callable[["NanGuard"], Diagnosis]) -> None:
-        self._engine = engine
+        self.engine = engine
         self._make_diagnosis = make_diagnosis
         self._patches = Patches()
         self._may_sync = False
@@ -81,17 +63,11 @@ class NanGuard(Guard):
         self._update_hook: RemovableHandle | None = None
         self.raises = False
         self.scalers = Scalers()
-        self._forget()
-
-    def _forget(self) -> None:
         self.history = LossHistory()
-        self._diagnosis: Diagnosis | None = None
-        self._has_reported_scale = False
 
     @property
     def diagnosis(self) -> Diagnosis:
-        self._diagnosis = self._diagnosis or self._make_diagnosis(self)
-        return self._diagnosis
+        return self._make_diagnosis(self)
 
     @property
     def sites(self) -> "SiteRecorder":
@@ -106,16 +82,17 @@ class NanGuard(Guard):
         # Reading a loss waits for this thread's current stream only. NCCL orders all that the thread sends later after
         # that stream anyway, so no peer can need anything that the wait holds back.
         self._may_sync = self.raises or settings.mode == "strict"
-        self._engine.add(self)
+        self.engine.add(self)
         self.scalers.watch(self._patches)
         saved_hooks.watch(self._patches)
         watch_captures(self._patches)
         self._update_hook = self._update_hook or register_optimizer_step_post_hook(self._after_optimizer_step)
-        self.switch_sites()
+        if self.raises or self._sites:
+            self.sites.next_step(always=self.raises)
 
     def stop(self) -> None:
         """It forgets nothing, since a scope may end after every step."""
-        self._engine.remove(self)
+        self.engine.remove(self)
         self._patches.restore()
         if self._update_hook:
             self._update_hook.remove()
@@ -128,29 +105,25 @@ class NanGuard(Guard):
         self._finish(patience=0)
         if self._late_losses:
             self._late_losses.pending.clear()
-        self._forget()
+        self.history = LossHistory()
 
     def after_fork(self) -> None:
         self._late_losses = None
         if self._sites:
-            self._sites.listen(None)
-        self._forget()
+            self._sites.listen(steps=0)
+        self.history = LossHistory()
 
     def status(self) -> GuardStatus:
         if self.raises:
             return GuardStatus("active", "raises NonFiniteError at a loss or a gradient that is not finite")
-        printed = f"; {self._diagnosis.printed} printed" if self._diagnosis and self._diagnosis.printed else ""
+        printed = f"; {self.history.printed.total()} printed" if self.history.printed else ""
         return GuardStatus("active", f"prints where a loss that is not finite began{printed}")
 
     def report_bug(self, error: Exception) -> None:
+        if isinstance(error, NonFiniteError):  # The diagnosis has raised it for the program.
+            raise error
         if not is_sticky_error(error):  # The program had lost its CUDA context, and torch is about to say so.
             super().report_bug(error)
-
-    def switch_sites(self) -> None:
-        """Start or stop noting the lines of this thread's autograd nodes."""
-        is_wanted = self.raises or bool(self._diagnosis and self._diagnosis.wants_sites)
-        if is_wanted or self._sites:
-            self.sites.switch(on=is_wanted)
 
     def _collect(self, patience: float = 0) -> None:
         """Report the bad losses that have arrived from the GPU. It never syncs."""
@@ -162,8 +135,8 @@ class NanGuard(Guard):
         self._collect(patience)
         with self.contain_internal_errors():
             if self._sites:
-                self._sites.listen(None)
-            self.switch_sites()
+                self._sites.listen(steps=0)
+                self._sites.next_step(always=self.raises)
 
     def _after_optimizer_step(self, *_: object) -> None:
         self.history.note_update()
@@ -174,36 +147,28 @@ class NanGuard(Guard):
         return True
 
     def before_backward(self, backward: Backward) -> AfterBackward | None:
+        if not backward.is_step or backward.is_direct:
+            return None
         try:  # This runs at every step, and a `with` block would add a tenth to its cost.
-            if self._diagnosis:
-                self._diagnosis.note_backward(backward)
-            if not backward.is_step or backward.is_direct:
-                return None
+            if self._sites:
+                self._sites.next_step(always=self.raises)
             roots = backward.roots
             # A mode or a subclass must not see our calls, but hiding them costs as much as reading the loss.
             if has_torch_function(roots) or count_dispatch_modes():
                 with DisableTorchFunction(), without_dispatch_modes():
-                    verdict = self._judge(roots, backward)
+                    after = self._judge(roots, backward)
             else:
-                verdict = self._judge(roots, backward)
-            if self._sites or self._diagnosis:
-                self.switch_sites()
+                after = self._judge(roots, backward)
         except Exception as error:
             self.report_bug(error)
             return None
-        if isinstance(verdict, NonFiniteError):
-            raise verdict
-        return verdict and functools.partial(self._after_backward, verdict)
+        return after and functools.partial(self._after_backward, after)
 
-    def _after_backward(self, follow_up: FollowUp, backward_error: BaseException | None) -> None:
-        error = None
+    def _after_backward(self, after: AfterBackward, error: BaseException | None) -> None:
         with self.contain_internal_errors():
-            error = follow_up(backward_error)
-            self.switch_sites()
-        if error is not None:
-            raise error
+            after(error)
 
-    def _judge(self, roots: Sequence[object], backward: Backward) -> Verdict:
+    def _judge(self, roots: Sequence[object], backward: Backward) -> AfterBackward | None:
         losses = list(filter(is_loss, roots))
         if not losses:
             return None
@@ -224,7 +189,7 @@ class NanGuard(Guard):
             return self._check_gradients(losses[0], step, backward)
         return None
 
-    def _read_later(self, losses: list[Tensor], step: int) -> FollowUp | None:
+    def _read_later(self, losses: list[Tensor], step: int) -> AfterBackward | None:
         if not losses:
             return None
         if self._late_losses is None:
@@ -238,10 +203,9 @@ class NanGuard(Guard):
 
     # A loss that has been read
 
-    def _on_bad_loss(self, loss: Tensor, step: int) -> Verdict:
+    def _on_bad_loss(self, loss: Tensor, step: int) -> AfterBackward | None:
         bad = Loss(step, model_of(loss), self.scalers.may_have_scaled(loss))
-        is_wanted = bad.model not in self.history.runs and (not self._diagnosis or self._diagnosis.wants(bad.model))
-        if not self.raises and not is_wanted:
+        if not self.raises and not self.history.wants(bad.model):
             return None
         if not becomes_idle(loss.device):
             return functools.partial(self._report_unsearched, bad, loss)
@@ -249,13 +213,13 @@ class NanGuard(Guard):
         return None if value is None or math.isfinite(value) else self.diagnosis.report_loss(bad, value, loss)
 
     @runs_unobserved
-    def _report_unsearched(self, bad: Loss, loss: Tensor, error: BaseException | None) -> NonFiniteError | None:
+    def _report_unsearched(self, bad: Loss, loss: Tensor, error: BaseException | None) -> None:
         """There was no wait for all streams, but backward has put the current one behind that which made the loss."""
         value = read_number(loss)
         if value is None or math.isfinite(value) or (math.isinf(value) and bad.may_be_scaled):
-            return None
+            return
         is_own = level_without_kernel(last_parameter(loss)) is Level.FINITE
-        return self.diagnosis.report_unsearched_loss(bad, value, is_own=is_own, raises=self.raises and error is None)
+        self.diagnosis.report_unsearched_loss(bad, value, is_own=is_own, raises=self.raises and error is None)
 
     @runs_unobserved
     def _end_run(self, finite_loss: Tensor) -> None:
@@ -266,13 +230,13 @@ class NanGuard(Guard):
 
     # The gradients of a finite loss
 
-    def _check_gradients(self, loss: Tensor, step: int, backward: Backward) -> FollowUp | None:
+    def _check_gradients(self, loss: Tensor, step: int, backward: Backward) -> AfterBackward | None:
         """Check them at every step with nan="raise". Under a scaler, do so only once its scale has collapsed."""
         if backward.is_grad or compiled_autograd_enabled():  # Compiled autograd would trace our hooks.
             return None
         scale = None
         if self.scalers.may_have_scaled(loss):
-            is_due = step % STEPS_BETWEEN_SCALE_READINGS == 0 and (self.raises or not self._has_reported_scale)
+            is_due = step % STEPS_BETWEEN_SCALE_READINGS == 0 and (self.raises or not self.history.has_reported_scale)
             scale = self.scalers.collapsed_scale(loss) if is_due else None
             if scale is None or not becomes_idle(loss.device):
                 return None
@@ -282,9 +246,7 @@ class NanGuard(Guard):
 
         return functools.partial(self._end_gradient_check, GradientCheck(loss, step, self, scale))
 
-    def _end_gradient_check(self, check: "GradientCheck", error: BaseException | None) -> NonFiniteError | None:
-        bad = check.result(error)
-        if bad is None:
-            return None
-        self._has_reported_scale |= bad.scale is not None
-        return self.diagnosis.report_gradients(bad)
+    def _end_gradient_check(self, check: "GradientCheck", error: BaseException | None) -> None:
+        if bad := check.result(error):
+            self.history.has_reported_scale |= bad.scale is not None
+            self.diagnosis.report_gradients(bad)

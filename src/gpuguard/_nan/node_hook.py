@@ -58,7 +58,7 @@ class NodeHook:
         return hasattr(self._threads, "pushed")
 
     def add(self) -> None:
-        if self._is_on_this_thread() or not has_node_hooks():
+        if self._is_on_this_thread() or not has_node_hooks() or in_backward():
             return
         self._patches.replace(node_hooks_module, PUSH_NODE_HOOK, self._beneath_ours)
         self._patches.replace(node_hooks_module, POP_NODE_HOOK, self._beneath_ours)

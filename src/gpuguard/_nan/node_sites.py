@@ -7,7 +7,6 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from .._guard import Guard
-from .._torch import clock
 from .._torch.frames import SourceLine, caller_of, line_of
 from .._torch.private.autograd import MODULE_CALL, edges_of
 from .._torch.private.dynamo import hidden_from_dynamo
@@ -60,22 +59,26 @@ class SiteRecorder(NodeHook):
         self._guard = guard
         self._is_on = False
         self._listener: Listener | None = None
-        self._last_step_of_listener = 0
+        self._steps_left = 0
 
-    def switch(self, *, on: bool) -> None:
+    def listen(self, steps: int, listener: Listener | None = None) -> None:
+        """Note the sites of the next steps, and tell a listener of each node, with the frame that made it."""
+        self._steps_left = steps
+        self._listener = listener
+        if steps:
+            self._is_on = True
+            self.add()
+
+    def next_step(self, *, always: bool) -> None:
         """Start or stop noting. torch's hooks belong to threads, so each thread that trains must call this."""
-        if clock.backward_passes >= self._last_step_of_listener:
+        self._steps_left -= 1
+        if self._steps_left <= 0:
             self._listener = None
-        self._is_on = on or self._listener is not None
+        self._is_on = always or self._steps_left > 0
         if self._is_on:
             self.add()
         else:
             self.remove()
-
-    def listen(self, listener: Listener | None, steps: int = 0) -> None:
-        """Tell a listener of each node of the next steps, with the frame that made it. Call `switch` afterwards."""
-        self._listener = listener
-        self._last_step_of_listener = clock.backward_passes + steps
 
     @hidden_from_dynamo
     def _note(self, node: Node) -> None:

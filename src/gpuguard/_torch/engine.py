@@ -50,11 +50,6 @@ class Backward(NamedTuple):
             return not self.args[_ACCUMULATE_GRAD]
         return not self.kwargs.get("accumulate_grad")
 
-    @property
-    def is_nested(self) -> bool:
-        """Whether another backward pass has started this one, as a reentrant checkpoint does."""
-        return in_backward()
-
 
 class BackwardListener(Protocol):
     """Whatever a listener raises comes out of the user's `backward()`, so it must contain its own bugs."""

@@ -1,7 +1,7 @@
 """Takes one bad loss from its search to its finding, which may need part of backward to have run."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from ..._nan.graph_nodes import Node, op_name
 from ..._nan.loss_scale import Scalers
 from ..._nan.nan_guard import NanGuard
 from ..._nan.saved_tensors import Checkpoint, call_when_recomputed, data_tensors, stop_calling
+from ..._torch.engine import Backward
 from ..._torch.private.graph import custom_function_of, running_node
 from ..._torch.unobserved import runs_unobserved
 from .nan_hints import cause_of
@@ -43,7 +44,7 @@ def _part_of_the_search(part: Callable[..., None]) -> Callable[..., None]:
 
 
 class Investigation:
-    """Call `begin` before backward, and `go_on` after it if `is_open` was still true. Then read `finding`.
+    """Call `begin` before backward, and `go_on` after it if `is_open` is still true. Then read `finding`.
 
     A checkpoint has saved nothing for us to read. To recompute it ourselves would run the program's code once more,
     with its collectives and batch norms. So the search waits until backward recomputes it anyway.
@@ -76,12 +77,14 @@ class Investigation:
         else:
             self._conclude_or_wait(search, may_wait=backward_follows)
 
+    def is_interested(self) -> bool:
+        """The engine asks this for each backward pass, while the search waits for a reentrant checkpoint."""
+        return self._reentrant is not None and running_node() is self._reentrant
+
     @_part_of_the_search
-    def enter_inner_backward(self, outputs: Sequence[object]) -> None:
-        """Search the graph that a reentrant checkpoint has just rebuilt, if it is the one that we wait for."""
-        if self._reentrant is None or running_node() is not self._reentrant:
-            return
-        tensors = [output for output in outputs if isinstance(output, Tensor) and output.grad_fn is not None]
+    def before_backward(self, backward: Backward) -> None:
+        """Search the graph that the checkpoint has just rebuilt."""
+        tensors = [output for output in backward.roots if isinstance(output, Tensor) and output.grad_fn is not None]
         worst = max(tensors, key=lambda tensor: level_of(tensor) or Level.FINITE, default=None)
         if worst is None or not level_of(worst):
             return
@@ -110,6 +113,8 @@ class Investigation:
                 call_when_recomputed(checkpoint, functools.partial(self.go_on, checkpoint))
         elif may_wait and (reentrant := next(filter(_is_reentrant_checkpoint, origin.suspects), None)):
             self._reentrant = reentrant
+            self._guard.engine.add(self)
+            self._guard.sites.listen(steps=1)
             origin.operands = {}
         else:
             self._close(make_finding(origin, self._step))
@@ -120,6 +125,7 @@ class Investigation:
         for checkpoint in self._watched:
             stop_calling(checkpoint)
         self._watched.clear()
+        self._guard.engine.remove(self)
         self._search = self._reentrant = None
         self._step = self._step._replace(nodes=(), data=(), deliveries=())
 

@@ -52,6 +52,8 @@ def make_finding(origin: Origin, step: Step) -> NonFiniteFinding:
 
 def gradient_finding(bad: BadGradients, step: Step) -> NonFiniteFinding:
     """Return what can be said of a bad gradient whose loss was finite."""
+    if bad.scale is not None:
+        step = step._replace(problem=f"{step.problem}, although GradScaler has cut its scale to {bad.scale:.3g}")
     if rank() and not bad.is_own:
         return step.received("its own loss was finite")
     modules = ModuleTree()

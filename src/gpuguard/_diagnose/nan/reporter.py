@@ -1,12 +1,11 @@
 """Takes what the nan guard has noticed, has its origin found, and delivers the finding."""
 
-import functools
 from collections.abc import Callable
+from typing import NoReturn
 
 from torch import Tensor
 
 from ..._cuda.devices import syncs_allowed
-from ..._errors import NonFiniteError
 from ..._findings.journal import journal
 from ..._findings.non_finite import NonFiniteFinding
 from ..._nan.finiteness import Level, level_of, level_of_number
@@ -15,12 +14,12 @@ from ..._nan.graph_nodes import walk
 from ..._nan.idle_gpu import becomes_idle
 from ..._nan.loss_history import Loss
 from ..._nan.loss_reading import model_of
-from ..._nan.nan_guard import NanGuard, Verdict
+from ..._nan.nan_guard import NanGuard
 from ..._nan.op_kinds import is_mean_of_no_targets
 from ..._nan.saved_tensors import read_saved
 from ..._record.delivery import Delivery
 from ..._torch import clock
-from ..._torch.engine import Backward
+from ..._torch.engine import AfterBackward
 from ..._torch.private.dynamo import compiled_autograd_enabled
 from ..._torch.ranks import is_one_of_several
 from ..._torch.unobserved import runs_unobserved
@@ -29,9 +28,6 @@ from .later_lines import LaterLines
 from .origin import Step
 from .origin_finding import finding_without_graph, finding_without_search, gradient_finding
 
-MOST_FINDINGS_FOR_A_MODEL = 3
-#: A program may build a new model at every step.
-_MOST_FINDINGS = 30
 #: A loss function is followed by little more than a division, a sum of losses and a scale.
 _NODES_AFTER_LOSS_FUNCTION = 8
 #: A GAN, a mixture of experts or a job with several tasks does not run the same operations at every step.
@@ -42,7 +38,6 @@ _LINE_FOLLOWS = "gpuguard will look for the line in the next forward pass."
 _LAST = "gpuguard prints no more such findings for this model, until install() is called again."
 _NOT_RUN = "gpuguard stopped backward() before it ran, so the gradients are as they were."
 _HAS_RUN = "gpuguard let backward() finish, so the gradients are spoiled. Zero them before the optimizer steps."
-_OTHER_RANKS = " Other ranks have probably received them."
 _NO_SYNC = (
     "The default strict mode would say where it began. That needs a GPU sync before each backward(), which this mode "
     'does not add. nan="raise" adds it in any mode.'
@@ -59,74 +54,52 @@ class NanReporter:
     def __init__(self, guard: NanGuard, deliveries: Callable[[], list[Delivery]]) -> None:
         self._guard = guard
         self._deliveries = deliveries
-        self._waiting_searches: list[Investigation] = []
-        self.printed = 0
-
-    @property
-    def wants_sites(self) -> bool:
-        return bool(self._waiting_searches)
-
-    def wants(self, model: int | None) -> bool:
-        return self.printed < _MOST_FINDINGS and journal.count_in((NanReporter, model)) < MOST_FINDINGS_FOR_A_MODEL
 
     def _step(self, bad: Loss, level: Level, subject: str = "the loss") -> Step:
         problem = f"{subject} is {'NaN' if level is Level.NAN else 'infinite'} at step {bad.step:,}"
         return Step(problem, bad, self._guard.history, self._deliveries(), self._guard.raises)
 
-    # What the guard reports
-
-    def report_loss(self, bad: Loss, value: float, loss: Tensor) -> Verdict:
+    def report_loss(self, bad: Loss, value: float, loss: Tensor) -> AfterBackward | None:
+        guard = self._guard
         # A batch without targets does the weights no harm, so it begins no run, and must not use up the findings.
         is_harmless = _has_no_targets(loss)
-        if is_harmless and not self._guard.raises and journal.has(_NO_TARGETS):
+        if is_harmless and not guard.raises and journal.has(_NO_TARGETS):
             return None
-        search = Investigation(self._step(bad, level_of_number(value)), loss.device, self._guard)
+        search = Investigation(self._step(bad, level_of_number(value)), loss.device, guard)
+
+        def conclude(error: BaseException | None, closing: str = _HAS_RUN) -> None:
+            search.go_on()
+            if search.finding is None:
+                return
+            if not is_harmless:
+                guard.history.begin_run(bad)
+            if guard.raises and error is None:  # The program must get its own error.
+                _raise(search.finding, closing)
+            self._print(search.finding, bad.model, key=_NO_TARGETS if is_harmless else None)
+
         search.begin(loss, backward_follows=not compiled_autograd_enabled())
         # On several ranks backward must run before an error, or the others would wait for ever in its collectives.
-        if search.is_open or (self._guard.raises and is_one_of_several()):
-            self._waiting_searches.append(search)
-            return functools.partial(self._after_backward, search, bad, is_harmless)
-        return self._conclude(search.finding, bad, _NOT_RUN if self._guard.raises else None, is_harmless)
-
-    def _after_backward(
-        self, search: Investigation, bad: Loss, is_harmless: bool, error: BaseException | None
-    ) -> NonFiniteError | None:
-        self._waiting_searches.remove(search)
-        search.go_on()
-        raises = self._guard.raises and error is None  # The program must get its own error.
-        return self._conclude(search.finding, bad, _HAS_RUN if raises else None, is_harmless)
-
-    def _conclude(
-        self, finding: NonFiniteFinding | None, bad: Loss, raise_with: str | None = None, is_harmless: bool = False
-    ) -> NonFiniteError | None:
-        if finding is None:
-            return None
-        if not is_harmless:
-            self._guard.history.begin_run(bad)
-        return self._deliver(finding, raise_with, bad.model, key=_NO_TARGETS if is_harmless else None)
+        if search.is_open or (guard.raises and is_one_of_several()):
+            return conclude
+        conclude(None, _NOT_RUN)
+        return None
 
     def report_unsearched_loss(
         self, bad: Loss, value: float, *, is_late: bool = False, is_own: bool = False, raises: bool = False
-    ) -> NonFiniteError | None:
-        if not raises and not self.wants(bad.model):
-            return None
-        finding = finding_without_search(
-            self._step(bad, level_of_number(value)), _NO_SYNC if is_late else _BUSY, is_own=is_own
-        )
-        return self._conclude(finding, bad, _HAS_RUN if raises else None)
+    ) -> None:
+        step = self._step(bad, level_of_number(value))
+        finding = finding_without_search(step, _NO_SYNC if is_late else _BUSY, is_own=is_own)
+        self._guard.history.begin_run(bad)
+        if raises:
+            _raise(finding, _HAS_RUN)
+        self._print(finding, bad.model)
 
     @runs_unobserved
-    def report_gradients(self, bad: BadGradients) -> NonFiniteError | None:
-        step = self._step(Loss(bad.step), bad.level, "the gradient")
-        if bad.scale is not None:
-            step = step._replace(problem=f"{step.problem}, although GradScaler has cut its scale to {bad.scale:.3g}")
-        finding = gradient_finding(bad, step)
-        return self._deliver(finding, _HAS_RUN if self._guard.raises else None)
-
-    def note_backward(self, backward: Backward) -> None:
-        if backward.is_nested:
-            for search in self._waiting_searches:
-                search.enter_inner_backward(backward.roots)
+    def report_gradients(self, bad: BadGradients) -> None:
+        finding = gradient_finding(bad, self._step(Loss(bad.step), bad.level, "the gradient"))
+        if self._guard.raises:
+            _raise(finding, _HAS_RUN)
+        self._print(finding)
 
     @runs_unobserved
     def find_origin(self, tensor: Tensor, subject: str, *, needs_graph: bool) -> NonFiniteFinding | None:
@@ -145,27 +118,22 @@ class NanReporter:
         search.begin(tensor, backward_follows=False)
         return search.finding
 
-    # Delivery
-
-    def _deliver(
-        self, finding: NonFiniteFinding, raise_with: str | None = None, model: int | None = None, key: str | None = None
-    ) -> NonFiniteError | None:
-        """Print a finding. With `raise_with`, return an error that ends in those words instead."""
-        if raise_with:
-            if raise_with is _HAS_RUN and is_one_of_several():
-                raise_with += _OTHER_RANKS
-            journal.add(finding.as_finding("raised", raise_with))
-            return finding.error(raise_with)
+    def _print(self, finding: NonFiniteFinding, model: int | None = None, key: str | None = None) -> None:
         closing = []
         if any(suspect.fingerprint is not None for suspect in finding.suspects):
-            self._guard.sites.listen(LaterLines(finding).note, _STEPS_TO_WATCH)
+            self._guard.sites.listen(_STEPS_TO_WATCH, LaterLines(finding).note)
             closing.append(_LINE_FOLLOWS)
-        self.printed += 1
-        series = (NanReporter, model)
-        if self.printed == _MOST_FINDINGS or journal.count_in(series) + 1 == MOST_FINDINGS_FOR_A_MODEL:
+        self._guard.history.printed[model] += 1
+        if not self._guard.history.may_print(model):
             closing.append(_LAST)
-        journal.add(finding.as_finding("reported", "\n".join(closing)), key=key, series=series)
-        return None
+        journal.add(finding.as_finding("reported", "\n".join(closing)), key=key)
+
+
+def _raise(finding: NonFiniteFinding, closing: str) -> NoReturn:
+    if closing is _HAS_RUN and is_one_of_several():
+        closing += " Other ranks have probably received them."
+    journal.add(finding.as_finding("raised", closing))
+    raise finding.error(closing)
 
 
 @runs_unobserved
