@@ -15,7 +15,7 @@ from .._torch.private.graph import creation_number, norms_of
 from .._torch.ranks import is_one_of_several
 from .._torch.unobserved import runs_unobserved
 from .finiteness import FLOATS, Level, RowSums, is_plain, level_of, row_sums_of
-from .graph_nodes import Node, dtype_of, is_parameter, latest_first, op_name, walk
+from .graph_nodes import Node, dtype_of, is_parameter, latest_first, leaves_of, op_name, walk
 
 
 class BadGradients(NamedTuple):
@@ -39,9 +39,9 @@ class GradientCheck:
         self._guard = guard
         self._scale = scale
         self._device = loss.device
-        self._graph = walk(loss.grad_fn)
+        self._nodes = walk(loss.grad_fn)
         # Nearly any bad gradient flows on to the first operation, which so tells the rank at fault from the others.
-        first = min(self._graph.nodes, key=creation_number) if is_one_of_several() else None
+        first = min(self._nodes, key=creation_number) if is_one_of_several() else None
         self._hook = first and first.register_hook(self._sum_own_gradients)
         self._own_sums: list[RowSums | None] = []
 
@@ -58,21 +58,22 @@ class GradientCheck:
             self._hook.remove()
         if backward_error:
             return None
+        all_leaves = leaves_of(self._nodes)
         with syncs_allowed(self._device):
             # An input may need a gradient that nobody uses, as it does for the sake of a reentrant checkpoint.
-            leaves = _with_bad_gradient(list(filter(is_parameter, self._graph.leaves)) or self._graph.leaves)
+            leaves = _with_bad_gradient(list(filter(is_parameter, all_leaves)) or all_leaves)
             if not leaves or (self._scale is None and self._may_use_float16()):
                 return None
             level = max(level_of(leaf.grad) or Level.FINITE for leaf in leaves if leaf.grad is not None)
             is_own = any(sums and level_of(sums.values) for sums in self._own_sums)
-        return BadGradients(self._step, level, latest_first(self._graph.nodes), leaves, self._scale, is_own)
+        return BadGradients(self._step, level, latest_first(self._nodes), leaves, self._scale, is_own)
 
     def _may_use_float16(self) -> bool:
         """Return True if some gradient may be float16. Then a scaler that is not torch's may expect overflows."""
-        casts = (node for node in self._graph.nodes if op_name(node) == "to_copy")
+        casts = (node for node in self._nodes if op_name(node) == "to_copy")
         if any(dtype_of(cast) in (torch.float16, None) for cast in casts):
             return True
-        return any(leaf.dtype == torch.float16 for leaf in self._graph.leaves)
+        return any(leaf.dtype == torch.float16 for leaf in leaves_of(self._nodes))
 
 
 def _with_bad_gradient(leaves: Sequence[Tensor]) -> list[Tensor]:

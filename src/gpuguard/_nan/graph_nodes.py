@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -72,32 +72,20 @@ def dtype_of(node: Node) -> torch.dtype | None:
     return outputs[0].dtype if outputs else None
 
 
-class Graph(NamedTuple):
-    #: The operations, the nearest to the root first.
-    nodes: list[Node]
-    #: The leaf tensors that they take.
-    leaves: list[Tensor]
-
-
-def walk(root: Node, most_nodes: int | None = None) -> Graph:
-    """Return the operations that `root` depends on, and `root` itself. Nothing may touch any that are left out."""
+def walk(root: Node, most_nodes: int | None = None) -> list[Node]:
+    """Return `root` and the operations that it depends on, the nearest first. Nothing may touch any beyond them."""
     most_nodes = most_nodes or MOST_NODES
     seen = {root, None}
     nodes = [root]
-    leaves = []
     for node in nodes:
         for source, _ in node.next_functions:
-            if source in seen:
-                continue
-            seen.add(source)
-            if type(source) is AccumulateGrad:
-                leaves.append(source.variable)
-            elif len(nodes) < most_nodes:
+            if source not in seen and type(source) is not AccumulateGrad and len(nodes) < most_nodes:
+                seen.add(source)
                 nodes.append(source)
     if len(nodes) > _FEW_NODES:
         for node in nodes:
             edges_of(node)
-    return Graph(nodes, leaves)
+    return nodes
 
 
 def latest_first(nodes: Iterable[Node]) -> list[Node]:

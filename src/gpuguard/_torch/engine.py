@@ -24,8 +24,6 @@ from .torch_frames import is_inferring_pipeline_shapes
 AfterBackward = Callable[[BaseException | None], None]
 _BeforeBackward = Callable[["Backward"], AfterBackward | None]
 
-_ACCUMULATE_GRAD = 6  # The position of that argument in the engine's run_backward.
-
 
 class Backward(NamedTuple):
     """A backward pass that is about to run, as the arguments of the engine's `run_backward`."""
@@ -45,9 +43,7 @@ class Backward(NamedTuple):
 
     @property
     def is_grad(self) -> bool:
-        """Whether this is `torch.autograd.grad`, which returns the gradients instead of accumulating them."""
-        if len(self.args) > _ACCUMULATE_GRAD:
-            return not self.args[_ACCUMULATE_GRAD]
+        """Whether this is `torch.autograd.grad`, which returns the gradients. It is unknown for a direct call."""
         return not self.kwargs.get("accumulate_grad")
 
 

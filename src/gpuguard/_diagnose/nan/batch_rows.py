@@ -11,6 +11,7 @@ from ..._nan.graph_nodes import (
     has_constant_operand,
     inputs_of,
     is_parameter,
+    leaves_of,
     op_name,
     own_parameter,
     shape_of,
@@ -66,9 +67,9 @@ def _readings(sums: RowSums, batch_size: int, leading_axes: set[tuple[int, ...]]
 def keeps_row_order(node: Node, batch_size: int) -> bool:
     """Return True if the operation's rows come from the batch's, and nothing in the graph before it may move them."""
     earlier = walk(node)
-    if any(_may_move_rows(other, batch_size) for other in earlier.nodes):
+    if any(_may_move_rows(other, batch_size) for other in earlier):
         return False
-    return not all(map(is_parameter, earlier.leaves)) or any(map(_takes_data, earlier.nodes))
+    return any(map(_takes_data, earlier))
 
 
 def _may_move_rows(node: Node, batch_size: int) -> bool:
@@ -93,7 +94,7 @@ def _may_move_rows(node: Node, batch_size: int) -> bool:
 
 def _takes_data(node: Node) -> bool:
     """Return False for an operation on parameters and numbers alone, such as a penalty on the weights."""
-    if op_name(node).startswith(TAKE_IDS):
+    if op_name(node).startswith(TAKE_IDS) or not all(map(is_parameter, leaves_of([node]))):
         return True
     if not has_constant_operand(node):
         return False

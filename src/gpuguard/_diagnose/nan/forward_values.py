@@ -57,7 +57,7 @@ class ForwardValues:
 
     def _index(self) -> None:
         halfway = self._deadline - TIME_LIMIT_SECONDS / 2
-        for node in latest_first(walk(self.root[0]).nodes):
+        for node in latest_first(walk(self.root[0])):
             self.nodes.append(node)
             self._in_reach.add(node)
             self._note(node, read_saved(node))

@@ -8,11 +8,10 @@ It is printed at once, because that pass may never finish.
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import NamedTuple
 
 from ..._explain.markers import PREFIX
 from ..._findings.non_finite import NonFiniteFinding
-from ..._nan.graph_nodes import WEIGHT_VIEWS, Node, inputs_of, is_leaf, is_parameter, op_name
+from ..._nan.graph_nodes import Node, inputs_of, is_leaf, op_name, own_parameter
 from ..._nan.node_sites import site_at
 from ..._stderr import write_to_stderr
 from ..._torch.private.state import in_backward
@@ -24,31 +23,19 @@ _FINGERPRINT = "gpuguard.fingerprint"
 _MOST_NODES_TO_WATCH = 1_000_000
 
 
-class _Fingerprint(NamedTuple):
-    """Identifies an operation across steps, by the operations that lead to it from the nearest parameters."""
-
-    digest: int
-    is_weight: bool
-
-
-def _fingerprint(node: Node, known: Callable[[Node], _Fingerprint | None]) -> _Fingerprint:
-    operands = []
-    for source, _ in inputs_of(node):
-        if is_leaf(source) and is_parameter(source.variable):
-            operands.append(_Fingerprint(id(source.variable), is_weight=True))
-        else:
-            operands.append(known(source) or _Fingerprint(0, is_weight=False))
-    weights = [operand for operand in operands if operand.is_weight]
-    op = op_name(node)
-    return _Fingerprint(hash((op, *(weights or operands))), is_weight=bool(weights) and op in WEIGHT_VIEWS)
+def _fingerprint(node: Node, known: Callable[[Node], int | None]) -> int:
+    """Identify an operation across steps, by the operations that lead to it from the nearest parameters."""
+    parameter = own_parameter(node)
+    operands = [known(source) for source, _ in inputs_of(node)] if parameter is None else [id(parameter)]
+    return hash((op_name(node), *operands))
 
 
 def fingerprints_of(nodes: Sequence[Node]) -> dict[Node, int]:
     """Return a number for each of a graph's operations, which are latest first, by which a later pass will know it."""
-    known: dict[Node, _Fingerprint] = {}
+    known: dict[Node, int] = {}
     for node in reversed(nodes):
         known[node] = _fingerprint(node, known.get)
-    return {node: fingerprint.digest for node, fingerprint in known.items()}
+    return known
 
 
 class LaterLines:
@@ -63,13 +50,12 @@ class LaterLines:
         if is_leaf(node) or in_backward() or self._nodes_left == 0:
             return
         self._nodes_left -= 1
-        fingerprint = _fingerprint(node, lambda source: source.metadata.get(_FINGERPRINT))
-        node.metadata[_FINGERPRINT] = fingerprint
-        if fingerprint.digest not in self._suspects:
+        fingerprint = node.metadata[_FINGERPRINT] = _fingerprint(node, lambda source: source.metadata.get(_FINGERPRINT))
+        if fingerprint not in self._suspects:
             return
         site = site_at(node, frame)
-        shown = self._shown[fingerprint.digest]
+        shown = self._shown[fingerprint]
         if site.line and (site.line, site.caller) not in shown and len(shown) < MOST_SUSPECTS:
-            suspect = ModuleTree().with_site(self._suspects[fingerprint.digest], site)
+            suspect = ModuleTree().with_site(self._suspects[fingerprint], site)
             write_to_stderr(PREFIX + suspect.later_line(self._step, is_first=not shown))
             shown.add((site.line, site.caller))

@@ -140,5 +140,5 @@ def _raise(finding: NonFiniteFinding, closing: str) -> NoReturn:
 def _has_no_targets(loss: Tensor) -> bool:
     """Return True if the loss is NaN because every target was ignored, which leaves the gradients at 0."""
     with syncs_allowed(loss.device):
-        last_nodes = walk(loss.grad_fn, _NODES_AFTER_LOSS_FUNCTION).nodes
+        last_nodes = walk(loss.grad_fn, _NODES_AFTER_LOSS_FUNCTION)
         return any(is_mean_of_no_targets(node, read_saved(node)) for node in last_nodes)
