@@ -243,14 +243,8 @@ def test_a_slice_is_run_again_where_its_saved_end_has_32_bits(monkeypatch):
 
 
 @needs_version("torch", "2.5")
-def test_cudnns_batch_norm_is_run_again_with_its_own_epsilon():
-    def kernel(x, weight, bias, mean, variance, training, momentum, epsilon):
-        """It stands in for cuDNN, which the simulator lacks."""
-        return *torch.native_batch_norm(x, weight, bias, mean, variance, training, momentum, epsilon), torch.empty(0)
-
-    library = torch.library.Library("aten", "IMPL")
-    library.impl("cudnn_batch_norm", kernel, "CPU")
-    x, weight, bias = torch.rand(4, 3, requires_grad=True), torch.ones(3), torch.zeros(3)
-    output = torch.cudnn_batch_norm(x, weight, bias, None, None, True, 0.1, 0.5)[0]
-    with torch.no_grad():
-        assert replay(output.grad_fn, read_saved(output.grad_fn), [x, weight, bias]).outputs[0].equal(output)
+def test_batch_norm_is_never_run_again():
+    layer = nn.BatchNorm1d(3)
+    x = torch.rand(4, 3, requires_grad=True)
+    node = layer(x).grad_fn
+    assert replay(node, read_saved(node), [x, layer.weight, layer.bias]) is None

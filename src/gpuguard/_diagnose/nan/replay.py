@@ -63,8 +63,6 @@ def _run(node: Node, saved: Saved, operands: Sequence[Tensor | None], unreduced:
         if op == "native_dropout":
             return [value * saved.tensors["result1"] / (1 - saved_option(node, "p"))]
         return [value.expand(shape) if op == "expand" else value.reshape(shape).to(dtype)]
-    if op.endswith("batch_norm"):
-        return _batch_norm(node, saved, operands)
     if op == "slice" and operands[0] is not None and shape is not None:
         # On Windows the saved end has 32 bits, so "to the end" reads as -1. The result's shape settles it.
         dim, start, step = (saved_option(node, name) for name in ("dim", "start", "step"))
@@ -89,18 +87,6 @@ def _run(node: Node, saved: Saved, operands: Sequence[Tensor | None], unreduced:
         if outputs[0].shape == shape:
             return [output.to(dtype) for output in outputs]
     return None
-
-
-def _batch_norm(node: Node, saved: Saved, operands: Sequence[Tensor | None]) -> Sequence[Tensor] | None:
-    """In training mode it is given no running statistics, because it would update them."""
-    training = saved_option(node, "training")
-    if training is None or len(operands) != 3:
-        return None
-    mean = None if training else saved.tensors.get("running_mean")
-    variance = None if training else saved.tensors.get("running_var")
-    eps = saved_option(node, "eps") or saved_option(node, "epsilon") or _STAND_INS["eps"]  # cuDNN has its own name.
-    weight = saved.tensors.get("weight")
-    return torch.native_batch_norm(saved.tensors["input"], weight, operands[2], mean, variance, training, 0.0, eps)[:1]
 
 
 @functools.cache
