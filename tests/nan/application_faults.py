@@ -159,7 +159,7 @@ def entropy_of_masked_actions():
     return model, (features(), spoiled(torch.zeros(SAMPLES, 4, dtype=torch.bool), True, 2)), loss
 
 
-@fault("masked_fill", "filled in an infinity")
+@fault("masked_fill", "filled in an infinity", sample=None)
 def label_of_a_masked_class():
     model = mlp()
 

@@ -239,7 +239,7 @@ def test_a_slice_is_run_again_where_its_saved_end_has_32_bits(monkeypatch):
     monkeypatch.setattr(ctypes, "c_long", ctypes.c_int32)
     x = torch.arange(6.0, requires_grad=True)
     for part in (x[1:], x[:-1], x[-4::2]):
-        assert replay(part.grad_fn, Saved(), [x.detach()]).outputs[0].equal(part)
+        assert replay(part.grad_fn, Saved(), [x.detach()])[0].equal(part)
 
 
 @needs_version("torch", "2.5")

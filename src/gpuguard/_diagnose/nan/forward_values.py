@@ -150,10 +150,6 @@ class ForwardValues:
         return self._row_sums[edge]
 
     def _keep_row_sums(self, edge: Edge, value: Tensor | None) -> None:
-        node = edge[0]
-        if saved_option(node, "reduction") and op_name(node).startswith("nll_loss"):  # Its mean shows no sample.
-            terms = replay(node, self.saved(node), [None], unreduced=True)
-            value = terms.outputs[0] if terms else None
         sums = None if value is None else row_sums_of(value)
         self._row_sums[edge] = sums and sums._replace(values=sums.values.cpu())
 
@@ -199,14 +195,14 @@ class ForwardValues:
 
     def _replay(self, node: Node, recomputed: dict[Edge, Tensor]) -> dict[Edge, Tensor]:
         operands = [self._operand(edge, recomputed) for edge in node.next_functions]
-        replayed = replay(node, self.saved(node), operands)
-        if replayed is None:
+        outputs = replay(node, self.saved(node), operands)
+        if outputs is None:
             return {}
         unsaved = [source for source, number in inputs_of(node) if (source, number) not in self._holders]
-        if not replayed.is_exact or not self._inexact.isdisjoint(unsaved):
+        if has_unsaved_constant(node) or op_name(node) == "rsub" or not self._inexact.isdisjoint(unsaved):
             self._inexact.add(node)
-        self._record(node, replayed.outputs)
-        return {(node, number): output for number, output in enumerate(replayed.outputs)}
+        self._record(node, outputs)
+        return {(node, number): output for number, output in enumerate(outputs)}
 
     def has_exact_operands(self, node: Node) -> bool:
         """Return False if a stand-in for a forgotten constant went into the node's replay."""

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,40 +19,29 @@ from ..._torch.private.graph import schema_of
 _WITHOUT_EDGE = frozenset({"condition", "mask", "index", "indices"})
 #: Arguments that are not saved, and a value that is close enough. The last two belong to masked_fill and rsub.
 _STAND_INS = {"eps": 1e-5, "value": 0, "other": 0}
-_NO_REDUCTION = 0
-
-
-class Replayed(NamedTuple):
-    outputs: Sequence[Tensor]
-    #: False if 0 stood in for an operand that the node did not save.
-    is_exact: bool
 
 
 class _MissingArgument(Exception):
     pass
 
 
-def replay(node: Node, saved: Saved, operands: Sequence[Tensor | None], *, unreduced: bool = False) -> Replayed | None:
+def replay(node: Node, saved: Saved, operands: Sequence[Tensor | None]) -> Sequence[Tensor] | None:
     """Return the operation's outputs, or None if it cannot safely be run again.
 
     Args:
         operands: One for each of the node's edges, or None where its value is unknown.
-        unreduced: Whether a loss function should return a value for each element.
     """
     known = [tensor for tensor in (*operands, *saved.tensors.values()) if tensor is not None]
     if not known or not saved.is_complete or not all(map(is_plain, known)):
         return None
     try:
-        result = _run(node, saved, operands, unreduced)
+        return _run(node, saved, operands)
     except (LookupError, RuntimeError, TypeError, ValueError) as error:  # We misread the node, or memory is short.
         pass_on_signal(error)
         return None
-    if result is None:
-        return None
-    return Replayed(result, is_exact=not has_unsaved_constant(node) and op_name(node) != "rsub")
 
 
-def _run(node: Node, saved: Saved, operands: Sequence[Tensor | None], unreduced: bool) -> Sequence[Tensor] | None:
+def _run(node: Node, saved: Saved, operands: Sequence[Tensor | None]) -> Sequence[Tensor] | None:
     op = op_name(node)
     shape = shape_of((node, 0))
     dtype = dtype_of(node)
@@ -73,16 +62,13 @@ def _run(node: Node, saved: Saved, operands: Sequence[Tensor | None], unreduced:
         return None  # torch would print its warning about the variance of one value a second time.
     for overload in _overloads(op):
         try:
-            arguments = _bind(schema_of(overload), node, saved, operands)
-            if unreduced:
-                arguments["reduction"] = _NO_REDUCTION
-            result = overload(**arguments)
+            result = overload(**_bind(schema_of(overload), node, saved, operands))
         except (_MissingArgument, RuntimeError) as error:  # It was another overload.
             pass_on_signal(error)
             continue
         # A tuple holds one result and its statistics or indices. A list, as from split, holds several results.
         outputs = result if isinstance(result, list) else [result[0] if isinstance(result, tuple) else result]
-        if unreduced or shape is None:
+        if shape is None:
             return outputs
         if outputs[0].shape == shape:
             return [output.to(dtype) for output in outputs]
