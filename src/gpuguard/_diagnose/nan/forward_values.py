@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._nan.finiteness import Level, RowSums, level_of, row_sums_of
 from ..._nan.graph_nodes import Edge, Node, dtype_of, inputs_of, is_leaf, latest_first, op_name, shape_of, walk
-from ..._nan.op_kinds import HARMLESS, has_unsaved_constant
+from ..._nan.op_kinds import has_unsaved_constant
 from ..._nan.saved_tensors import Checkpoint, Saved, read_saved, saved_option
 from .replay import argument_names, replay
 
@@ -186,8 +186,6 @@ class ForwardValues:
             memory_left = memory_limit - sum(value.nbytes for value in values.values())
             if _bytes_of(node) <= memory_left:
                 values |= {edge: value for edge, value in self._replay(node, values).items() if uses[edge]}
-            if node not in self.replayed_levels:
-                self._infer(node)
             for edge in inputs_of(node):
                 uses[edge] -= 1
                 if not uses[edge]:
@@ -227,13 +225,6 @@ class ForwardValues:
             self._levels[edge] = level
             if level:
                 self._keep_row_sums(edge, output)
-
-    def _infer(self, node: Node) -> None:
-        """A harmless operation on finite operands has a finite result, even if we cannot compute it."""
-        if op_name(node) not in HARMLESS or has_unsaved_constant(node) or self.level((node, 0)) is not None:
-            return
-        if all(self.level(edge) is Level.FINITE for edge in inputs_of(node)):
-            self._levels[node, 0] = Level.FINITE
 
     def _memory_limit(self) -> int:
         if self._device.type != "cuda":

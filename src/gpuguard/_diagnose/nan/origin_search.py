@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ..._nan.finiteness import Level, RowSums, row_sums_of
-from ..._nan.graph_nodes import Edge, Node, dtype_of, inputs_of, is_leaf, is_parameter, op_name, shape_of
+from ..._nan.graph_nodes import Edge, Node, dtype_of, inputs_of, is_leaf, is_parameter, op_name
 from ..._nan.op_kinds import FILTERS, HARMLESS, has_unsaved_constant, is_mean_of_no_targets, is_singular
-from ..._nan.saved_tensors import Checkpoint, saved_option
+from ..._nan.saved_tensors import Checkpoint
 from ..._torch.private.graph import creation_number, custom_function_of
 from ..._torch.private.state import base_of
 from .forward_values import ForwardValues, LimitReached
@@ -192,17 +192,15 @@ class OriginSearch:
     def _rank(self, node: Node) -> int | None:
         """Return 0 for the likeliest kind of culprit, more for less likely ones, and None for an innocent operation."""
         is_cleared = self.values.replayed_levels.get(node) is Level.FINITE
-        if _masks_a_whole_row(node, self._path[-1][0], self.values):
-            return 0
         # sqrt(x - 1) comes out finite with 0 in place of the 1, and that does not clear it.
         if is_singular(node, self.values.saved(node)) and not (is_cleared and self.values.has_exact_operands(node)):
-            return 1
+            return 0
         if has_unsaved_constant(node):
-            return 2
+            return 1
         # Nor does that clear a product in float16, which a constant of ordinary size can make overflow.
         if dtype_of(node) == torch.float16 and self._level(self._path[-1]) is Level.INFINITE:
             is_cleared = is_cleared and self.values.has_exact_operands(node)
-        return 3 if _can_overflow(node) and not is_cleared else None
+        return 2 if _can_overflow(node) and not is_cleared else None
 
 
 def _can_overflow(node: Node) -> bool:
@@ -211,16 +209,6 @@ def _can_overflow(node: Node) -> bool:
     dtype = dtype_of(node)
     source_dtype = dtype_of(inputs_of(node)[0][0])
     return dtype is None or source_dtype is None or dtype.itemsize < source_dtype.itemsize
-
-
-def _masks_a_whole_row(node: Node, first_bad: Node, values: ForwardValues) -> bool:
-    mask = values.saved(node).tensors.get("mask")
-    if mask is None or op_name(node) != "masked_fill" or "softmax" not in op_name(first_bad):
-        return False
-    rank = len(shape_of((first_bad, 0)) or mask.shape)
-    axis = saved_option(first_bad, "dim")
-    axis_from_end = axis if axis < 0 else axis - rank
-    return bool((mask if -axis_from_end > mask.dim() else mask.all(axis_from_end)).any())
 
 
 def _nan_maker(nodes: list[Node]) -> Node:
