@@ -307,7 +307,7 @@ def custom_function():
     return model, (features(), spoiled(torch.ones(SAMPLES, 1), 0), labels()), loss
 
 
-@fault(None, "already in the parameter trunk.2.weight", "trunk.2", sample=None)
+@fault("addmm", "a frozen layer's weight or output", "head", sample=None)
 def damaged_frozen_trunk():
     model = nn.ModuleDict({"trunk": mlp().requires_grad_(False), "head": nn.Linear(4, 4)})
     model.trunk[2].weight[0, 0] = math.nan

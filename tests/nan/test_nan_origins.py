@@ -118,7 +118,7 @@ def test_batch_norms_spoiled_statistics_are_named():
     model(torch.full((2, 6), torch.nan))
     gpuguard.install(nan="raise")
     error = error_of(model.eval()(torch.ones(2, 6)).sum().backward)
-    assert "already in the buffer 1.running_mean" in str(error)
+    assert "already in the running_mean of native_batch_norm" in str(error) and "running statistics" in error.hint
 
 
 def test_a_frozen_weight_between_trained_layers_is_named():
@@ -128,7 +128,7 @@ def test_a_frozen_weight_between_trained_layers_is_named():
     assert "already in the parameter 1.weight" in str(error_of(model(torch.ones(2, 6)).sum().backward))
     with torch.autocast("cpu", torch.bfloat16):
         loss = model(torch.ones(2, 6)).sum()
-    assert "already in the parameter 1.weight" in str(error_of(loss.backward))
+    assert "a frozen layer's weight" in error_of(loss.backward).hint  # The graph holds only a copy of it.
 
 
 def test_an_input_that_needs_a_gradient_is_named_where_it_enters():

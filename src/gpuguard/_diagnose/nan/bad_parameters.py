@@ -7,13 +7,12 @@ import torch
 from ..._findings.non_finite import NonFiniteFinding
 from ..._findings.sample import Basis, Sample
 from ..._nan.finiteness import Level
-from ..._nan.graph_nodes import is_parameter, leaves_of
 from ..._nan.op_kinds import has_unsaved_constant, is_singular
 from ..._nan.saved_tensors import Saved
 from ..._record.sampler_indices import list_indices
 from ..samples.lookup import batch_of_step
 from .gradient_guess import guess_gradient
-from .module_tree import ModuleTree, bad_among
+from .module_tree import ModuleTree
 from .origin import Origin, OriginKind, Step, name_ops, name_steps
 
 #: The record of batches does not go back further.
@@ -24,20 +23,6 @@ _ADAM_HINT = (
     "It is float16, in which gradients and updates overflow easily. Adam's eps of 1e-8 is 0 there, so its update can "
     "be 0/0. Keep the parameters in float32 and use autocast, or use bfloat16."
 )
-
-
-def look_at_other_parameters(origin: Origin, step: Step, modules: ModuleTree) -> None:
-    """Blame a parameter that the graph did not show: a shard of FSDP's, or a frozen one."""
-    if origin.kind is OriginKind.OPERATION:
-        bad = bad_among(map(modules.shard_of, origin.unread_parameters), origin.level)
-    elif origin.kind is OriginKind.DATA and all(sums.is_bad_in_every_row() for sums in origin.row_sums):
-        frozen = [tensor for tensor in modules.parameters(leaves_of(step.nodes)) if not tensor.requires_grad]
-        bad = bad_among(frozen, Level.NAN) if origin.level is Level.NAN else []  # A frozen infinity is a mask's.
-    else:
-        return
-    if bad:
-        origin.kind = OriginKind.PARAMETER
-        origin.parameters = bad
 
 
 def is_in_another_shard(origin: Origin) -> bool:
@@ -65,7 +50,7 @@ def parameter_finding(origin: Origin, step: Step, modules: ModuleTree, *, guesse
     first = origin.parameters[0]
     others = f", and in {len(origin.parameters) - 1:,} more" if len(origin.parameters) > 1 else ""
     probably = "" if origin.is_complete else "probably "
-    began = f"It was {probably}already in {modules.describe_tensor(first)}{others}."
+    began = f"It was {probably}already in {modules.describe_parameter(first)}{others}."
     finding = step.finding(began)
     if slots := modules.slots_of(first):
         owner = modules.name_of(slots[0].module)
@@ -73,9 +58,6 @@ def parameter_finding(origin: Origin, step: Step, modules: ModuleTree, *, guesse
     origin.suspects = []
     if not guesses_cause:
         return finding
-    if not is_parameter(first):
-        hint = "Batch norm keeps a NaN from any batch that it sees in training mode, even if that step is skipped."
-        return finding._replace(hint=hint)
     if first.requires_grad and (bad_step := _earlier_bad_step(origin, step)):
         hint = f"The loss of step {bad_step:,} was bad too, and the optimizer has probably stepped on it."
         return finding._replace(sample=_batch_that_spoiled_it(step, range(bad_step, bad_step + 1)), hint=hint)

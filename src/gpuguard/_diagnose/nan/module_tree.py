@@ -23,13 +23,12 @@ _SECONDS_FOR_PARAMETERS = 1.0
 
 
 class _Slot(NamedTuple):
-    """A parameter's or a buffer's place in a model."""
+    """A parameter's place in a model."""
 
     tensor: Tensor
     #: As in the model's state_dict.
     name: str
     module: nn.Module
-    root: nn.Module
 
 
 def _instances_of(classes: Sequence[type]) -> list[Any]:
@@ -69,7 +68,7 @@ class ModuleTree:
                     continue
                 self._names[id(module)] = name_in_model(module, path, root)
                 for attribute, tensor in members_of(module)[1].items():
-                    self._slots[id(tensor)].append(_Slot(tensor, f"{path}.{attribute}".removeprefix("."), module, root))
+                    self._slots[id(tensor)].append(_Slot(tensor, f"{path}.{attribute}".removeprefix("."), module))
 
     def name_of(self, module: nn.Module) -> ModuleName:
         return self._names.get(id(module)) or name_in_model(module, "", module)
@@ -81,15 +80,12 @@ class ModuleTree:
     def slots_of(self, tensor: Tensor) -> list[_Slot]:
         return self._slots.get(id(tensor)) or self._slots.get(id(self.shard_of(tensor)), [])
 
-    def describe_tensor(self, tensor: Tensor) -> str:
-        noun = "parameter" if is_parameter(tensor) else "buffer"
+    def describe_parameter(self, tensor: Tensor) -> str:
         slots = self.slots_of(tensor)
-        return printable(f"the {noun} {slots[0].name}") if slots else f"a {noun} of shape {list(tensor.shape)}"
+        return printable(f"the parameter {slots[0].name}") if slots else f"a parameter of shape {list(tensor.shape)}"
 
-    def parameters(self, beside: Sequence[Tensor] | None = None) -> list[Tensor]:
-        """Return the parameters of the models that some others belong to, or else of all models."""
-        roots = {id(slot.root) for tensor in beside or () for slot in self.slots_of(tensor)}
-        tensors = (slot.tensor for slot, *_ in self._slots.values() if beside is None or id(slot.root) in roots)
+    def parameters(self) -> list[Tensor]:
+        tensors = (slot.tensor for slot, *_ in self._slots.values())
         return [tensor for tensor in tensors if is_parameter(tensor) and not nn.parameter.is_lazy(tensor)]
 
     def suspect(self, node: Node, nodes: Sequence[Node]) -> SuspectOp:

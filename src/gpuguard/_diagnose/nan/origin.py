@@ -22,7 +22,7 @@ MOST_SUSPECTS = 4
 class OriginKind(enum.Enum):
     OPERATION = "an operation made it from finite operands"
     DATA = "it came in with an operand that needs no gradient, or with a leaf that is no parameter"
-    PARAMETER = "a parameter or a buffer held it already"
+    PARAMETER = "a parameter held it already"
 
 
 @dataclass
@@ -54,11 +54,6 @@ class Origin:
     @property
     def is_complete(self) -> bool:
         return not (self.reached_a_limit or self.has_hidden_tensors)
-
-    @property
-    def is_in_class_weights(self) -> bool:
-        is_classification = any(op_name(node).startswith("nll_loss") for node in self.suspects)
-        return self.bad_operand == "pos_weight" or (self.bad_operand == "weight" and is_classification)
 
 
 class Step(NamedTuple):

@@ -16,7 +16,7 @@ from ..._torch.ranks import rank, rank_number
 from ..._torch.torch_frames import in_pipeline_stage
 from ..samples.lookup import NanEvidence, batch_of_step, batch_sizes, sample_of_nan
 from . import batch_rows
-from .bad_parameters import is_in_another_shard, look_at_other_parameters, parameter_finding, was_spoiled_by_a_peer
+from .bad_parameters import is_in_another_shard, parameter_finding, was_spoiled_by_a_peer
 from .divergence import growing_losses, with_divergence
 from .gradient_guess import guess_gradient
 from .later_lines import fingerprints_of
@@ -26,8 +26,14 @@ from .origin import MOST_SUSPECTS, Origin, OriginKind, Step, name_op, name_ops, 
 
 _DATA_HINT = "Look for a missing value, a log of 0 or a division by 0 in the dataset and its transforms."
 _NO_GRAPH_HINT = (
-    "That may be an input, the output of a frozen layer, or something that your loop has computed without a gradient. "
-    "Look for a missing value, a log of 0, a division by 0 or an overflow there."
+    "That may be an input, a frozen layer's weight or output, or something that your loop has computed without a "
+    "gradient. Look for a missing value, a log of 0, a division by 0 or an overflow there."
+)
+#: These operands come from no sample.
+_WEIGHTS = ("weight", "pos_weight", "running_mean", "running_var")
+_WEIGHT_HINT = (
+    "A class weight such as 1 / count is infinite for a class with no sample, so clamp the counts to at least 1. Batch "
+    "norm's running statistics keep a NaN from any batch that they see, even if that step is skipped."
 )
 _AUDIT_HINT = " gpuguard.audit(dataset).non_finite lists the samples that hold a NaN or an infinity."
 
@@ -35,7 +41,9 @@ _AUDIT_HINT = " gpuguard.audit(dataset).non_finite lists the samples that hold a
 def make_finding(origin: Origin, step: Step) -> NonFiniteFinding:
     """Return the finding for a value that a search has followed."""
     modules = ModuleTree()
-    look_at_other_parameters(origin, step, modules)
+    if shards := bad_among(map(modules.shard_of, origin.unread_parameters), origin.level):
+        origin.kind = OriginKind.PARAMETER
+        origin.parameters = shards
     has_diverged = origin.kind is not OriginKind.DATA and bool(growing_losses(step.history.finite_losses))
     if not has_diverged and (way := _way_from_another_rank(origin, step, modules)):
         return step.received(way)
@@ -111,9 +119,9 @@ def _way_from_another_rank(origin: Origin, step: Step, modules: ModuleTree) -> s
         # Gradients are averaged, so a rank cannot tell its own bad one from a peer's once the step is over.
         steps = name_steps(step.history.last_steps())
         advice = f'If no rank reports {steps}, it began in a gradient or an update: try nan="raise"'
-        return f"it was already in {modules.describe_tensor(origin.parameters[0])}. {advice}"
+        return f"it was already in {modules.describe_parameter(origin.parameters[0])}. {advice}"
     if is_in_another_shard(origin):
-        return f"it is in another rank's shard of {modules.describe_tensor(origin.unread_parameters[0])}"
+        return f"it is in another rank's shard of {modules.describe_parameter(origin.unread_parameters[0])}"
     if origin.kind is OriginKind.DATA and origin.bad_operand is None and in_pipeline_stage():
         return "it was already in the output of the stage before"
     collectives = list(filter(is_collective, origin.suspects))
@@ -160,7 +168,7 @@ def _began_in_graph(origin: Origin) -> bool:
 
 
 def _find_sample(origin: Origin, step: Step) -> Sample | None:
-    if not step.deliveries or origin.is_in_class_weights:
+    if not step.deliveries or origin.bad_operand in _WEIGHTS:
         return None
     subject = origin.first_bad or next(iter(origin.suspects), None)
     is_input = origin.kind is OriginKind.DATA and origin.bad_operand is None
@@ -196,14 +204,12 @@ def _explain(origin: Origin, probably: str) -> tuple[str, str | None]:
     if origin.has_hidden_tensors:
         hint = "A checkpoint or a saved-tensor hook, as for offloading, holds the tensors that would say more."
         return f"It began in {ops} or earlier.", hint
-    if origin.is_in_class_weights:
-        hint = "A weight such as 1 / count is infinite for a class with no sample. Clamp the counts to at least 1."
-        return f"It came in with the class weights: {_operand(origin)} held it already.", hint
     if origin.kind is OriginKind.DATA and origin.bad_operand is None:
         hint = "That tensor requires a gradient, but is no nn.Parameter. If you train it, an earlier step spoiled it."
         return f"It was already in {_operand(origin)}, which has no graph.", hint
     if origin.kind is OriginKind.DATA:
-        return f"It was already in {_operand(origin)}, which has no graph.", _NO_GRAPH_HINT
+        hint = _WEIGHT_HINT if origin.bad_operand in _WEIGHTS else _NO_GRAPH_HINT
+        return f"It was already in {_operand(origin)}, which has no graph.", hint
     if any(map(is_compiled, origin.suspects)):
         hint = "Run the step without torch.compile, as with TORCHDYNAMO_DISABLE=1, to learn the operation."
     if any(map(custom_function_of, origin.suspects)):

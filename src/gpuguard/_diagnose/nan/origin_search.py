@@ -160,7 +160,7 @@ class OriginSearch:
             return origin
         base = base_of(constant)
         owner = constant if base is None else base
-        if is_parameter(owner) or name.startswith("running_"):
+        if is_parameter(owner):
             origin.kind = OriginKind.PARAMETER
             origin.parameters = [owner]
         elif name != "mat2" and name != "weight" and (sums := row_sums_of(constant)):

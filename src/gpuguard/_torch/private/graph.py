@@ -62,11 +62,11 @@ def checkpoint_handles(frame: Any) -> list[dict[Any, Any]]:
 
 
 def members_of(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return a module's children, and its parameters and buffers, without calling a method that it may override."""
+    """Return a module's children and its parameters, without calling a method that it may override."""
     attributes = object.__getattribute__(module, "__dict__").copy()
     # A scripted module keeps them in objects of its own, and one that is still being built has none.
     tables = {name: table for name, table in attributes.items() if issubclass(type(table), dict)}
-    return dict(tables.get("_modules", {})), {**tables.get("_parameters", {}), **tables.get("_buffers", {})}
+    return dict(tables.get("_modules", {})), dict(tables.get("_parameters", {}))
 
 
 def fsdp_parameter_classes() -> list[type]:
