@@ -7,12 +7,11 @@ import torch
 
 from ..._nan.finiteness import Level, extremes, is_plain
 from ..._nan.graph_nodes import dtype_of, op_name
-from ..._nan.op_kinds import has_unsaved_constant, is_whole_power
-from ..._nan.saved_tensors import saved_option
+from ..._nan.op_kinds import has_unsaved_constant, is_singular
+from ..._nan.saved_tensors import Saved, saved_option
 from .origin import Origin, OriginKind
 
 _LOGS = ("log", "log2", "log10")
-_SUMS_AND_PRODUCTS = ("mm", "addmm", "bmm", "convolution", "mul", "sum", "mean", "prod", "mse_loss")
 
 
 class Facts:
@@ -24,10 +23,11 @@ class Facts:
         self.op = op_name(self.node) if len(set(map(op_name, origin.suspects))) == 1 else ""
         self.is_nan = origin.level is Level.NAN
 
-    def range_of(self, operand: str) -> tuple[float, float]:
-        """Return a saved operand's least and greatest value. If it is unknown they are NaN, so no comparison holds."""
-        tensor = self.origin.operands.get(operand)
-        return (None if tensor is None else extremes(tensor)) or (torch.nan, torch.nan)
+    def least(self) -> float:
+        """Return the first operand's least value. If it is unknown that is NaN, so no comparison holds."""
+        tensor = self.origin.operands.get("self")
+        pair = None if tensor is None else extremes(tensor)
+        return pair[0] if pair else torch.nan
 
     def has_zero(self, operand: str) -> bool:
         tensor = self.origin.operands.get(operand)
@@ -49,6 +49,10 @@ class Facts:
 
     def have_unsaved_constants(self) -> bool:
         return bool(self.origin.suspects) and all(map(has_unsaved_constant, self.origin.suspects))
+
+    def can_only_overflow(self) -> bool:
+        saved = Saved(self.origin.operands)
+        return not self.have_unsaved_constants() and not any(is_singular(node, saved) for node in self.origin.suspects)
 
     def is_float16(self) -> bool:
         dtypes = {dtype_of(node) for node in self.origin.suspects} - {None}
@@ -82,27 +86,17 @@ _CAUSES = (
         "which found no alignment for a target",
     ),
     Cause(
-        lambda facts: facts.op in _LOGS and facts.range_of("self")[0] < 0,
-        "Check that it is given probabilities or variances, and not logits. If the value must be positive, make it so "
-        "with softplus or exp.",
-        "which got a negative number",
-    ),
-    Cause(
-        lambda facts: facts.op in _LOGS and facts.range_of("self")[0] == 0,
+        lambda facts: facts.op in _LOGS and facts.least() == 0,
         "If that is a probability which has underflowed, use log_softmax or logsigmoid on the logits. Otherwise, "
         "clamp the value above 0 first.",
         "which got 0",
     ),
     Cause(
-        lambda facts: facts.op in ("sqrt", "rsqrt") and facts.is_nan,
-        "Rounding can take a variance or a squared distance just below 0. If so, clamp it to a small positive number "
-        "first. A clamp to 0 would leave the gradient infinite.",
-        "which got a negative number",
-    ),
-    Cause(
-        lambda facts: facts.op == "pow" and facts.is_nan and facts.range_of("self")[0] < 0,
-        "A negative number has no fractional power. If the base is 1 - p, check that p is a probability. If only "
-        "rounding takes it below 0, clamp it to a small positive number first.",
+        lambda facts: (
+            facts.is_nan and (facts.op in ("sqrt", "rsqrt") or (facts.op in (*_LOGS, "pow") and facts.least() < 0))
+        ),
+        "Check that it is given probabilities or variances, and not logits. If only rounding takes the value below 0, "
+        "clamp it to a small positive number first. A clamp to 0 would leave the gradient infinite.",
         "which got a negative number",
     ),
     Cause(
@@ -112,26 +106,10 @@ _CAUSES = (
         "which divided by 0",
     ),
     Cause(
-        lambda facts: facts.op in ("reciprocal", "rsqrt") and not facts.is_nan,
-        "Add a small constant first. In float16, 1e-8 rounds to 0, so use 1e-4 or compute this in float32.",
-        "which got 0, or nearly",
-    ),
-    Cause(
-        lambda facts: facts.op in ("acos", "asin", "atanh"),
-        "Rounding can take a cosine just past 1. Clamp it to (-1 + 1e-6, 1 - 1e-6), since the gradient is infinite "
-        "at both ends.",
-        "which got a value that is not strictly between -1 and 1",
-    ),
-    Cause(
         lambda facts: facts.op in ("exp", "expm1") and not facts.is_nan,
         "exp overflows above 88 in float32, and above 11 in float16. Use softmax, logsumexp or softplus if one fits. "
         "Bound a predicted log-variance or log-ratio with clamp.",
         "which overflowed",
-    ),
-    Cause(
-        lambda facts: facts.op in ("std", "var", "std_mean", "var_mean") and facts.is_nan and not facts.is_float16(),
-        "The variance of one value is 0/0. If the last batch has one sample, use drop_last=True. Or pass correction=0.",
-        "which probably got a single value",
     ),
     Cause(
         lambda facts: facts.have_unsaved_constants() and facts.feeds_softmax(),
@@ -146,15 +124,10 @@ _CAUSES = (
         "which seems to have filled in an infinity",
     ),
     Cause(
-        lambda facts: facts.is_float16() and not facts.have_unsaved_constants() and not facts.op.endswith(".apply"),
+        lambda facts: facts.is_float16() and facts.can_only_overflow(),
         "float16 holds nothing above 65,504, and GradScaler does not protect the forward pass. Use bfloat16, or run "
         "this part in float32.",
         "which overflowed float16",
-    ),
-    Cause(
-        lambda facts: not facts.is_nan and (facts.op in _SUMS_AND_PRODUCTS or is_whole_power(facts.node)),
-        "Its operands are finite, but too large. Look for huge values in its input, or lower the learning rate.",
-        "which overflowed",
     ),
 )
 
