@@ -278,7 +278,7 @@ def nan_pixel():
     return model, (spoiled(features(3, 8, 8), torch.nan, 1, 4, 4), labels()), loss
 
 
-@fault("mse_loss", "the target of mse_loss held it already")
+@fault("mse_loss", "came in with the data, through an operand of mse_loss")
 def nan_target():
     model = mlp()
 

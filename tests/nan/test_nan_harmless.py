@@ -237,7 +237,7 @@ def test_a_search_that_runs_out_of_time_says_how_far_it_got(monkeypatch):
     monkeypatch.setattr(forward_values, "TIME_LIMIT_SECONDS", 0)
     gpuguard.install(nan="raise")
     error = error_of(bad_loss(mlp()).backward)
-    assert "reached its limit at mean" in str(error)
+    assert "It began in mean or earlier." in str(error) and "reached its limit" in error.hint
     assert error.op is None
 
 

@@ -74,7 +74,7 @@ def test_the_search_stops_at_its_number_of_nodes(monkeypatch):
         state = state.tanh()
     far = error_of(state.sum().backward)
     assert (near.op, far.op, far.lineno) == ("log", None, None)
-    assert "there or earlier" in str(far)
+    assert "tanh or earlier" in str(far) and "reached its limit" in far.hint
 
 
 def test_the_gradient_check_lets_saved_tensors_die_when_they_would():

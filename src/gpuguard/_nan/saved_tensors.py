@@ -27,6 +27,8 @@ Checkpoint = Any
 #: They take data in an argument for which their node has no edge.
 TAKE_IDS = ("embedding", "nll_loss", "ctc_loss", "gather", "multi_margin_loss", "binary_cross_entropy")
 _NODES_AT_EACH_END = 8
+#: Enough for a batch of 128 images, if the loss has no labels to recognise it by.
+_MOST_DATA_VALUES = 1 << 25
 
 
 @dataclass
@@ -93,7 +95,7 @@ def read_saved(node: Node, *, recomputed: bool = False) -> Saved:
     return saved
 
 
-def data_tensors(nodes: Sequence[Node], most_values: int) -> list[Tensor]:
+def data_tensors(nodes: Sequence[Node]) -> list[Tensor]:
     """Return tensors that the graph took from outside, such as labels, by which to recognise its batch.
 
     Args:
@@ -105,9 +107,10 @@ def data_tensors(nodes: Sequence[Node], most_values: int) -> list[Tensor]:
     saved = (tensor for node in ends for tensor in read_saved(node).tensors.values() if is_plain(tensor))
     data = [tensor for tensor in saved if tensor.dim() and not tensor.requires_grad and not is_parameter(tensor)]
     chosen = []
+    values_left = _MOST_DATA_VALUES
     for tensor in sorted(data, key=Tensor.numel):
-        most_values -= tensor.numel()
-        if most_values >= 0 and tensor.numel():
+        values_left -= tensor.numel()
+        if values_left >= 0 and tensor.numel():
             chosen.append(tensor)
     return chosen
 

@@ -6,9 +6,6 @@ import torch
 
 from ..._findings.non_finite import NonFiniteFinding
 from ..._findings.sample import Basis, Sample
-from ..._nan.finiteness import Level
-from ..._nan.op_kinds import has_unsaved_constant, is_singular
-from ..._nan.saved_tensors import Saved
 from ..._record.sampler_indices import list_indices
 from ..samples.lookup import batch_of_step
 from .gradient_guess import guess_gradient
@@ -23,13 +20,6 @@ _ADAM_HINT = (
     "It is float16, in which gradients and updates overflow easily. Adam's eps of 1e-8 is 0 there, so its update can "
     "be 0/0. Keep the parameters in float32 and use autocast, or use bfloat16."
 )
-
-
-def is_in_another_shard(origin: Origin) -> bool:
-    """Return True if there is a NaN after a parameter that FSDP has freed, and the suspects could only overflow."""
-    if origin.kind is not OriginKind.OPERATION or not origin.unread_parameters or origin.level is not Level.NAN:
-        return False
-    return not any(has_unsaved_constant(node) or is_singular(node, Saved(origin.operands)) for node in origin.suspects)
 
 
 def was_spoiled_by_a_peer(origin: Origin, step: Step) -> bool:
@@ -49,7 +39,7 @@ def parameter_finding(origin: Origin, step: Step, modules: ModuleTree, *, guesse
     """Name the parameter, and say what can have spoiled it. That sets `origin.suspects`."""
     first = origin.parameters[0]
     others = f", and in {len(origin.parameters) - 1:,} more" if len(origin.parameters) > 1 else ""
-    probably = "" if origin.is_complete else "probably "
+    probably = "probably " if origin.obstacle else ""
     began = f"It was {probably}already in {modules.describe_parameter(first)}{others}."
     finding = step.finding(began)
     if slots := modules.slots_of(first):

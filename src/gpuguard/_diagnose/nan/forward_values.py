@@ -38,37 +38,33 @@ class ForwardValues:
         self.checkpoints: dict[Node, Checkpoint] = {}
         #: Values that came out finite with 0 in place of a constant that was not saved.
         self.finite_with_stand_ins: set[Edge] = set()
-        #: How bad each operation's result was when it was run again.
-        self.replayed_levels: dict[Node, Level] = {}
+        #: The operations into whose replay such a stand-in went.
+        self.inexact: set[Node] = set()
+        #: How bad each operation's result was when it was run again, or None if that was tried and failed.
+        self.replayed_levels: dict[Node, Level | None] = {}
+        #: The operations that saved something which we have not been able to read.
+        self.hidden: set[Node] = set()
         self._levels: dict[Edge, Level | None] = {}
         self._row_sums: dict[Edge, RowSums | None] = {}
         self._bad_constants: dict[Node, dict[str, Level]] = {}
         self._holders: dict[Edge, tuple[Node, str]] = {}
-        self._in_reach: set[Node] = set()
-        self._complete: set[Node] = set()
-        self._tried: set[Node] = set()
-        self._inexact: set[Node] = set()
         self._saved: dict[Node, Saved] = {}
         self._output: Tensor | None = output
         self._device = output.device
         self._seconds_left = TIME_LIMIT_SECONDS
         self._deadline = time.monotonic() + TIME_LIMIT_SECONDS
-        self._index()
-
-    def _index(self) -> None:
-        halfway = self._deadline - TIME_LIMIT_SECONDS / 2
-        for node in latest_first(walk(self.root[0])):
+        for node in latest_first(walk(output.grad_fn)):
             self.nodes.append(node)
-            self._in_reach.add(node)
             self._note(node, read_saved(node))
-            if time.monotonic() > halfway:
-                return
+            if time.monotonic() > self._deadline - TIME_LIMIT_SECONDS / 2:
+                break
+        self._in_reach = set(self.nodes)
 
     def _note(self, node: Node, saved: Saved) -> None:
         self._saved[node] = saved
-        if saved.is_complete:
-            self._complete.add(node)
-        elif saved.checkpoint is not None:
+        if not saved.is_complete:
+            self.hidden.add(node)
+        if saved.checkpoint is not None:
             self.checkpoints[node] = saved.checkpoint
         for name, tensor in saved.tensors.items():
             if tensor.grad_fn is not None:
@@ -98,6 +94,8 @@ class ForwardValues:
         """Take in the tensors that a checkpoint has just recomputed."""
         members = [node for node, owner in self.checkpoints.items() if owner is checkpoint]
         for node in members:
+            self.hidden.remove(node)
+            self._bad_constants.pop(node, None)
             self._note(node, read_saved(node, recomputed=True))
             del self.checkpoints[node]
         self.read_now(members)
@@ -116,10 +114,6 @@ class ForwardValues:
         if node not in self._saved:
             self._saved[node] = read_saved(node)
         return self._saved[node]
-
-    def is_hidden(self, node: Node) -> bool:
-        """Return True if the node saved something that we have not been able to read."""
-        return node not in self._complete
 
     def value(self, edge: Edge) -> Tensor | None:
         if is_leaf(edge[0]):
@@ -155,29 +149,21 @@ class ForwardValues:
 
     def bad_constants(self, node: Node) -> dict[str, Level]:
         """Return the node's saved operands that need no gradient and are not finite, by name."""
-        if node not in self._bad_constants or node in self.checkpoints:
+        if node not in self._bad_constants:
             self.check_time()
-            levels = {
-                name: level_of(tensor)
-                for name, tensor in self.saved(node).tensors.items()
-                if not tensor.requires_grad and _is_operand(node, name)
-            }
-            bad = {
-                name: level
-                for name, level in levels.items()
-                if level and (level is Level.NAN or name not in _MAY_BE_INFINITE)
-            }
-            if node in self.checkpoints:
-                return bad
-            self._bad_constants[node] = bad
+            self._bad_constants[node] = {}
+            for name, tensor in self.saved(node).tensors.items():
+                level = None if tensor.requires_grad or not _is_operand(node, name) else level_of(tensor)
+                if level is Level.NAN or (level and name not in _MAY_BE_INFINITE):
+                    self._bad_constants[node][name] = level
         return self._bad_constants[node]
 
     # What can be computed again.
 
     def recompute(self, nodes: Sequence[Node]) -> None:
         """Learn what we can of the results of these operations, which must be in the order of the forward pass."""
-        nodes = [node for node in nodes if node not in self._tried]
-        self._tried.update(nodes)
+        nodes = [node for node in nodes if node not in self.replayed_levels]
+        self.replayed_levels |= dict.fromkeys(nodes)
         uses = Counter(edge for node in nodes for edge in inputs_of(node))
         values: dict[Edge, Tensor] = {}
         memory_limit = self._memory_limit()
@@ -192,25 +178,16 @@ class ForwardValues:
                     values.pop(edge, None)
 
     def _replay(self, node: Node, recomputed: dict[Edge, Tensor]) -> dict[Edge, Tensor]:
-        operands = [self._operand(edge, recomputed) for edge in node.next_functions]
+        held = [(edge, self.value(edge)) for edge in node.next_functions]
+        operands = [recomputed.get(edge) if value is None else value for edge, value in held]
         outputs = replay(node, self.saved(node), operands)
         if outputs is None:
             return {}
         unsaved = [source for source, number in inputs_of(node) if (source, number) not in self._holders]
-        if has_unsaved_constant(node) or op_name(node) == "rsub" or not self._inexact.isdisjoint(unsaved):
-            self._inexact.add(node)
+        if has_unsaved_constant(node) or op_name(node) == "rsub" or not self.inexact.isdisjoint(unsaved):
+            self.inexact.add(node)
         self._record(node, outputs)
         return {(node, number): output for number, output in enumerate(outputs)}
-
-    def has_exact_operands(self, node: Node) -> bool:
-        """Return False if a stand-in for a forgotten constant went into the node's replay."""
-        return node not in self._inexact
-
-    def _operand(self, edge: Edge, recomputed: dict[Edge, Tensor]) -> Tensor | None:
-        if edge[0] is None:
-            return None
-        value = self.value(edge)
-        return recomputed.get(edge) if value is None else value
 
     def _record(self, node: Node, outputs: Sequence[Tensor]) -> None:
         levels = [level_of(output) for output in outputs]
@@ -219,7 +196,7 @@ class ForwardValues:
             edge = (node, number)
             if self.level(edge) is not None:
                 continue
-            if level is Level.FINITE and node in self._inexact:
+            if level is Level.FINITE and node in self.inexact:
                 self.finite_with_stand_ins.add(edge)
                 continue
             self._levels[edge] = level

@@ -15,14 +15,12 @@ from ..._nan.nan_guard import NanGuard
 from ..._nan.saved_tensors import Checkpoint, call_when_recomputed, data_tensors, stop_calling
 from ..._torch.engine import Backward
 from ..._torch.private.graph import custom_function_of, running_node
+from ..._torch.private.state import in_backward
 from ..._torch.unobserved import runs_unobserved
 from .nan_hints import cause_of
 from .origin import Origin, OriginKind, Step
 from .origin_finding import make_finding
 from .origin_search import OriginSearch
-
-#: Enough for a batch of 128 images, if the loss has no labels to recognise it by.
-_MOST_DATA_VALUES = 1 << 25
 
 
 def _part_of_the_search(part: Callable[..., None]) -> Callable[..., None]:
@@ -69,10 +67,10 @@ class Investigation:
     def begin(self, output: Tensor, *, backward_follows: bool) -> None:
         search = self._search = OriginSearch(output)
         nodes = search.values.nodes
-        data = [tensor.to("cpu", copy=True) for tensor in data_tensors(nodes, _MOST_DATA_VALUES)]
+        data = self._step.data or [tensor.to("cpu", copy=True) for tensor in data_tensors(nodes)]
         self._step = self._step._replace(nodes=nodes, data=data)
         search.run(may_wait=backward_follows)
-        if search.origin and _began_in_scaling(output, search.origin, self._guard.scalers):
+        if search.origin and not in_backward() and _began_in_scaling(output, search.origin, self._guard.scalers):
             self._close(None)
         else:
             self._conclude_or_wait(search, may_wait=backward_follows)
@@ -86,13 +84,9 @@ class Investigation:
         """Search the graph that the checkpoint has just rebuilt."""
         tensors = [output for output in backward.roots if isinstance(output, Tensor) and output.grad_fn is not None]
         worst = max(tensors, key=lambda tensor: level_of(tensor) or Level.FINITE, default=None)
-        if worst is None or not level_of(worst):
-            return
-        self._reentrant = None
-        search = self._search = OriginSearch(worst)
-        self._step = self._step._replace(nodes=search.values.nodes)
-        search.run(may_wait=True)
-        self._conclude_or_wait(search, may_wait=True)
+        if worst is not None and level_of(worst):
+            self._reentrant = None
+            self.begin(worst, backward_follows=True)
 
     @_part_of_the_search
     def go_on(self, recomputed: Checkpoint = None) -> None:
@@ -127,7 +121,6 @@ class Investigation:
         self._watched.clear()
         self._guard.engine.remove(self)
         self._search = self._reentrant = None
-        self._step = self._step._replace(nodes=(), data=(), deliveries=())
 
 
 def _is_reentrant_checkpoint(node: Node) -> bool:

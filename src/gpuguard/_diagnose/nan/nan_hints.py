@@ -7,8 +7,8 @@ import torch
 
 from ..._nan.finiteness import Level, extremes, is_plain
 from ..._nan.graph_nodes import dtype_of, op_name
-from ..._nan.op_kinds import has_unsaved_constant, is_singular
-from ..._nan.saved_tensors import Saved, saved_option
+from ..._nan.op_kinds import has_unsaved_constant
+from ..._nan.saved_tensors import saved_option
 from .origin import Origin, OriginKind
 
 _LOGS = ("log", "log2", "log10")
@@ -49,10 +49,6 @@ class Facts:
 
     def have_unsaved_constants(self) -> bool:
         return bool(self.origin.suspects) and all(map(has_unsaved_constant, self.origin.suspects))
-
-    def can_only_overflow(self) -> bool:
-        saved = Saved(self.origin.operands)
-        return not self.have_unsaved_constants() and not any(is_singular(node, saved) for node in self.origin.suspects)
 
     def is_float16(self) -> bool:
         dtypes = {dtype_of(node) for node in self.origin.suspects} - {None}
@@ -124,7 +120,7 @@ _CAUSES = (
         "which seems to have filled in an infinity",
     ),
     Cause(
-        lambda facts: facts.is_float16() and facts.can_only_overflow(),
+        lambda facts: facts.is_float16() and facts.origin.can_only_overflow(),
         "float16 holds nothing above 65,504, and GradScaler does not protect the forward pass. Use bfloat16, or run "
         "this part in float32.",
         "which overflowed float16",
@@ -134,7 +130,7 @@ _CAUSES = (
 
 def cause_of(origin: Origin) -> Cause | None:
     """Return the row that explains what the suspects did, if one does."""
-    if not origin.suspects or not origin.is_complete or origin.kind is not OriginKind.OPERATION:
+    if not origin.suspects or origin.obstacle or origin.kind is not OriginKind.OPERATION:
         return None
     facts = Facts(origin)
     return next((row for row in _CAUSES if row.fits(facts)), None)

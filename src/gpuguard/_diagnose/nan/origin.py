@@ -11,6 +11,8 @@ from ..._findings.non_finite import NonFiniteFinding
 from ..._nan.finiteness import Level, RowSums
 from ..._nan.graph_nodes import Node, is_compiled, op_name
 from ..._nan.loss_history import Loss, LossHistory
+from ..._nan.op_kinds import has_unsaved_constant, is_singular
+from ..._nan.saved_tensors import Saved
 from ..._record.delivery import Delivery
 from ..._text import printable
 from ..._torch.ranks import rank, rank_number
@@ -47,13 +49,12 @@ class Origin:
     unread_parameters: list[Tensor] = field(default_factory=list)
     #: The first bad values, earliest first.
     row_sums: list[RowSums] = field(default_factory=list)
-    #: Set if the search could not look at everything before the suspects.
-    reached_a_limit: bool = False
-    has_hidden_tensors: bool = False
+    #: Why the search could not look at everything before the suspects, as a hint. It is None if it could.
+    obstacle: str | None = None
 
-    @property
-    def is_complete(self) -> bool:
-        return not (self.reached_a_limit or self.has_hidden_tensors)
+    def can_only_overflow(self) -> bool:
+        saved = Saved(self.operands)
+        return not any(has_unsaved_constant(node) or is_singular(node, saved) for node in self.suspects)
 
 
 class Step(NamedTuple):

@@ -16,7 +16,7 @@ from ..._torch.ranks import rank, rank_number
 from ..._torch.torch_frames import in_pipeline_stage
 from ..samples.lookup import NanEvidence, batch_of_step, batch_sizes, sample_of_nan
 from . import batch_rows
-from .bad_parameters import is_in_another_shard, parameter_finding, was_spoiled_by_a_peer
+from .bad_parameters import parameter_finding, was_spoiled_by_a_peer
 from .divergence import growing_losses, with_divergence
 from .gradient_guess import guess_gradient
 from .later_lines import fingerprints_of
@@ -26,8 +26,8 @@ from .origin import MOST_SUSPECTS, Origin, OriginKind, Step, name_op, name_ops, 
 
 _DATA_HINT = "Look for a missing value, a log of 0 or a division by 0 in the dataset and its transforms."
 _NO_GRAPH_HINT = (
-    "That may be an input, a frozen layer's weight or output, or something that your loop has computed without a "
-    "gradient. Look for a missing value, a log of 0, a division by 0 or an overflow there."
+    "That may be an input, a frozen layer's weight or output, or something that your loop has computed or trains by "
+    "hand. Look for a missing value, a log of 0, a division by 0 or an overflow there."
 )
 #: These operands come from no sample.
 _WEIGHTS = ("weight", "pos_weight", "running_mean", "running_var")
@@ -51,10 +51,7 @@ def make_finding(origin: Origin, step: Step) -> NonFiniteFinding:
         finding = parameter_finding(origin, step, modules, guesses_cause=not has_diverged)
     else:
         finding = _value_finding(origin, step)
-    names_origin = finding.names_origin and len(origin.suspects) <= MOST_SUSPECTS
-    finding = finding._replace(
-        suspects=_describe_suspects(origin.suspects, step.nodes, modules), names_origin=names_origin
-    )
+    finding = finding._replace(suspects=_describe_suspects(origin.suspects, step.nodes, modules))
     return with_divergence(finding, step) if has_diverged and not _is_holder(finding.sample) else finding
 
 
@@ -93,7 +90,7 @@ def finding_without_graph(step: Step) -> NonFiniteFinding:
     """Return what can be said of a tensor that was computed without a gradient."""
     parameters = bad_among(ModuleTree().parameters(), Level.NAN)
     if parameters:
-        origin = Origin(OriginKind.PARAMETER, Level.NAN, parameters=parameters, has_hidden_tensors=True)
+        origin = Origin(OriginKind.PARAMETER, Level.NAN, parameters=parameters, obstacle="It has no graph.")
         return make_finding(origin, step)._replace(problem=f"{step.problem}, and has no graph")
     began = "It has no graph to search, and no parameter was found to hold it."
     hint = (
@@ -120,7 +117,8 @@ def _way_from_another_rank(origin: Origin, step: Step, modules: ModuleTree) -> s
         steps = name_steps(step.history.last_steps())
         advice = f'If no rank reports {steps}, it began in a gradient or an update: try nan="raise"'
         return f"it was already in {modules.describe_parameter(origin.parameters[0])}. {advice}"
-    if is_in_another_shard(origin):
+    is_nan_from_operation = origin.kind is OriginKind.OPERATION and origin.level is Level.NAN and not origin.obstacle
+    if is_nan_from_operation and origin.unread_parameters and origin.can_only_overflow():
         return f"it is in another rank's shard of {modules.describe_parameter(origin.unread_parameters[0])}"
     if origin.kind is OriginKind.DATA and origin.bad_operand is None and in_pipeline_stage():
         return "it was already in the output of the stage before"
@@ -129,17 +127,14 @@ def _way_from_another_rank(origin: Origin, step: Step, modules: ModuleTree) -> s
 
 
 def _value_finding(origin: Origin, step: Step) -> NonFiniteFinding:
-    if origin.has_hidden_tensors:
-        origin.suspects = [origin.first_bad]
     sample = _find_sample(origin, step)
     unlikely = tuple(dict.fromkeys(map(name_op, origin.unlikely)))[:MOST_SUSPECTS]
-    if origin.unread_parameters:
+    if origin.unread_parameters and not origin.obstacle:
         unlikely += ("another rank's shard of a parameter",)
-    if not origin.is_complete:
-        unlikely = ()
     hint: str | None
     if _is_holder(sample):
-        began, hint = f"It came in with the data{_describe_entry(origin)}.", _DATA_HINT + _AUDIT_HINT
+        entry = "" if origin.obstacle else f", through an operand of {name_ops(origin.suspects)}"
+        began, hint = f"It came in with the data{entry}.", _DATA_HINT + _AUDIT_HINT
     else:
         began, hint = _explain(origin, "probably " if unlikely else "")
         if hint is _NO_GRAPH_HINT and sample is not None:
@@ -147,8 +142,8 @@ def _value_finding(origin: Origin, step: Step) -> NonFiniteFinding:
     if rank() and sample is not None and sample.basis is Basis.TIMING and not _began_in_graph(origin):
         sample = None  # An operand with no graph may have been gathered from another rank.
     # Beside less likely operations a suspect is a guess, unless the value was first seen in its result.
-    is_certain = origin.is_complete and (not unlikely or origin.suspects == [origin.first_bad])
-    names_origin = is_certain and not any(map(is_compiled, origin.suspects))
+    is_certain = not origin.obstacle and (not unlikely or origin.suspects == [origin.first_bad])
+    names_origin = is_certain and len(origin.suspects) <= MOST_SUSPECTS and not any(map(is_compiled, origin.suspects))
     finding = step.finding(began, names_origin=names_origin, unlikely=unlikely)
     return finding._replace(position=_position(origin), sample=sample, hint=hint)
 
@@ -160,7 +155,7 @@ def _is_holder(sample: Sample | None) -> bool:
 
 def _began_in_graph(origin: Origin) -> bool:
     """Return False if an operand with no graph held the value, or may have."""
-    if origin.kind is OriginKind.DATA or not origin.is_complete or not origin.suspects:
+    if origin.kind is OriginKind.DATA or origin.obstacle:
         return False
     if cause_of(origin) is not None:
         return True
@@ -170,11 +165,10 @@ def _began_in_graph(origin: Origin) -> bool:
 def _find_sample(origin: Origin, step: Step) -> Sample | None:
     if not step.deliveries or origin.bad_operand in _WEIGHTS:
         return None
-    subject = origin.first_bad or next(iter(origin.suspects), None)
     is_input = origin.kind is OriginKind.DATA and origin.bad_operand is None
     bad_rows = {}
     for size in batch_sizes(step.deliveries, step.loss.step) if origin.row_sums else ():
-        keeps_order = is_input or (subject is not None and batch_rows.keeps_row_order(subject, size))
+        keeps_order = is_input or batch_rows.keeps_row_order(origin.first_bad, size)
         if keeps_order and (rows := batch_rows.bad_rows(origin.row_sums, size, step.nodes)):
             bad_rows[size] = rows
     # Inside a reentrant checkpoint the nodes are those of backward's own thread, and their numbers say nothing.
@@ -183,33 +177,17 @@ def _find_sample(origin: Origin, step: Step) -> Sample | None:
     return sample_of_nan(step.deliveries, evidence)
 
 
-def _operand(origin: Origin) -> str:
-    argument = "input" if origin.bad_operand in (None, "self", "mat1", "other") else origin.bad_operand
-    return f"the {argument} of {name_ops(origin.suspects)}"
-
-
-def _describe_entry(origin: Origin) -> str:
-    if origin.kind is OriginKind.DATA:
-        return f": {_operand(origin)} held it already"
-    return f", through an operand of {name_ops(origin.suspects)}" if origin.is_complete and origin.suspects else ""
-
-
 def _explain(origin: Origin, probably: str) -> tuple[str, str | None]:
     """Return the sentence that says where the value began, and the hint."""
     ops = name_ops(origin.suspects)
     cause = cause_of(origin)
     hint = cause.hint if cause else None
-    if origin.reached_a_limit:
-        return f"The search reached its limit at {ops or 'a parameter'}, so it began there or earlier.", None
-    if origin.has_hidden_tensors:
-        hint = "A checkpoint or a saved-tensor hook, as for offloading, holds the tensors that would say more."
-        return f"It began in {ops} or earlier.", hint
-    if origin.kind is OriginKind.DATA and origin.bad_operand is None:
-        hint = "That tensor requires a gradient, but is no nn.Parameter. If you train it, an earlier step spoiled it."
-        return f"It was already in {_operand(origin)}, which has no graph.", hint
+    if origin.obstacle:
+        return f"It began in {ops or 'a parameter'} or earlier.", origin.obstacle
     if origin.kind is OriginKind.DATA:
+        argument = "input" if origin.bad_operand in (None, "self", "mat1", "other") else origin.bad_operand
         hint = _WEIGHT_HINT if origin.bad_operand in _WEIGHTS else _NO_GRAPH_HINT
-        return f"It was already in {_operand(origin)}, which has no graph.", hint
+        return f"It was already in the {argument} of {ops}, which has no graph.", hint
     if any(map(is_compiled, origin.suspects)):
         hint = "Run the step without torch.compile, as with TORCHDYNAMO_DISABLE=1, to learn the operation."
     if any(map(custom_function_of, origin.suspects)):

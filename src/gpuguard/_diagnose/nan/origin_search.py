@@ -22,6 +22,9 @@ from .origin import Origin, OriginKind
 #: How many of the first bad values are kept, to tell the batch's axis from a sequence's.
 _MOST_ROW_SUMS = 8
 
+_LIMIT = "The search reached its limit there, in time or in the number of operations."
+_HIDDEN = "A checkpoint or a saved-tensor hook, as for offloading, holds the tensors that would say more."
+
 
 @dataclass
 class _Region:
@@ -54,7 +57,7 @@ class OriginSearch:
                 self._row_sums()
         except LimitReached:
             last = self._path[-1][0]
-            self.origin = Origin(OriginKind.OPERATION, Level.NAN, [] if is_leaf(last) else [last], reached_a_limit=True)
+            self.origin = Origin(OriginKind.OPERATION, Level.NAN, [] if is_leaf(last) else [last], obstacle=_LIMIT)
 
     def _climb(self, may_wait: bool) -> Origin | None:
         values = self.values
@@ -108,7 +111,7 @@ class OriginSearch:
         return _Region(sorted(nodes, key=creation_number), list(border))
 
     def _may_drop_values(self, region: _Region) -> bool:
-        if any(map(self.values.is_hidden, region.nodes)):
+        if not self.values.hidden.isdisjoint(region.nodes):
             return False  # It could be most of the model, and little of it could be run again.
         return any(op_name(node) in FILTERS for node in region.nodes[:-1])
 
@@ -180,7 +183,8 @@ class OriginSearch:
         if origin.level is Level.INFINITE and has_unsaved_constant(origin.suspects[0]):
             # Every sample may have its share of a mask's -inf. The bad one is that whose -inf went on to the loss.
             origin.row_sums = [sums for sums in origin.row_sums if not sums.is_bad_in_every_row()]
-        origin.has_hidden_tensors = len(ranks) > 1 and any(map(values.is_hidden, nodes))
+        if len(ranks) > 1 and not values.hidden.isdisjoint(nodes):
+            origin.suspects, origin.unlikely, origin.obstacle = [first_bad], [], _HIDDEN
         origin.unread_parameters = [
             edge[0].variable
             for node in nodes
@@ -192,14 +196,15 @@ class OriginSearch:
     def _rank(self, node: Node) -> int | None:
         """Return 0 for the likeliest kind of culprit, more for less likely ones, and None for an innocent operation."""
         is_cleared = self.values.replayed_levels.get(node) is Level.FINITE
+        is_surely_cleared = is_cleared and node not in self.values.inexact
         # sqrt(x - 1) comes out finite with 0 in place of the 1, and that does not clear it.
-        if is_singular(node, self.values.saved(node)) and not (is_cleared and self.values.has_exact_operands(node)):
+        if is_singular(node, self.values.saved(node)) and not is_surely_cleared:
             return 0
         if has_unsaved_constant(node):
             return 1
         # Nor does that clear a product in float16, which a constant of ordinary size can make overflow.
         if dtype_of(node) == torch.float16 and self._level(self._path[-1]) is Level.INFINITE:
-            is_cleared = is_cleared and self.values.has_exact_operands(node)
+            is_cleared = is_surely_cleared
         return 2 if _can_overflow(node) and not is_cleared else None
 
 
