@@ -25,7 +25,7 @@ from .saved_hooks import may_be_packed
 Checkpoint = Any
 
 #: They take data in an argument for which their node has no edge.
-TAKE_IDS = ("embedding", "nll_loss", "ctc_loss", "gather", "multi_margin_loss", "binary_cross_entropy")
+_TAKE_IDS = ("embedding", "nll_loss", "ctc_loss", "gather", "multi_margin_loss", "binary_cross_entropy")
 _NODES_AT_EACH_END = 8
 #: Enough for a batch of 128 images, if the loss has no labels to recognise it by.
 _MOST_DATA_VALUES = 1 << 25
@@ -96,12 +96,8 @@ def read_saved(node: Node, *, recomputed: bool = False) -> Saved:
 
 
 def data_tensors(nodes: Sequence[Node]) -> list[Tensor]:
-    """Return tensors that the graph took from outside, such as labels, by which to recognise its batch.
-
-    Args:
-        nodes: The graph's operations, latest first.
-    """
-    takers = [node for node in nodes if has_constant_operand(node) or op_name(node).startswith(TAKE_IDS)]
+    """Return tensors that the graph took from outside, such as labels, by which to recognise its batch."""
+    takers = [node for node in nodes if has_constant_operand(node) or op_name(node).startswith(_TAKE_IDS)]
     # Targets come at the end of the forward pass, and inputs at its start.
     ends = dict.fromkeys([*takers[:_NODES_AT_EACH_END], *takers[-_NODES_AT_EACH_END:]])
     saved = (tensor for node in ends for tensor in read_saved(node).tensors.values() if is_plain(tensor))

@@ -1,23 +1,12 @@
 """Tells which rows of the batch a bad tensor's values belong to. The graph does not say which axis is the batch."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 
 from ..._nan.finiteness import RowSums, is_plain
-from ..._nan.graph_nodes import (
-    Node,
-    has_constant_operand,
-    inputs_of,
-    is_parameter,
-    leaves_of,
-    op_name,
-    own_parameter,
-    shape_of,
-    walk,
-)
-from ..._nan.saved_tensors import TAKE_IDS, read_saved, saved_option
+from ..._nan.graph_nodes import Node, inputs_of, is_parameter, leaves_of, op_name, own_parameter, shape_of, walk
+from ..._nan.saved_tensors import data_tensors, read_saved, saved_option
 
 Rows = frozenset[int]
 
@@ -69,7 +58,8 @@ def keeps_row_order(node: Node, batch_size: int) -> bool:
     earlier = walk(node)
     if any(_may_move_rows(other, batch_size) for other in earlier):
         return False
-    return any(map(_takes_data, earlier))
+    # An operation on parameters and numbers alone, such as a penalty on the weights, has no row for a sample.
+    return bool(data_tensors(earlier)) or not all(map(is_parameter, leaves_of(earlier)))
 
 
 def _may_move_rows(node: Node, batch_size: int) -> bool:
@@ -90,14 +80,3 @@ def _may_move_rows(node: Node, batch_size: int) -> bool:
     axes = saved_option(node, "dims" if op in ("flip", "roll") else "dim")
     axes = axes if isinstance(axes, tuple) else (axes,)
     return shape[0] == batch_size and (0 in axes or -len(shape) in axes) if shape else 0 in axes
-
-
-def _takes_data(node: Node) -> bool:
-    """Return False for an operation on parameters and numbers alone, such as a penalty on the weights."""
-    if op_name(node).startswith(TAKE_IDS) or not all(map(is_parameter, leaves_of([node]))):
-        return True
-    if not has_constant_operand(node):
-        return False
-    saved = read_saved(node)
-    constants = (tensor for tensor in saved.tensors.values() if not tensor.requires_grad)
-    return not saved.is_complete or any(math.prod(tensor.shape) > 1 for tensor in constants)
