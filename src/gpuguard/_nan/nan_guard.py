@@ -31,7 +31,7 @@ from .loss_scale import STEPS_BETWEEN_SCALE_READINGS, Scalers
 if TYPE_CHECKING:
     from .gradient_check import BadGradients, GradientCheck
     from .late_losses import LateLosses
-    from .node_sites import SiteRecorder
+    from .node_hook import SiteRecorder
 
 #: How long a job that is ending waits for its last losses to arrive from the GPU.
 _PATIENCE_SECONDS = 0.25
@@ -72,7 +72,7 @@ class NanGuard(Guard):
     @property
     def sites(self) -> "SiteRecorder":
         if self._sites is None:
-            from .node_sites import SiteRecorder
+            from .node_hook import SiteRecorder
 
             self._sites = SiteRecorder(self)
         return self._sites

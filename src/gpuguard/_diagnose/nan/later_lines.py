@@ -12,7 +12,7 @@ from types import FrameType
 from ..._explain.markers import PREFIX
 from ..._findings.non_finite import NonFiniteFinding
 from ..._nan.graph_nodes import Node, inputs_of, is_leaf, op_name, own_parameter
-from ..._nan.node_sites import site_at
+from ..._nan.node_hook import site_at
 from ..._stderr import write_to_stderr
 from ..._torch.private.state import in_backward
 from .module_tree import ModuleTree

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..._findings.non_finite import SuspectOp
 from ..._nan.finiteness import Level, level_of
 from ..._nan.graph_nodes import Node, is_compiled, is_parameter, op_name, own_parameter
-from ..._nan.node_sites import NodeSite
+from ..._nan.node_hook import NodeSite
 from ..._text import printable
 from ..._torch.modules import ModuleName, name_in_model, with_subclasses
 from ..._torch.private.graph import fsdp_parameter_classes, fsdp_parameter_forms, members_of

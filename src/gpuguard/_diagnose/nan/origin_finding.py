@@ -7,8 +7,7 @@ from ..._findings.sample import Basis, Sample
 from ..._nan.finiteness import Level
 from ..._nan.gradient_check import BadGradients
 from ..._nan.graph_nodes import Node, is_compiled
-from ..._nan.node_hook import has_node_hooks
-from ..._nan.node_sites import site_of
+from ..._nan.node_hook import has_node_hooks, site_of
 from ..._nan.op_kinds import has_unsaved_constant, is_collective
 from ..._torch.private.graph import creation_number, custom_function_of
 from ..._torch.private.state import in_backward
