@@ -3,24 +3,26 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._cuda.devices import syncs_allowed
-from .._guard import Guard
 from .._torch.private.dynamo import hidden_from_dynamo
 from .._torch.private.graph import creation_number, norms_of
 from .._torch.ranks import is_one_of_several
 from .._torch.unobserved import runs_unobserved
 from .finiteness import FLOATS, Level, RowSums, is_plain, level_of, row_sums_of
 from .graph_nodes import Node, dtype_of, is_parameter, latest_first, leaves_of, op_name, walk
+from .loss_history import Loss
+
+if TYPE_CHECKING:
+    from .nan_guard import NanGuard
 
 
 class BadGradients(NamedTuple):
-    step: int
-    level: Level
+    loss: Loss
     #: The graph's operations, latest first.
     nodes: list[Node]
     #: The parameters whose gradient is bad, or the inputs if the graph has no parameter.
@@ -32,9 +34,9 @@ class BadGradients(NamedTuple):
 
 
 class GradientCheck:
-    """The check of one backward pass. Make it before the engine runs, and call `result` afterwards."""
+    """The check of one backward pass. Make it before the engine runs, and call `after_backward` afterwards."""
 
-    def __init__(self, loss: Tensor, step: int, guard: Guard, scale: float | None) -> None:
+    def __init__(self, loss: Tensor, step: int, guard: "NanGuard", scale: float | None) -> None:
         self._step = step
         self._guard = guard
         self._scale = scale
@@ -52,21 +54,23 @@ class GradientCheck:
             self._own_sums = [row_sums_of(gradient) for gradient in gradients if gradient is not None]
 
     @runs_unobserved
-    def result(self, backward_error: BaseException | None) -> BadGradients | None:
-        """Return the bad gradients, unless there are none or a scaler is there to expect them."""
+    def after_backward(self, backward_error: BaseException | None) -> None:
+        """Report the bad gradients, unless there are none or a scaler is there to expect them."""
         if self._hook:
             self._hook.remove()
         if backward_error:
-            return None
+            return
         all_leaves = leaves_of(self._nodes)
         with syncs_allowed(self._device):
             # An input may need a gradient that nobody uses, as it does for the sake of a reentrant checkpoint.
             leaves = _with_bad_gradient(list(filter(is_parameter, all_leaves)) or all_leaves)
             if not leaves or (self._scale is None and self._may_use_float16()):
-                return None
+                return
             level = max(level_of(leaf.grad) or Level.FINITE for leaf in leaves if leaf.grad is not None)
             is_own = any(sums and level_of(sums.values) for sums in self._own_sums)
-        return BadGradients(self._step, level, latest_first(self._nodes), leaves, self._scale, is_own)
+        self._guard.history.has_reported_scale |= self._scale is not None
+        bad = BadGradients(Loss(self._step, level), latest_first(self._nodes), leaves, self._scale, is_own)
+        self._guard.diagnosis.report_gradients(bad)
 
     def _may_use_float16(self) -> bool:
         """Return True if some gradient may be float16. Then a scaler that is not torch's may expect overflows."""

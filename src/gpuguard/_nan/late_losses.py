@@ -19,6 +19,7 @@ from .._kernel.result_buffer import read_if_mapped
 from .._torch.engine import AfterBackward
 from .._torch.private.state import local_shard
 from .._torch.unobserved import runs_unobserved
+from .finiteness import level_of_number
 from .loss_history import Loss
 from .loss_reading import model_of
 
@@ -49,8 +50,8 @@ class LateLosses:
         """The copies wait for backward, which orders the current stream behind any other that made the loss."""
         self._take_arrivals()
         scalers = self._guard.scalers
-        copies = [(loss, Loss(step, model_of(loss), scalers.may_have_scaled(loss))) for loss in losses]
-        return functools.partial(self._send, copies)
+        labels = [Loss(step, model=model_of(loss), may_be_scaled=scalers.may_have_scaled(loss)) for loss in losses]
+        return functools.partial(self._send, list(zip(losses, labels, strict=True)))
 
     @runs_unobserved
     def _send(self, copies: list[tuple[Tensor, Loss]], backward_error: BaseException | None) -> None:
@@ -87,4 +88,4 @@ class LateLosses:
                 guard.history.finite_losses.append(number)
                 guard.history.runs.pop(label.model, None)
             elif guard.history.wants(label.model) and (math.isnan(number) or not label.may_be_scaled):
-                guard.diagnosis.report_unsearched_loss(label, number, is_late=True)
+                guard.diagnosis.report_unsearched_loss(label._replace(level=level_of_number(number)), is_late=True)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from .._torch import clock
 from .._torch.private.dynamo import is_dynamo_tracing
+from .finiteness import Level
 
 _LOSSES_REMEMBERED = 64
 _RUNS_REMEMBERED = 64
@@ -14,7 +15,10 @@ _MOST_FINDINGS = 30
 
 
 class Loss(NamedTuple):
+    """A step's loss, or another value that has been found bad."""
+
     step: int
+    level: Level = Level.FINITE
     #: See `model_of`.
     model: int | None = None
     #: Whether a GradScaler may have scaled it, which can make it infinite in a correct program.

@@ -22,14 +22,14 @@ from .._torch.private.dynamo import compiled_autograd_enabled
 from .._torch.private.state import DisableTorchFunction, count_dispatch_modes, without_dispatch_modes
 from .._torch.unobserved import runs_unobserved
 from . import saved_hooks
-from .finiteness import Level, level_without_kernel
+from .finiteness import Level, level_of_number, level_without_kernel
 from .idle_gpu import becomes_idle, watch_captures
 from .loss_history import Loss, LossHistory
 from .loss_reading import is_loss, last_parameter, model_of, read_number
 from .loss_scale import STEPS_BETWEEN_SCALE_READINGS, Scalers
 
 if TYPE_CHECKING:
-    from .gradient_check import BadGradients, GradientCheck
+    from .gradient_check import BadGradients
     from .late_losses import LateLosses
     from .node_hook import SiteRecorder
 
@@ -40,11 +40,9 @@ _PATIENCE_SECONDS = 0.25
 class Diagnosis(Protocol):
     """Finds the origin of what the guard has noticed, and prints the finding or raises NonFiniteError."""
 
-    def report_loss(self, bad: Loss, value: float, loss: Tensor) -> AfterBackward | None: ...
+    def report_loss(self, bad: Loss, loss: Tensor) -> AfterBackward | None: ...
 
-    def report_unsearched_loss(
-        self, bad: Loss, value: float, *, is_late: bool = False, is_own: bool = False, raises: bool = False
-    ) -> None:
+    def report_unsearched_loss(self, bad: Loss, *, is_late: bool, is_own: bool = False, raises: bool = False) -> None:
         """`is_own` says that the weights were seen to be finite, so that no other rank's gradient has spoiled them."""
 
     def report_gradients(self, bad: "BadGradients") -> None: ...
@@ -204,22 +202,24 @@ class NanGuard(Guard):
     # A loss that has been read
 
     def _on_bad_loss(self, loss: Tensor, step: int) -> AfterBackward | None:
-        bad = Loss(step, model_of(loss), self.scalers.may_have_scaled(loss))
-        if not self.raises and not self.history.wants(bad.model):
+        if not self.raises and not self.history.wants(model_of(loss)):
             return None
         if not becomes_idle(loss.device):
-            return functools.partial(self._report_unsearched, bad, loss)
-        value = read_number(loss)  # The first reading may have come before another stream had written the loss.
-        return None if value is None or math.isfinite(value) else self.diagnosis.report_loss(bad, value, loss)
+            return functools.partial(self._report_unsearched, loss, step)
+        bad = self._read_again(loss, step)
+        return self.diagnosis.report_loss(bad, loss) if bad.level else None
+
+    def _read_again(self, loss: Tensor, step: int) -> Loss:
+        """The first reading may have come before another stream had written the loss."""
+        return Loss(step, level_of_number(read_number(loss) or 0), model_of(loss), self.scalers.may_have_scaled(loss))
 
     @runs_unobserved
-    def _report_unsearched(self, bad: Loss, loss: Tensor, error: BaseException | None) -> None:
+    def _report_unsearched(self, loss: Tensor, step: int, error: BaseException | None) -> None:
         """There was no wait for all streams, but backward has put the current one behind that which made the loss."""
-        value = read_number(loss)
-        if value is None or math.isfinite(value) or (math.isinf(value) and bad.may_be_scaled):
-            return
-        is_own = level_without_kernel(last_parameter(loss)) is Level.FINITE
-        self.diagnosis.report_unsearched_loss(bad, value, is_own=is_own, raises=self.raises and error is None)
+        bad = self._read_again(loss, step)
+        if bad.level is Level.NAN or (bad.level and not bad.may_be_scaled):
+            is_own = level_without_kernel(last_parameter(loss)) is Level.FINITE
+            self.diagnosis.report_unsearched_loss(bad, is_late=False, is_own=is_own, raises=self.raises and not error)
 
     @runs_unobserved
     def _end_run(self, finite_loss: Tensor) -> None:
@@ -244,9 +244,4 @@ class NanGuard(Guard):
             return None
         from .gradient_check import GradientCheck
 
-        return functools.partial(self._end_gradient_check, GradientCheck(loss, step, self, scale))
-
-    def _end_gradient_check(self, check: "GradientCheck", error: BaseException | None) -> None:
-        if bad := check.result(error):
-            self.history.has_reported_scale |= bad.scale is not None
-            self.diagnosis.report_gradients(bad)
+        return GradientCheck(loss, step, self, scale).after_backward

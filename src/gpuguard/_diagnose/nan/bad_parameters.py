@@ -10,7 +10,7 @@ from ..._record.sampler_indices import list_indices
 from ..samples.lookup import batch_of_step
 from .gradient_guess import guess_gradient
 from .module_tree import ModuleTree
-from .origin import Origin, OriginKind, Step, name_ops, name_steps
+from .origin import Origin, Step, name_ops, name_steps
 
 #: The record of batches does not go back further.
 _MOST_STEPS = 64
@@ -24,7 +24,7 @@ _ADAM_HINT = (
 
 def was_spoiled_by_a_peer(origin: Origin, step: Step) -> bool:
     """One rank's bad loss spoils every rank's weights, so all the others find them bad one step later."""
-    if origin.kind is not OriginKind.PARAMETER or not step.history.last_steps() or _earlier_bad_step(origin, step):
+    if not origin.parameters or not step.history.last_steps() or _earlier_bad_step(origin, step):
         return False
     return origin.parameters[0].requires_grad and origin.parameters[0].dtype != torch.float16
 

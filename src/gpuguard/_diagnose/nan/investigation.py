@@ -18,7 +18,7 @@ from ..._torch.private.graph import custom_function_of, running_node
 from ..._torch.private.state import in_backward
 from ..._torch.unobserved import runs_unobserved
 from .nan_hints import cause_of
-from .origin import Origin, OriginKind, Step
+from .origin import Origin, Step
 from .origin_finding import make_finding
 from .origin_search import OriginSearch
 
@@ -130,7 +130,7 @@ def _is_reentrant_checkpoint(node: Node) -> bool:
 
 def _began_in_scaling(loss: Tensor, origin: Origin, scalers: Scalers) -> bool:
     """Return True if a scaled loss may have been finite until it was scaled."""
-    if origin.kind is not OriginKind.OPERATION or origin.level is Level.NAN:
+    if not origin.is_in_an_operation or origin.level is Level.NAN:
         return False
     node = origin.first_bad
     is_last = scalers.may_have_scaled(loss) and node in (loss.grad_fn, scalers.scaling_node(loss))

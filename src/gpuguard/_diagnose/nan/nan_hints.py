@@ -9,7 +9,7 @@ from ..._nan.finiteness import Level, extremes, is_plain
 from ..._nan.graph_nodes import dtype_of, op_name
 from ..._nan.op_kinds import has_unsaved_constant
 from ..._nan.saved_tensors import saved_option
-from .origin import Origin, OriginKind
+from .origin import Origin
 
 _LOGS = ("log", "log2", "log10")
 
@@ -130,7 +130,7 @@ _CAUSES = (
 
 def cause_of(origin: Origin) -> Cause | None:
     """Return the row that explains what the suspects did, if one does."""
-    if not origin.suspects or origin.obstacle or origin.kind is not OriginKind.OPERATION:
+    if not origin.suspects or origin.obstacle or not origin.is_in_an_operation:
         return None
     facts = Facts(origin)
     return next((row for row in _CAUSES if row.fits(facts)), None)

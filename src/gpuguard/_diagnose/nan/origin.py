@@ -1,6 +1,5 @@
 """Where a search ended. It holds nodes and tensors, so it lives only until it has become a finding."""
 
-import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,15 +20,10 @@ from ..._torch.ranks import rank, rank_number
 MOST_SUSPECTS = 4
 
 
-class OriginKind(enum.Enum):
-    OPERATION = "an operation made it from finite operands"
-    DATA = "it came in with an operand that needs no gradient, or with a leaf that is no parameter"
-    PARAMETER = "a parameter held it already"
-
-
 @dataclass
 class Origin:
-    kind: OriginKind
+    """The value was in `parameters` already, or else came in with `bad_operand`, or else a suspect made it."""
+
     level: Level
     #: The operations that may have made the value or let it in. Several means that they are equally likely.
     suspects: list[Node] = field(default_factory=list)
@@ -37,7 +31,7 @@ class Origin:
     unlikely: list[Node] = field(default_factory=list)
     #: What the first suspect saved.
     operands: dict[str, Tensor] = field(default_factory=dict)
-    #: The name of the first suspect's argument that was bad already.
+    #: The name of the first suspect's argument that was bad already. It has no graph.
     bad_operand: str | None = None
     #: The operation that made the first bad value which the search saw.
     first_bad: Node = None
@@ -51,6 +45,10 @@ class Origin:
     row_sums: list[RowSums] = field(default_factory=list)
     #: Why the search could not look at everything before the suspects, as a hint. It is None if it could.
     obstacle: str | None = None
+
+    @property
+    def is_in_an_operation(self) -> bool:
+        return not self.parameters and not self.bad_operand
 
     def can_only_overflow(self) -> bool:
         saved = Saved(self.operands)

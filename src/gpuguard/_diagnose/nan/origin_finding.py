@@ -6,7 +6,7 @@ from ..._findings.non_finite import NonFiniteFinding, SuspectOp
 from ..._findings.sample import Basis, Sample
 from ..._nan.finiteness import Level
 from ..._nan.gradient_check import BadGradients
-from ..._nan.graph_nodes import Node, is_compiled
+from ..._nan.graph_nodes import Node, is_compiled, is_leaf
 from ..._nan.node_hook import has_node_hooks, site_of
 from ..._nan.op_kinds import has_unsaved_constant, is_collective
 from ..._torch.private.graph import creation_number, custom_function_of
@@ -21,7 +21,7 @@ from .gradient_guess import guess_gradient
 from .later_lines import fingerprints_of
 from .module_tree import ModuleTree, bad_among
 from .nan_hints import cause_of
-from .origin import MOST_SUSPECTS, Origin, OriginKind, Step, name_op, name_ops, name_steps
+from .origin import MOST_SUSPECTS, Origin, Step, name_op, name_ops, name_steps
 
 _DATA_HINT = "Look for a missing value, a log of 0 or a division by 0 in the dataset and its transforms."
 _NO_GRAPH_HINT = (
@@ -40,13 +40,12 @@ _AUDIT_HINT = " gpuguard.audit(dataset).non_finite lists the samples that hold a
 def make_finding(origin: Origin, step: Step) -> NonFiniteFinding:
     """Return the finding for a value that a search has followed."""
     modules = ModuleTree()
-    if shards := bad_among(map(modules.shard_of, origin.unread_parameters), origin.level):
-        origin.kind = OriginKind.PARAMETER
-        origin.parameters = shards
-    has_diverged = origin.kind is not OriginKind.DATA and bool(growing_losses(step.history.finite_losses))
+    origin.parameters += bad_among(map(modules.shard_of, origin.unread_parameters), origin.level)
+    is_from_outside = origin.bad_operand and not origin.parameters
+    has_diverged = not is_from_outside and bool(growing_losses(step.history.finite_losses))
     if not has_diverged and (way := _way_from_another_rank(origin, step, modules)):
         return step.received(way)
-    if origin.kind is OriginKind.PARAMETER:
+    if origin.parameters:
         finding = parameter_finding(origin, step, modules, guesses_cause=not has_diverged)
     else:
         finding = _value_finding(origin, step)
@@ -89,7 +88,7 @@ def finding_without_graph(step: Step) -> NonFiniteFinding:
     """Return what can be said of a tensor that was computed without a gradient."""
     parameters = bad_among(ModuleTree().parameters(), Level.NAN)
     if parameters:
-        origin = Origin(OriginKind.PARAMETER, Level.NAN, parameters=parameters, obstacle="It has no graph.")
+        origin = Origin(Level.NAN, parameters=parameters, obstacle="It has no graph.")
         return make_finding(origin, step)._replace(problem=f"{step.problem}, and has no graph")
     began = "It has no graph to search, and no parameter was found to hold it."
     hint = (
@@ -116,10 +115,10 @@ def _way_from_another_rank(origin: Origin, step: Step, modules: ModuleTree) -> s
         steps = name_steps(step.history.last_steps())
         advice = f'If no rank reports {steps}, it began in a gradient or an update: try nan="raise"'
         return f"it was already in {modules.describe_parameter(origin.parameters[0])}. {advice}"
-    is_nan_from_operation = origin.kind is OriginKind.OPERATION and origin.level is Level.NAN and not origin.obstacle
+    is_nan_from_operation = origin.is_in_an_operation and origin.level is Level.NAN and not origin.obstacle
     if is_nan_from_operation and origin.unread_parameters and origin.can_only_overflow():
         return f"it is in another rank's shard of {modules.describe_parameter(origin.unread_parameters[0])}"
-    if origin.kind is OriginKind.DATA and origin.bad_operand is None and in_pipeline_stage():
+    if origin.bad_operand and is_leaf(origin.first_bad) and in_pipeline_stage():
         return "it was already in the output of the stage before"
     collectives = list(filter(is_collective, origin.suspects))
     return f"it came out of {name_ops(collectives)}" if collectives else None
@@ -154,7 +153,7 @@ def _is_holder(sample: Sample | None) -> bool:
 
 def _began_in_graph(origin: Origin) -> bool:
     """Return False if an operand with no graph held the value, or may have."""
-    if origin.kind is OriginKind.DATA or origin.obstacle:
+    if origin.bad_operand or origin.obstacle:
         return False
     if cause_of(origin) is not None:
         return True
@@ -164,10 +163,9 @@ def _began_in_graph(origin: Origin) -> bool:
 def _find_sample(origin: Origin, step: Step) -> Sample | None:
     if not step.deliveries or origin.bad_operand in _WEIGHTS:
         return None
-    is_input = origin.kind is OriginKind.DATA and origin.bad_operand is None
     bad_rows = {}
     for size in batch_sizes(step.deliveries, step.loss.step) if origin.row_sums else ():
-        keeps_order = is_input or batch_rows.keeps_row_order(origin.first_bad, size)
+        keeps_order = is_leaf(origin.first_bad) or batch_rows.keeps_row_order(origin.first_bad, size)
         if keeps_order and (rows := batch_rows.bad_rows(origin.row_sums, size, step.nodes)):
             bad_rows[size] = rows
     # Inside a reentrant checkpoint the nodes are those of backward's own thread, and their numbers say nothing.
@@ -183,8 +181,8 @@ def _explain(origin: Origin, probably: str) -> tuple[str, str | None]:
     hint = cause.hint if cause else None
     if origin.obstacle:
         return f"It began in {ops or 'a parameter'} or earlier.", origin.obstacle
-    if origin.kind is OriginKind.DATA:
-        argument = "input" if origin.bad_operand in (None, "self", "mat1", "other") else origin.bad_operand
+    if origin.bad_operand:
+        argument = "input" if origin.bad_operand in ("self", "mat1", "other") else origin.bad_operand
         hint = _WEIGHT_HINT if origin.bad_operand in _WEIGHTS else _NO_GRAPH_HINT
         return f"It was already in the {argument} of {ops}, which has no graph.", hint
     if any(map(is_compiled, origin.suspects)):

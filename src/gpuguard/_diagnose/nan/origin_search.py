@@ -5,8 +5,6 @@ that the program drops. The graph holds only some values, so each step of the se
 whose results are unknown. Where that matters, it runs them again.
 """
 
-from dataclasses import dataclass, field
-
 import torch
 from torch import Tensor
 
@@ -17,23 +15,13 @@ from ..._nan.saved_tensors import Checkpoint
 from ..._torch.private.graph import creation_number, custom_function_of
 from ..._torch.private.state import base_of
 from .forward_values import ForwardValues, LimitReached
-from .origin import Origin, OriginKind
+from .origin import Origin
 
 #: How many of the first bad values are kept, to tell the batch's axis from a sequence's.
 _MOST_ROW_SUMS = 8
 
 _LIMIT = "The search reached its limit there, in time or in the number of operations."
 _HIDDEN = "A checkpoint or a saved-tensor hook, as for offloading, holds the tensors that would say more."
-
-
-@dataclass
-class _Region:
-    """An operation with a bad result, and the operations before it whose results are unknown."""
-
-    #: In the order of the forward pass.
-    nodes: list[Node] = field(default_factory=list)
-    #: The known values that feed them.
-    border: list[Edge] = field(default_factory=list)
 
 
 class OriginSearch:
@@ -57,7 +45,7 @@ class OriginSearch:
                 self._row_sums()
         except LimitReached:
             last = self._path[-1][0]
-            self.origin = Origin(OriginKind.OPERATION, Level.NAN, [] if is_leaf(last) else [last], obstacle=_LIMIT)
+            self.origin = Origin(Level.NAN, [] if is_leaf(last) else [last], obstacle=_LIMIT)
 
     def _climb(self, may_wait: bool) -> Origin | None:
         values = self.values
@@ -67,25 +55,25 @@ class OriginSearch:
             level = self._level(edge)
             # It is NaN whatever it gets, and its input may hold a mask's harmless -inf.
             if is_mean_of_no_targets(edge[0], values.saved(edge[0])):
-                origin = self._origin(OriginKind.OPERATION, [edge[0]])
+                origin = self._origin([edge[0]])
                 origin.row_sums.clear()
                 return origin
-            region = self._region(edge, past_assumptions=False)
-            earlier = self._worst(region.border, level)
+            region, border = self._region(edge, past_assumptions=False)
+            earlier = self._worst(border, level)
             is_plain_step = earlier is not None and values.level(earlier) is level
-            if not is_plain_step and may_wait and any(node in values.checkpoints for node in region.nodes):
+            if not is_plain_step and may_wait and any(node in values.checkpoints for node in region):
                 return None
             if not is_plain_step or self._may_drop_values(region):
-                values.recompute(region.nodes)
-                region = self._region(edge, past_assumptions=False)
-                earlier = self._worst(region.border, level)
+                values.recompute(region)
+                region, border = self._region(edge, past_assumptions=False)
+                earlier = self._worst(border, level)
             constant = self._worst_constant(region)
             if constant is not None and (earlier is None or constant[2] > self._level(earlier)):
                 return self._blame_constant(*constant)
             if earlier is None:
-                return self._blame(self._region(edge, past_assumptions=True).nodes)
+                return self._blame(self._region(edge, past_assumptions=True)[0])
             if self._level(earlier) < level:
-                self._turned_nan_in = _nan_maker(region.nodes)
+                self._turned_nan_in = _nan_maker(region)
             self._path.append(earlier)
         return self._blame_leaf(self._path[-1][0].variable)
 
@@ -93,8 +81,11 @@ class OriginSearch:
         """Return the level of a value that is known to be bad."""
         return self.values.level(edge) or Level.NAN
 
-    def _region(self, edge: Edge, *, past_assumptions: bool) -> _Region:
-        """With `past_assumptions`, include the operations that are finite unless a forgotten constant was not."""
+    def _region(self, edge: Edge, *, past_assumptions: bool) -> tuple[list[Node], list[Edge]]:
+        """Return a bad value's operation and the unknown ones before it, in their order, and the values that feed them.
+
+        With `past_assumptions`, include the operations that are finite unless a forgotten constant was not.
+        """
         values = self.values
         nodes = {edge[0]: None}
         border: dict[Edge, None] = {}
@@ -108,54 +99,49 @@ class OriginSearch:
                 elif source not in nodes and (past_assumptions or operand not in values.finite_with_stand_ins):
                     nodes[source] = None
                     waiting.append(source)
-        return _Region(sorted(nodes, key=creation_number), list(border))
+        return sorted(nodes, key=creation_number), list(border)
 
-    def _may_drop_values(self, region: _Region) -> bool:
-        if not self.values.hidden.isdisjoint(region.nodes):
+    def _may_drop_values(self, region: list[Node]) -> bool:
+        if not self.values.hidden.isdisjoint(region):
             return False  # It could be most of the model, and little of it could be run again.
-        return any(op_name(node) in FILTERS for node in region.nodes[:-1])
+        return any(op_name(node) in FILTERS for node in region[:-1])
 
     def _worst(self, border: list[Edge], level: Level) -> Edge | None:
         """Return the earliest of the worst values that could have caused one of this level."""
         bad = [edge for edge in border if Level.FINITE < (self.values.level(edge) or Level.FINITE) <= level]
         return min(bad, key=lambda edge: (-self._level(edge), creation_number(edge[0])), default=None)
 
-    def _worst_constant(self, region: _Region) -> tuple[Node, str, Level] | None:
+    def _worst_constant(self, region: list[Node]) -> tuple[Node, str, Level] | None:
         # What a custom Function saves may be its own intermediate results.
-        builtin = [node for node in region.nodes if custom_function_of(node) is None]
+        builtin = [node for node in region if custom_function_of(node) is None]
         constants = [(node, *item) for node in builtin for item in self.values.bad_constants(node).items()]
         return max(constants, key=lambda constant: constant[2], default=None)
 
     # The ways in which a search ends.
 
-    def _origin(self, kind: OriginKind, suspects: list[Node]) -> Origin:
-        return Origin(
-            kind,
-            self._level(self._path[-1]),
-            suspects,
-            operands=self.values.saved(suspects[0]).tensors if suspects else {},
-            first_bad=self._path[-1][0],
-            turned_nan_in=self._turned_nan_in,
-            row_sums=self._row_sums(),
-        )
+    def _origin(self, suspects: list[Node]) -> Origin:
+        origin = Origin(self._level(self._path[-1]), suspects, first_bad=self._path[-1][0], row_sums=self._row_sums())
+        origin.operands = self.values.saved(suspects[0]).tensors if suspects else {}
+        origin.turned_nan_in = self._turned_nan_in
+        return origin
 
     def _row_sums(self) -> list[RowSums]:
         all_sums = (self.values.row_sums(edge) for edge in reversed(self._path[-_MOST_ROW_SUMS:]))
         return [sums for sums in all_sums if sums is not None]
 
     def _blame_leaf(self, leaf: Tensor) -> Origin:
+        origin = self._origin([])
         if not is_parameter(leaf):
-            origin = self._origin(OriginKind.DATA, [])
             origin.suspects = [node for node in self.values.nodes if self._path[-1] in node.next_functions][-1:]
+            origin.bad_operand = "input"
             return origin
-        origin = self._origin(OriginKind.PARAMETER, [])
         edges = {edge: None for node in reversed(self.values.nodes) for edge in inputs_of(node) if is_leaf(edge[0])}
         others = [edge[0].variable for edge in edges if edge != self._path[-1] and self.values.level(edge)]
         origin.parameters = [leaf, *filter(is_parameter, others)]
         return origin
 
     def _blame_constant(self, node: Node, name: str, level: Level) -> Origin:
-        origin = self._origin(OriginKind.DATA, [node])
+        origin = self._origin([node])
         origin.level = level
         origin.bad_operand = name
         constant = origin.operands.get(name)
@@ -164,7 +150,6 @@ class OriginSearch:
         base = base_of(constant)
         owner = constant if base is None else base
         if is_parameter(owner):
-            origin.kind = OriginKind.PARAMETER
             origin.parameters = [owner]
         elif name != "mat2" and name != "weight" and (sums := row_sums_of(constant)):
             origin.row_sums.insert(0, sums)
@@ -178,7 +163,7 @@ class OriginSearch:
             nodes = [first_bad]
         ranks = {node: rank for node in nodes if (rank := self._rank(node)) is not None} or {first_bad: 0}
         best = min(ranks.values())
-        origin = self._origin(OriginKind.OPERATION, [node for node, rank in ranks.items() if rank == best])
+        origin = self._origin([node for node, rank in ranks.items() if rank == best])
         origin.unlikely = sorted((node for node, rank in ranks.items() if rank > best), key=ranks.__getitem__)
         if origin.level is Level.INFINITE and has_unsaved_constant(origin.suspects[0]):
             # Every sample may have its share of a mask's -inf. The bad one is that whose -inf went on to the loss.

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._cuda.devices import syncs_allowed
 from ..._findings.journal import journal
 from ..._findings.non_finite import NonFiniteFinding
-from ..._nan.finiteness import Level, level_of, level_of_number
+from ..._nan.finiteness import Level, level_of
 from ..._nan.gradient_check import BadGradients
 from ..._nan.graph_nodes import walk
 from ..._nan.idle_gpu import becomes_idle
@@ -55,17 +55,17 @@ class NanReporter:
         self._guard = guard
         self._deliveries = deliveries
 
-    def _step(self, bad: Loss, level: Level, subject: str = "the loss") -> Step:
-        problem = f"{subject} is {'NaN' if level is Level.NAN else 'infinite'} at step {bad.step:,}"
+    def _step(self, bad: Loss, subject: str = "the loss") -> Step:
+        problem = f"{subject} is {'NaN' if bad.level is Level.NAN else 'infinite'} at step {bad.step:,}"
         return Step(problem, bad, self._guard.history, self._deliveries(), self._guard.raises)
 
-    def report_loss(self, bad: Loss, value: float, loss: Tensor) -> AfterBackward | None:
+    def report_loss(self, bad: Loss, loss: Tensor) -> AfterBackward | None:
         guard = self._guard
         # A batch without targets does the weights no harm, so it begins no run, and must not use up the findings.
         is_harmless = _has_no_targets(loss)
         if is_harmless and not guard.raises and journal.has(_NO_TARGETS):
             return None
-        search = Investigation(self._step(bad, level_of_number(value)), loss.device, guard)
+        search = Investigation(self._step(bad), loss.device, guard)
 
         def conclude(error: BaseException | None, closing: str = _HAS_RUN) -> None:
             search.go_on()
@@ -84,19 +84,15 @@ class NanReporter:
         conclude(None, _NOT_RUN)
         return None
 
-    def report_unsearched_loss(
-        self, bad: Loss, value: float, *, is_late: bool = False, is_own: bool = False, raises: bool = False
-    ) -> None:
-        step = self._step(bad, level_of_number(value))
-        finding = finding_without_search(step, _NO_SYNC if is_late else _BUSY, is_own=is_own)
+    def report_unsearched_loss(self, bad: Loss, *, is_late: bool, is_own: bool = False, raises: bool = False) -> None:
+        finding = finding_without_search(self._step(bad), _NO_SYNC if is_late else _BUSY, is_own=is_own)
         self._guard.history.begin_run(bad)
         if raises:
             _raise(finding, _HAS_RUN)
         self._print(finding, bad.model)
 
-    @runs_unobserved
     def report_gradients(self, bad: BadGradients) -> None:
-        finding = gradient_finding(bad, self._step(Loss(bad.step), bad.level, "the gradient"))
+        finding = gradient_finding(bad, self._step(bad.loss, "the gradient"))
         if self._guard.raises:
             _raise(finding, _HAS_RUN)
         self._print(finding)
@@ -111,7 +107,7 @@ class NanReporter:
             if not level:
                 return None
             model = None if tensor.grad_fn is None else model_of(tensor)
-            step = self._step(Loss(clock.backward_passes + 1, model), level, subject)
+            step = self._step(Loss(clock.backward_passes + 1, level, model), subject)
             if tensor.grad_fn is None:
                 return finding_without_graph(step)
         search = Investigation(step, tensor.device, self._guard)
