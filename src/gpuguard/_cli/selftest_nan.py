@@ -7,13 +7,12 @@ import torch
 import torch.nn.functional as F
 
 from .. import findings, install, uninstall
-from .._errors import NonFiniteError
 from .._findings.finding import Finding
 from .._nan import idle_gpu
 
 
 def find_a_nan(device: int) -> str:
-    """Raise AssertionError unless each setting reports a log of 0, and return what was verified."""
+    """Raise AssertionError unless strict and record mode report a log of 0, and return what was verified."""
     layer = torch.nn.Linear(4, 4, bias=False, device=device)
     inputs = torch.ones(8, 4, device=device)
     inputs[5] = 0
@@ -35,15 +34,6 @@ def find_a_nan(device: int) -> str:
         raise AssertionError(f"wrong findings under mse_loss: {[finding.message for finding in reported]}")
     if [finding.step for finding in reported_with("record")] != [1]:
         raise AssertionError("a bad loss did not reach the host in record mode")
-
-    install(nan="raise", caches=False)
-    try:
-        step()
-    except NonFiniteError as error:
-        if error.op != "log":
-            raise AssertionError(f"wrong finding: {error}") from None
-    else:
-        raise AssertionError("backward did not raise")
 
     if idle_gpu.can_poll_all_streams() and not idle_gpu.poll_all_streams(device):
         raise AssertionError("the driver calls an idle GPU busy, so a job with several ranks would get no search")

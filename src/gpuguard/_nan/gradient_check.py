@@ -58,7 +58,7 @@ class GradientCheck:
         """Report the bad gradients, unless there are none or a scaler is there to expect them."""
         if self._hook:
             self._hook.remove()
-        if backward_error:
+        if backward_error is not None:
             return
         all_leaves = leaves_of(self._nodes)
         with syncs_allowed(self._device):

@@ -219,7 +219,8 @@ class NanGuard(Guard):
         bad = self._read_again(loss, step)
         if bad.level is Level.NAN or (bad.level and not bad.may_be_scaled):
             is_own = level_without_kernel(last_parameter(loss)) is Level.FINITE
-            self.diagnosis.report_unsearched_loss(bad, is_late=False, is_own=is_own, raises=self.raises and not error)
+            raises = self.raises and error is None
+            self.diagnosis.report_unsearched_loss(bad, is_late=False, is_own=is_own, raises=raises)
 
     @runs_unobserved
     def _end_run(self, finite_loss: Tensor) -> None:

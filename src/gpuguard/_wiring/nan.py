@@ -1,7 +1,7 @@
 """The guard that reads the loss."""
 
 import functools
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from .._explain.markers import PREFIX
 from .record import recorder
@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from .._diagnose.nan.reporter import NanReporter
     from .._findings.non_finite import NonFiniteFinding
     from .._nan.nan_guard import NanGuard
-    from .._record.delivery import Delivery
 
 
 @row("nan", lambda s: s.nan != "off", "nan='off'", "torch")
@@ -24,11 +23,8 @@ def nan(host: Host) -> "NanGuard":
 def _make_reporter(host: Host, guard: "NanGuard") -> "NanReporter":
     from .._diagnose.nan.reporter import NanReporter
 
-    def deliveries() -> "list[Delivery]":
-        record = host.active(recorder)
-        return record.deliveries() if record else []
-
-    return NanReporter(guard, deliveries)
+    record = host.active(recorder)
+    return NanReporter(guard, record.deliveries() if record else [])
 
 
 def find_origin(host: Host, tensor: Any, subject: str = "it", *, needs_graph: bool = True) -> "NonFiniteFinding | None":
@@ -36,7 +32,7 @@ def find_origin(host: Host, tensor: Any, subject: str = "it", *, needs_graph: bo
     guard = host.active(nan)
     if guard:
         with guard.contain_internal_errors():
-            return cast("NanReporter", guard.diagnosis).find_origin(tensor, subject, needs_graph=needs_graph)
+            return _make_reporter(host, guard).find_origin(tensor, subject, needs_graph=needs_graph)
     return None
 
 

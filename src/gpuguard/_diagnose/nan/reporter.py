@@ -1,6 +1,5 @@
 """Takes what the nan guard has noticed, has its origin found, and delivers the finding."""
 
-from collections.abc import Callable
 from typing import NoReturn
 
 from torch import Tensor
@@ -49,15 +48,15 @@ _BUSY = (
 
 
 class NanReporter:
-    """The nan guard's `Diagnosis`."""
+    """The nan guard's `Diagnosis`. Each finding has one of its own."""
 
-    def __init__(self, guard: NanGuard, deliveries: Callable[[], list[Delivery]]) -> None:
+    def __init__(self, guard: NanGuard, deliveries: list[Delivery]) -> None:
         self._guard = guard
         self._deliveries = deliveries
 
     def _step(self, bad: Loss, subject: str = "the loss") -> Step:
         problem = f"{subject} is {'NaN' if bad.level is Level.NAN else 'infinite'} at step {bad.step:,}"
-        return Step(problem, bad, self._guard.history, self._deliveries(), self._guard.raises)
+        return Step(problem, bad, self._guard.history, self._deliveries, self._guard.raises)
 
     def report_loss(self, bad: Loss, loss: Tensor) -> AfterBackward | None:
         guard = self._guard
