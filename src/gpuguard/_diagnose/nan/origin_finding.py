@@ -141,7 +141,7 @@ def _value_finding(origin: Origin, step: Step) -> NonFiniteFinding:
         sample = None  # An operand with no graph may have been gathered from another rank.
     # Beside less likely operations a suspect is a guess, unless the value was first seen in its result.
     is_certain = not origin.obstacle and (not unlikely or origin.suspects == [origin.first_bad])
-    names_origin = is_certain and len(origin.suspects) <= MOST_SUSPECTS and not any(map(is_compiled, origin.suspects))
+    names_origin = is_certain and len(origin.suspects) == 1 and not is_compiled(origin.suspects[0])
     finding = step.finding(began, names_origin=names_origin, unlikely=unlikely)
     return finding._replace(position=_position(origin), sample=sample, hint=hint)
 
