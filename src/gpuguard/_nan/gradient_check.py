@@ -55,7 +55,7 @@ class GradientCheck:
 
     @runs_unobserved
     def after_backward(self, backward_error: BaseException | None) -> None:
-        """Report the bad gradients, unless there are none or a scaler is there to expect them."""
+        """Raise for any bad gradient, unless a scaler is there to expect them."""
         if self._hook:
             self._hook.remove()
         if backward_error is not None:
@@ -68,9 +68,8 @@ class GradientCheck:
                 return
             level = max(level_of(leaf.grad) or Level.FINITE for leaf in leaves if leaf.grad is not None)
             is_own = any(sums and level_of(sums.values) for sums in self._own_sums)
-        self._guard.history.has_reported_scale |= self._scale is not None
         bad = BadGradients(Loss(self._step, level), latest_first(self._nodes), leaves, self._scale, is_own)
-        self._guard.diagnosis.report_gradients(bad)
+        self._guard.diagnosis.raise_for_gradients(bad)
 
     def _may_use_float16(self) -> bool:
         """Return True if some gradient may be float16. Then a scaler that is not torch's may expect overflows."""

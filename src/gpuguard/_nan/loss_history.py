@@ -35,7 +35,6 @@ class LossHistory:
         self.runs: dict[int | None, int] = {}
         #: How many findings have been printed for each model.
         self.printed: Counter[int | None] = Counter()
-        self.has_reported_scale = False
         #: The steps between the last two updates by any optimizer.
         self._accumulated = range(clock.backward_passes + 1, clock.backward_passes + 1)
 

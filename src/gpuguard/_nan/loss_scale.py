@@ -15,8 +15,6 @@ from .loss_reading import read_number
 
 #: A model with huge gradients may need a scale somewhat below 1. At this one, float16 loses all ordinary gradients.
 _HOPELESS_SCALE = 2.0**-14
-#: Reading the scale is one more copy from the GPU, and a scale takes 16 steps to fall from 65,536 to 1.
-STEPS_BETWEEN_SCALE_READINGS = 16
 
 
 def _multiplies_by_constant(node: Any) -> bool:

@@ -26,7 +26,7 @@ from .finiteness import Level, level_of_number, level_without_kernel
 from .idle_gpu import becomes_idle, watch_captures
 from .loss_history import Loss, LossHistory
 from .loss_reading import is_loss, last_parameter, model_of, read_number
-from .loss_scale import STEPS_BETWEEN_SCALE_READINGS, Scalers
+from .loss_scale import Scalers
 
 if TYPE_CHECKING:
     from .gradient_check import BadGradients
@@ -45,7 +45,7 @@ class Diagnosis(Protocol):
     def report_unsearched_loss(self, bad: Loss, *, is_late: bool, is_own: bool = False, raises: bool = False) -> None:
         """`is_own` says that the weights were seen to be finite, so that no other rank's gradient has spoiled them."""
 
-    def report_gradients(self, bad: "BadGradients") -> None: ...
+    def raise_for_gradients(self, bad: "BadGradients") -> None: ...
 
 
 class NanGuard(Guard):
@@ -183,9 +183,7 @@ class NanGuard(Guard):
         self.history.last_good_step = step
         if self.history.runs:
             self._end_run(losses[0])
-        if self.raises or step % STEPS_BETWEEN_SCALE_READINGS == 0:
-            return self._check_gradients(losses[0], step, backward)
-        return None
+        return self._check_gradients(losses[0], step, backward) if self.raises else None
 
     def _read_later(self, losses: list[Tensor], step: int) -> AfterBackward | None:
         if not losses:
@@ -198,8 +196,6 @@ class NanGuard(Guard):
         journal.at_exit(self._finish, os_exit_too=True)
         self.history.last_good_step = step  # If it is bad, we shall hear of that before any search.
         return self._late_losses.copy_after_backward(losses, step)
-
-    # A loss that has been read
 
     def _on_bad_loss(self, loss: Tensor, step: int) -> AfterBackward | None:
         if not self.raises and not self.history.wants(model_of(loss)):
@@ -229,19 +225,12 @@ class NanGuard(Guard):
         if model in self.history.runs and not level_without_kernel(getattr(last_parameter(finite_loss), "grad", None)):
             del self.history.runs[model]
 
-    # The gradients of a finite loss
-
     def _check_gradients(self, loss: Tensor, step: int, backward: Backward) -> AfterBackward | None:
-        """Check them at every step with nan="raise". Under a scaler, do so only once its scale has collapsed."""
+        """Check the gradients of a finite loss. Under a scaler, do so only once its scale has collapsed."""
         if backward.is_grad or compiled_autograd_enabled():  # Compiled autograd would trace our hooks.
             return None
-        scale = None
-        if self.scalers.may_have_scaled(loss):
-            is_due = step % STEPS_BETWEEN_SCALE_READINGS == 0 and (self.raises or not self.history.has_reported_scale)
-            scale = self.scalers.collapsed_scale(loss) if is_due else None
-            if scale is None or not becomes_idle(loss.device):
-                return None
-        elif not self.raises:
+        scale = self.scalers.collapsed_scale(loss)
+        if scale is None and self.scalers.may_have_scaled(loss):
             return None
         from .gradient_check import GradientCheck
 
