@@ -23,8 +23,6 @@ _MOST_WEIGHT_VIEWS = 8
 
 #: A walk ends after so many operations. A large model has a fifth of that, and a long unrolled loop any number.
 MOST_NODES = 50_000
-#: A graph of this size is too shallow to need `edges_of`, which is slower than reading a node's edges.
-_FEW_NODES = 1_000
 
 _ops_by_class: dict[type, str] = {}
 
@@ -78,13 +76,10 @@ def walk(root: Node, most_nodes: int | None = None) -> list[Node]:
     seen = {root, None}
     nodes = [root]
     for node in nodes:
-        for source, _ in node.next_functions:
+        for source, _ in edges_of(node):
             if source not in seen and type(source) is not AccumulateGrad and len(nodes) < most_nodes:
                 seen.add(source)
                 nodes.append(source)
-    if len(nodes) > _FEW_NODES:
-        for node in nodes:
-            edges_of(node)
     return nodes
 
 

@@ -8,7 +8,6 @@ from .._torch.private.dynamo import is_dynamo_tracing
 from .finiteness import Level
 
 _LOSSES_REMEMBERED = 64
-_RUNS_REMEMBERED = 64
 _MOST_FINDINGS_FOR_A_MODEL = 3
 #: A program may build a new model at every step.
 _MOST_FINDINGS = 30
@@ -59,5 +58,3 @@ class LossHistory:
     def begin_run(self, bad: Loss) -> None:
         self.runs.setdefault(bad.model, bad.step)
         self.finite_losses.clear()
-        if len(self.runs) > _RUNS_REMEMBERED:
-            del self.runs[next(iter(self.runs))]

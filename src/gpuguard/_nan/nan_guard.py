@@ -84,7 +84,8 @@ class NanGuard(Guard):
         self.scalers.watch(self._patches)
         saved_hooks.watch(self._patches)
         watch_captures(self._patches)
-        self._update_hook = self._update_hook or register_optimizer_step_post_hook(self._after_optimizer_step)
+        if self._update_hook is None:
+            self._update_hook = register_optimizer_step_post_hook(lambda *_: self.history.note_update())
         if self.raises or self._sites:
             self.sites.next_step(always=self.raises)
 
@@ -135,9 +136,6 @@ class NanGuard(Guard):
             if self._sites:
                 self._sites.listen(steps=0)
                 self._sites.next_step(always=self.raises)
-
-    def _after_optimizer_step(self, *_: object) -> None:
-        self.history.note_update()
 
     # The engine calls these two.
 

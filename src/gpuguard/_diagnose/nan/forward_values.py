@@ -138,14 +138,13 @@ class ForwardValues:
             self._levels[edge] = level
         return self._levels[edge]
 
-    def row_sums(self, edge: Edge) -> RowSums | None:
+    def row_sums(self, edge: Edge, recomputed: Tensor | None = None) -> RowSums | None:
+        """Return a value's sums on the CPU. They are kept, since the value itself may soon be freed."""
         if edge not in self._row_sums:
-            self._keep_row_sums(edge, self.value(edge))
+            value = self.value(edge) if recomputed is None else recomputed
+            sums = None if value is None else row_sums_of(value)
+            self._row_sums[edge] = sums and sums._replace(values=sums.values.cpu())
         return self._row_sums[edge]
-
-    def _keep_row_sums(self, edge: Edge, value: Tensor | None) -> None:
-        sums = None if value is None else row_sums_of(value)
-        self._row_sums[edge] = sums and sums._replace(values=sums.values.cpu())
 
     def bad_constants(self, node: Node) -> dict[str, Level]:
         """Return the node's saved operands that need no gradient and are not finite, by name."""
@@ -201,7 +200,7 @@ class ForwardValues:
                 continue
             self._levels[edge] = level
             if level:
-                self._keep_row_sums(edge, output)
+                self.row_sums(edge, output)
 
     def _memory_limit(self) -> int:
         if self._device.type != "cuda":
