@@ -16,7 +16,7 @@ from torch import nn
 
 import gpuguard
 from gpuguard._diagnose.nan.replay import replay
-from gpuguard._nan.finiteness import extremes
+from gpuguard._nan.finiteness import level_of, level_of_number
 from gpuguard._nan.saved_tensors import Saved, read_saved
 
 FAULTS = nan_faults.FAULTS | application_faults.FAULTS
@@ -118,7 +118,7 @@ def test_batch_norms_spoiled_statistics_are_named():
     model(torch.full((2, 6), torch.nan))
     gpuguard.install(nan="raise")
     error = error_of(model.eval()(torch.ones(2, 6)).sum().backward)
-    assert "already in the running_mean of native_batch_norm" in str(error) and "running statistics" in error.hint
+    assert "already in the running_mean of native_batch_norm" in str(error)
 
 
 def test_a_frozen_weight_between_trained_layers_is_named():
@@ -175,7 +175,7 @@ FAILING_STEPS = {
 @pytest.mark.parametrize("number", [0.5, torch.inf, torch.nan])
 def test_a_python_number_that_an_operation_saved_is_read_as_it_is(number):
     saved = (torch.ones(2, requires_grad=True) * number).grad_fn._saved_other
-    assert extremes(saved) == pytest.approx((number, number), nan_ok=True)
+    assert level_of(saved) is level_of_number(number)
 
 
 def test_a_loss_weight_that_is_nan_is_found():

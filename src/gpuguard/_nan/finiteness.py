@@ -66,17 +66,6 @@ def readable(tensor: Tensor) -> Tensor | None:
     return tensor if tensor.dtype in FLOATS else None
 
 
-def extremes(tensor: Tensor) -> tuple[float, float] | None:
-    """Return the least and the greatest value, which are both NaN if any value is."""
-    values = readable(tensor)
-    if values is None:
-        return None
-    if values.numel() == 0:
-        return 0.0, 0.0
-    # isfinite() would make a temporary of the tensor's size, and so would aminmax() for a strided tensor.
-    return values.amin().item(), values.amax().item()
-
-
 def level_of_number(number: float) -> Level:
     if math.isnan(number):
         return Level.NAN
@@ -85,8 +74,12 @@ def level_of_number(number: float) -> Level:
 
 def level_of(tensor: Tensor) -> Level | None:
     """Return how bad the tensor's worst value is, or None if it cannot be read."""
-    pair = extremes(tensor)
-    return None if pair is None else max(map(level_of_number, pair))
+    values = readable(tensor)
+    if values is None:
+        return None
+    # isfinite() would make a temporary of the tensor's size, and so would aminmax() for a strided tensor.
+    extremes = (values.amin().item(), values.amax().item()) if values.numel() else ()
+    return max(map(level_of_number, extremes), default=Level.FINITE)
 
 
 def level_without_kernel(tensor: Tensor | None) -> Level | None:

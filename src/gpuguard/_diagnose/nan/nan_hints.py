@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..._nan.finiteness import Level, extremes, is_plain
+from ..._nan.finiteness import Level, is_plain
 from ..._nan.graph_nodes import dtype_of, op_name
 from ..._nan.op_kinds import has_unsaved_constant
 from ..._nan.saved_tensors import saved_option
@@ -19,15 +19,10 @@ class Facts:
 
     def __init__(self, origin: Origin) -> None:
         self.origin = origin
-        self.node = origin.suspects[0] if origin.suspects else None
+        self.node = origin.suspects[0]
         self.op = op_name(self.node) if len(set(map(op_name, origin.suspects))) == 1 else ""
         self.is_nan = origin.level is Level.NAN
-
-    def least(self) -> float:
-        """Return the first operand's least value. If it is unknown that is NaN, so no comparison holds."""
-        tensor = self.origin.operands.get("self")
-        pair = None if tensor is None else extremes(tensor)
-        return pair[0] if pair else torch.nan
+        self.is_first_bad = origin.suspects == [origin.first_bad]
 
     def has_zero(self, operand: str) -> bool:
         tensor = self.origin.operands.get(operand)
@@ -46,9 +41,6 @@ class Facts:
         """Return True if a mask was the last thing that we could not see before a softmax gave NaN."""
         last = self.origin.first_bad if self.is_nan else self.origin.turned_nan_in
         return last is not None and "softmax" in op_name(last)
-
-    def have_unsaved_constants(self) -> bool:
-        return bool(self.origin.suspects) and all(map(has_unsaved_constant, self.origin.suspects))
 
     def is_float16(self) -> bool:
         dtypes = {dtype_of(node) for node in self.origin.suspects} - {None}
@@ -82,18 +74,16 @@ _CAUSES = (
         "which found no alignment for a target",
     ),
     Cause(
-        lambda facts: facts.op in _LOGS and facts.least() == 0,
-        "If that is a probability which has underflowed, use log_softmax or logsigmoid on the logits. Otherwise, "
-        "clamp the value above 0 first.",
-        "which got 0",
-    ),
-    Cause(
-        lambda facts: (
-            facts.is_nan and (facts.op in ("sqrt", "rsqrt") or (facts.op in (*_LOGS, "pow") and facts.least() < 0))
-        ),
+        lambda facts: facts.op in (*_LOGS, "sqrt", "rsqrt", "pow") and facts.is_nan and facts.is_first_bad,
         "Check that it is given probabilities or variances, and not logits. If only rounding takes the value below 0, "
         "clamp it to a small positive number first. A clamp to 0 would leave the gradient infinite.",
         "which got a negative number",
+    ),
+    Cause(
+        lambda facts: facts.op in _LOGS and facts.has_zero("self"),
+        "If that is a probability which has underflowed, use log_softmax or logsigmoid on the logits. Otherwise, "
+        "clamp the value above 0 first.",
+        "which got 0",
     ),
     Cause(
         lambda facts: facts.op == "div" and facts.has_zero("other"),
@@ -108,7 +98,7 @@ _CAUSES = (
         "which overflowed",
     ),
     Cause(
-        lambda facts: facts.have_unsaved_constants() and facts.feeds_softmax(),
+        lambda facts: all(map(has_unsaved_constant, facts.origin.suspects)) and facts.feeds_softmax(),
         "softmax gives NaN for a row that is all -inf, as when a sequence is all padding. Filter out empty samples, "
         "or leave one position in each row unmasked. If no row is like that, the mask itself holds a NaN.",
         "which seems to have masked a whole row before softmax",

@@ -30,10 +30,6 @@ _NO_GRAPH_HINT = (
 )
 #: These operands come from no sample.
 _WEIGHTS = ("weight", "pos_weight", "running_mean", "running_var")
-_WEIGHT_HINT = (
-    "A class weight such as 1 / count is infinite for a class with no sample, so clamp the counts to at least 1. Batch "
-    "norm's running statistics keep a NaN from any batch that they see, even if that step is skipped."
-)
 _AUDIT_HINT = " gpuguard.audit(dataset).non_finite lists the samples that hold a NaN or an infinity."
 
 
@@ -183,8 +179,7 @@ def _explain(origin: Origin, probably: str) -> tuple[str, str | None]:
         return f"It began in {ops or 'a parameter'} or earlier.", origin.obstacle
     if origin.bad_operand:
         argument = "input" if origin.bad_operand in ("self", "mat1", "other") else origin.bad_operand
-        hint = _WEIGHT_HINT if origin.bad_operand in _WEIGHTS else _NO_GRAPH_HINT
-        return f"It was already in the {argument} of {ops}, which has no graph.", hint
+        return f"It was already in the {argument} of {ops}, which has no graph.", _NO_GRAPH_HINT
     if any(map(is_compiled, origin.suspects)):
         hint = "Run the step without torch.compile, as with TORCHDYNAMO_DISABLE=1, to learn the operation."
     if any(map(custom_function_of, origin.suspects)):
