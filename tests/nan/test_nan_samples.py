@@ -152,13 +152,13 @@ def test_rows_that_fit_the_batchs_size_by_chance_are_no_samples(loss_of):
     assert_is_only_a_candidate(error)
 
 
-def test_picking_each_sequences_last_token_keeps_the_sample():
+def test_picking_each_sequences_last_token_gives_the_batch():
     def loss_of(model, x, y):
         return F.cross_entropy(model(x)[torch.arange(4), torch.tensor([1, 0, 1, 1])].abs().exp(), y)
 
     x, y = dataset(bad=(), shape=(2, 6)).tensors
     x[13, 0] = 1e4
-    assert first_error(lambda: DataLoader(TensorDataset(x, y), 4), loss_of).sample == 13
+    assert_is_only_a_candidate(first_error(lambda: DataLoader(TensorDataset(x, y), 4), loss_of))
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])

@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-import torch
-
-from ..._nan.finiteness import RowSums, is_plain
+from ..._nan.finiteness import RowSums
 from ..._nan.graph_nodes import Node, inputs_of, is_parameter, leaves_of, op_name, own_parameter, shape_of, walk
-from ..._nan.saved_tensors import data_tensors, read_saved, saved_option
+from ..._nan.saved_tensors import data_tensors, saved_option
 
 Rows = frozenset[int]
 
@@ -68,12 +66,7 @@ def _may_move_rows(node: Node, batch_size: int) -> bool:
     if op in ("masked_select", "pack_padded_sequence"):
         return True
     if op in ("index", "index_select"):
-        tensors = read_saved(node).tensors
-        index = tensors.get("indices[0]", tensors.get("index") if saved_option(node, "dim") == 0 else None)
-        # Indexing a parameter looks up a table, with an id from each sample.
-        if index is None or not is_plain(index) or own_parameter(node) is not None:
-            return False
-        return not (index.all() if index.dtype is torch.bool else index.flatten().tolist() == [*range(index.numel())])
+        return own_parameter(node) is None  # Indexing a parameter looks up a table, with an id from each sample.
     if op not in _ALONG_AN_AXIS:
         return False
     shape = shape_of(inputs_of(node)[0]) or saved_option(node, "self_sym_sizes")
