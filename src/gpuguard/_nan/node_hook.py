@@ -26,8 +26,6 @@ from .._torch.torch_frames import find_callers
 from .graph_nodes import Node, is_compiled, op_name
 from .op_kinds import RESHAPES
 
-Listener = Callable[[Node, FrameType | None], None]
-
 _SITE = "gpuguard.site"
 #: They are more than half of a typical graph, and no NaN begins in them.
 _NOT_NOTED = RESHAPES.union("accumulate_grad t transpose permute expand split slice select neg relu gelu silu".split())
@@ -89,7 +87,7 @@ class SiteRecorder:
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
         self._is_on = False
-        self._listener: Listener | None = None
+        self._listener: Callable[[Node, FrameType | None], None] | None = None
         self._steps_left = 0
         self._push: Any = getattr(node_hooks_module, PUSH_NODE_HOOK, None)
         self._pop: Any = getattr(node_hooks_module, POP_NODE_HOOK, None)
@@ -97,7 +95,7 @@ class SiteRecorder:
         self._threads_with_hook: set[int] = set()
         self._patches = Patches()
 
-    def listen(self, steps: int, listener: Listener | None = None) -> None:
+    def listen(self, steps: int, listener: Callable[[Node, FrameType | None], None] | None = None) -> None:
         """Note the sites of the next steps, and tell a listener of each node, with the frame that made it."""
         self._steps_left = steps
         self._listener = listener

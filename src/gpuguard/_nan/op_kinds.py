@@ -36,7 +36,6 @@ FILTERS = _names(
 
 #: They do not save an operand that needs no gradient, so the graph cannot show whether it was finite.
 _SAVE_NO_CONSTANT = _names("add sub cat stack where baddbmm index_put copy copy_slices masked_scatter")
-_NEVER_SAVE_THEIR_VALUE = _names("masked_fill")
 
 #: They are undefined or infinite for some operands of ordinary size.
 _SINGULAR = _names(
@@ -71,7 +70,7 @@ REPLAYABLE = (HARMLESS - RESHAPES - {"as_strided"}) | _names(
 def has_unsaved_constant(node: Node) -> bool:
     """Return True if the operation took a constant that it did not save, such as an added mask or a target."""
     op = op_name(node)
-    return op in _NEVER_SAVE_THEIR_VALUE or (op in _SAVE_NO_CONSTANT and has_constant_operand(node))
+    return op == "masked_fill" or (op in _SAVE_NO_CONSTANT and has_constant_operand(node))
 
 
 def is_collective(node: Node) -> bool:

@@ -185,22 +185,20 @@ class ForwardValues:
         unsaved = [source for source, number in inputs_of(node) if (source, number) not in self._holders]
         if has_unsaved_constant(node) or op_name(node) == "rsub" or not self.inexact.isdisjoint(unsaved):
             self.inexact.add(node)
-        self._record(node, outputs)
-        return {(node, number): output for number, output in enumerate(outputs)}
-
-    def _record(self, node: Node, outputs: Sequence[Tensor]) -> None:
         levels = [level_of(output) for output in outputs]
         self.replayed_levels[node] = max(level or Level.FINITE for level in levels)
         for number, (output, level) in enumerate(zip(outputs, levels, strict=True)):
-            edge = (node, number)
-            if self.level(edge) is not None:
-                continue
-            if level is Level.FINITE and node in self.inexact:
-                self.finite_with_stand_ins.add(edge)
-                continue
+            if self.level((node, number)) is None:
+                self._record((node, number), output, level)
+        return {(node, number): output for number, output in enumerate(outputs)}
+
+    def _record(self, edge: Edge, value: Tensor, level: Level | None) -> None:
+        if level is Level.FINITE and edge[0] in self.inexact:
+            self.finite_with_stand_ins.add(edge)
+        else:
             self._levels[edge] = level
-            if level:
-                self.row_sums(edge, output)
+        if level:
+            self.row_sums(edge, value)
 
     def _memory_limit(self) -> int:
         if self._device.type != "cuda":

@@ -170,6 +170,7 @@ class Investigation:
     def __init__(self, step: Step, device: torch.device, guard: NanGuard) -> None:
         #: It stays None if the loss only overflowed by a GradScaler's scale.
         self.finding: NonFiniteFinding | None = None
+        self.is_open = True
         self._step = step
         self._guard = guard
         self._search: OriginSearch | None = None
@@ -177,10 +178,6 @@ class Investigation:
         #: The reentrant checkpoint that holds the origin. It will call backward on a graph of its own.
         self._reentrant: Node = None
         self._device = device
-
-    @property
-    def is_open(self) -> bool:
-        return self._search is not None
 
     @_part_of_the_search
     def begin(self, output: Tensor, *, backward_follows: bool) -> None:
@@ -235,6 +232,7 @@ class Investigation:
 
     def _close(self, finding: NonFiniteFinding | None) -> None:
         self.finding = finding
+        self.is_open = False
         for checkpoint in self._watched:
             stop_calling(checkpoint)
         self._watched.clear()
