@@ -183,9 +183,21 @@ def test_a_metric_that_looks_like_the_culprit_does_not_hide_its_line(capfd):
     train(model, (), 20)
     assert metric.isfinite().all()
     stderr = capfd.readouterr().err
-    assert stderr.count("  where ") == 2 and "may have done either" in stderr
+    assert stderr.count("  where ") == 2 and "may have too" in stderr
     assert rows(stderr)["where"] == LOG_LINE.format(loss_of.__code__.co_firstlineno + 1)
     assert not metric.log().grad_fn.metadata  # It has stopped looking.
+
+
+@needs_lines
+def test_where_a_model_runs_twice_in_a_step_neither_line_is_called_the_likelier(capfd):
+    gpuguard.install()
+    model = mlp()
+    for step in range(3):
+        first = loss_of(model, bad=False)
+        second = (model(torch.ones(2, 6)).abs() * (step > 0)).log().mean()
+        (first + second).backward()
+    stderr = capfd.readouterr().err
+    assert (stderr.count("may have too"), stderr.count("probably did too")) == (2, 0)
 
 
 @needs_lines

@@ -24,6 +24,8 @@ class SuspectOp(NamedTuple):
     caller: SourceLine | None = None
     #: A number by which a later forward pass can recognise the operation, if its line is unknown.
     fingerprint: int | None = None
+    #: Whether another operation of the same step has that number, as when a model runs twice.
+    has_twin: bool = False
 
     @property
     def where(self) -> str | None:
@@ -34,9 +36,9 @@ class SuspectOp(NamedTuple):
 
     def later_line(self, step: int, *, is_first: bool) -> str:
         """Return the message that adds the line. It is that of a later step, and the message says so."""
-        doubt = "probably did too" if is_first else "may have done either"
-        headline = f"a {LATER_PASS} {'ran' if is_first else 'also ran'} the {self.op} above here, so step {step:,}"
-        return format_message(f"{headline} {doubt}.", {"module": self.place, "where": self.where})
+        doubt = "probably did too" if is_first and not self.has_twin else "may have too"
+        headline = f"a {LATER_PASS} ran the {self.op} above here, so step {step:,} {doubt}."
+        return format_message(headline, {"module": self.place, "where": self.where})
 
 
 class NonFiniteFinding(NamedTuple):

@@ -5,12 +5,12 @@ that looks the same. So such a line is only ever shown as a guess, and each line
 It is printed at once, because that pass may never finish.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from types import FrameType
 
 from ..._explain.markers import PREFIX
-from ..._findings.non_finite import NonFiniteFinding
+from ..._findings.non_finite import NonFiniteFinding, SuspectOp
 from ..._nan.graph_nodes import Node, inputs_of, is_leaf, op_name, own_parameter
 from ..._nan.node_hook import site_at
 from ..._stderr import write_to_stderr
@@ -30,12 +30,14 @@ def _fingerprint(node: Node, known: Callable[[Node], int | None]) -> int:
     return hash((op_name(node), *operands))
 
 
-def fingerprints_of(nodes: Sequence[Node]) -> dict[Node, int]:
-    """Return a number for each of a graph's operations, which are latest first, by which a later pass will know it."""
-    known: dict[Node, int] = {}
+def with_fingerprints(suspects: dict[Node, SuspectOp], nodes: Sequence[Node]) -> tuple[SuspectOp, ...]:
+    """Give each suspect the number by which a later pass will know it. `nodes` are the graph's, latest first."""
+    known: dict[Node, int | None] = {}
     for node in reversed(nodes):
         known[node] = _fingerprint(node, known.get)
-    return known
+    counts = Counter(known.values())
+    found = ((suspect, known.get(node)) for node, suspect in suspects.items())
+    return tuple(suspect._replace(fingerprint=own, has_twin=counts[own] > 1) for suspect, own in found)
 
 
 class LaterLines:

@@ -18,7 +18,7 @@ from . import batch_rows
 from .bad_parameters import parameter_finding, was_spoiled_by_a_peer
 from .divergence import growing_losses, with_divergence
 from .gradient_guess import guess_gradient
-from .later_lines import fingerprints_of
+from .later_lines import with_fingerprints
 from .module_tree import ModuleTree, bad_among
 from .nan_hints import cause_of
 from .origin import MOST_SUSPECTS, Origin, Step, name_op, name_ops, name_steps
@@ -60,7 +60,7 @@ def gradient_finding(bad: BadGradients, step: Step) -> NonFiniteFinding:
     began = "It began during backward, or was left in the gradient from an earlier one."
     if suspects:
         began = f"The loss was finite, so the likeliest cause is the gradient of {name_ops(suspects)}."
-    hint += " To be sure of the operation, run the step under torch.autograd.detect_anomaly()."
+    hint += " torch.autograd.detect_anomaly() names for certain the operation that makes a NaN in backward."
     sample = batch_of_step(step.deliveries, step.loss.step)
     return step.finding(began, suspects=_describe_suspects(suspects, bad.nodes, modules), sample=sample, hint=hint)
 
@@ -95,11 +95,9 @@ def finding_without_graph(step: Step) -> NonFiniteFinding:
 
 
 def _describe_suspects(suspects: Sequence[Node], nodes: Sequence[Node], modules: ModuleTree) -> tuple[SuspectOp, ...]:
-    fingerprints = fingerprints_of(nodes) if has_node_hooks() and not all(map(site_of, suspects)) else {}
-    return tuple(
-        modules.with_site(modules.suspect(node, nodes), site_of(node))._replace(fingerprint=fingerprints.get(node))
-        for node in suspects[:MOST_SUSPECTS]
-    )
+    shown = {node: modules.with_site(modules.suspect(node, nodes), site_of(node)) for node in suspects[:MOST_SUSPECTS]}
+    lacks_lines = has_node_hooks() and not all(map(site_of, shown))
+    return with_fingerprints(shown, nodes) if lacks_lines else tuple(shown.values())
 
 
 def _way_from_another_rank(origin: Origin, step: Step, modules: ModuleTree) -> str | None:
