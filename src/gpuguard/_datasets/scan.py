@@ -56,7 +56,7 @@ def scan(dataset: Any, judge: Judge, num_workers: int, group: Any) -> ScanResult
         raise
     parts = _all_gather(own_part, group)
     for rank, failure in enumerate(parts):
-        if isinstance(failure, str):
+        if group is not None and isinstance(failure, str):
             raise RuntimeError(f"The audit failed on rank {dist.get_global_rank(group, rank)}, with {failure}")
 
     result = join(parts) if has_index else join_streams(parts, "ranks")
