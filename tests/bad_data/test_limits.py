@@ -104,6 +104,11 @@ def test_bad_files_that_lie_together_do_not_stop_a_job(bad):
     assert epoch(dataset, sampler=range(2000)) == 2000
 
 
+def test_a_cluster_does_not_stop_a_sampler_that_shuffles_within_chunks():
+    dataset = gpuguard.skip_bad(Files(50_000, dict.fromkeys(range(90), OSError())), 3, training=True)
+    assert epoch(dataset, sampler=random.Random(0).sample(range(2000), 2000)) == 2000
+
+
 @pytest.mark.parametrize(("classes", "size", "workers"), [(10, 110, 8), (1000, 11_000, 2), (1000, 11_000, 0)])
 @pytest.mark.parametrize("kind", [list, ShardedStream])
 def test_labels_from_one_stop_the_first_epoch_whatever_the_limit(classes, size, workers, kind):

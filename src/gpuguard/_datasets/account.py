@@ -23,7 +23,7 @@ _SHOWN_SAMPLES = 5
 _REMEMBERED_OF_A_STREAM = 20_000
 _REMEMBERED_BATCHES = 4096
 _MOST_UNCOUNTED_READS = 256
-_READS_PER_RUN = 10  # If bad samples begin anew more often than this, they are no one cluster.
+_DENSE = 0.1  # A cluster of bad files, spread among good ones, is taken to stay below this share of the reads.
 
 
 class Unnamed(NamedTuple):
@@ -159,20 +159,21 @@ class Account:
         reads = self.tally.good_reads + self.tally.bad_reads
         # A stream's good samples come round as often as its bad ones do.
         distinct_reads = max(1, min(reads, self._size or reads * counts.total() // self.tally.bad_reads))
-        share = self._evidence(counts.total(), ordered_length), distinct_reads
+        share = self._evidence(counts.total(), distinct_reads, ordered_length), distinct_reads
         if headline := self.rules.reason_to_stop(counts, run=len(self._run), size=self._size, share=share):
             raise self.error(headline, latest)
 
-    def _evidence(self, bad: int, ordered_length: int) -> int:
+    def _evidence(self, bad: int, reads: int, ordered_length: int) -> int:
         """Return how many of the bad samples say something about those that are still to come.
 
         Damaged files often lie close together, so in an ordered reading the first hundred may be all that there are.
         If they keep coming round, a sampler has chosen a small part of the dataset, and nothing is still to come.
         """
-        are_everywhere = self._runs > max(ALWAYS_ALLOWED, self._good_reads / _READS_PER_RUN)
-        if are_everywhere or bad > self.rules.limit * ordered_length or self.tally.bad_reads > 2 * bad:
-            return bad
-        return bad - LONGEST_RUN
+        are_everywhere = self._runs > max(ALWAYS_ALLOWED, _DENSE * self._good_reads)
+        may_be_block = bad <= self.rules.limit * ordered_length and self.tally.bad_reads <= 2 * bad
+        # A sampler that shuffles within chunks or buckets meets a cluster too, though not in order.
+        are_sparse = not self._is_stream and bad <= _DENSE * reads
+        return bad - LONGEST_RUN if are_sparse or (may_be_block and not are_everywhere) else bad
 
     def report(self) -> None:
         """Deliver the new bad samples. Call it once they are skipped, so that a wrong `key` gives its error alone."""

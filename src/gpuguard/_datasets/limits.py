@@ -71,8 +71,6 @@ class SkipRules(NamedTuple):
 
 def _is_far_above(limit: float, bad: int, samples: int) -> bool:
     """Return whether so many random samples show the true share to be twice the limit or more, by Chernoff's bound."""
-    if bad <= ALWAYS_ALLOWED:
-        return False
     share, other = bad / samples, min(2 * limit, (1 + limit) / 2)
     if share <= other or other == 0:
         return share > other
