@@ -53,8 +53,8 @@ class LaunchState:
         self.configuration: tuple[object, ...] = ()
         self.default_stream_launch: tuple[object, ...] = ()
         # The driver writes its answers to these.
-        self.capture_status = c_int()
-        self.capture_status_pointer = byref(self.capture_status)
+        self.current_context = c_void_p()
+        self.current_context_pointer = byref(self.current_context)
         self.capture_mode_pointer = byref(c_int(driver.RELAXED_CAPTURE))
 
     def result(self) -> KernelResult | None:
@@ -76,9 +76,6 @@ class Launcher:
         self.free_states: list[LaunchState] = []
         self._launch_numbers = itertools.count(1)
         self._discard_buffers: dict[int, ResultBuffer] = {}
-        #: Set by the first launch from a thread on which the primary context is not current. Until then, `run` saves
-        #: itself a driver call by not asking.
-        self._must_ask_context = False
         with driver.inside(self.context):
             module = driver.pointer("cuModuleLoadData", PTX.read_bytes())
             self._function = c_void_p.from_param(driver.pointer("cuModuleGetFunction", module, b"gpuguard_check").value)
@@ -90,7 +87,6 @@ class Launcher:
         library = driver.library()
         self._launch_kernel = library.cuLaunchKernel
         self._synchronize = library.cuStreamSynchronize
-        self._get_capture_status = library.cuStreamIsCapturing
         # These two only touch thread-local state, so they are not worth releasing the GIL for.
         holding_the_gil = ctypes.PyDLL(library._name)
         self._get_context = holding_the_gil.cuCtxGetCurrent
@@ -111,14 +107,11 @@ class Launcher:
             self._discard_buffers[stream] = self._take_state().buffer
         return self._discard_buffers[stream]
 
-    def _is_current(self) -> bool:
-        current = c_void_p()
-        self._get_context(byref(current))
-        return current.value == self.context.value
-
     def is_usable(self) -> bool:
         """Return False while this thread is in another context on the same device."""
-        return self._is_current() or not driver.foreign_context(self.device)
+        current = c_void_p()
+        self._get_context(byref(current))
+        return current.value == self.context.value or not driver.foreign_context(self.device)
 
     def pack(self, operands: Sequence[Operand], buffer: ResultBuffer | None = None, site: int = 0) -> LaunchState:
         """Return a state that checks the operands in one launch. The caller hands it back to `free_states`.
@@ -127,7 +120,6 @@ class Launcher:
         CUDA graph, since a replay would write to a state that has been handed back.
         """
         state = self._take_state()
-        self._must_ask_context = self._must_ask_context or not self._is_current()
         state.uses_own_buffer = buffer is None
         buffer = buffer or state.buffer
         layout.HEADER.pack_into(state.arguments, 0, buffer.address, 0, site, buffer.scratch_address, buffer.capacity)
@@ -144,7 +136,8 @@ class Launcher:
 
     def run(self, state: LaunchState, stream: int, sync: bool) -> bool:
         """Launch a packed state. Return False if it has synced, and the kernel did not confirm that all is well."""
-        if self._must_ask_context and not self._is_current():
+        self._get_context(state.current_context_pointer)
+        if state.current_context.value != self.context.value:
             if driver.foreign_context(self.device):
                 raise ForeignContext
             with driver.inside(self.context):
@@ -152,21 +145,15 @@ class Launcher:
 
         state.launch = state.argument_words[LAUNCH_WORD] = launch = next(self._launch_numbers)
         if stream:
+            if state.uses_own_buffer and driver.is_capturing(stream):
+                raise Capturing
             handle = c_void_p(stream)
-            error = 0
-            if state.uses_own_buffer:
-                error = self._get_capture_status(handle, state.capture_status_pointer)
-                if not error and state.capture_status.value:
-                    raise Capturing
-            error = error or self._launch_kernel(*state.configuration, handle, state.kernel_parameters, None)
+            error = self._launch_kernel(*state.configuration, handle, state.kernel_parameters, None)
         else:  # The default stream cannot be captured.
             handle = None
             error = self._launch_kernel(*state.default_stream_launch)
         if error:
-            if self._is_current():
-                raise driver.DriverError("cuLaunchKernel", error)
-            self._must_ask_context = True  # The driver has refused a launch from another context.
-            return self.run(state, stream, sync)
+            raise driver.DriverError("cuLaunchKernel", error)
         if not sync:
             return True
 
