@@ -6,12 +6,12 @@ backward, the guard runs an empty one of its own, whose only step is to bind the
 """
 
 import threading
-from typing import Any, Protocol
 
 import torch
 
 from .._guard import Guard, GuardStatus
 from .._settings import Settings
+from .._torch.engine import SharedEngine
 from .._torch.private.cuda import has_primary_context
 from .._torch.private.dynamo import compiled_autograd_enabled
 from .._torch.private.state import backward_uses_threads, in_backward
@@ -19,25 +19,14 @@ from .._torch.private.state import backward_uses_threads, in_backward
 _TIMEOUT_SECONDS = 5
 
 
-class _Engine(Protocol):
-    """What this guard uses of `_torch.engine.SharedEngine`."""
-
-    original: Any
-
-    def add(self, listener: "ContextGuard") -> None: ...
-
-    def remove(self, listener: "ContextGuard") -> None: ...
-
-
 class ContextGuard(Guard):
-    def __init__(self, engine: _Engine) -> None:
+    def __init__(self, engine: SharedEngine) -> None:
         self._engine = engine
-        self._has_primary_context = has_primary_context if torch.version.cuda else None
         self._lock = threading.Lock()
         self._is_done = False
 
     def start(self, settings: Settings) -> None:
-        if self._has_primary_context and not self._is_done:
+        if torch.version.cuda and not self._is_done:
             self._engine.add(self)
 
     def stop(self) -> None:
@@ -55,7 +44,7 @@ class ContextGuard(Guard):
 
     def _can_bind_now(self) -> bool:
         # A rank on another GPU must not be given a context on this one, so the program must have used cuda:0 itself.
-        if not (torch.cuda.is_initialized() and self._has_primary_context and self._has_primary_context(0)):
+        if not (torch.cuda.is_initialized() and has_primary_context(0)):
             return False
         # Starting autograd's threads forbids backward in forked children, so the user's pass must start them too.
         if in_backward() or not backward_uses_threads() or compiled_autograd_enabled():
@@ -84,7 +73,7 @@ class ContextGuard(Guard):
             self.mark_failed(errors[0])
 
     def status(self) -> GuardStatus:
-        if not self._has_primary_context:
+        if not torch.version.cuda:
             return GuardStatus("off", "this build of torch has no CUDA")
         if self._is_done:
             return GuardStatus("active", "the context is bound on autograd's thread")
