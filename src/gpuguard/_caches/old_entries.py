@@ -7,7 +7,6 @@ the library can write, with a symbolic link to each old file. The old folder is 
 
 import glob
 import hashlib
-import itertools
 import os
 import re
 import shutil
@@ -128,12 +127,9 @@ def _show_entry(cache: Cache, entry: str, source: str, destination: Path) -> boo
         files = [Path(item) for item in probe.walk(entry) if not item.is_dir(follow_symlinks=False)]
     files = [file for file in files if not _LOCKS.fullmatch(file.name) and not file.is_relative_to(destination)]
     unusable = {path for file in files for path in _unusable_with(cache, file, source)}
-    usable = [file for file in files if file not in unusable]
-    for folder, siblings in itertools.groupby(usable, lambda file: file.parent):
-        below = folder.relative_to(source)
-        _make_folders(Path(source), destination, below)
-        for file in siblings:
-            _show_file(cache, file, destination / below / file.name)
+    for file in files:
+        if file not in unusable:
+            _show_file(cache, file, destination / file.relative_to(source))
     return not unusable and os.access(entry, os.R_OK)
 
 
@@ -145,19 +141,10 @@ def _unusable_with(cache: Cache, file: Path, source: str) -> list[Path]:
     return rule.to_remove(file) if rule else [file]
 
 
-def _make_folders(source: Path, destination: Path, below: Path) -> None:
-    for level in (*reversed(below.parents), below):
-        folder = destination / level
-        # An earlier release may have linked a large folder as a whole. Adding to that would write to the old folder.
-        with ignoring(OSError):
-            if folder.is_symlink() and folder.readlink() == source / level:
-                folder.unlink()
-        os.makedirs(folder, exist_ok=True)
-
-
 def _show_file(cache: Cache, file: Path, place: Path) -> None:
     if place.exists():
         return
+    place.parent.mkdir(parents=True, exist_ok=True)
     # Renaming replaces a link whose file has gone, and never shows half a copy to another rank.
     unfinished = place.with_name(f".gpuguard-{os.urandom(8).hex()}")
     try:
