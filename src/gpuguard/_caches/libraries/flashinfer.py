@@ -1,6 +1,5 @@
 """FlashInfer's builds, and its precompiled kernels, which it calls cubins. It reads both variables at import."""
 
-import logging
 import os
 import sys
 import zlib
@@ -38,17 +37,6 @@ def _repoint_globals(old: Path, new: Path) -> None:
                 setattr(module, name, new / value.relative_to(old))
 
 
-def _repoint_log(old: Path, new: Path) -> None:
-    """Make FlashInfer's logger, which opened its file at import, continue in the new folder."""
-    logger = getattr(sys.modules.get("flashinfer.jit.core"), "logger", None)
-    for handler in logger.handlers if logger else ():
-        if isinstance(handler, logging.FileHandler) and Path(handler.baseFilename).is_relative_to(old):
-            file = new / Path(handler.baseFilename).relative_to(old)
-            file.parent.mkdir(parents=True, exist_ok=True)
-            handler.baseFilename = str(file)
-            handler.close()  # It opens the file again for its next record.
-
-
 class FlashInfer(Cache):
     """The kernels that FlashInfer builds. Its variable takes the place of the home folder."""
 
@@ -76,9 +64,7 @@ class FlashInfer(Cache):
         base = Path(path).parents[1]
         super().move(str(base))
         if env := sys.modules.get(_ENV_MODULE):
-            old = env.FLASHINFER_CACHE_DIR
-            _repoint_globals(old, Path(path))
-            _repoint_log(old.absolute(), Path(path))
+            _repoint_globals(env.FLASHINFER_CACHE_DIR, Path(path))
             vars(env)["FLASHINFER_BASE_DIR"] = base
 
 
