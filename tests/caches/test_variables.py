@@ -57,12 +57,12 @@ def test_a_variable_that_cannot_be_expanded_is_overridden_with_a_warning(site, s
 
 
 @pytest.mark.parametrize("variable", ["XDG_CACHE_HOME", "HOME", "TRITON_HOME", "TMPDIR", "GPUGUARD_CACHE_DIR"])
-def test_a_reference_in_a_variable_that_the_caches_follow_warns_and_names_no_folder(site, variable):
+def test_a_reference_in_a_variable_that_the_caches_follow_names_no_folder(site, variable):
     site.add_packages(*OPTIONAL)
     (site.home / ".cupy").touch()  # so that a fallback is needed
     site.env[variable] = f"{site.temp}/$USER/c"
     caches = site.install()
-    assert "$USER/c" in site.stderr
+    assert caches["cupy"][0] == "redirected"
     assert [name for name, (_, path) in caches.items() if "$" in str(path)] == odd_names(site) == []
 
 

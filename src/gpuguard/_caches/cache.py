@@ -39,8 +39,6 @@ class Cache:
     name: str
     #: The environment variable that tells the library where to keep it.
     variable: str | None = None
-    #: The variables that its default folder depends on, besides HOME and XDG_CACHE_HOME.
-    depends_on: tuple[str, ...] = ()
     #: It is in use if one of these packages is installed.
     packages: tuple[str, ...] = ("torch",)
     #: Lower-case pieces of its paths, and of its library's source files. They show that an error involves this cache.

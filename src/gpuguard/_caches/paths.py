@@ -70,7 +70,7 @@ def torch_version() -> tuple[int, ...]:
     return version_numbers(torch_build().get("__version__", ""))[:2]
 
 
-def unexpanded_references(path: str) -> list[re.Match[str]]:
+def _unexpanded_references(path: str) -> list[re.Match[str]]:
     """Return the references to variables that a shell should have expanded.
 
     A folder may really have a `$` in its name. If such a folder exists, that part of the path is not a reference.
@@ -85,14 +85,14 @@ def unexpanded_references(path: str) -> list[re.Match[str]]:
 
 def is_unexpanded(path: str) -> bool:
     """Return True if the path begins with `~` or refers to a variable."""
-    return path.startswith("~") or bool(unexpanded_references(path))
+    return path.startswith("~") or bool(_unexpanded_references(path))
 
 
 def _expand(path: str) -> str:
     """Expand `~` and all variables. If one cannot be expanded, return the path unchanged, so that the mistake shows."""
     expanded = path
     for _ in range(_DEEPEST_NESTING):
-        for reference in reversed(unexpanded_references(expanded)):
+        for reference in reversed(_unexpanded_references(expanded)):
             value = os.environ.get(reference[0].strip("$%{}()")) or reference[0]
             expanded = expanded[: reference.start()] + value + expanded[reference.end() :]
         expanded = os.path.expanduser(expanded)

@@ -17,6 +17,8 @@ from .cache import Cache, log_repair
 
 #: These files in `libraries/` are named after the one package that needs them, and are loaded only if it is installed.
 _OPTIONAL = ("cupy", "flashinfer", "numba", "tilelang", "triton", "vllm", "warp")
+#: The caches' default folders depend on these.
+_SHARED_VARIABLES = ("HOME", "XDG_CACHE_HOME", "TRITON_HOME", *paths.TEMP_VARIABLES)
 _UNUSED = CacheStatus("unused", None, "nothing that is installed uses it")
 
 
@@ -52,7 +54,6 @@ class CachesGuard(Guard):
         self._examined_settings.update(settings.caches)
         present = self._load(name for name in CACHES if name not in _OPTIONAL or paths.is_installed(name))
         wanted = [cache for cache in present if cache.setting in settings.caches]
-        _warn_of_unexpanded_variables(wanted)
         without_folder: list[Cache] = []
         for cache in wanted:
             with self.contain_internal_errors():
@@ -69,8 +70,7 @@ class CachesGuard(Guard):
 
     def _inputs(self, settings: Settings) -> object:
         """Return the settings and variables that decide where the caches are."""
-        caches = list(self._caches.values())
-        variables = _shared_variables(caches) + [cache.variable for cache in caches if cache.variable]
+        variables = [*_SHARED_VARIABLES, *(cache.variable for cache in self._caches.values() if cache.variable)]
         return settings.caches, settings.cache_dir, *map(os.environ.get, variables)
 
     def status(self) -> GuardStatus:
@@ -89,19 +89,6 @@ class CachesGuard(Guard):
             if cache.status.state == "unchecked" and cache.setting in self._examined_settings and not cache.in_use():
                 cache.status = _UNUSED
         return {cache.name: cache.status for cache in self.caches}
-
-
-def _shared_variables(caches: list[Cache]) -> list[str]:
-    """Return the variables, such as HOME, that the caches' default folders depend on."""
-    return ["HOME", "XDG_CACHE_HOME", *(name for cache in caches for name in cache.depends_on)]
-
-
-def _warn_of_unexpanded_variables(caches: list[Cache]) -> None:
-    """Warn about a value such as `XDG_CACHE_HOME=$SCRATCH/cache`. Other programs read it too, so it is not changed."""
-    for name in _shared_variables(caches):
-        value = os.environ.get(name, "")
-        if paths.unexpanded_references(value):
-            warn_once(f"{name} is {printable(repr(value))}, which no shell has expanded. Set it to the full path.")
 
 
 def _warn_of_no_folder(caches: list[Cache]) -> None:

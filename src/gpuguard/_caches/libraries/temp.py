@@ -23,7 +23,6 @@ def _is_short_and_allows_exec(path: str) -> bool:
 
 class Temp(Cache):
     name = "temp"
-    depends_on = TEMP_VARIABLES
     packages = ("torch", "triton", "cupy")
     preferences = () if WINDOWS else (_is_short_and_allows_exec, _is_short)
     needs_ascii = WINDOWS

@@ -16,7 +16,6 @@ def _assigned_folder() -> str | None:
 class Triton(Cache):
     name = "triton"
     variable = "TRITON_CACHE_DIR"
-    depends_on = ("TRITON_HOME",)
     packages = ("triton",)
     fragments = (".triton", "triton/runtime/", "triton/compiler/")
     needs_exec = True
