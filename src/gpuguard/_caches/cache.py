@@ -57,6 +57,8 @@ class Cache:
     created_at_import = False
     #: Its library stores the default folder where the user's choice would be, so a value there proves no choice.
     writes_back_default = False
+    #: Its library may settle on the folder for good at any time after CUDA has started, and we cannot see when.
+    is_settled_by_cuda = False
     #: Its errors come from C++, and name neither a file nor the library.
     has_anonymous_errors = False
     #: Its folder also holds other caches, or other programs' files. So it is never searched, and it moves last.
@@ -177,10 +179,6 @@ class Cache:
         """Make the library use this folder. Override this if the library reads its variable only at import."""
         if self.variable:
             os.environ[self.variable] = path
-
-    def is_too_late_to_move(self) -> bool:
-        """Return True if the library may have settled on its folder for the rest of this process."""
-        return False
 
     def after_import(self, module_name: str, change: Callable[[ModuleType], None]) -> None:
         """Apply a change to a module at once, or when the program imports it. A failure never fails that import."""

@@ -2,6 +2,7 @@
 
 import os
 
+from .._cuda import driver
 from .._guard import CacheStatus, warn_once
 from .._text import printable
 from . import fallback, old_entries, probe
@@ -31,7 +32,7 @@ def redirect(cache: Cache, condition: Condition, cache_dir: str | None, as_writt
         drawbacks.append("Some or all of the entries in the old folder will not be used.")
     if cache_dir and not path.startswith(cache_dir):
         drawbacks.append(f"It could not go to cache_dir={printable(repr(cache_dir))}.")
-    if cache.is_too_late_to_move():
+    if cache.is_settled_by_cuda and driver.started():
         drawbacks.append("CUDA has started, so it may be too late for this process: call gpuguard.install() sooner.")
         reason += "; perhaps too late for this process"
     if drawbacks:

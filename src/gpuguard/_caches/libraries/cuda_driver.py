@@ -12,13 +12,9 @@ class CudaDriver(Cache):
     packages = ("torch", "triton", "cupy")
     fragments = ("computecache",)
     off_switch = ("CUDA_CACHE_DISABLE", "1")
+    is_settled_by_cuda = True
 
     def default_folders(self) -> list[str]:
         if paths.WINDOWS:
             return [os.path.join(os.environ.get("APPDATA") or paths.home(), "NVIDIA", "ComputeCache")]
         return [os.path.join(paths.home(), ".nv", "ComputeCache")]
-
-    def is_too_late_to_move(self) -> bool:
-        from ..._cuda import driver
-
-        return driver.started()

@@ -2,7 +2,6 @@
 
 import os
 
-from ..._imports import torch_has_started_cuda
 from .. import paths
 from ..cache import Cache, Condition
 
@@ -23,6 +22,7 @@ class TorchKernels(Cache):
     fragments = ("torch/kernels", "torch_kernels")
     off_switch = ("USE_PYTORCH_KERNEL_CACHE", "0")
     needs_ascii = paths.WINDOWS
+    is_settled_by_cuda = True
     has_anonymous_errors = True
 
     def default_folders(self) -> list[str]:
@@ -33,7 +33,3 @@ class TorchKernels(Cache):
         """Return True if torch would give up. It creates neither the folder in its variable nor a missing home."""
         is_missing = not condition.problem and not os.path.isdir(condition.path or "")
         return is_missing and (condition.chosen_by_user or not os.path.isdir(_base_folder()))
-
-    def is_too_late_to_move(self) -> bool:
-        """Return True once CUDA has started. torch settles on the folder at its first compile, which we cannot see."""
-        return torch_has_started_cuda()
