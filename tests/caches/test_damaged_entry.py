@@ -109,12 +109,10 @@ def test_an_error_with_no_frames_gets_a_guess_that_says_so(here):
     command = f"rm -- {entry.with_name('__grp__k.json')} {entry}"
     assert named(damaged_entry.note(from_a_worker)) == (str(entry), command, False)
 
-    from_torch = RuntimeError("CUDA driver error: invalid argument")
-    kernel = site.make("home/.cache/torch/kernels") / "digamma_arch9.0_nvrtc13.0_sass_1"
-    kernel.with_name(f"{kernel.name}_tmp_77").touch()
-    assert damaged_entry.note(from_torch) is None
-    kernel.touch()
-    assert named(damaged_entry.note(from_torch)) == (str(kernel), f"rm -- {kernel}", False)
+
+def test_an_error_that_names_no_library_gets_no_guess(here):
+    (here().make("home/.cache/torch/kernels") / "digamma_arch9.0_nvrtc13.0_sass_1").touch()
+    assert damaged_entry.note(RuntimeError("CUDA driver error: invalid argument")) is None
 
 
 def test_other_errors_and_other_files_get_no_note(here):

@@ -21,6 +21,7 @@ TORCHS_NINJA = "ninja_required_version = 1.3\ncxx = c++\n"
 USERS_FILES = f"""
     scans/room.ptx room.ptx corpus/train.so env/lib/libncurses.so model.pyd kernel.cubin {SHA1[:8]}.cubin .dvc/tmp/lock
     lock cmake/lock cmake/cmake.so torch/kernels/notes.txt my_arch_and_nvrtc_notes.md jitify_notes.json
+    digamma_arch9.0_nvrtc13.0_sass_1_tmp_77
     run.best_config ab/run.best_config runs/sweep.autotune.json data.nbc atlas.nbi wp_posts.meta wp_site/wp_site.meta
     {SHA256}/config.json {SHA256}/libblob.so {"x" * 43}/libmine.so {TRITON_KEY}/edited.ptx
     copy/__grp__k.json copy/k.cubin backup/{TRITON_KEY}/__grp__k.json backup/{TRITON_KEY}/k.cubin

@@ -59,8 +59,6 @@ class Cache:
     writes_back_default = False
     #: Its library may settle on the folder for good at any time after CUDA has started, and we cannot see when.
     is_settled_by_cuda = False
-    #: Its errors come from C++, and name neither a file nor the library.
-    has_anonymous_errors = False
     #: Its folder also holds other caches, or other programs' files. So it is never searched, and it moves last.
     shares_folder = False
 

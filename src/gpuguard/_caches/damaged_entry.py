@@ -9,8 +9,8 @@ import os
 import re
 import time
 import traceback
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 
 from .._text import printable
@@ -28,22 +28,18 @@ def note(error: BaseException) -> str | None:
     """Return a note that names the damaged file behind this error and says how to remove it, or None."""
     caches = [cache for cache in CachesGuard().caches if not cache.shares_folder]
     deadline = time.monotonic() + _SEARCH_SECONDS
-    for link in reversed(list(islice(_chain_of(error), _MOST_CHAINED_ERRORS))):
+    errors = [error]
+    # A suppressed context counts too, because Inductor raises `from None`.
+    while len(errors) < _MOST_CHAINED_ERRORS and (earlier := errors[-1].__cause__ or errors[-1].__context__):
+        errors.append(earlier)
+    for link in reversed(errors):
         message = "".join(traceback.format_exception_only(link))[:_MOST_MESSAGE_CHARACTERS]
         sources = " ".join(frame.f_code.co_filename for frame, _ in traceback.walk_tb(link.__traceback__))
-        # A path in the message is not enough, because a cache's folder may be all of /tmp.
-        involved = [cache for cache in caches if _mentions(f"{sources} {message}", cache.fragments)]
-        for cache in involved or [cache for cache in caches if cache.has_anonymous_errors]:
-            if text := _search(cache, message, deadline):
+        for cache in caches:
+            # A path in the message is not enough, because a cache's folder may be all of /tmp.
+            if _mentions(f"{sources} {message}", cache.fragments) and (text := _search(cache, message, deadline)):
                 return text
     return None
-
-
-def _chain_of(error: BaseException | None) -> Iterator[BaseException]:
-    """Yield the error and its causes. A suppressed context counts too, because Inductor raises `from None`."""
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__
 
 
 def _mentions(text: str, fragments: Iterable[str]) -> bool:

@@ -23,7 +23,6 @@ class TorchKernels(Cache):
     off_switch = ("USE_PYTORCH_KERNEL_CACHE", "0")
     needs_ascii = paths.WINDOWS
     is_settled_by_cuda = True
-    has_anonymous_errors = True
 
     def default_folders(self) -> list[str]:
         below_base = "torch/kernels" if paths.literal_variable(_BASE_VARIABLE) else ".cache/torch/kernels"
