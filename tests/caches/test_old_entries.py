@@ -209,6 +209,13 @@ def test_the_entries_of_libraries_that_need_a_gpu_to_build_show_too(site, cache,
     assert (site.install()[cache][1] / entry).read_text() == "built"
 
 
+def test_cupys_callbacks_are_copied_from_a_noexec_mount(site):
+    callback = write(site.home / ".cupy" / "callback_cache" / "cupy_callback_0.so", "built")
+    site.remount(site.home, "noexec")
+    copy = site.install()["cupy_callbacks"][1] / callback.name
+    assert (copy.is_symlink(), copy.read_text()) == (False, "built")
+
+
 def test_ranks_that_start_at_once_each_see_every_entry(site):
     site.env["CUPY_CACHE_DIR"] = old = site.make("old")
     for number in range(200):

@@ -28,8 +28,6 @@ class Condition(NamedTuple):
     path: str | None
     problem: str | None = None
     chosen_by_user: bool = False
-    #: All of its folders. Most caches have one, and CuPy has three.
-    folders: tuple[str, ...] = ()
 
 
 class Cache:
@@ -37,8 +35,8 @@ class Cache:
 
     #: Its name in `status()`, and the name of its subfolder in the fallback folder.
     name: str
-    #: The environment variable that tells the library where to keep it.
-    variable: str | None = None
+    #: The environment variable that tells the library where to keep it, if there is one.
+    variable = ""
     #: It is in use if one of these packages is installed.
     packages: tuple[str, ...] = ("torch",)
     #: Lower-case pieces of its paths, and of its library's source files. They show that an error involves this cache.
@@ -91,7 +89,7 @@ class Cache:
 
     def configured_folder(self) -> str:
         """Return the folder that the library has been told to use, or an empty string if there is none."""
-        return self.normalize(os.environ.get(self.variable, "")) if self.variable else ""
+        return self.normalize(os.environ.get(self.variable, ""))
 
     def normalize(self, value: str) -> str:
         """Return a value of the cache's variable as its author meant it."""
@@ -107,12 +105,6 @@ class Cache:
         configured = self.configured_folder()
         folders = [configured] if configured else self.default_folders()
         return tuple(map(os.path.abspath, folders))
-
-    def folders_as_written(self) -> list[str]:
-        """Return the folder that the library has filled so far, if it took a value such as `~/cache` literally."""
-        value = os.environ.get(self.variable, "") if self.variable else ""
-        is_misread = value != self.normalize(value) or paths.is_unexpanded(value)
-        return [os.path.abspath(value)] if is_misread and os.path.isdir(value) else []
 
     def is_users_choice(self, folder: str) -> bool:
         """Return True if the user, and not the library, chose this folder."""
@@ -135,8 +127,8 @@ class Cache:
             return Condition(None, paths.failure(reason))
         for folder in folders:
             if folder_problem := self.problem_with(folder):
-                return Condition(folder, folder_problem, self.is_users_choice(folder), folders)
-        return Condition(folders[0], None, bool(configured), folders)
+                return Condition(folder, folder_problem, self.is_users_choice(folder))
+        return Condition(folders[0], None, bool(configured))
 
     def problem_with(self, folder: str) -> str | None:
         """Return why this cache could not work in the folder, or None if it could."""
@@ -149,21 +141,21 @@ class Cache:
 
     # Repairing it.
 
-    def fix_environment(self) -> bool:
-        """Normalize the cache's variable, or unset it if it is empty. Return True if it then names another path."""
-        if not self.variable or self.variable not in os.environ:
-            return False
-        value = os.environ[self.variable]
-        normalized = self.normalize(value)
-        if not normalized:
+    def fix_environment(self) -> list[str]:
+        """Normalize the cache's variable, or unset it if it is empty.
+
+        If it then names another path, return the folder that the library has filled so far, such as `./~/cache`.
+        """
+        value = os.environ.get(self.variable)
+        normalized = self.normalize(value or "")
+        if value is not None and not normalized:
             del os.environ[self.variable]
             log_repair(f"gpuguard unset {self.variable}, which was {printable(repr(value))}")
-            return False
-        if normalized == value:
-            return False
-        os.environ[self.variable] = normalized
-        log_repair(f"gpuguard set {self.variable} to {printable(normalized)}. It was {printable(repr(value))}")
-        return True
+        elif value and normalized != value:
+            os.environ[self.variable] = normalized
+            log_repair(f"gpuguard set {self.variable} to {printable(normalized)}. It was {printable(repr(value))}")
+            return [os.path.abspath(value)]
+        return []
 
     def fallback_subfolder(self) -> str:
         """Return the levels that the library needs below this cache's own folder in the fallback, if any."""

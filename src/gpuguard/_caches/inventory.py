@@ -46,7 +46,7 @@ def take_inventory(cache: Cache, cache_dir: str | None) -> Inventory:
     inventory["state"] = "ok"
     inventory["path"] = condition.path
     inventory["file_system"] = condition.path and probe.file_system(condition.path)
-    value = os.environ.get(cache.variable) if cache.variable else None
+    value = os.environ.get(cache.variable)
     if condition.problem:
         inventory["state"] = "broken"
         inventory["problem"] = condition.problem
@@ -61,7 +61,7 @@ def take_inventory(cache: Cache, cache_dir: str | None) -> Inventory:
         inventory["fallback"] = condition.path
 
     if not cache.shares_folder:
-        inventory["size"], inventory["damaged"] = _size_and_damage(cache, *condition.folders)
+        inventory["size"], inventory["damaged"] = _size_and_damage(cache, *cache.folders())
         if condition.problem and inventory["fallback"]:
             # Guarded jobs have been using the fallback, so that is where a killed one left its files.
             _, damaged_in_fallback = _size_and_damage(cache, inventory["fallback"])

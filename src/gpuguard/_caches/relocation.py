@@ -17,8 +17,9 @@ def redirect(cache: Cache, condition: Condition, cache_dir: str | None, as_writt
     path = fallback.find(cache, cache_dir, create=True)
     if path is None:
         return None
-    old_folders = [*condition.folders, *as_written]
-    keeps_entries = old_entries.keep(cache, old_folders, path, chosen_by_user=condition.chosen_by_user)
+    keeps_entries = old_entries.keep(
+        cache, [*cache.folders(), *as_written], path, chosen_by_user=condition.chosen_by_user
+    )
     cache.move(path)
     message = f"gpuguard moved the {cache.name} cache to {printable(path)}, because {condition.problem}."
     log_repair(message)
@@ -58,7 +59,7 @@ def give_up(cache: Cache, condition: Condition) -> CacheStatus:
         # The import only needs the folder to exist, and the root folder always does.
         os.environ[cache.variable] = os.path.abspath(os.sep)
     # The driver survives a folder that it cannot write, and may still find its old entries there.
-    if cache.off_switch and not (cache.name == "cuda_driver" and any(probe.walk(*condition.folders))):
+    if cache.off_switch and not (cache.name == "cuda_driver" and any(probe.walk(*cache.folders()))):
         os.environ.setdefault(*cache.off_switch)
     state = "off" if cache.is_switched_off() else "broken"
     return CacheStatus(state, path, f"{condition.problem}, and no other folder can be used")

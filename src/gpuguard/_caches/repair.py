@@ -70,7 +70,7 @@ class CachesGuard(Guard):
 
     def _inputs(self, settings: Settings) -> object:
         """Return the settings and variables that decide where the caches are."""
-        variables = [*_SHARED_VARIABLES, *(cache.variable for cache in self._caches.values() if cache.variable)]
+        variables = [*_SHARED_VARIABLES, *(cache.variable for cache in self._caches.values())]
         return settings.caches, settings.cache_dir, *map(os.environ.get, variables)
 
     def status(self) -> GuardStatus:
@@ -109,8 +109,7 @@ def _repair(cache: Cache, cache_dir: str | None, without_folder: list[Cache]) ->
     if cache.off_switch and cache.is_switched_off() and not cache.created_at_import:
         return earlier if earlier.state == "off" else CacheStatus("off", None, "=".join(cache.off_switch))
 
-    as_written = cache.folders_as_written()
-    variable_changed = cache.fix_environment()
+    as_written = cache.fix_environment()
     condition = cache.examine()
     if condition.path and cache.needs_creating(condition):
         folder = condition.path
@@ -130,7 +129,7 @@ def _repair(cache: Cache, cache_dir: str | None, without_folder: list[Cache]) ->
             without_folder.append(cache)
         return status
 
-    if variable_changed and condition.path:
+    if as_written and condition.path:
         from . import old_entries
 
         old_entries.keep(cache, as_written, condition.path, chosen_by_user=True)

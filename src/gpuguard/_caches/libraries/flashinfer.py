@@ -127,10 +127,10 @@ class FlashInferCubins(Cache):
         configured = self.configured_folder()
         return os.path.abspath(configured) if configured and not paths.is_unexpanded(configured) else _package_folder()
 
-    def folders_as_written(self) -> list[str]:
+    def folders(self) -> tuple[str, ...]:
         """Return the package's folder too, if the variable cannot be expanded and so names no cubins."""
         package = _package_folder() if paths.is_unexpanded(self.configured_folder()) else None
-        return [*super().folders_as_written(), *filter(None, [package])]
+        return (*super().folders(), *filter(None, [package]))
 
     def fallback_subfolder(self) -> str:
         """Return a name of its own for each environment and release, whose links lead to different files."""

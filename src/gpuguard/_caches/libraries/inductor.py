@@ -29,7 +29,7 @@ class Inductor(Cache):
     def default_folders(self) -> list[str]:
         return [_default_folder()]
 
-    def fix_environment(self) -> bool:
+    def fix_environment(self) -> list[str]:
         """Also give a name to a uid that has no account, because `getpass.getuser()` would raise.
 
         Inductor copes with that since torch 2.13, but other parts of torch 2.14 still do not:
