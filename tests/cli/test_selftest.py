@@ -43,10 +43,11 @@ def test_it_fails_when_the_kernel_is_sabotaged(tmp_path):
 @pytest.mark.slow
 def test_a_case_fails_if_the_default_that_it_tests_is_off():
     program = """
-        from gpuguard._cli import selftest, selftest_cases
+        import functools, gpuguard
+        from gpuguard._cli import selftest
         off = {"sample": "samples", "gather": "watch", "indexing": "watch", "warm-up": "context", "notes": "explain"}
         for name, setting in off.items():
-            selftest_cases.CASES[name] = selftest_cases.CASES[name]._replace(settings={setting: False})
+            selftest.install = functools.partial(gpuguard.install, **{setting: False})
             print(selftest._run_case(name, 0)["passed"])
     """
     assert python(program).stdout.split() == ["False"] * 5

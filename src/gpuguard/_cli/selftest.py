@@ -65,8 +65,8 @@ def _run_all() -> dict[str, Any]:
         return report | {"error": f"torch cannot use the GPU ({error})"}
     report["torch"] = selftest_cases.TORCH_VERSION
     report["simulated"] = selftest_cases.SIMULATED_GPU in report["gpus"]
-    for name, case in selftest_cases.CASES.items():
-        devices = range(len(report["gpus"])) if case.every_device else [0]
+    for name in selftest_cases.CASES:
+        devices = range(len(report["gpus"])) if name == "kernel" else [0]  # Only the kernel depends on the card.
         report["cases"] += [_run_case(name, device) for device in devices]
     return report
 
@@ -102,9 +102,8 @@ def _run_in_child(name: str, device: int, sender: Connection) -> None:
         if variable.startswith("GPUGUARD_"):
             del os.environ[variable]
     try:
-        case = CASES[name]
-        install(**{"caches": False, **case.settings})
-        detail = case.run(device)
+        install(caches=False)
+        detail = CASES[name](device)
         # If gpuguard's kernel fails, plain torch takes over the checks and would pass most cases. That is a failure.
         guards = status().guards.items()
         failures = [f"{guard_name}: {guard.reason}" for guard_name, guard in guards if guard.state == "failed"]

@@ -12,11 +12,12 @@ import math
 import os
 import sys
 import tempfile
-import time
+import timeit
 import warnings
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 import torch
 import torch.nn.functional as F
@@ -95,27 +96,21 @@ def _expect_finding_after_assert(device: int, action: Callable[[], object]) -> s
 def _kernel(device: int) -> str:
     """Compare gpuguard's kernel with plain torch, on good and bad values of each dtype and layout."""
     # Each range is a dtype, its highest allowed value, and a bad value.
-    integers = [(dtype, _CLASSES - 1, _CLASSES) for dtype in (torch.int64, torch.int32, torch.uint8)]
-    floats = [(dtype, 1, math.nan) for dtype in (torch.float32, torch.float16, torch.bfloat16)]
-    extremes = [
-        (torch.int64, _CLASSES - 1, -1),
-        (torch.int64, _CLASSES - 1, 2**32),
-        (torch.float64, 1, -1e-9),
-    ]
-    # Each layout is a size and a stride. The last one needs two blocks of threads.
-    layouts = ((1, 1), (100, 3), (1100, 1))
-    inputs = 0
-    for (dtype, high, bad), (size, stride) in itertools.product(integers + floats + extremes, layouts):
-        bad_position = size - 1 if inputs % 4 else size // 2  # It alternates between the middle and the end.
-        for position in (None, bad_position):
-            values = torch.full([size * stride], high, dtype=dtype)
-            if position is not None:
-                values[position * stride] = bad
-            check = RangeCheck(kinds.LABEL, values.to(device)[::stride], 0, high)
-            result = session.shared(checks.kernel_guard).load(device).check(0, operands_of([check], device) or ())
-            _expect((result is None) == reference.is_clean(check), f"wrong on {size} values of {dtype}")
-            inputs += 1
-    return f"agrees with plain torch on {inputs} inputs"
+    ranges: list[tuple[torch.dtype, int, float]] = [(torch.int64, 9, -1), (torch.int64, 9, 2**32)]
+    ranges += [(dtype, 9, 10) for dtype in (torch.int64, torch.int32, torch.uint8)]
+    ranges += [(torch.float64, 1, -1e-9)]
+    ranges += [(dtype, 1, math.nan) for dtype in (torch.float32, torch.float16, torch.bfloat16)]
+    # Each layout is a size, a stride and the bad value's position. The last ones need two blocks of threads.
+    layouts = ((1, 1, None), (1, 1, 0), (100, 3, None), (100, 3, 50), (1100, 1, None), (1100, 1, 550), (1100, 1, 1099))
+    launcher = session.shared(checks.kernel_guard).load(device)
+    for (dtype, high, bad), (size, stride, position) in itertools.product(ranges, layouts):
+        values = torch.full([size * stride], high, dtype=dtype)
+        if position is not None:
+            values[position * stride] = bad
+        check = RangeCheck(kinds.LABEL, values.to(device)[::stride], 0, high)
+        result = launcher.check(0, operands_of([check], device) or ())
+        _expect((result is None) == reference.is_clean(check), f"wrong on {size} values of {dtype}")
+    return f"agrees with plain torch on {len(ranges) * len(layouts)} inputs"
 
 
 def _survival(device: int) -> str:
@@ -152,12 +147,14 @@ def _watched(look_up: Callable[[Tensor, Tensor], object], device: int) -> str:
 
 def _record(device: int) -> str:
     """Show that in record mode a finding can be read after the CUDA context has died."""
+    install(mode="record", caches=False)
     batch = _batch(device, _BAD_VALUE)
     return _expect_finding_after_assert(device, lambda: F.cross_entropy(*batch))
 
 
 def _deferred(device: int) -> str:
     """Show that in deferred mode backward runs on sanitized copies, and then raises."""
+    install(mode="deferred", caches=False)
     logits, targets = _batch(device, _BAD_VALUE)
     loss = F.cross_entropy(logits.requires_grad_(), targets)
     _expect_out_of_range(loss.backward)
@@ -252,6 +249,7 @@ def _caches(device: int) -> str:
 
 def _cupy(device: int) -> str:
     """Show that a class index which CuPy would wrap is refused, and that CuPy's own kernel runs behind the check."""
+    install(checks=["cupy"], caches=["cupy"])  # CuPy may need its cache repaired before it can be imported at all.
     import cupy
 
     def share(tensor: Tensor) -> Any:
@@ -273,7 +271,7 @@ def _cupy(device: int) -> str:
 
 
 def _overhead(device: int) -> str:
-    """Measure the best time of three calls, on stock and in each mode. The modes take turns, so that drift hits all."""
+    """Measure the host's best time for three calls, in each mode. The modes take turns, so that drift hits all."""
     logits, targets = _batch(device)
     weights = torch.ones(64, device=device, requires_grad=True)
     actions: dict[str, Callable[[], object]] = {
@@ -282,49 +280,36 @@ def _overhead(device: int) -> str:
         "x[index]": lambda: logits[targets],
     }
     calls = 10 if _is_simulated() else 200
-    microseconds: dict[str, dict[str, float]] = {name: {} for name in actions}
+    microseconds = {name: defaultdict[str, list[float]](list) for name in actions}
     for mode in (None, *get_args(ModeName)) * 5:
         uninstall()
         if mode:
             install(mode=mode, caches=False)
         for name, action in actions.items():
-            started = time.perf_counter()
-            for _ in range(calls):
-                action()
-            torch.cuda.synchronize(device)
-            each_call = (time.perf_counter() - started) / calls * 1e6
-            column = mode or "stock"
-            microseconds[name][column] = min(each_call, microseconds[name].get(column, math.inf))
+            seconds = timeit.timeit(action, setup=torch.cuda.synchronize, number=calls)
+            microseconds[name][mode or "stock"].append(seconds / calls * 1e6)
     return "\n".join(
-        f"{name}: " + ", ".join(f"{mode} {best:.0f} us" for mode, best in by_mode.items())
+        f"{name}: " + ", ".join(f"{mode} {min(times):.0f} us" for mode, times in by_mode.items())
         for name, by_mode in microseconds.items()
     )
 
 
-class Case(NamedTuple):
-    run: Callable[[int], str]
-    #: The arguments of `install()`. Most cases have none, so that they test what is on by default.
-    settings: Mapping[str, Any] = {}
-    #: Whether it runs on every GPU, or only on the first.
-    every_device: bool = False
-
-
-CASES = {
-    "kernel": Case(_kernel, every_device=True),
-    "survival": Case(_survival),
-    "sample": Case(_sample),
-    "gather": Case(functools.partial(_watched, lambda table, index: table.gather(0, index))),
-    "sampling": Case(functools.partial(_watched, lambda table, index: torch.bernoulli(index.float()))),
-    "indexing": Case(functools.partial(_watched, lambda table, index: table[index])),
-    "record": Case(_record, {"mode": "record"}),
-    "deferred": Case(_deferred, {"mode": "deferred"}),
-    "graph": Case(_graph),
-    "streams": Case(_streams),
-    "warm-up": Case(_warm_up),
-    "nan": Case(find_a_nan),
-    "notes": Case(_notes),
-    "caches": Case(_caches),
-    # The user's CuPy may need its cache repaired before it can be imported at all.
-    **({"cupy": Case(_cupy, {"checks": ["cupy"], "caches": ["cupy"]})} if is_installed("cupy") else {}),
-    "overhead": Case(_overhead),
+#: Most cases run under a bare `install()`, so that they test what is on by default.
+CASES: dict[str, Callable[[int], str]] = {
+    "kernel": _kernel,
+    "survival": _survival,
+    "sample": _sample,
+    "gather": functools.partial(_watched, lambda table, index: table.gather(0, index)),
+    "sampling": functools.partial(_watched, lambda table, index: torch.bernoulli(index.float())),
+    "indexing": functools.partial(_watched, lambda table, index: table[index]),
+    "record": _record,
+    "deferred": _deferred,
+    "graph": _graph,
+    "streams": _streams,
+    "warm-up": _warm_up,
+    "nan": find_a_nan,
+    "notes": _notes,
+    "caches": _caches,
+    **({"cupy": _cupy} if is_installed("cupy") else {}),
+    "overhead": _overhead,
 }
