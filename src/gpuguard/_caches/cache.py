@@ -87,9 +87,13 @@ class Cache:
         """Return the folders that the library uses if none is configured. This may raise `paths.NoUsablePath`."""
         raise NotImplementedError
 
+    def assigned_folder(self) -> str:
+        """Return what the program has assigned to a setting of the library that overrides the variable, if anything."""
+        return ""
+
     def configured_folder(self) -> str:
         """Return the folder that the library has been told to use, or an empty string if there is none."""
-        return self.normalize(os.environ.get(self.variable, ""))
+        return self.assigned_folder() or self.normalize(os.environ.get(self.variable, ""))
 
     def normalize(self, value: str) -> str:
         """Return a value of the cache's variable as its author meant it."""

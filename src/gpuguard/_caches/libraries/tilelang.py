@@ -22,11 +22,6 @@ def _descriptor() -> Any:
     return vars(environment).get(_VARIABLE) if environment else None
 
 
-def _assigned_folders() -> str:
-    """Return what the program has assigned to `tilelang.env.TILELANG_CACHE_DIR`, which overrides the variable."""
-    return str(getattr(_descriptor(), "_forced_value", None) or "")
-
-
 class TileLang(Cache):
     name = "tilelang"
     variable = _VARIABLE
@@ -42,15 +37,15 @@ class TileLang(Cache):
         folders = [paths.normalize(folder) for folder in _split(paths.normalize(value))]
         return os.pathsep.join(filter(None, folders))
 
-    def _configured_list(self) -> list[str]:
-        return _split(_assigned_folders() or super().configured_folder())
+    def assigned_folder(self) -> str:
+        return str(getattr(_descriptor(), "_forced_value", None) or "")
 
     def configured_folder(self) -> str:
-        return self._configured_list()[0]
+        return _split(super().configured_folder())[0]
 
     def move(self, path: str) -> None:
         """Replace the first folder of the list, and keep the others, which TileLang only reads."""
-        folders = os.pathsep.join([path, *self._configured_list()[1:]])
+        folders = os.pathsep.join([path, *_split(super().configured_folder())[1:]])
         super().move(folders)
-        if _assigned_folders():
+        if self.assigned_folder():
             _descriptor()._forced_value = folders

@@ -7,15 +7,6 @@ from .. import paths
 from ..cache import Cache
 
 
-def _assigned_folder() -> str | None:
-    """Return `warp.config.kernel_cache_dir`, which overrides the variable.
-
-    The program may have assigned it. `warp.init()` also stores its own choice there, even if it then fails.
-    """
-    path = getattr(sys.modules.get("warp.config"), "kernel_cache_dir", None)
-    return os.fspath(path) if path else None
-
-
 class Warp(Cache):
     name = "warp"
     variable = "WARP_CACHE_PATH"
@@ -28,8 +19,9 @@ class Warp(Cache):
             return [os.path.join(paths.user_cache(), "NVIDIA", "warp", "Cache")]
         return [os.path.join(paths.user_cache(), "warp")]
 
-    def configured_folder(self) -> str:
-        return _assigned_folder() or super().configured_folder()
+    def assigned_folder(self) -> str:
+        """`warp.init()` also stores its own choice there, even if it then fails."""
+        return os.fspath(getattr(sys.modules.get("warp.config"), "kernel_cache_dir", None) or "")
 
     def folder_of_entries(self, folder: str, *, is_old: bool) -> str:
         """Warp adds a level for its version. Before 1.13 it did so only in its default folder."""
@@ -40,6 +32,6 @@ class Warp(Cache):
 
     def move(self, path: str) -> None:
         super().move(path)
-        if _assigned_folder():
+        if self.assigned_folder():
             build = sys.modules.get("warp._src.build") or sys.modules["warp.build"]  # Older releases have the second.
             build.init_kernel_cache(path)
