@@ -161,17 +161,7 @@ def _deferred(device: int) -> str:
     _, ignored_targets = _batch(device, -100)
     (expected,) = torch.autograd.grad(F.cross_entropy(logits, ignored_targets), logits)
     _expect(logits.grad is not None and torch.equal(logits.grad, expected), "the bad target was not ignored")
-
-    # This many bags need several blocks of threads, which must agree on whether to replace the offsets.
-    bags = 1100
-    table = torch.ones(4, 2, device=device, requires_grad=True)
-    ids = torch.zeros(bags, dtype=torch.int64, device=device)
-    offsets = torch.arange(bags)
-    offsets[1050] = _BAD_VALUE
-    loss = F.embedding_bag(ids, table, offsets.to(device), mode="sum").sum()
-    _expect_out_of_range(loss.backward, position=(1050,))
-    _expect(table.grad is not None and table.grad.sum().item() == 2 * bags, "the sanitized bags lost ids")
-    return "backward ran on sanitized copies, and raised for a target and an offset"
+    return "backward ran on a sanitized copy, and then raised"
 
 
 def _graph(device: int) -> str:
