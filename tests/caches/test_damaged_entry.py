@@ -38,14 +38,11 @@ def add_entry(cache, metadata=""):
     [
         pytest.param("triton", "fill.json", 0, "JSONDecodeError", marks=needs("triton")),
         pytest.param("extension", "answer.so", 20, "file too short", marks=needs("torch")),
-        pytest.param("numba", "*.nbc", 100, "UnpicklingError", marks=needs("numba")),
         pytest.param("warp", "*.meta", 0, "JSONDecodeError", marks=needs("warp")),
     ],
 )
 def test_the_note_names_the_file_and_its_command_cures_the_job(site, step, pattern, size, symptom):
     site.env["HOME"] = site.make("it's a home")
-    site.env["NUMBA_CACHE_DIR"] = site.make("numba")
-    site.add_jitted_module()
     job = ("-c", STEPS + f"install(); {step}()")
     site.run(*job)
     (path,) = site.folder.rglob(pattern)

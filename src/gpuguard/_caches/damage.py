@@ -50,11 +50,6 @@ def _json_is_whole(file: Path) -> bool:
     return True
 
 
-def _pickle_is_whole(file: Path) -> bool:
-    """Return True if the file ends with a pickle's STOP opcode. Loading it instead would run its code."""
-    return file.read_bytes().endswith(b".")
-
-
 def _lock_is_harmless(lock: Path) -> bool:
     """Return True if a lock file cannot block the next build.
 
@@ -87,7 +82,6 @@ LIBRARY = Kind(
 METADATA = Kind("truncated kernel", _json_is_whole, ("jsondecodeerror", "unicodedecodeerror"))
 HEADERS = METADATA._replace(description="truncated header cache")
 TUNING = METADATA._replace(description="truncated autotuning result")
-PICKLE = Kind("truncated kernel", _pickle_is_whole, ("eoferror", "unpicklingerror"))
 LOCK = Kind("leftover build lock, unless a build is running", _lock_is_harmless)
 
 

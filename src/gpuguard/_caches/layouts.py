@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 from .cache import Cache
-from .damage import HEADERS, KERNEL, LIBRARY, LOCK, METADATA, PICKLE, TUNING, Rule
+from .damage import HEADERS, KERNEL, LIBRARY, LOCK, METADATA, TUNING, Rule
 
 # An entry of Triton's is a folder that is named after a SHA-256 hash.
 # Older releases spell it in hexadecimal or base 64.
@@ -72,8 +72,6 @@ _LAYOUTS: dict[str, tuple[Rule, ...]] = {
     ),
     "flashinfer": (Rule(r".+/cached_ops/([^/]+)/\1\.so", LIBRARY), Rule(r"cubins/[0-9a-f]{40}/.+\.cubin", KERNEL)),
     "inductor": _INDUCTOR,
-    # An index is named like module.function-12.py311.nbi, and its entries like module.function-12.py311.1.nbc.
-    "numba": (Rule(r".+-\w+\.py3\w+\.(nbi|\d+\.nbc)", PICKLE),),
     "tilelang": (
         Rule(rf"{_TILELANG_ENTRY}/(kernel_lib|launcher_lib|executable)\.so", LIBRARY),
         Rule(rf"{_TILELANG_ENTRY}/kernel\.cubin", KERNEL),
