@@ -39,7 +39,7 @@ class Cache:
     variable = ""
     #: It is in use if one of these packages is installed.
     packages: tuple[str, ...] = ("torch",)
-    #: Lower-case pieces of its paths, and of its library's source files. They show that an error involves this cache.
+    #: Lower-case pieces of its paths, and of its library's source files. An error that has one starts a search.
     fragments: tuple[str, ...] = ()
     #: The variable, and the value of it, with which the library does without the cache.
     off_switch: tuple[str, str] | None = None

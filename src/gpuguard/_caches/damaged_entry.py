@@ -26,7 +26,7 @@ _MOST_MESSAGE_CHARACTERS = 100_000
 
 def note(error: BaseException) -> str | None:
     """Return a note that names the damaged file behind this error and says how to remove it, or None."""
-    caches = [cache for cache in CachesGuard().caches if not cache.shares_folder]
+    caches = CachesGuard().caches
     deadline = time.monotonic() + _SEARCH_SECONDS
     errors = [error]
     # A suppressed context counts too, because Inductor raises `from None`.

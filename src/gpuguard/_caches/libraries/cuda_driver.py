@@ -10,7 +10,6 @@ class CudaDriver(Cache):
     name = "cuda_driver"
     variable = "CUDA_CACHE_PATH"
     packages = ("torch", "triton", "cupy")
-    fragments = ("computecache",)
     off_switch = ("CUDA_CACHE_DISABLE", "1")
     is_settled_by_cuda = True
 

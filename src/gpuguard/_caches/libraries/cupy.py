@@ -39,7 +39,6 @@ class CupyCallbacks(Cache):
 
     name = "cupy_callbacks"
     packages = ("cupy",)
-    fragments = ("callback_cache", "cupy_callback")
     needs_exec = True
     shares_folder = True
 

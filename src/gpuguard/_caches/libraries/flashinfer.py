@@ -106,7 +106,6 @@ class FlashInferCubins(Cache):
     name = "flashinfer_cubins"
     variable = _CUBIN_VARIABLE
     packages = ("flashinfer",)
-    fragments = ("flashinfer_cubin",)
     preferences = (probe.allows_exec,)  # A few of the downloads are shared libraries.
     writes_in_subfolders = False
 

@@ -46,7 +46,6 @@ class InductorHeaders(Cache):
     """torch 2.8 and later keep precompiled headers in Inductor's default folder, whatever its variable says."""
 
     name = "inductor_headers"
-    fragments = ("precompiled_headers", "inductor_headers")
 
     def in_use(self) -> bool:
         return paths.torch_version() >= (2, 8) and not paths.WINDOWS

@@ -34,7 +34,6 @@ class Numba(Cache):
     name = "numba"
     variable = _VARIABLE
     packages = ("numba",)
-    fragments = (".cache/numba", "numba/core/caching.py", "numba/cuda/core/caching.py")
     _moved_to = ""
 
     def default_folders(self) -> list[str]:

@@ -19,7 +19,6 @@ def _base_folder() -> str:
 class TorchKernels(Cache):
     name = "torch_kernels"
     variable = "PYTORCH_KERNEL_CACHE_PATH"
-    fragments = ("torch/kernels", "torch_kernels")
     off_switch = ("USE_PYTORCH_KERNEL_CACHE", "0")
     needs_ascii = paths.WINDOWS
     is_settled_by_cuda = True
