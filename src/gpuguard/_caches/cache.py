@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -60,10 +60,8 @@ class Cache:
     #: Its folder also holds other caches, or other programs' files. So it is never searched, and it moves last.
     shares_folder = False
 
-    def __init__(self, guard: Guard, all_caches: Iterable["Cache"] = ()) -> None:
-        self._guard = guard
-        #: A library may keep its entries in another one's cache.
-        self.all_caches = all_caches
+    def __init__(self, guard: Guard) -> None:
+        self.guard = guard
         #: The library's functions that `move` has replaced. They are never restored, because a move is permanent.
         self.patches = Patches()
         #: The value of the `caches` setting that selects this cache. It is the name of the file that defines it.
@@ -78,10 +76,7 @@ class Cache:
 
     def is_switched_off(self) -> bool:
         """Return True if the library has been told to do without the cache."""
-        if self.off_switch is None:
-            return False
-        variable, value = self.off_switch
-        return os.environ.get(variable) == value
+        return self.off_switch is not None and self.off_switch in os.environ.items()
 
     def default_folders(self) -> list[str]:
         """Return the folders that the library uses if none is configured. This may raise `paths.NoUsablePath`."""
@@ -178,7 +173,7 @@ class Cache:
         """Apply a change to a module at once, or when the program imports it. A failure never fails that import."""
 
         def apply(module: ModuleType) -> None:
-            with self._guard.contain_internal_errors():
+            with self.guard.contain_internal_errors():
                 change(module)
 
         when_imported(module_name, apply)

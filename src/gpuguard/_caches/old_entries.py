@@ -17,6 +17,8 @@ from .._signals import ignoring
 from . import fallback, layouts, paths, probe
 from .cache import Cache
 from .layouts import ANY_TRITON_KEY, INDUCTOR_KEY
+from .libraries.inductor import Inductor
+from .libraries.vllm import Vllm
 
 _CUPY_CALLBACKS = r"(lib)?cupy_(callback|cufft)\w*\..+"
 #: Where each library keeps its entries, with one regular expression for each level. Nothing else is looked at, since a
@@ -44,7 +46,7 @@ _ENTRIES = {
     "warp": ("wp_.+_[0-9a-f]{7}", "lto|cutile/.+"),
 }
 #: Inductor and vLLM keep their Triton kernels in these subfolders, but only while Triton's variable is not set.
-_NESTED_TRITON = {"inductor": "triton/[0-9]*", "vllm": "torch_compile_cache/*/*/triton_cache"}
+_NESTED_TRITON = {Inductor: "triton/[0-9]*", Vllm: "torch_compile_cache/*/*/triton_cache"}
 #: Libraries write such files again in place. Through a link, that would fail or change the old file.
 _REWRITTEN = (".py", ".cu", ".json", ".best_config", ".kernel_perf", ".load_ok", ".pkl")
 _LOCKS = re.compile(r"(.*\.)?lock")
@@ -74,11 +76,10 @@ def keep(cache: Cache, old_folders: Sequence[str], new_folder: str, *, chosen_by
 
 
 def _nested_triton_folders(triton: Cache) -> Iterator[str]:
-    for cache in triton.all_caches:
-        if cache.name in _NESTED_TRITON:
-            for folder in cache.folders():
-                if not fallback.is_planted(folder):
-                    yield from glob.glob(os.path.join(glob.escape(folder), _NESTED_TRITON[cache.name]))
+    for owner, pattern in _NESTED_TRITON.items():
+        for folder in owner(triton.guard).folders():
+            if not fallback.is_planted(folder):
+                yield from glob.glob(os.path.join(glob.escape(folder), pattern))
 
 
 def _entries_in(cache: Cache, folder: str) -> list[str]:

@@ -42,13 +42,13 @@ def redirect(cache: Cache, condition: Condition, cache_dir: str | None, as_writt
     return CacheStatus("redirected", path, reason)
 
 
-def follow_temp_folder(cache: Cache) -> CacheStatus:
-    """Return a cache's status after the temp folder has moved, which takes Inductor's default along."""
-    old, new = cache.status.path, next(iter(cache.folders()), None)
-    if cache.status.state != "ok" or not new or not old or old == new:
-        return cache.status
-    old_entries.keep(cache, [old], new, chosen_by_user=False)
-    return CacheStatus("redirected", new, "it lies in the temp folder, which has moved")
+def follow_temp_folder(caches: list[Cache]) -> None:
+    """Keep the entries of the caches that the temp folder has taken along, as it does Inductor's default."""
+    for cache in caches:
+        old, new = cache.status.path, next(iter(cache.folders()), None)
+        if cache.status.state == "ok" and old and new and old != new:
+            old_entries.keep(cache, [old], new, chosen_by_user=False)
+            cache.status = CacheStatus("redirected", new, "it lies in the temp folder, which has moved")
 
 
 def give_up(cache: Cache, condition: Condition) -> CacheStatus:

@@ -41,7 +41,7 @@ class CachesGuard(Guard):
         classes = [cache_class for cache_class in Cache.__subclasses__() if cache_class.__module__ in modules]
         for cache_class in classes:
             if cache_class not in self._caches:
-                self._caches[cache_class] = cache_class(self, self._caches.values())
+                self._caches[cache_class] = cache_class(self)
         caches = [self._caches[cache_class] for cache_class in classes]
         # Inductor's default lies in the temp folder. If that is broken, Inductor must get a lasting folder of its own
         # before the temp folder moves, or it would just follow.
@@ -52,8 +52,7 @@ class CachesGuard(Guard):
         if self._inputs(settings) == self._last_inputs:
             return
         self._examined_settings.update(settings.caches)
-        present = self._load(name for name in CACHES if name not in _OPTIONAL or paths.is_installed(name))
-        wanted = [cache for cache in present if cache.setting in settings.caches]
+        wanted = self._load(name for name in settings.caches if name not in _OPTIONAL or paths.is_installed(name))
         without_folder: list[Cache] = []
         for cache in wanted:
             with self.contain_internal_errors():
@@ -62,9 +61,8 @@ class CachesGuard(Guard):
         if any(cache.name == "temp" and cache.status.state == "redirected" for cache in wanted):
             from .relocation import follow_temp_folder
 
-            for cache in wanted:
-                with self.contain_internal_errors():
-                    cache.status = follow_temp_folder(cache)
+            with self.contain_internal_errors():
+                follow_temp_folder(wanted)
         if without_folder:
             _warn_of_no_folder(without_folder)
 
@@ -74,14 +72,10 @@ class CachesGuard(Guard):
         return settings.caches, settings.cache_dir, *map(os.environ.get, variables)
 
     def status(self) -> GuardStatus:
-        if broken := self._names_in_state("broken"):
-            return GuardStatus("failed", f"broken: {broken}")
-        if redirected := self._names_in_state("redirected"):
-            return GuardStatus("active", f"redirected: {redirected}")
+        for state in ("broken", "redirected"):
+            if names := ", ".join(cache.name for cache in self.caches if cache.status.state == state):
+                return GuardStatus("failed" if state == "broken" else "active", f"{state}: {names}")
         return GuardStatus("active", "no cache had to move")
-
-    def _names_in_state(self, state: str) -> str:
-        return ", ".join(cache.name for cache in self.caches if cache.status.state == state)
 
     def statuses(self) -> dict[str, CacheStatus]:
         """Return each cache's status, by its name."""
