@@ -15,11 +15,11 @@ from .._wrappers import FunctionWrapper
 _REFUSED_BY_WINDOWS = re.compile(r'[<>:"/\\|?*\x00-\x1f]')
 
 
-def _replace_in(patches: Patches, module: ModuleType, imported: str, **functions: Callable[..., Any]) -> None:
+def _replace_in(module: ModuleType, imported: str, **functions: Callable[..., Any]) -> None:
     """Replace functions of an imported module, such as `os`, for one of CuPy's modules alone."""
     # They are attributes of a class, because an assignment to the proxy itself would reach the real module.
     proxy = type("ModuleProxy", (wrapt.ObjectProxy,), {name: staticmethod(each) for name, each in functions.items()})
-    patches.replace(module, imported, proxy)
+    Patches().replace(module, imported, proxy)
 
 
 def _with_legal_characters(wrapped: Callable[..., object], instance: object, args: Any, kwargs: Any) -> object:
@@ -68,29 +68,29 @@ def _open_or_miss(path: str, mode: str = "r", *args: Any, **kwargs: Any) -> IO[A
         return open(os.devnull, mode)
 
 
-def patch_jitify(patches: Patches, jitify: ModuleType) -> None:
+def patch_jitify(jitify: ModuleType) -> None:
     """Fix the header cache. The module is compiled, but it looks these names up in its globals at each use."""
-    patches.wrap(jitify, "get_build_version", _with_legal_characters)
+    Patches().wrap(jitify, "get_build_version", _with_legal_characters)
     if hasattr(getattr(jitify, "cub", None), "get_build_version"):  # CUB's version is part of the file name too.
         cub_version = FunctionWrapper(jitify.cub.get_build_version, _with_legal_characters)
-        _replace_in(patches, jitify, "cub", get_build_version=cub_version)
-    _replace_in(patches, jitify, "os", replace=_publish)
+        _replace_in(jitify, "cub", get_build_version=cub_version)
+    _replace_in(jitify, "os", replace=_publish)
 
 
-def patch_compiler(patches: Patches, compiler: Any) -> None:
+def patch_compiler(compiler: Any) -> None:
     """Fix the kernel cache of CuPy before 14.1, which reads and writes it in the middle of a long function."""
     if hasattr(compiler, "get_cache_dir"):
-        patches.add(compiler, "open", _open_or_miss)  # This global hides the builtin, in that module alone.
+        Patches().add(compiler, "open", _open_or_miss)  # This global hides the builtin, in that module alone.
         # If shutil.move cannot rename, it copies onto the destination, where another process may read half a file.
-        _replace_in(patches, compiler, "shutil", move=_publish)
+        _replace_in(compiler, "shutil", move=_publish)
 
 
-def patch_backend(patches: Patches, backend: ModuleType) -> None:
+def patch_backend(backend: ModuleType) -> None:
     """Fix the kernel cache of CuPy 14.1 and later."""
-    patches.wrap(backend.DiskKernelCacheBackend, "load", _miss_if_busy)
-    _replace_in(patches, backend, "os", replace=_publish)
+    Patches().wrap(backend.DiskKernelCacheBackend, "load", _miss_if_busy)
+    _replace_in(backend, "os", replace=_publish)
 
 
-def patch_callbacks(patches: Patches, callbacks: ModuleType) -> None:
+def patch_callbacks(callbacks: ModuleType) -> None:
     """Fix the cache of FFT callbacks. On Windows, `os.rename` onto a file that exists fails with WinError 183."""
-    _replace_in(patches, callbacks, "os", rename=_publish)
+    _replace_in(callbacks, "os", rename=_publish)
