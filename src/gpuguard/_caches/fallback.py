@@ -47,17 +47,12 @@ def _ascii_spelling(folder: str) -> str:
     return folder
 
 
-def _name_in_shared_places() -> str:
-    """Return the name of this user's folder in a place such as /tmp. Windows has no uid, so it hashes the name."""
-    user_id = zlib.crc32(os.fsencode(paths.user_name() or "")) if UID is None else UID
-    return f"gpuguard-{user_id}"
-
-
 def _roots(cache_dir: str | None) -> Iterator[_Root]:
     """Yield the candidates, the best first."""
     import platformdirs  # Importing it here spares a healthy machine the time.
 
-    own_name = _name_in_shared_places()
+    user_id = zlib.crc32(os.fsencode(paths.user_name() or "")) if UID is None else UID  # Windows has no uid.
+    own_name = f"gpuguard-{user_id}"
     if cache_dir and _is_world_writable(cache_dir):
         yield _Root(os.path.join(cache_dir, own_name), in_shared_place=True)
     elif cache_dir:
@@ -99,13 +94,9 @@ def _is_private(root: _Root) -> bool:
     return stat.S_ISDIR(info.st_mode) and info.st_uid == UID and not info.st_mode & 0o077
 
 
-def _any_folder(path: str) -> bool:
-    return True
-
-
 def find(cache: Cache, cache_dir: str | None, *, create: bool) -> str | None:
     """Return the first folder in which the cache can work, or None. With `create`, also make that folder."""
-    for is_preferred, root in itertools.product((*cache.preferences, _any_folder), _roots(cache_dir)):
+    for is_preferred, root in itertools.product((*cache.preferences, lambda path: True), _roots(cache_dir)):
         if paths.is_unexpanded(root.path):
             continue
         if cache.needs_ascii:
