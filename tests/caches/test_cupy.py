@@ -12,7 +12,7 @@ import pytest
 from helpers import ROOT, needs, require, run, script
 from sites import STEPS
 
-from gpuguard._caches import layouts
+from gpuguard._caches import damage
 from gpuguard._caches.cupy_fixes import _publish
 from gpuguard._caches.libraries.cupy import Cupy
 
@@ -62,7 +62,7 @@ def test_the_name_is_repaired_and_a_second_process_loads_the_file(site, cupy_13_
     assert re.fullmatch(r"jitify_\w+\.json", name)
     assert site.use(*steps) == {}
     assert jitify_files(site) == written
-    assert any(re.fullmatch(rule.pattern, name) for rule in layouts.of(Cupy))
+    assert any(re.fullmatch(rule.pattern, name) for rule in damage.rules_of(Cupy))
 
 
 def test_every_patch_fits_the_installed_cupy(site):

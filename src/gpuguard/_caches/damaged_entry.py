@@ -14,7 +14,7 @@ from itertools import chain
 from pathlib import Path
 
 from .._text import printable
-from . import damage, layouts, probe
+from . import damage, probe
 from .cache import Cache
 from .repair import CachesGuard
 
@@ -50,7 +50,7 @@ def _mentions(text: str, fragments: Iterable[str]) -> bool:
 
 def _search(cache: Cache, message: str, deadline: float) -> str | None:
     """Return the note for the first of the cache's files whose damage would give this message, or None."""
-    kinds = {rule.kind for rule in layouts.of(cache) if _mentions(message, rule.kind.symptoms)}
+    kinds = {rule.kind for rule in damage.rules_of(cache) if _mentions(message, rule.kind.symptoms)}
     for folder in cache.folders() if kinds else ():
         # The folder may have spaces in its name, but what the libraries put below it has none.
         named = list(map(Path, re.findall(re.escape(os.path.join(folder, "")) + r"[^\s:'\"]*\w", message)))
@@ -59,7 +59,7 @@ def _search(cache: Cache, message: str, deadline: float) -> str | None:
         for file in chain(named, others):
             if time.monotonic() >= deadline:
                 return None
-            rule = layouts.rule_for(cache, file, folder)
+            rule = damage.rule_for(cache, file, folder)
             if rule and rule.kind in kinds and rule.finds_damage(file):
                 doubt = "" if file in named else ", perhaps the cause"
                 return (

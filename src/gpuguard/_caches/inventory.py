@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from .._text import printable
-from . import fallback, layouts, probe
+from . import damage, fallback, probe
 from .cache import Cache
 
 
@@ -82,7 +82,7 @@ def _size_and_damage(cache: Cache, *folders: str) -> tuple[int, list[DamagedFile
                     continue
                 size += entry.stat().st_size
                 file = Path(entry)
-                rule = layouts.rule_for(cache, file, folder)
+                rule = damage.rule_for(cache, file, folder)
                 if rule and rule.finds_damage(file):
                     command = rule.removal_command(file)
                     damaged.append(DamagedFile(path=entry.path, damage=rule.kind.description, command=command))

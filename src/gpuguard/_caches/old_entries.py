@@ -14,9 +14,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from .._signals import ignoring
-from . import fallback, layouts, paths, probe
+from . import damage, fallback, paths, probe
 from .cache import Cache
-from .layouts import ANY_TRITON_KEY, INDUCTOR_KEY
+from .damage import ANY_TRITON_KEY, INDUCTOR_KEY
 from .libraries.inductor import Inductor
 from .libraries.vllm import Vllm
 
@@ -136,7 +136,7 @@ def _show_entry(cache: Cache, entry: str, source: str, destination: Path) -> boo
 
 def _unusable_with(cache: Cache, file: Path, source: str) -> list[Path]:
     """If a file is unreadable or damaged, return all that must be left behind for the library to build it again."""
-    rule = layouts.rule_for(cache, file, source)
+    rule = damage.rule_for(cache, file, source)
     if os.access(file, os.R_OK) and not (rule and rule.finds_damage(file)):
         return []
     return rule.to_remove(file) if rule else [file]
