@@ -20,25 +20,18 @@ from .repair import CachesGuard
 
 # These bound the work that one error can cause.
 _SEARCH_SECONDS = 3.0
-_MOST_CHAINED_ERRORS = 8
-_MOST_MESSAGE_CHARACTERS = 100_000
+_MOST_CHARACTERS = 1_000_000
 
 
 def note(error: BaseException) -> str | None:
     """Return a note that names the damaged file behind this error and says how to remove it, or None."""
-    caches = CachesGuard().caches
+    # This has the chained errors too, and the path of each frame, which shows the libraries that took part.
+    text = "".join(traceback.format_exception(error))[:_MOST_CHARACTERS]
     deadline = time.monotonic() + _SEARCH_SECONDS
-    errors = [error]
-    # A suppressed context counts too, because Inductor raises `from None`.
-    while len(errors) < _MOST_CHAINED_ERRORS and (earlier := errors[-1].__cause__ or errors[-1].__context__):
-        errors.append(earlier)
-    for link in reversed(errors):
-        message = "".join(traceback.format_exception_only(link))[:_MOST_MESSAGE_CHARACTERS]
-        sources = " ".join(frame.f_code.co_filename for frame, _ in traceback.walk_tb(link.__traceback__))
-        for cache in caches:
-            # A path in the message is not enough, because a cache's folder may be all of /tmp.
-            if _mentions(f"{sources} {message}", cache.fragments) and (text := _search(cache, message, deadline)):
-                return text
+    for cache in CachesGuard().caches:
+        # A file's path alone is not enough, because a cache's folder may be all of /tmp.
+        if _mentions(text, cache.fragments) and (found := _search(cache, text, deadline)):
+            return found
     return None
 
 
@@ -48,12 +41,12 @@ def _mentions(text: str, fragments: Iterable[str]) -> bool:
     return any(fragment in text for fragment in fragments)
 
 
-def _search(cache: Cache, message: str, deadline: float) -> str | None:
-    """Return the note for the first of the cache's files whose damage would give this message, or None."""
-    kinds = {rule.kind for rule in damage.rules_of(cache) if _mentions(message, rule.kind.symptoms)}
+def _search(cache: Cache, error_text: str, deadline: float) -> str | None:
+    """Return the note for the first of the cache's files whose damage would give this error, or None."""
+    kinds = {rule.kind for rule in damage.rules_of(cache) if _mentions(error_text, rule.kind.symptoms)}
     for folder in cache.folders() if kinds else ():
         # The folder may have spaces in its name, but what the libraries put below it has none.
-        named = list(map(Path, re.findall(re.escape(os.path.join(folder, "")) + r"[^\s:'\"]*\w", message)))
+        named = list(map(Path, re.findall(re.escape(os.path.join(folder, "")) + r"[^\s:'\"]*\w", error_text)))
         # The dynamic loader always names its file, so a broken library is never searched for.
         others = () if damage.LIBRARY in kinds else map(Path, probe.walk(folder))
         for file in chain(named, others):
