@@ -49,9 +49,8 @@ class LaunchState:
         self.arguments = ctypes.create_string_buffer(layout.ARGUMENTS_SIZE)
         self.argument_words = memoryview(self.arguments).cast("B").cast("q")
         self.kernel_parameters = (c_void_p * 1)(ctypes.addressof(self.arguments))
-        #: The arguments of cuLaunchKernel that come before the stream, and all of them for the default stream.
+        #: The arguments of cuLaunchKernel that come before the stream.
         self.configuration: tuple[object, ...] = ()
-        self.default_stream_launch: tuple[object, ...] = ()
         # The driver writes its answers to these.
         self.current_context = c_void_p()
         self.current_context_pointer = byref(self.current_context)
@@ -131,7 +130,6 @@ class Launcher:
             threads = max(threads, description.threads)
         grid_block_and_shared_memory = (blocks, len(operands), 1, threads, 1, 1, 0)
         state.configuration = (self._function, *map(_as_c_argument, grid_block_and_shared_memory))
-        state.default_stream_launch = (*state.configuration, None, byref(state.kernel_parameters), None)
         return state
 
     def run(self, state: LaunchState, stream: int, sync: bool) -> bool:
@@ -144,14 +142,11 @@ class Launcher:
                 return self.run(state, stream, sync)
 
         state.launch = state.argument_words[LAUNCH_WORD] = launch = next(self._launch_numbers)
-        if stream:
-            if state.uses_own_buffer and driver.is_capturing(stream):
-                raise Capturing
-            handle = c_void_p(stream)
-            error = self._launch_kernel(*state.configuration, handle, state.kernel_parameters, None)
-        else:  # The default stream cannot be captured.
-            handle = None
-            error = self._launch_kernel(*state.default_stream_launch)
+        # The default stream, which is 0, cannot be captured.
+        if stream and state.uses_own_buffer and driver.is_capturing(stream):
+            raise Capturing
+        handle = c_void_p(stream) if stream else None
+        error = self._launch_kernel(*state.configuration, handle, state.kernel_parameters, None)
         if error:
             raise driver.DriverError("cuLaunchKernel", error)
         if not sync:
