@@ -124,9 +124,9 @@ def _repair(cache: Cache, cache_dir: str | None, without_folder: list[Cache]) ->
         return status
 
     if as_written and condition.path:
-        from . import old_entries
+        from . import relocation
 
-        old_entries.keep(cache, as_written, condition.path, chosen_by_user=True)
+        relocation.keep_entries(cache, as_written, condition.path, chosen_by_user=True)
         cache.move(condition.path)  # The library may have read the old value already.
     was_repaired = earlier.state in ("created", "redirected")
     if was_repaired and Path(condition.path or "").is_relative_to(earlier.path or ""):
