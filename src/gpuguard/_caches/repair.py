@@ -1,4 +1,4 @@
-"""The guard that examines each cache at `install()`, and moves those that cannot work.
+"""The guards that repair caches: one moves those that cannot work, and one fixes how CuPy writes its files.
 
 `uninstall()` does not undo a repair, because many libraries read their cache's path only once.
 """
@@ -6,10 +6,13 @@
 import functools
 import importlib
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 
 from .._guard import CacheStatus, Guard, GuardStatus, warn_once
+from .._imports import when_imported
 from .._settings import CACHES, Settings
 from .._text import printable
 from . import paths
@@ -20,6 +23,13 @@ _OPTIONAL = ("cupy", "flashinfer", "numba", "tilelang", "triton", "vllm", "warp"
 #: The caches' default folders depend on these.
 _SHARED_VARIABLES = ("HOME", "XDG_CACHE_HOME", "TRITON_HOME", *paths.TEMP_VARIABLES)
 _UNUSED = CacheStatus("unused", None, "nothing that is installed uses it")
+#: For each of CuPy's modules, the function of `cupy_fixes` that patches it.
+_CUPY_FIXES = {
+    "cupy.cuda.jitify": "patch_jitify",
+    "cupy.cuda.compiler": "patch_compiler",
+    "cupy.cuda._compiler_cache": "patch_backend",
+    "cupy.fft._callback": "patch_callbacks",
+}
 
 
 class CachesGuard(Guard):
@@ -132,3 +142,29 @@ def _repair(cache: Cache, cache_dir: str | None, without_folder: list[Cache]) ->
     if was_repaired and Path(condition.path or "").is_relative_to(earlier.path or ""):
         return earlier
     return CacheStatus("ok", condition.path, "")
+
+
+class CupyGuard(Guard):
+    """Patches each of CuPy's modules when the program imports it. Only then are the fixes loaded.
+
+    Like the other repairs of caches, this lasts beyond `uninstall()`: CuPy settles on the file name at first use.
+    """
+
+    _has_started = False
+
+    def start(self, settings: Settings) -> None:
+        if not self._has_started:
+            self._has_started = True
+            for name in _CUPY_FIXES:
+                when_imported(name, self._patch)
+
+    def _patch(self, module: ModuleType) -> None:
+        with self.contain_internal_errors():
+            from . import cupy_fixes
+
+            getattr(cupy_fixes, _CUPY_FIXES[module.__name__])(module)
+
+    def status(self) -> GuardStatus:
+        if sys.modules.get("cupy"):
+            return GuardStatus("active", "cache files get legal names, and processes may race to write them")
+        return GuardStatus("waiting", "cupy has not been imported")

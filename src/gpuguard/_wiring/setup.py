@@ -25,7 +25,7 @@ def caches(host: Host) -> "CachesGuard":
 
 @row("cupy", lambda s: "cupy" in s.caches, "'cupy' is not among the caches")
 def cupy_fixes(host: Host) -> Guard:
-    from .._caches.cupy_guard import CupyGuard
+    from .._caches.repair import CupyGuard
 
     return CupyGuard()
 
