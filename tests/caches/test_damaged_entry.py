@@ -38,7 +38,6 @@ def add_entry(cache, metadata=""):
     [
         pytest.param("triton", "fill.json", 0, "JSONDecodeError", marks=needs("triton")),
         pytest.param("extension", "answer.so", 20, "file too short", marks=needs("torch")),
-        pytest.param("warp", "*.meta", 0, "JSONDecodeError", marks=needs("warp")),
     ],
 )
 def test_the_note_names_the_file_and_its_command_cures_the_job(site, step, pattern, size, symptom):

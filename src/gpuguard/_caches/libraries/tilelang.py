@@ -26,7 +26,6 @@ class TileLang(Cache):
     name = "tilelang"
     variable = _VARIABLE
     packages = ("tilelang",)
-    fragments = (".tilelang", "tilelang/cache/")
     needs_exec = True
 
     def default_folders(self) -> list[str]:
