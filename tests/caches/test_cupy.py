@@ -14,7 +14,6 @@ from sites import STEPS
 
 from gpuguard._caches import damage
 from gpuguard._caches.cupy_fixes import _publish
-from gpuguard._caches.libraries.cupy import Cupy
 
 pytestmark = [pytest.mark.slow, needs("cupy")]
 windows = pytest.mark.skipif(os.name != "nt", reason="runs on Windows, or with tools/wine.py")
@@ -62,7 +61,7 @@ def test_the_name_is_repaired_and_a_second_process_loads_the_file(site, cupy_13_
     assert re.fullmatch(r"jitify_\w+\.json", name)
     assert site.use(*steps) == {}
     assert jitify_files(site) == written
-    assert any(re.fullmatch(rule.pattern, name) for rule in damage.rules_of(Cupy))
+    assert any(re.fullmatch(rule.pattern, name) for rule in damage.LAYOUTS["cupy"])
 
 
 def test_every_patch_fits_the_installed_cupy(site):

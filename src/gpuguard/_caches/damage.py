@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 from .._signals import ignoring
 from . import paths
-from .cache import Cache
 
 _LONGEST_COMMAND = 1000
 #: What a message says in place of a command that is not fit to paste.
@@ -172,8 +171,8 @@ _INDUCTOR = (
     Rule(rf"{_INDUCTOR_FOLDER}/({INDUCTOR_KEY}|[0-9a-f]{{64}})\.best_config", _TUNING),
     *_below(r"triton/(?:\d+/)?", *_TRITON),
 )
-#: By the cache's name.
-_LAYOUTS: dict[str, tuple[Rule, ...]] = {
+#: The rules for the files that each cache's library writes, by the cache's name.
+LAYOUTS: dict[str, tuple[Rule, ...]] = {
     # CuPy tests its own kernels, and compiles a truncated one again.
     "cupy": (
         Rule(r"jitify_[^/]+_[0-9a-f]{32,}\.json", _HEADERS),
@@ -194,12 +193,7 @@ _LAYOUTS: dict[str, tuple[Rule, ...]] = {
 }
 
 
-def rules_of(cache: Cache) -> tuple[Rule, ...]:
-    """Return the rules for all the files that the cache's library writes."""
-    return _LAYOUTS.get(cache.name, ())
-
-
-def rule_for(cache: Cache, file: Path, folder: str) -> Rule | None:
+def rule_for(cache_name: str, file: Path, folder: str) -> Rule | None:
     """Return the first rule whose pattern matches the path of a file that lies below this folder of the cache."""
     relative = file.relative_to(folder).as_posix()
-    return next((rule for rule in rules_of(cache) if re.fullmatch(rule.pattern, relative)), None)
+    return next((rule for rule in LAYOUTS.get(cache_name, ()) if re.fullmatch(rule.pattern, relative)), None)

@@ -43,7 +43,7 @@ def _mentions(text: str, fragments: Iterable[str]) -> bool:
 
 def _search(cache: Cache, error_text: str, deadline: float) -> str | None:
     """Return the note for the first of the cache's files whose damage would give this error, or None."""
-    kinds = {rule.kind for rule in damage.rules_of(cache) if _mentions(error_text, rule.kind.symptoms)}
+    kinds = {rule.kind for rule in damage.LAYOUTS.get(cache.name, ()) if _mentions(error_text, rule.kind.symptoms)}
     for folder in cache.folders() if kinds else ():
         # The folder may have spaces in its name, but what the libraries put below it has none.
         named = list(map(Path, re.findall(re.escape(os.path.join(folder, "")) + r"[^\s:'\"]*\w", error_text)))
@@ -52,7 +52,7 @@ def _search(cache: Cache, error_text: str, deadline: float) -> str | None:
         for file in chain(named, others):
             if time.monotonic() >= deadline:
                 return None
-            rule = damage.rule_for(cache, file, folder)
+            rule = damage.rule_for(cache.name, file, folder)
             if rule and rule.kind in kinds and rule.finds_damage(file):
                 doubt = "" if file in named else ", perhaps the cause"
                 return (

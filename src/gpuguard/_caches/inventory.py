@@ -82,7 +82,7 @@ def _size_and_damage(cache: Cache, *folders: str) -> tuple[int, list[DamagedFile
                     continue
                 size += entry.stat().st_size
                 file = Path(entry)
-                rule = damage.rule_for(cache, file, folder)
+                rule = damage.rule_for(cache.name, file, folder)
                 if rule and rule.finds_damage(file):
                     command = rule.removal_command(file)
                     damaged.append(DamagedFile(path=entry.path, damage=rule.kind.description, command=command))

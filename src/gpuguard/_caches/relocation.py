@@ -193,7 +193,7 @@ def _show_entry(cache: Cache, entry: str, source: str, destination: Path) -> boo
 
 def _unusable_with(cache: Cache, file: Path, source: str) -> list[Path]:
     """If a file is unreadable or damaged, return all that must be left behind for the library to build it again."""
-    rule = damage.rule_for(cache, file, source)
+    rule = damage.rule_for(cache.name, file, source)
     if os.access(file, os.R_OK) and not (rule and rule.finds_damage(file)):
         return []
     return rule.to_remove(file) if rule else [file]
