@@ -63,7 +63,7 @@ class CachesGuard(Guard):
             return
         self._examined_settings.update(settings.caches)
         wanted = self._load(name for name in settings.caches if name not in _OPTIONAL or paths.is_installed(name))
-        without_folder: list[Cache] = []
+        without_folder: list[str] = []
         for cache in wanted:
             with self.contain_internal_errors():
                 cache.status = _repair(cache, settings.cache_dir, without_folder)
@@ -74,7 +74,10 @@ class CachesGuard(Guard):
             with self.contain_internal_errors():
                 follow_temp_folder(wanted)
         if without_folder:
-            _warn_of_no_folder(without_folder)
+            warn_once(
+                f"gpuguard found no usable folder for these caches: {', '.join(without_folder)}. Set "
+                "GPUGUARD_CACHE_DIR to a writable folder that is not mounted noexec. `gpuguard doctor` has the details."
+            )
 
     def _inputs(self, settings: Settings) -> object:
         """Return the settings and variables that decide where the caches are."""
@@ -95,15 +98,7 @@ class CachesGuard(Guard):
         return {cache.name: cache.status for cache in self.caches}
 
 
-def _warn_of_no_folder(caches: list[Cache]) -> None:
-    names = [f"{cache.name} ({'switched off' if cache.status.state == 'off' else 'will fail'})" for cache in caches]
-    warn_once(
-        f"gpuguard found no usable folder for these caches: {', '.join(names)}. Set GPUGUARD_CACHE_DIR "
-        "to a writable folder that is not mounted noexec. `gpuguard doctor` has the details."
-    )
-
-
-def _repair(cache: Cache, cache_dir: str | None, without_folder: list[Cache]) -> CacheStatus:
+def _repair(cache: Cache, cache_dir: str | None, without_folder: list[str]) -> CacheStatus:
     """Make the cache work with the least change, and return its status. Add it to the list if it newly cannot work."""
     earlier = cache.status
     if not cache.in_use():
@@ -130,7 +125,7 @@ def _repair(cache: Cache, cache_dir: str | None, without_folder: list[Cache]) ->
 
         status = relocation.redirect(cache, condition, cache_dir, as_written) or relocation.give_up(cache, condition)
         if status.state not in ("redirected", earlier.state):
-            without_folder.append(cache)
+            without_folder.append(f"{cache.name} ({'switched off' if status.state == 'off' else 'will fail'})")
         return status
 
     if as_written and condition.path:
