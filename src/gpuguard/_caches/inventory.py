@@ -78,12 +78,10 @@ def _size_and_damage(cache: Cache, *folders: str) -> tuple[int, list[DamagedFile
     for folder in folders:
         for entry in probe.walk(folder):
             with contextlib.suppress(OSError):
-                if not entry.is_file(follow_symlinks=False):
-                    continue
-                size += entry.stat().st_size
-                file = Path(entry)
-                rule = damage.rule_for(cache.name, file, folder)
-                if rule and rule.finds_damage(file):
-                    command = rule.removal_command(file)
-                    damaged.append(DamagedFile(path=entry.path, damage=rule.kind.description, command=command))
+                size += entry.stat().st_size if entry.is_file(follow_symlinks=False) else 0
+            file = Path(entry)
+            rule = damage.rule_for(cache.name, file, folder)
+            if rule and rule.finds_damage(file):
+                command = rule.removal_command(file)
+                damaged.append(DamagedFile(path=entry.path, damage=rule.kind.description, command=command))
     return size, damaged
