@@ -497,7 +497,9 @@ def test_one_column_of_a_table_of_categories():
 def test_lists_that_the_default_collate_function_transposes():
     start()
     rows = [{"ids": row[:12].tolist()} for row in texts([22])]
-    assert indices((torch.stack(batch["ids"], 1) for batch in DataLoader(rows, 4)), 50) == [22]
+    batches = (torch.stack(batch["ids"], 1) for batch in DataLoader(rows, 4))
+    (sample,) = [trace(ids, 50) for ids in batches if 77 in ids]
+    assert (index_of(sample), sample.candidates) == (None, (20, 21, 22, 23))
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -35,11 +35,6 @@ class Field:
         """Return True if the values come from the items of a list, and have been joined."""
         return EACH in self.path
 
-    @property
-    def is_float(self) -> bool:
-        values = self.tensor()
-        return values is not None and values.is_floating_point()
-
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         """Return the shape as delivered, which is known even where the values were too many to keep."""

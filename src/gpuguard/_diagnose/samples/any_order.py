@@ -1,7 +1,6 @@
 """Traces a bad value whose tensor has lost the batch's order, as under mixup, a filter or a detector's matching."""
 
 import torch
-from torch import Tensor
 
 from ..._findings.sample import Basis
 from .naming import Place, distinct
@@ -43,12 +42,8 @@ def _may_be_source(search: Search, holder: Holder) -> bool:
         return False
     if has_one_label_each:
         # If the tensor has the value more often, the first may be from somewhere else.
-        has_enough = _occurrences(search, offered) >= _occurrences(search, checked)
+        has_enough = bool((offered == search.value).sum() >= (checked == search.value).sum())
         fits = has_enough and count_shared(checked, offered) == min(len(checked), len(offered))
     else:
         fits = torch.isin(checked, offered).float().mean().item() >= _MIN_SHARE_OF_TOKENS
     return fits and not search.was_rewritten(holder.batch)
-
-
-def _occurrences(search: Search, values: Tensor) -> int:
-    return int((values == search.value).sum())

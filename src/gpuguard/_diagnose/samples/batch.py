@@ -83,9 +83,7 @@ class Batch:
         if self.source.has_custom_collate:
             return self._collation.slots_of_value(field, position) if self.noted_samples else everyone
         if field.is_list and self.source.collates:
-            # The default collate function turns the samples' lists into one list of tensors, each with all rows.
-            has_all_rows = field.shape[0] % self.size == 0
-            return [position // math.prod(field.shape[1:]) % self.size] if has_all_rows else everyone
+            return everyone  # The default collate function has transposed the samples' lists, so an item is no row.
         row = field.row_at(position)
         return [row] if row is not None and field.row_count == self.size else everyone
 

@@ -44,7 +44,7 @@ class Collation:
         source = self._source_of(field)
         if source is None:
             # The function made the numbers itself. If they are tokens, a row may be a time step, or pack several texts.
-            may_be_tokens = len(field.shape) == 2 and field.shape[1] > 1 and not field.is_list and not field.is_float
+            may_be_tokens = len(field.shape) == 2 and field.shape[1] > 1 and not field.is_list
             return self._everyone if row is None or may_be_tokens else self.slots_of_row(row, field.row_count)
 
         flat, rows = source
