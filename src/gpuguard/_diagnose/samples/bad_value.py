@@ -3,17 +3,17 @@
 import math
 
 from ..._findings.sample import Basis, Sample
-from . import any_order, in_order
+from . import matching
 from .naming import MAX_NAMED, Place, distinct, name, places_in, with_candidates
 from .search import MIN_VALUES, Match, Search
 
 #: The ways to find the samples that delivered a value. The first that finds any decides.
 _WAYS = (
-    in_order.in_flight,
-    in_order.by_probe,
-    in_order.shifted_by_one,
-    in_order.in_older_batch,
-    any_order.only_holder,
+    matching.in_flight,
+    matching.by_probe,
+    matching.shifted_by_one,
+    matching.in_older_batch,
+    matching.only_holder,
 )
 _MAX_BAD_VALUES = 256  # More than these show a mistake in the set-up, and tracing each would be slow.
 _MAX_KEPT_SAMPLES = 1024
