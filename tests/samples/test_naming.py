@@ -487,6 +487,13 @@ def test_a_late_finding_from_far_behind_a_loop_that_never_waits(value, expected)
     assert index_of(sample) == expected and "dataset[5]" in sample.describe()
 
 
+def test_labels_that_the_loop_repeats_for_several_crops():
+    start()
+    batches = trained_on(labels_of(DataLoader(labelled(64, {21: 38}), 8)))
+    (sample,) = [trace(labels.repeat_interleave(5)) for labels in batches if 38 in labels]
+    assert index_of(sample) is None and sample.describe().startswith("perhaps dataset[21]")
+
+
 def test_one_column_of_a_table_of_categories():
     start()
     table = torch.stack([torch.randint(size, (64,)) for size in (1000, 10, 50)], 1)

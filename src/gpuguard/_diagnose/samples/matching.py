@@ -36,7 +36,7 @@ class _Overlay(NamedTuple):
 
 def in_flight(search: Search) -> list[Match]:
     """Find the tensor in a batch in flight."""
-    return _best(search, search.holders_in_flight)
+    return _best(search, search.holders(search.flying))
 
 
 def in_older_batch(search: Search) -> list[Match]:
@@ -154,7 +154,8 @@ def _holds_ordinary_label(search: Search, holder: Holder) -> bool:
 
 def only_holder(search: Search) -> list[Match]:
     """Find the only batch in flight that holds a value which is foreign to its field, if the tensor fits that field."""
-    holders = [holder for holder in search.holders_in_flight if search.census(holder.batch, holder.field).has_labels]
+    flying = search.holders(search.flying)
+    holders = [holder for holder in flying if search.census(holder.batch, holder.field).has_labels]
     if not holders and search.is_of_unknown_step:
         # A loop that never waits for the GPU may be any way ahead. Only a value that no label resembles shows how far.
         older = search.holders(search.recorded)

@@ -14,7 +14,6 @@ USUAL_IGNORE_INDEX = -100
 # Stands for NaN, which equals nothing, not even itself.
 _NAN = -3.0e38
 _MAX_COLUMNS = 256
-_MAX_CROPS = 32
 
 
 def comparable(values: Tensor, other: Tensor | None = None) -> Tensor:
@@ -43,8 +42,6 @@ def rearrangements(values: Tensor, count: int) -> Iterator[Tensor]:
         if values.dim() > 1:
             yield values.transpose(0, 1)  # Time comes first.
             yield values.reshape(-1)[1:]  # A language model moves its labels one to the left, and pads the end.
-    elif values.dim() == 1 and count % size == 0 and count <= _MAX_CROPS * size:
-        yield values[:, None].expand(size, count // size)  # Each sample has several crops.
     elif values.dim() == 2 and count < size and count % len(values) == 0:
         width = count // len(values)
         if width > 1:

@@ -5,7 +5,6 @@ and a loop that maps its labels through a table gets values that other samples h
 only if it would hardly come about by chance, in any of the batches that were tried.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -110,10 +109,6 @@ class Search:
         # A gather by label gets its labels clamped, and knows nothing of the -100 in the dataset.
         self._ignored = {finding.ignored, USUAL_IGNORE_INDEX} - {None, finding.value}
         self._censuses: dict[object, Census] = {}
-
-    @functools.cached_property
-    def holders_in_flight(self) -> list[Holder]:
-        return self.holders(self.flying)
 
     def holders(self, batches: Sequence[Batch], shift: int = 0) -> list[Holder]:
         """Return the fields that hold the bad value, once the shift has been added to them."""
