@@ -209,6 +209,11 @@ def test_a_long_text_that_the_collate_function_tokenizes():
     assert named(lead) == 637
 
 
+def test_a_whole_float_that_no_integer_holds():
+    lead = lead_after(with_value(torch.arange(640.0) % 10, 637, 1e30))
+    assert "has 1e+30, where they had 0..9. It is in dataset[637]" in lead
+
+
 def test_integers_that_a_float_cannot_tell_apart():
     assert named(lead_after(with_value(torch.full((640,), 2**60), 637, 2**60 + 5))) == 637
 

@@ -87,7 +87,7 @@ class _Summary:
             if len(fractions := values[values != values.floor()]):
                 self.fractions = [extreme.item() for extreme in fractions.aminmax()]
             values = values[values == values.floor()]
-        whole = [int(value) for value in values.unique().tolist() if value != USUAL_IGNORE_INDEX]
+        whole = [value for value in values.unique().tolist() if value != USUAL_IGNORE_INDEX]
         #: The lowest whole number and the two highest.
         self.whole = whole[:1] + whole[-2:]
 
@@ -116,13 +116,13 @@ def _describe_new_value(batch: Batch, earlier: Sequence[Batch], summarize: Calla
         values = field.tensor()
         if values is not None and len(history) >= _MIN_EARLIER and (found := _new_value(summarize(values), history)):
             value, before = found
-            number = str(value) if isinstance(value, int) else "NaN" if math.isnan(value) else f"{value:.8g}"
-            fact = f"none of the {len(history)} before it did: {field.name} has {number}, where they had {before}"
+            fact = f"{field.name} has {_number(value)}, where they had {before}"
             position = int(positions_of(values.isnan() if math.isnan(value) else values == value)[0])
             places = distinct(Place(batch, slot) for slot in batch.slots_of_value(field, position))
             # There is no sample if the collate function made the value.
             sample = name(places, Basis.ONLY_HOLDER, every_file=not math.isfinite(value)) if places else None
-            return f"held a value that {fact}." + (f" It is in {sample.describe()}." if sample else "")
+            where = f" It is in {sample.describe()}." if sample else ""
+            return f"held a value that none of the {len(history)} before it did: {fact}.{where}"
     return None
 
 
@@ -141,8 +141,12 @@ def _new_value(summary: _Summary, earlier: Sequence[_Summary]) -> tuple[float, s
     void = {_VOID} if max(seen, default=0) == _VOID and _VOID - 1 not in seen else set()
     for value in summary.whole:
         if value not in void and _is_jump(value, [set(own) - void for own in extremes]):
-            return value, f"{min(seen - void)}..{max(seen - void)}"
+            return value, f"{_number(min(seen - void))}..{_number(max(seen - void))}"
     return None
+
+
+def _number(value: float) -> str:
+    return str(value) if isinstance(value, int) else "NaN" if math.isnan(value) else f"{value:.8g}"
 
 
 def _is_jump(value: float, earlier: Sequence[Collection[float]]) -> bool:
