@@ -21,19 +21,16 @@ _DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 # These have a `__dict__`, but a batch that refers to one does not hold its contents.
 _NOT_DATA = (type, types.ModuleType, types.FunctionType, enum.Enum, torch.nn.Module, torch.utils.data.Dataset)
 
-
 #: An "object" is a dataclass, a tokenizer's BatchEncoding, a PyTorch Geometric graph or any other holder of attributes.
-ValueKind = Literal[
-    "tensor", "array", "numpy number", "number", "text", "path", "dict", "list", "tuple", "object", None
-]
+ValueKind = Literal["tensor", "array", "numpy number", "number", "text", "path", "dict", "list", "tuple", "object"]
 
 _BY_BASE: dict[type, ValueKind] = {str: "text", dict: "dict", list: "list", tuple: "tuple"}
 #: By a type's id, since hashing a class runs its metaclass's code, its kind and the reference that removes the entry
 #: before another class can get that id.
-_kinds: dict[int, tuple[ValueKind, weakref.ref[type]]] = {}
+_kinds: dict[int, tuple[ValueKind | None, weakref.ref[type]]] = {}
 
 
-def kind_of(value: object) -> ValueKind:
+def kind_of(value: object) -> ValueKind | None:
     """Return None for a value that cannot be looked into safely."""
     cls = type(value)
     known = _kinds.get(id(cls)) or _kinds.setdefault(id(cls), (_classify(cls), reference_that_removes(cls, _kinds)))
@@ -52,7 +49,7 @@ def _class_attribute(cls: type, name: str) -> Any:
     return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
 
 
-def _classify(cls: type) -> ValueKind:
+def _classify(cls: type) -> ValueKind | None:
     if issubclass(cls, torch.Tensor):
         # A subclass with its own __torch_dispatch__, such as DTensor, may have no memory, and can override its sizes.
         has_memory = _class_attribute(cls, "__torch_dispatch__") is _class_attribute(torch.Tensor, "__torch_dispatch__")

@@ -238,10 +238,8 @@ def _pack_columns(samples: list[Any]) -> bytes | None:
         return None
     columns = {}
     for name, value in list(samples[0].items()):
-        is_numeric = (
-            _size_of_numbers(value, SAMPLE_LIMITS) if type(value) is list and value else kind_of(value) == "number"
-        )
-        if type(name) is not str or not is_numeric:
+        is_list_of_numbers = type(value) is list and value and _size_of_numbers(value, SAMPLE_LIMITS)
+        if type(name) is not str or not (is_list_of_numbers or kind_of(value) == "number"):
             return None
         if name not in _SKIPPED_FIELDS:
             columns[name] = list(map(dict.get, samples, itertools.repeat(name)))

@@ -5,15 +5,15 @@ import math
 from ..._findings.sample import Basis, Sample
 from . import matching
 from .naming import MAX_NAMED, Place, distinct, name, places_in, with_candidates
-from .search import MIN_VALUES, Match, Search
+from .search import MIN_VALUES, Holder, Search
 
-#: The ways to find the samples that delivered a value. The first that finds any decides.
+#: The ways to find the samples that delivered a value, each with its evidence. The first that finds any decides.
 _WAYS = (
-    matching.in_flight,
-    matching.by_probe,
-    matching.shifted_by_one,
-    matching.in_older_batch,
-    matching.only_holder,
+    (matching.in_flight, Basis.EQUAL_TENSOR),
+    (matching.by_probe, Basis.EQUAL_TENSOR),
+    (matching.shifted_by_one, Basis.EQUAL_TENSOR),
+    (matching.in_older_batch, Basis.EQUAL_TENSOR),
+    (matching.only_holder, Basis.ONLY_HOLDER),
 )
 _MAX_BAD_VALUES = 256  # More than these show a mistake in the set-up, and tracing each would be slow.
 _MAX_KEPT_SAMPLES = 1024
@@ -21,33 +21,35 @@ _MAX_KEPT_SAMPLES = 1024
 
 def find_sample(search: Search) -> Sample | None:
     """Return the sample, or the few of which it is one, or else a guess."""
-    matches = next(filter(None, (way(search) for way in _WAYS)), [])
-    if not matches:
-        return _guess(search)
-    places = distinct(Place(match.batch, slot) for match in matches for slot in match.slots)
-    if not places:  # The collate function made the value, as padding for example.
-        return None
-    match = matches[0]
-    sample = name(places, match.basis, every_file=not math.isfinite(search.finding.value))
-    if any(place.batch is not match.batch for place in places):
+    for way, basis in _WAYS:
+        if matches := way(search):
+            places = distinct(Place(holder.batch, slot) for holder, slots in matches for slot in slots)
+            # There is no sample if the collate function made the value, as padding for example.
+            return _name(search, matches[0][0], places, basis) if places else None
+    return _guess(search)
+
+
+def _name(search: Search, holder: Holder, places: list[Place], basis: Basis) -> Sample:
+    sample = name(places, basis, every_file=not math.isfinite(search.finding.value))
+    if any(place.batch is not holder.batch for place in places):
         return sample
-    if match.shift:
-        change = "added 1" if match.shift > 0 else "subtracted 1"
-        text = f"{sample.text}, which holds {search.finding.value - match.shift}; the program {change}"
-        sample = sample._replace(text=text, shift=match.shift)
+    if holder.shift:
+        change = "added 1" if holder.shift > 0 else "subtracted 1"
+        text = f"{sample.text}, which holds {search.finding.value - holder.shift}; the program {change}"
+        sample = sample._replace(text=text, shift=holder.shift)
     # The other columns of a table of categories have ranges of their own, so `key` must not send an audit to them.
-    shape = match.field.shape
+    shape = holder.field.shape
     if len(shape) == 2 and search.count <= shape[0] < math.prod(shape):
         return sample
-    return sample._replace(key=match.batch.key_of(match.field), all_bad=_all_bad(search, match))
+    return sample._replace(key=holder.batch.key_of(holder.field), all_bad=_all_bad(search, holder, basis))
 
 
-def _all_bad(search: Search, match: Match) -> tuple[Sample, ...]:
+def _all_bad(search: Search, holder: Holder, basis: Basis) -> tuple[Sample, ...]:
     """Return each sample that holds one of the tensor's bad values, or () if any of those has no known sample.
 
     Only the values that reached the operator count, since a loop may have mapped others, such as 255, to valid ones.
     """
-    values = search.read(match.field.tensor(), match.shift)
+    values = search.read(holder.field.tensor(), holder.shift)
     checked = search.checked
     if values is None or checked is None or checked.is_floating_point():
         return ()
@@ -55,11 +57,11 @@ def _all_bad(search: Search, match: Match) -> tuple[Sample, ...]:
     bad_values = checked[is_bad].unique()
     if len(bad_values) > _MAX_BAD_VALUES:
         return ()
-    holders = [match.batch.slots_of_values(match.field, values == value) for value in bad_values]
-    choices = [distinct(Place(match.batch, slot) for slot in slots) for own in holders for slots in own]
-    if not all(holders) or any(len(places) != 1 for places in choices):
+    slots = [holder.batch.slots_of_values(holder.field, values == value) for value in bad_values]
+    choices = [distinct(Place(holder.batch, slot) for slot in choice) for own in slots for choice in own]
+    if not all(slots) or any(len(places) != 1 for places in choices):
         return ()
-    return tuple(name([place], match.basis) for place in distinct(place for (place,) in choices))
+    return tuple(name([place], basis) for place in distinct(place for (place,) in choices))
 
 
 def _guess(search: Search) -> Sample | None:

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._findings.sample import Basis
 from .naming import Place, distinct
 from .overlap import count_shared, equals, positions_of, rearrangements
 from .search import MIN_VALUES, Holder, Match, Search
@@ -64,8 +63,7 @@ def by_probe(search: Search) -> list[Match]:
                 runs = search.checked[:: field.recorded_values()[1]].unique_consecutive()
                 log_chance = search.census(batch, field).log_chance(runs)
                 if search.is_strong(batch, log_chance, is_whole=True):
-                    slots = batch.slots_of_value(field, search.position)
-                    matches.append(Match(batch, field, slots, Basis.EQUAL_TENSOR))
+                    matches.append((Holder(batch, field, search.checked), batch.slots_of_value(field, search.position)))
     return matches
 
 
@@ -79,12 +77,11 @@ def _best(search: Search, holders: Sequence[Holder]) -> list[Match]:
                 fits += strong
                 break
     most = max((equal for equal, _, _ in fits), default=0)
-    matches = []
-    for equal, (batch, field, _, shift), overlay in fits:
-        if equal == most:
-            slots = batch.slots_of_value(field, int(overlay.positions[search.position - overlay.start]))
-            matches.append(Match(batch, field, slots, Basis.EQUAL_TENSOR, shift))
-    return matches
+    return [
+        (holder, holder.batch.slots_of_value(holder.field, int(overlay.positions[search.position - overlay.start])))
+        for equal, holder, overlay in fits
+        if equal == most
+    ]
 
 
 def _rearranged(search: Search, holder: Holder) -> Iterator[_Overlay]:
@@ -164,8 +161,8 @@ def only_holder(search: Search) -> list[Match]:
     if search.count < MIN_VALUES or source is None:
         return []
     holders.sort(key=lambda holder: holder is not source)
-    matches = [Match(holder.batch, holder.field, search.slots_holding(holder), Basis.ONLY_HOLDER) for holder in holders]
-    places = distinct(Place(match.batch, slot) for match in matches for slot in match.slots)
+    matches = [(holder, search.slots_holding(holder)) for holder in holders]
+    places = distinct(Place(holder.batch, slot) for holder, slots in matches for slot in slots)
     return matches if len({place.batch for place in places}) == 1 else []
 
 

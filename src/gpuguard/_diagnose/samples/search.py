@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from ..._findings.out_of_range import OutOfRangeFinding
-from ..._findings.sample import Basis
 from ..._record.recorded_fields import Field
 from .batch import Batch, history_of
 from .overlap import USUAL_IGNORE_INDEX, comparable
@@ -75,17 +74,11 @@ class Holder(NamedTuple):
     #: The field's values in their own shape, as the loop would have passed them on.
     values: Tensor
     #: What the loop would have added to them.
-    shift: int
-
-
-class Match(NamedTuple):
-    """The samples of a batch that may have delivered the bad value."""
-
-    batch: Batch
-    field: Field
-    slots: list[int]
-    basis: Basis
     shift: int = 0
+
+
+#: A field, and the samples of its batch that may have delivered the bad value.
+Match = tuple[Holder, list[int]]
 
 
 class Search:
