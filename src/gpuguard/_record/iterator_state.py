@@ -48,12 +48,10 @@ class IteratorState:
         """Return the collate function that the iterator should use."""
         takes_notes = self.source.collates and self.source.has_custom_collate
         # Even with no notes to take, the wrapper is what brings the note on a failed read to a spawned worker.
-        if takes_notes or self.source.has_workers:
-            setup = CollateSetup(
-                id(self.iterator()), os.getpid(), self.source.has_workers, takes_notes, self._on_failure
-            )
-            return NotingCollate(collate, setup, self._guard)
-        return collate
+        if not takes_notes and not self.source.has_workers:
+            return collate
+        setup = CollateSetup(id(self.iterator()), os.getpid(), self.source.has_workers, takes_notes, self._on_failure)
+        return NotingCollate(collate, setup, self._guard)
 
     def note_request(self, indices: object) -> None:
         """Remember the indices that the sampler has just yielded."""
