@@ -88,6 +88,9 @@ CASES = {
         labels(3, [3, 3]),
         after_clean_batches(4, [3, 3]),
     ),
+    "no room for the blank": Case(
+        "4 symbols besides, label 4 needs 5 outputs", ctc(4, [1, 4]), ctc(4, [1, 9]), ctc(5, [1, 4])
+    ),
     # Ids
     "labels as input": Case("Clone the ids before you mask them", ids(9, [3, -100]), ids(9, [3, -99])),
     "negative id": Case("give it a row of its own", ids(9, [3, -1]), ids(9, [3, 20]), ids(10, [3, 9])),
@@ -333,7 +336,6 @@ def test_a_tolerated_finding_keeps_none_of_the_training_loops_tensors_alive():
         ("Z(9)[R(12)]", "If they number rows"),
         ("Z(4).index_copy(0, T([4]), Z(1))", "a cache, it has been outgrown"),
         (ids(6, [2, 3, 4, 5, 6]), "truncate it to 4"),
-        (ctc(4, [1, 4]), "label 4 needs 5 outputs"),
         (ids(4, [[4]]), "If it is a position"),
         ("Z(2)[T([0,255])]", "Map 255 to 1"),
         ("Z(9).gather(0, T([1,-100]))", "gather has no ignore_index"),

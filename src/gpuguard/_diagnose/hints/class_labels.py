@@ -56,6 +56,11 @@ HINTS: tuple[Hint[OutOfRangeFinding], ...] = (
         "Since {were_clean}, look at this batch's data first. If {value} is a real class that comes late or rarely, "
         "{head} is too small. {audit_tells_which}",
     ),
+    Hint(
+        "no room for the blank",
+        lambda finding: finding.kind is kinds.CTC_LABEL and finding.bad == (finding.size, finding.size),
+        "The blank takes one of the {size} classes. If the alphabet has {size} symbols besides, {needs}.",
+    ),
 )
 
 
