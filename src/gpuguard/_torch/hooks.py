@@ -59,10 +59,9 @@ class Hook:
         self.checks: Sequence[Any] = ()
         self._op = op
         self._dispatch_key = dispatch_key
-        namespace, _, name = op.name().partition("::")
         kernel = hidden_from_dynamo(self.make_kernel(op, dispatch_key, threads))
-        self._library = dispatch_library("IMPL", namespace, "")
-        self._library.impl(name, dispatch_key, kernel, True)  # True passes the call's dispatch keys to the kernel.
+        self._library = dispatch_library("IMPL", op.namespace, "")
+        self._library.impl(op.name(), dispatch_key, kernel, True)  # True passes the call's dispatch keys to the kernel.
         # Freeing the library unregisters the kernel. That must not happen at exit, while a thread may still call it.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._library))
 
@@ -87,10 +86,9 @@ class Hook:
             self._library.reset()
             return []
         # A fallthrough at an Autograd key would skip autograd too, so it stays no longer than it must.
-        namespace, _, name = self._op.name().partition("::")
-        cover = dispatch_library("IMPL", namespace, "")
+        cover = dispatch_library("IMPL", self._op.namespace, "")
         with warnings.catch_warnings(action="ignore"):  # torch warns when one kernel overrides another.
-            cover.impl(name, self._dispatch_key, FALLTHROUGH, False)
+            cover.impl(self._op.name(), self._dispatch_key, FALLTHROUGH, False)
         return [self._library, cover]
 
 
@@ -173,7 +171,7 @@ class Hooks:
         """Python ends any thread that asks for the GIL from now on, so an extension's threads must meet no hook."""
         with self._lock:
             # Any other operator is written in Python, and torch may have deleted it by now.
-            hooks = [self._hooks.pop(key) for key in list(self._hooks) if key.op.name().startswith("aten::")]
+            hooks = [self._hooks.pop(key) for key in list(self._hooks) if key.op.namespace == "aten"]
         if not hooks:
             return
         libraries = [library for hook in hooks for library in hook.bypass()]
