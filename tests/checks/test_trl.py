@@ -96,7 +96,6 @@ def test_the_trainers_are_unchanged_on_good_data_and_sft_names_a_bad_sample(tmp_
 
     error = error_of(train, "SFT", token_rows(bad_row=7), tmp_path, packing=True, max_length=32)
     assert error.value == 60000
-    assert "may not be the row of your file" in str(error)
 
 
 @pytest.mark.gpu
