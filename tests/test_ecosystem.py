@@ -56,9 +56,9 @@ def test_transformers():
         return roberta(torch.full((1, length), token, device="cuda"), **options).last_hidden_state
 
     source = "transformers/models/xlm_roberta/modeling_xlm_roberta"
-    check(error_of(lambda: encode(513)), 514, "roberta(", source, "embeddings", "fits 512 tokens")
+    check(error_of(lambda: encode(513)), 514, "roberta(", source, "embeddings", "truncate it to 512")
     error = error_of(lambda: encode(513, token_type_ids=torch.zeros(1, 513, dtype=torch.int64, device="cuda")))
-    check(error, 514, "roberta(", source, "embeddings.position_embeddings", "fits 512 tokens")
+    check(error, 514, "roberta(", source, "embeddings.position_embeddings", "truncate it to 512")
     assert encode(512).isfinite().all()
     check(error_of(lambda: encode(3, 20)), 20, "roberta(", source, "embeddings.word_embeddings", "resize_token_emb")
     roberta.resize_token_embeddings(21, mean_resizing=False)
