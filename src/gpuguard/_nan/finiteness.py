@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .._cuda.devices import syncs_allowed
-from .._torch.private.state import DispatchKey, dispatch_keys_of, functorch, local_shard
+from .._torch.private.dispatcher import DispatchKey
+from .._torch.private.state import dispatch_keys_of, functorch, local_shard
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 _MOST_VALUES_TO_COPY = 1 << 22

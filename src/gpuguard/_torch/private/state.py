@@ -6,7 +6,6 @@ import torch
 
 _C: Any = torch._C  # Its stubs leave many of these out.
 
-DispatchKey = _C.DispatchKey
 DisableTorchFunction = _C.DisableTorchFunction
 without_dispatch_modes = _C._DisableTorchDispatch
 without_autocast = _C._DisableAutocast
