@@ -102,6 +102,7 @@ def note_on(action):
 
 def test_a_distribution_that_refuses_a_nan_gets_its_origin(device):
     gpuguard.install()
+    torch.manual_seed(0)  # If every output is positive, the search can only say that it probably began in sqrt.
     policy = mlp().to(device)
     outputs = policy(torch.ones(3, 6, device=device))
     note = note_on(lambda: Categorical(logits=(outputs - 99).sqrt()))
