@@ -79,6 +79,15 @@ def test_in_a_folder_that_all_caches_share_with_the_user_each_names_only_its_own
     assert not any(damaged_entries(site).values())
 
 
+@pytest.mark.parametrize(("version", "blocks"), [("2.13.0", True), ("2.14.0", False)])
+def test_a_leftover_lock_is_named_only_where_it_blocks_the_next_build(site, version, blocks):
+    site.env["TORCH_EXTENSIONS_DIR"] = site.work
+    write(site.folder / "packages" / "torch" / "version.py", f"__version__ = '{version}'")
+    write(site.work / "answer" / "build.ninja", TORCHS_NINJA)
+    lock = write(site.work / "answer" / "lock", "")
+    assert [entry["path"] for entry in damaged_entries(site)["torch_extensions"]] == [str(lock)] * blocks
+
+
 def test_an_error_that_names_a_file_of_the_users_gets_no_note(site):
     os.environ |= dict.fromkeys(VARIABLES, str(site.work))
     libraries = " ".join(fragment for cache in CachesGuard().caches for fragment in cache.fragments)

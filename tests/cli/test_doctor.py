@@ -44,9 +44,7 @@ def test_it_names_each_damaged_file_and_its_command_removes_only_that(site):
     for path in damaged:
         os.truncate(path, path.stat().st_size // 2)
     damaged.append(site.make("it's $(a) home/.cache/torch/kernels") / "digamma_arch9.0_nvrtc13.0_sass_1")
-    damaged.append(next(iter(site.files(".o"))).with_name("lock"))
-    for path in damaged[-2:]:
-        path.touch()
+    damaged[-1].touch()
     found = [entry for cache in report(site)["caches"].values() for entry in cache["damaged"]]
     assert {entry["path"] for entry in found} == set(map(str, damaged))
 

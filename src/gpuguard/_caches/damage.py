@@ -64,16 +64,6 @@ def _json_is_whole(file: Path) -> bool:
     return True
 
 
-def _lock_is_harmless(lock: Path) -> bool:
-    """Return True if a lock file cannot block the next build.
-
-    Before torch 2.14 the file's existence is the lock, so one that a killed build left makes every later build wait
-    for ever. Since then the file stays after every build, and is reported only if that build did not finish.
-    """
-    libraries = [file for file in lock.parent.iterdir() if file.suffix in (".so", ".pyd")]
-    return paths.torch_version() >= (2, 14) and any(map(_library_is_whole, libraries))
-
-
 class Kind(NamedTuple):
     """A kind of damage."""
 
@@ -96,7 +86,9 @@ LIBRARY = Kind(
 _METADATA = Kind("truncated kernel", _json_is_whole, ("jsondecodeerror", "unicodedecodeerror"))
 _HEADERS = _METADATA._replace(description="truncated header cache")
 _TUNING = _METADATA._replace(description="truncated autotuning result")
-_LOCK = Kind("leftover build lock, unless a build is running", _lock_is_harmless)
+# Before torch 2.14 the file's existence is the lock, so one that a killed build left makes every later build wait for
+# ever. Since then it does no harm.
+_LOCK = Kind("leftover build lock, unless a build is running", lambda lock: paths.torch_version() >= (2, 14))
 
 
 class Rule(NamedTuple):
