@@ -86,9 +86,9 @@ def _best(search: Search, holders: Sequence[Holder]) -> list[Match]:
 
 def _rearranged(search: Search, holder: Holder) -> Iterator[_Overlay]:
     positions = torch.arange(holder.values.numel(), device="cpu").view(holder.values.shape)
-    for view in rearrangements(positions, search.count):
-        if search.value in holder.values.take(view.reshape(-1)[search.position : search.position + 1]):
-            yield _Overlay(view.reshape(-1))
+    for flat in map(torch.flatten, rearrangements(positions, search.count)):
+        if search.value in holder.values.take(flat[search.position : search.position + 1]):
+            yield _Overlay(flat)
 
 
 def _common_stretches(search: Search, holder: Holder) -> Iterator[_Overlay]:
