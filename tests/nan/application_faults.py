@@ -274,7 +274,7 @@ def masked_after_the_loss():
     return model, (features(), spoiled(features(4), math.nan, 0)), loss
 
 
-@fault("acos", "an arc cosine at the end of its range", in_gradient=True)
+@fault("acos", "infinite at -1 and 1", in_gradient=True)
 def geodesic_distance():
     model = mlp()
 

@@ -45,9 +45,6 @@ def check_raised(fault, device="cpu"):
     gpuguard.install(nan="raise")
     error = error_of(lambda: train(fault, device))
     assert fault.says in flat(error), error
-    if fault.in_gradient:
-        check_gradient_guess(error, fault)
-        return
     assert_op(error, fault.op)
     assert error.sample == (fault.sample if fault.sample_is_fact else None), error
     assert fault.sample is None or f"dataset[{fault.sample}]" in rows(error)["sample"], error
@@ -57,15 +54,8 @@ def check_raised(fault, device="cpu"):
         assert (error.filename, error.lineno) == fault.line
     if HAS_LINES and fault.file:
         assert error.filename.endswith(fault.file)
-
-
-def check_gradient_guess(error, fault):
-    """The operation, its line and the batch are shown, and fill no field."""
-    assert str(error).startswith("the gradient is ") and f"likeliest cause is the gradient of {fault.op}" in str(error)
-    assert (error.op, error.lineno, error.sample) == (None, None, None)
-    assert fault.sample in gpuguard.findings()[-1].candidates
-    assert fault.scale or f"NaN at step {BAD_STEP}." in str(error)
-    assert not HAS_LINES or f":{fault.line[1]} in " in flat(error)
+    if fault.in_gradient and not fault.scale:
+        assert f"the gradient is NaN at step {BAD_STEP}." in str(error)
 
 
 def check_printed(fault, capfd, device="cpu"):

@@ -97,7 +97,7 @@ def test_the_gradient_check_lets_saved_tensors_die_when_they_would():
 @pytest.mark.slow
 @pytest.mark.gpu
 @needs_version("torch", "2.8")
-def test_cuda_graph_trees_replay_although_the_steps_differ():
+def test_cuda_graph_trees_replay_although_only_some_steps_are_traced():
     gpuguard.install(nan="raise")
     model = mlp().cuda()
     compiled = torch.compile(model, backend="cudagraphs")
@@ -144,7 +144,7 @@ def test_a_small_factor_is_no_loss_scale(has_scaler, mode, device):
 def test_nor_does_it_excuse_an_overflow_or_a_bad_gradient():
     gpuguard.install(nan="raise")
     x = torch.zeros(2, requires_grad=True)
-    assert "the gradient of sqrt" in str(error_of((x.sqrt().sum() * torch.tensor(0.25)).backward))
+    assert error_of((x.sqrt().sum() * torch.tensor(0.25)).backward).op == "sqrt"
     assert error_of(((x.exp() * 1e30).sum() * torch.tensor(1e30)).backward).op == "mul"
 
 

@@ -69,7 +69,7 @@ def test_it_says_so_when_a_checkpoint_made_backward_run(reentrant):
     assert str(error).endswith("Zero them before the optimizer steps.")
 
 
-def test_a_gradient_that_no_usual_suspect_made_raises_and_names_no_operation():
+def test_a_gradient_that_no_usual_suspect_made_is_traced_the_next_time():
     class Broken(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -88,6 +88,30 @@ def test_a_gradient_that_no_usual_suspect_made_raises_and_names_no_operation():
     error = error_of(step)
     assert "It began during backward" in str(error) and "detect_anomaly" in error.hint
     assert error.op is None
+    assert error_of(step).op == "Broken.apply"
+
+
+def test_a_root_whose_bad_gradient_was_stopped_is_not_blamed_for_another():
+    gpuguard.install(nan="raise")
+    outputs = mlp()(torch.ones(2, 6))
+    outputs.register_hook(lambda gradient: gradient * torch.nan)
+    error = error_of((outputs - 99).relu().sum(1).sqrt().sum().backward)
+    assert error.op is None and "sqrt" not in str(error)
+
+
+def test_of_two_roots_the_one_at_fault_is_named():
+    gpuguard.install(nan="raise")
+    outputs = mlp()(torch.ones(2, 6))
+    loss = outputs.exp().sqrt().sum() + (outputs * 0).pow(0.5).sum()
+    assert error_of(loss.backward).op == "pow"
+
+
+def test_several_suspects_fill_the_fields_on_which_they_agree():
+    gpuguard.install(nan="raise")
+    zeros = mlp()(torch.ones(2, 6)) * 0
+    first = zeros.sqrt().sum()
+    error = error_of((first + zeros.sqrt().sum()).backward)
+    assert (error.op, error.lineno) == ("sqrt", None) and "2 calls of sqrt" in str(error)
 
 
 def test_a_bad_gradient_that_relu_stops_is_no_finding():

@@ -152,6 +152,15 @@ def test_rows_that_fit_the_batchs_size_by_chance_are_no_samples(loss_of):
     assert_is_only_a_candidate(error)
 
 
+def test_a_bad_gradient_in_rows_that_were_moved_is_no_sample():
+    def loss_of(model, x, y):
+        return (model(x) - model.bias)[ORDER].square().sum(1).sqrt().mean()
+
+    error = first_error(lambda: DataLoader(dataset(value=0), 4), loss_of)
+    assert error.op == "sqrt"
+    assert_is_only_a_candidate(error)
+
+
 def test_picking_each_sequences_last_token_gives_the_batch():
     def loss_of(model, x, y):
         return F.cross_entropy(model(x)[torch.arange(4), torch.tensor([1, 0, 1, 1])].abs().exp(), y)

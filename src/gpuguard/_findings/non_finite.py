@@ -1,6 +1,7 @@
 """A NaN or an infinity, and where it began."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, TypeVar
 
 from .._errors import NonFiniteError
 from .._explain.markers import LATER_PASS
@@ -8,6 +9,8 @@ from .._torch.frames import SourceLine, describe_location
 from .finding import Finding, Outcome
 from .format import format_message
 from .sample import Sample
+
+Value = TypeVar("Value")
 
 
 class SuspectOp(NamedTuple):
@@ -50,7 +53,7 @@ class NonFiniteFinding(NamedTuple):
     #: A sentence that says where it began, unless there was no search.
     began: str | None = None
     suspects: tuple[SuspectOp, ...] = ()
-    #: Whether the only suspect is certain. Any others are shown, and fill no field.
+    #: False if the suspects are a guess, or only as far as the search got. They are then shown, and fill no field.
     names_origin: bool = False
     #: Operators that are less likely than the suspects, but could not be cleared.
     unlikely: tuple[str, ...] = ()
@@ -87,15 +90,14 @@ class NonFiniteFinding(NamedTuple):
         return " ".join(filter(None, [self.began, losses, sites and f"See {sites}.", self.hint]))
 
     def as_finding(self, outcome: Outcome, closing: str | None = None) -> Finding:
-        origin = self.suspects[0] if self.names_origin else None
-        line = origin.line if origin else None
+        line = _agreed(suspect.line for suspect in self._facts)
         return Finding(
             kind="non_finite",
             outcome=outcome,
             message=self.text(closing),
             hint=self.hint,
-            op=origin.op if origin else None,
-            module=origin.module if origin else self.parameters_module,
+            op=_agreed(suspect.op for suspect in self._facts),
+            module=_agreed(suspect.module for suspect in self._facts) or self.parameters_module,
             filename=line.filename if line else None,
             lineno=line.lineno if line else None,
             step=self.step,
@@ -104,7 +106,17 @@ class NonFiniteFinding(NamedTuple):
 
     def error(self, closing: str) -> NonFiniteError:
         finding = self.as_finding("raised", closing)
-        caller = self.suspects[0].caller if self.names_origin else None
+        caller = _agreed(suspect.caller for suspect in self._facts)
         shared = ("op", "module", "sample", "source", "filename", "lineno", "hint")
         fields = {name: getattr(finding, name) for name in shared}
         return NonFiniteError(finding.message, caller=(caller.filename, caller.lineno) if caller else None, **fields)
+
+    @property
+    def _facts(self) -> tuple[SuspectOp, ...]:
+        return self.suspects if self.names_origin else ()
+
+
+def _agreed(values: Iterable[Value]) -> Value | None:
+    """Return the value if all are the same, and else None."""
+    distinct = set(values)
+    return distinct.pop() if len(distinct) == 1 else None

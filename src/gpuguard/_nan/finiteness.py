@@ -13,7 +13,6 @@ from .._torch.private.state import dispatch_keys_of, functorch, local_shard
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 _MOST_VALUES_TO_COPY = 1 << 22
-_MOST_SUMS = 1 << 18
 
 
 class Level(enum.IntEnum):
@@ -92,14 +91,14 @@ def level_without_kernel(tensor: Tensor | None) -> Level | None:
         return level_of(values if values.is_cpu else values.view(-1)[:_MOST_VALUES_TO_COPY].cpu())
 
 
-def row_sums_of(tensor: Tensor) -> RowSums | None:
+def row_sums_of(tensor: Tensor, most_sums: int = 1 << 18) -> RowSums | None:
     """Return the tensor's sums without a GPU sync, or None if it cannot be read."""
     values = readable(tensor)
     if values is None or local_shard(tensor) is not tensor:
         return None
     # The batch may be the second axis of a sequence model's tensors. A matrix's second axis holds features.
     kept = 2 if tensor.dim() > 2 else min(tensor.dim(), 1)
-    while math.prod(values.shape[:kept]) > _MOST_SUMS:
+    while math.prod(values.shape[:kept]) > most_sums:
         kept -= 1
     # The added axis keeps the list of axes from being empty, which would mean all of them.
     axes = list(range(kept, values.dim() + 1))

@@ -9,24 +9,28 @@ import torch
 from torch import Tensor
 
 from .._cuda.devices import syncs_allowed
-from .._torch.private.dynamo import hidden_from_dynamo
-from .._torch.private.graph import creation_number, norms_of
-from .._torch.ranks import is_one_of_several
+from .._torch.private.graph import norms_of
 from .._torch.unobserved import runs_unobserved
-from .finiteness import FLOATS, Level, RowSums, is_plain, level_of, row_sums_of
+from .finiteness import FLOATS, Level, is_plain, level_of
+from .gradient_trace import Culprit, GradientTrace
 from .graph_nodes import Node, dtype_of, is_parameter, latest_first, leaves_of, op_name, walk
 from .loss_history import Loss
+from .saved_tensors import data_tensors
 
 if TYPE_CHECKING:
     from .nan_guard import NanGuard
+
+#: They are copied before a backward pass that is probably healthy.
+_MOST_DATA_VALUES = 1 << 18
 
 
 class BadGradients(NamedTuple):
     loss: Loss
     #: The graph's operations, latest first.
     nodes: list[Node]
-    #: The parameters whose gradient is bad, or the inputs if the graph has no parameter.
-    leaves: list[Tensor]
+    culprits: list[Culprit]
+    #: Copies on the CPU of tensors that the graph took from outside.
+    data: list[Tensor]
     #: GradScaler's scale, if it has collapsed.
     scale: float | None
     #: Whether a bad gradient was seen in this rank's own backward pass, before any was averaged with other ranks'.
@@ -36,28 +40,25 @@ class BadGradients(NamedTuple):
 class GradientCheck:
     """The check of one backward pass. Make it before the engine runs, and call `after_backward` afterwards."""
 
+    @runs_unobserved
     def __init__(self, loss: Tensor, step: int, guard: "NanGuard", scale: float | None) -> None:
         self._step = step
         self._guard = guard
         self._scale = scale
         self._device = loss.device
         self._nodes = walk(loss.grad_fn)
-        # Nearly any bad gradient flows on to the first operation, which so tells the rank at fault from the others.
-        first = min(self._nodes, key=creation_number) if is_one_of_several() else None
-        self._hook = first and first.register_hook(self._sum_own_gradients)
-        self._own_sums: list[RowSums | None] = []
-
-    @hidden_from_dynamo
-    @runs_unobserved
-    def _sum_own_gradients(self, gradients: Sequence[Tensor | None], _: object) -> None:
-        with self._guard.contain_internal_errors():
-            self._own_sums = [row_sums_of(gradient) for gradient in gradients if gradient is not None]
+        self._trace = GradientTrace(self._nodes, guard, hooks_all=scale is not None or guard.history.lacks_culprit)
+        # Backward frees the tensors by which the batch is recognised. We must not hold those themselves, because CUDA
+        # graph trees require each to die when it did in their recording.
+        data = data_tensors(latest_first(self._nodes), _MOST_DATA_VALUES) if self._trace.hooks else []
+        self._data = [tensor.clone() for tensor in data]
 
     @runs_unobserved
     def after_backward(self, backward_error: BaseException | None) -> None:
-        """Raise for any bad gradient, unless a scaler is there to expect them."""
-        if self._hook:
-            self._hook.remove()
+        """Report any bad gradient, unless a scaler is there to expect them."""
+        for hook in self._trace.hooks:
+            hook.remove()
+        self._guard.history.lacks_culprit = False
         if backward_error is not None:
             return
         all_leaves = leaves_of(self._nodes)
@@ -67,9 +68,12 @@ class GradientCheck:
             if not leaves or (self._scale is None and self._may_use_float16()):
                 return
             level = max(level_of(leaf.grad) or Level.FINITE for leaf in leaves if leaf.grad is not None)
-            is_own = any(sums and level_of(sums.values) for sums in self._own_sums)
-        bad = BadGradients(Loss(self._step, level), latest_first(self._nodes), leaves, self._scale, is_own)
-        self._guard.diagnosis.raise_for_gradients(bad)
+            culprits = self._trace.culprits(leaves)
+            is_own = bool(culprits) or self._trace.has_reached_the_start()
+            self._guard.history.lacks_culprit = not culprits
+            data = [tensor.cpu() for tensor in self._data]
+            bad = BadGradients(Loss(self._step, level), latest_first(self._nodes), culprits, data, self._scale, is_own)
+            self._guard.diagnosis.raise_for_gradients(bad)
 
     def _may_use_float16(self) -> bool:
         """Return True if some gradient may be float16. Then a scaler that is not torch's may expect overflows."""

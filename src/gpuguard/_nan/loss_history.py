@@ -34,6 +34,8 @@ class LossHistory:
         self.runs: dict[int | None, int] = {}
         #: How many findings have been printed for each model.
         self.printed: Counter[int | None] = Counter()
+        #: Whether the last gradients were bad with no operation to blame, so that the next pass traces them all.
+        self.lacks_culprit = False
         #: The steps between the last two updates by any optimizer.
         self._accumulated = range(clock.backward_passes + 1, clock.backward_passes + 1)
 

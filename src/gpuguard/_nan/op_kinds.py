@@ -3,13 +3,17 @@
 An operator that is in none of these sets is assumed to fail only by overflow.
 """
 
+from collections.abc import Sequence
+
 from .._torch.private.graph import custom_function_of
 from .finiteness import is_plain
-from .graph_nodes import Node, has_constant_operand, op_name
+from .graph_nodes import Node, has_constant_operand, inputs_of, is_leaf, op_name
 from .saved_tensors import Saved, saved_option
 
 #: torch's number for reduction="mean".
 _MEAN = 1
+#: How many operations may lie between a bad value and the `where` that drops it.
+_DROP_DISTANCE = 3
 
 
 def _names(text: str) -> frozenset[str]:
@@ -45,14 +49,19 @@ _SINGULAR = _names(
 )
 
 #: Their derivative is undefined or infinite at a point where their value is finite.
-SINGULAR_DERIVATIVE = _names(
+_SINGULAR_DERIVATIVE = _names(
     "sqrt pow acos asin acosh atan2 angle hypot xlogy linalg_svd linalg_eigh linalg_eig linalg_qr"
 )
 #: Programs use these to leave bad values out of the loss. The gradient there is 0, and 0 times NaN is still NaN.
-DROPS_VALUES = _names("where masked_fill masked_select index index_put nansum nan_to_num")
+_DROPS_VALUES = _names("where masked_fill masked_select index index_put nansum nan_to_num")
 #: Their derivative is bad wherever their value is, which matters if the program goes on to drop that value.
-BAD_DERIVATIVE_IF_DROPPED = SINGULAR_DERIVATIVE | _names(
+_BAD_DERIVATIVE_IF_DROPPED = _SINGULAR_DERIVATIVE | _names(
     "log log2 log10 log1p rsqrt reciprocal div exp std logsumexp softmax mse_loss smooth_l1_loss huber_loss"
+)
+#: They can turn a bad gradient into 0, because they select and do not multiply.
+STOPS_GRADIENTS = _names(
+    """relu threshold hardtanh clamp clamp_min clamp_max maximum minimum where masked_fill index_put copy_slices tril
+    triu cat constant_pad_nd norm linalg_vector_norm"""
 )
 
 #: Parts of the names of operators and custom Functions that bring values from other ranks.
@@ -103,3 +112,19 @@ def is_whole_power(node: Node) -> bool:
     """Return True for a power such as `x ** 2`, which is smooth everywhere."""
     exponent = saved_option(node, "exponent")
     return isinstance(exponent, int | float) and exponent >= 0 and exponent % 1 == 0
+
+
+def risky_nodes(nodes: Sequence[Node]) -> set[Node]:
+    """Return the operations that can give a bad gradient although the loss is finite and nothing overflows."""
+    singular = {node for node in nodes if op_name(node) in _SINGULAR_DERIVATIVE and not is_whole_power(node)}
+    return singular | dropped_nodes(nodes)
+
+
+def dropped_nodes(nodes: Sequence[Node]) -> set[Node]:
+    """Return the operations that may have made a bad value which the program then left out of its loss."""
+    dropped: set[Node] = set()
+    level = {node for node in nodes if op_name(node) in _DROPS_VALUES}
+    for _ in range(_DROP_DISTANCE):
+        level = {source for node in level for source, _ in inputs_of(node) if not is_leaf(source)}
+        dropped |= {node for node in level if op_name(node) in _BAD_DERIVATIVE_IF_DROPPED}
+    return dropped

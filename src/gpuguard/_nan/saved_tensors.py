@@ -95,7 +95,7 @@ def read_saved(node: Node, *, recomputed: bool = False) -> Saved:
     return saved
 
 
-def data_tensors(nodes: Sequence[Node]) -> list[Tensor]:
+def data_tensors(nodes: Sequence[Node], values_left: int = _MOST_DATA_VALUES) -> list[Tensor]:
     """Return tensors that the graph took from outside, such as labels, by which to recognise its batch."""
     takers = [node for node in nodes if has_constant_operand(node) or op_name(node).startswith(_TAKE_IDS)]
     # Targets come at the end of the forward pass, and inputs at its start.
@@ -103,7 +103,6 @@ def data_tensors(nodes: Sequence[Node]) -> list[Tensor]:
     saved = (tensor for node in ends for tensor in read_saved(node).tensors.values() if is_plain(tensor))
     data = [tensor for tensor in saved if tensor.dim() and not tensor.requires_grad and not is_parameter(tensor)]
     chosen = []
-    values_left = _MOST_DATA_VALUES
     for tensor in sorted(data, key=Tensor.numel):
         values_left -= tensor.numel()
         if values_left >= 0 and tensor.numel():

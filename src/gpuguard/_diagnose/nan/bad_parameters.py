@@ -5,7 +5,7 @@ import torch
 from ..._findings.non_finite import NonFiniteFinding
 from ..._findings.sample import Basis, Sample
 from ..samples.lookup import batch_of_step
-from .gradient_guess import guess_gradient
+from .gradient_guess import gradient_hint, guess_gradient
 from .module_tree import ModuleTree
 from .origin import Origin, Step, name_ops, name_steps
 
@@ -47,7 +47,8 @@ def parameter_finding(origin: Origin, step: Step, modules: ModuleTree, *, guesse
         return finding._replace(sample=_batch_that_spoiled_it(step, range(bad_step, bad_step + 1)), hint=hint)
     if not first.requires_grad or not step.history.last_steps():
         return finding._replace(hint=f"No training step is known to have changed it. {_LOADED_HINT}")
-    origin.suspects, hint = guess_gradient(() if step.checks_gradients else step.nodes, origin.parameters)
+    origin.suspects = [] if step.checks_gradients else guess_gradient(step.nodes, origin.parameters)
+    hint = gradient_hint(origin.suspects, step.nodes)
     if origin.suspects:
         began += f" The last loss was finite, so the likeliest cause is the gradient of {name_ops(origin.suspects)}."
     elif first.dtype == torch.float16:

@@ -1,17 +1,13 @@
-"""Guesses which operation's derivative made a bad gradient, from the operators in the graph alone."""
+"""Guesses which operation's derivative made a bad gradient, from the operators in the graph alone, and why."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..._nan.graph_nodes import Node, has_constant_operand, inputs_of, is_leaf, op_name
-from ..._nan.op_kinds import BAD_DERIVATIVE_IF_DROPPED, DROPS_VALUES, SINGULAR_DERIVATIVE, is_whole_power
+from ..._nan.graph_nodes import Node, has_constant_operand, inputs_of, is_leaf, latest_first, op_name
+from ..._nan.op_kinds import dropped_nodes, risky_nodes
 
-#: How many operations may lie between a bad value and the `where` that drops it.
-_DROP_DISTANCE = 3
-
-#: For a bad gradient that no other hint explains.
-GRADIENT_HINT = (
+_GRADIENT_HINT = (
     "Look for a root or an arc cosine at the end of its range, a NaN that where() or a mask hides from the loss but "
     "not from the gradient, a hand-written backward, or a learning rate that is too high."
 )
@@ -23,11 +19,19 @@ _ROOT_HINT = (
     "A root has an infinite gradient at 0, as in the distance between two equal points. Use sqrt(x + 1e-12), or "
     "torch.linalg.vector_norm, whose gradient there is 0."
 )
+_ARC_HINT = "Its gradient is infinite at -1 and 1. Clamp the operand to (-1 + 1e-6, 1 - 1e-6)."
+_HINTS = {"sqrt": _ROOT_HINT, "pow": _ROOT_HINT, "acos": _ARC_HINT, "asin": _ARC_HINT}
 
 
-def guess_gradient(nodes: Sequence[Node], spoiled: Sequence[Tensor]) -> tuple[list[Node], str]:
-    """Return the operations whose gradient may have spoiled these parameters, and a hint. `nodes` are latest first."""
-    dropped = {node for dropper in nodes if op_name(dropper) in DROPS_VALUES for node in _dropped_by(dropper)}
+def gradient_hint(suspects: Sequence[Node], nodes: Sequence[Node]) -> str:
+    if suspects and dropped_nodes(nodes).issuperset(suspects):
+        return _DROPPED_HINT
+    hints = {_HINTS.get(op_name(node), _GRADIENT_HINT) for node in suspects}
+    return hints.pop() if len(hints) == 1 else _GRADIENT_HINT
+
+
+def guess_gradient(nodes: Sequence[Node], spoiled: Sequence[Tensor]) -> list[Node]:
+    """Return the operations whose gradient may have spoiled these parameters. `nodes` are latest first."""
     # Each parameter has a bit, and each operation the bits of all the parameters before it.
     bits: dict[int, int] = {}
     before: dict[Node, int] = {}
@@ -37,28 +41,14 @@ def guess_gradient(nodes: Sequence[Node], spoiled: Sequence[Tensor]) -> tuple[li
             own = bits.setdefault(id(source.variable), 1 << len(bits)) if is_leaf(source) else before.get(source, 0)
             before[node] |= own
     bad = sum(bits.get(id(parameter), 0) for parameter in spoiled)
-    risky = [node for node in nodes if node in dropped or _has_singular_derivative(node)]
+    risky = latest_first(node for node in risky_nodes(nodes) if node in before and not _has_epsilon(node))
     # relu and the like stop some NaNs, so not every parameter before the culprit need be bad.
     suspects = [node for node in risky if (before[node] & bad).bit_count() >= before[node].bit_count() / 2]
     # Clipping by norm spreads a NaN to all parameters, and then no suspect is before all the bad ones.
-    suspects = [node for node in suspects if bad & ~before[node] == 0] or suspects
-    if suspects and dropped.issuperset(suspects):
-        return suspects, _DROPPED_HINT
-    are_roots = suspects and all(op_name(node) in ("sqrt", "pow") for node in suspects)
-    return suspects, _ROOT_HINT if are_roots else GRADIENT_HINT
+    return [node for node in suspects if bad & ~before[node] == 0] or suspects
 
 
-def _has_singular_derivative(node: Node) -> bool:
-    if op_name(node) not in SINGULAR_DERIVATIVE or is_whole_power(node):
-        return False
-    source = node.next_functions[0][0]
-    return source is None or op_name(source) != "add" or not has_constant_operand(source)  # sqrt(x + 1e-8) is safe.
-
-
-def _dropped_by(dropper: Node) -> list[Node]:
-    dropped = []
-    level = [dropper]
-    for _ in range(_DROP_DISTANCE):
-        level = [source for node in level for source, _ in inputs_of(node) if not is_leaf(source)]
-        dropped += [node for node in level if op_name(node) in BAD_DERIVATIVE_IF_DROPPED]
-    return dropped
+def _has_epsilon(node: Node) -> bool:
+    """Return True if a constant was added to the operand that matters, as in `sqrt(x + 1e-8)`."""
+    source = node.next_functions[-1 if op_name(node) == "div" else 0][0]
+    return source is not None and op_name(source) == "add" and has_constant_operand(source)

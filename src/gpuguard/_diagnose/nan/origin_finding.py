@@ -6,7 +6,7 @@ from ..._findings.non_finite import NonFiniteFinding, SuspectOp
 from ..._findings.sample import Basis, Sample
 from ..._nan.finiteness import Level
 from ..._nan.gradient_check import BadGradients
-from ..._nan.graph_nodes import Node, is_compiled, is_leaf
+from ..._nan.graph_nodes import Node, is_compiled, is_leaf, is_parameter
 from ..._nan.node_hook import has_node_hooks, site_of
 from ..._nan.op_kinds import has_unsaved_constant, is_collective
 from ..._torch.private.graph import creation_number, custom_function_of
@@ -17,7 +17,7 @@ from ..samples.lookup import NanEvidence, batch_of_step, batch_sizes, sample_of_
 from . import batch_rows
 from .bad_parameters import parameter_finding, was_spoiled_by_a_peer
 from .divergence import growing_losses, with_divergence
-from .gradient_guess import guess_gradient
+from .gradient_guess import gradient_hint
 from .later_lines import with_fingerprints
 from .module_tree import ModuleTree, bad_among
 from .nan_hints import cause_of
@@ -55,14 +55,23 @@ def gradient_finding(bad: BadGradients, step: Step) -> NonFiniteFinding:
         step = step._replace(problem=f"{step.problem}, although GradScaler has cut its scale to {bad.scale:.3g}")
     if rank() and not bad.is_own:
         return step.received("its own loss was finite")
-    modules = ModuleTree()
-    suspects, hint = guess_gradient(bad.nodes, bad.leaves)
-    began = "It began during backward, or was left in the gradient from an earlier one."
-    if suspects:
-        began = f"The loss was finite, so the likeliest cause is the gradient of {name_ops(suspects)}."
-    hint += " torch.autograd.detect_anomaly() names for certain the operation that makes a NaN in backward."
-    sample = batch_of_step(step.deliveries, step.loss.step)
-    return step.finding(began, suspects=_describe_suspects(suspects, bad.nodes, modules), sample=sample, hint=hint)
+    suspects = [culprit.node for culprit in bad.culprits]
+    hint = gradient_hint(suspects, bad.nodes)
+    if not suspects:
+        began = "It began during backward, or was left in the gradient from an earlier one."
+        hint += " torch.autograd.detect_anomaly() names the operation that makes a NaN in backward."
+        return step.finding(began, sample=batch_of_step(step.deliveries, step.loss.step), hint=hint)
+    _, operand, sums = bad.culprits[0]
+    has_rows = not (is_leaf(operand) and is_parameter(operand.variable))
+    origin = Origin(bad.loss.level, suspects, first_bad=operand, row_sums=[sums] if sums and has_rows else [])
+    return step.finding(
+        f"It began in the gradient of {name_ops(suspects)}.",
+        suspects=_describe_suspects(suspects, bad.nodes, ModuleTree()),
+        names_origin=_may_fill_fields(suspects),
+        position=_position(origin),
+        sample=_find_sample(origin, step._replace(nodes=bad.nodes, data=bad.data)),
+        hint=hint,
+    )
 
 
 def finding_without_search(step: Step, why: str, *, is_own: bool = False) -> NonFiniteFinding:
@@ -135,9 +144,13 @@ def _value_finding(origin: Origin, step: Step) -> NonFiniteFinding:
         sample = None  # An operand with no graph may have been gathered from another rank.
     # Beside less likely operations a suspect is a guess, unless the value was first seen in its result.
     is_certain = not origin.obstacle and (not unlikely or origin.suspects == [origin.first_bad])
-    names_origin = is_certain and len(origin.suspects) == 1 and not is_compiled(origin.suspects[0])
-    finding = step.finding(began, names_origin=names_origin, unlikely=unlikely)
+    finding = step.finding(began, names_origin=is_certain and _may_fill_fields(origin.suspects), unlikely=unlikely)
     return finding._replace(position=_position(origin), sample=sample, hint=hint)
+
+
+def _may_fill_fields(suspects: Sequence[Node]) -> bool:
+    """A field holds what all the suspects agree on, so all must be described, and compiled code is no operation."""
+    return len(suspects) <= MOST_SUSPECTS and not any(map(is_compiled, suspects))
 
 
 def _is_holder(sample: Sample | None) -> bool:
