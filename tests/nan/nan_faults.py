@@ -37,7 +37,7 @@ class Fault:
     sample_is_fact: bool = True
     #: The fault leaves the loss finite, and is in its gradient.
     in_gradient: bool = False
-    #: The loss stays finite, so only a look at the gradients can find the fault.
+    #: The loss is finite even once the weights are NaN, so only a look at the gradients can find the fault.
     stays_hidden: bool = False
     scale: float | None = None
     clip: bool = False
@@ -322,7 +322,7 @@ def root_at_zero_clipped():
     return distances()
 
 
-@fault("sqrt", "has cut its scale to", sample=ORDER[5], in_gradient=True, stays_hidden=True, scale=2.0**16, epochs=7)
+@fault("sqrt", "has cut its scale to", sample=ORDER[5], in_gradient=True, scale=2.0**16, epochs=8)
 def root_at_zero_scaled():
     """Every batch has an equal pair, so the scaler skips every step."""
     return distances(tuple(ORDER[5::8]))

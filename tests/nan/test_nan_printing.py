@@ -174,6 +174,23 @@ def test_the_line_comes_from_the_right_one_of_two_alternating_models(capfd):
     assert rows(capfd.readouterr().err)["where"] == LOG_LINE.format(loss_of.__code__.co_firstlineno + 1)
 
 
+@pytest.mark.parametrize("at_fault", [0, 1])
+def test_a_collapsed_scale_is_reported_once_whichever_of_two_models_has_it(at_fault, device):
+    gpuguard.install()
+    models = [mlp().to(device) for _ in range(2)]
+    optimizers = [torch.optim.SGD(model.parameters()) for model in models]
+    scalers = [torch.amp.GradScaler(device, 2.0**-8) for _ in models]
+    for step in range(80):
+        turn = step % 2
+        optimizers[turn].zero_grad()
+        outputs = models[turn](torch.ones(2, 6, device=device))
+        scalers[turn].scale((outputs.exp() * (turn != at_fault)).sqrt().mean()).backward()
+        scalers[turn].step(optimizers[turn])
+        scalers[turn].update()
+    (finding,) = gpuguard.findings()
+    assert (finding.outcome, finding.op) == ("reported", "sqrt") and "has cut its scale to" in finding.message
+
+
 @needs_lines
 def test_a_metric_that_looks_like_the_culprit_does_not_hide_its_line(capfd):
     gpuguard.install()

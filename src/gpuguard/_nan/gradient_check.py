@@ -73,7 +73,7 @@ class GradientCheck:
             self._guard.history.lacks_culprit = not culprits
             data = [tensor.cpu() for tensor in self._data]
             bad = BadGradients(Loss(self._step, level), latest_first(self._nodes), culprits, data, self._scale, is_own)
-            self._guard.diagnosis.raise_for_gradients(bad)
+            self._guard.diagnosis.report_gradients(bad)
 
     def _may_use_float16(self) -> bool:
         """Return True if some gradient may be float16. Then a scaler that is not torch's may expect overflows."""

@@ -34,6 +34,7 @@ class LossHistory:
         self.runs: dict[int | None, int] = {}
         #: How many findings have been printed for each model.
         self.printed: Counter[int | None] = Counter()
+        self.has_reported_scale = False
         #: Whether the last gradients were bad with no operation to blame, so that the next pass traces them all.
         self.lacks_culprit = False
         #: The steps between the last two updates by any optimizer.

@@ -34,6 +34,9 @@ if TYPE_CHECKING:
 
 #: How long a job that is ending waits for its last losses to arrive from the GPU.
 _PATIENCE_SECONDS = 0.25
+#: With nan="warn", reading GradScaler's scale is one more sync. It is a prime, so that models which train in turn, each
+#: with a scaler, all have theirs read.
+_STEPS_BETWEEN_SCALE_READINGS = 17
 
 
 class Diagnosis(Protocol):
@@ -44,7 +47,7 @@ class Diagnosis(Protocol):
     def report_unsearched_loss(self, bad: Loss, *, is_late: bool, is_own: bool = False, raises: bool = False) -> None:
         """`is_own` says that the weights were seen to be finite, so that no other rank's gradient has spoiled them."""
 
-    def raise_for_gradients(self, bad: "BadGradients") -> None: ...
+    def report_gradients(self, bad: "BadGradients") -> None: ...
 
 
 class NanGuard(Guard):
@@ -180,7 +183,9 @@ class NanGuard(Guard):
         self.history.last_good_step = step
         if self.history.runs:
             self._end_run(losses[0])
-        return self._check_gradients(losses[0], step, backward) if self.raises else None
+        if self.raises or (step % _STEPS_BETWEEN_SCALE_READINGS == 0 and not self.history.has_reported_scale):
+            return self._check_gradients(losses[0], step, backward)
+        return None
 
     def _read_later(self, losses: list[Tensor], step: int) -> AfterBackward | None:
         if not losses:
@@ -223,11 +228,13 @@ class NanGuard(Guard):
             del self.history.runs[model]
 
     def _check_gradients(self, loss: Tensor, step: int, backward: Backward) -> AfterBackward | None:
-        """Check the gradients of a finite loss. Under a scaler, do so only once its scale has collapsed."""
+        """Check the gradients of a finite loss if its scale has collapsed, or with nan="raise" if it has no scale."""
         if backward.is_grad or compiled_autograd_enabled():  # Compiled autograd would trace our hooks.
             return None
         scale = self.scalers.collapsed_scale(loss)
-        if scale is None and self.scalers.may_have_scaled(loss):
+        if scale is None and (not self.raises or self.scalers.may_have_scaled(loss)):
+            return None
+        if not self.raises and not becomes_idle(loss.device):
             return None
         from .gradient_check import GradientCheck
 

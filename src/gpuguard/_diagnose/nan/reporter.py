@@ -96,8 +96,12 @@ class NanReporter:
             _raise(finding, _HAS_RUN)
         self._print(finding, bad.model)
 
-    def raise_for_gradients(self, bad: BadGradients) -> None:
-        _raise(gradient_finding(bad, self._step(bad.loss, "the gradient")), _HAS_RUN)
+    def report_gradients(self, bad: BadGradients) -> None:
+        finding = gradient_finding(bad, self._step(bad.loss, "the gradient"))
+        if self._guard.raises:
+            _raise(finding, _HAS_RUN)
+        self._guard.history.has_reported_scale = True
+        self._print(finding)
 
     @runs_unobserved
     def find_origin(self, tensor: Tensor, subject: str, *, needs_graph: bool) -> NonFiniteFinding | None:
