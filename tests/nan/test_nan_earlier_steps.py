@@ -53,8 +53,8 @@ def test_scaled_losses_are_shown_as_such():
     assert "times GradScaler's scale" in rows(finding.message)["losses"]
 
 
-@pytest.mark.parametrize("accumulated", [1, 2, 80])
-def test_with_accumulation_all_steps_of_the_update_are_given_and_no_candidates(accumulated):
+@pytest.mark.parametrize("accumulated", [1, 2, 4, 80])
+def test_with_accumulation_the_candidates_are_all_batches_of_the_update_or_none(accumulated):
     gpuguard.install()
     inputs = torch.ones(6 * accumulated, 3)
     inputs[2 * accumulated] = 0  # The first sample of the second update.
@@ -66,9 +66,8 @@ def test_with_accumulation_all_steps_of_the_update_are_given_and_no_candidates(a
             optimizer.step()
             optimizer.zero_grad()
     (finding,) = gpuguard.findings()
-    assert finding.candidates == ((2, 3) if accumulated == 1 else None)
-    steps = "step 2" if accumulated == 1 else f"steps {accumulated + 1} to {2 * accumulated}"
-    assert f"{steps} trained" in flat(finding.message)
+    assert finding.candidates == (None if accumulated == 80 else tuple(range(2 * accumulated, 4 * accumulated)))
+    assert f"{2 * accumulated} trained" in flat(finding.message)
 
 
 def test_a_spoiled_parameter_comes_with_the_batch_of_the_step_before_and_its_cause_is_only_a_guess():

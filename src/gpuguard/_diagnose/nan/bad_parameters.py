@@ -1,13 +1,19 @@
 """Findings for a value that was already in a parameter when the forward pass began."""
 
+import itertools
+
 import torch
 
 from ..._findings.non_finite import NonFiniteFinding
 from ..._findings.sample import Basis, Sample
+from ..._record.sampler_indices import list_indices
 from ..samples.lookup import batch_of_step
 from .gradient_guess import gradient_hint, guess_gradient
 from .module_tree import ModuleTree
 from .origin import Origin, Step, name_ops, name_steps
+
+#: The record of batches does not go back further.
+_MOST_STEPS = 64
 
 _LOADED_HINT = "Look for a damaged checkpoint, weights that were never initialized, or a cast to float16."
 _ADAM_HINT = (
@@ -59,11 +65,17 @@ def parameter_finding(origin: Origin, step: Step, modules: ModuleTree, *, guesse
 
 
 def _batch_that_spoiled_it(step: Step, steps: range) -> Sample | None:
-    """With gradient accumulation any batch of the last update may have done it, so only their steps are given."""
+    """With gradient accumulation any batch of the last update may have done it, so all are candidates or none."""
     trained = f"on which {name_steps(steps)} trained"
-    batch = batch_of_step(step.deliveries, steps[-1])
-    if batch is None or not batch.text:
+    batches = list(dict.fromkeys(batch_of_step(step.deliveries, number) for number in steps[-_MOST_STEPS:]))
+    last = batches[-1]
+    if last is None or not last.text:
         return None
-    if len(steps) > 1:
+    if len(batches) == 1:
+        return last._replace(text=f"{last.text}, {trained}")
+    lists = [batch.facts()["candidates"] if batch and batch.dataset == last.dataset else () for batch in batches]
+    if not all(lists) or len(steps) > _MOST_STEPS:
         return Sample(f"one of those {trained}", basis=Basis.TIMING)
-    return batch._replace(text=f"{batch.text}, {trained}")
+    indices = tuple(dict.fromkeys(itertools.chain(*lists)))
+    text = f"one of these indices of the dataset: {list_indices(indices)}, {trained}"
+    return Sample(text, basis=Basis.TIMING, dataset=last.dataset, candidates=indices)
