@@ -48,7 +48,7 @@ def normalizing_a_zero_vector():
     return model, (spoiled(features(), 0), labels()), loss
 
 
-@fault("acos", "It began in acos.")
+@fault("acos", "between -1 and 1")
 def angle_of_arcface():
     model = mlp()
 
@@ -210,7 +210,7 @@ def probability_ratio_of_ppo():
     return model, (features(), labels(), spoiled(-torch.ones(SAMPLES), -200), -torch.rand(SAMPLES)), loss
 
 
-@fault("std", "began in std.", sample=None)
+@fault("std", "single value", sample=None)
 def deviation_of_one_advantage():
     model = mlp(1)
     valid = torch.ones(SAMPLES, dtype=torch.bool)

@@ -181,7 +181,7 @@ def test_the_hint_advises_an_audit_only_if_that_finds_the_sample(value):
 def test_an_infinite_class_weight_is_not_put_down_to_the_dataset():
     weight = 1 / torch.zeros(50)
     error = first_error(lambda: DataLoader(dataset(bad=()), 4), lambda m, x, y: F.cross_entropy(m(x), y, weight))
-    assert "the weight of nll_loss" in str(error) and "division by 0" in error.hint and "audit" not in error.hint
+    assert "the weight of nll_loss" in str(error) and "Clamp the counts" in error.hint and "audit" not in error.hint
     assert "sample" not in rows(error)
 
 

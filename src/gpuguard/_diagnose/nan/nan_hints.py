@@ -92,6 +92,17 @@ _CAUSES = (
         "which divided by 0",
     ),
     Cause(
+        lambda facts: facts.op in ("acos", "asin", "atanh"),
+        "Rounding can take a cosine just past 1. Clamp it to (-1 + 1e-6, 1 - 1e-6), since the gradient is infinite "
+        "at both ends.",
+        "which got a value that is not strictly between -1 and 1",
+    ),
+    Cause(
+        lambda facts: facts.op in ("std", "var", "std_mean", "var_mean") and facts.is_nan and not facts.is_float16(),
+        "The variance of one value is 0/0. If the last batch has one sample, use drop_last=True. Or pass correction=0.",
+        "which probably got a single value",
+    ),
+    Cause(
         lambda facts: facts.op in ("exp", "expm1") and not facts.is_nan,
         "exp overflows above 88 in float32, and above 11 in float16. Use softmax, logsumexp or softplus if one fits. "
         "Bound a predicted log-variance or log-ratio with clamp.",

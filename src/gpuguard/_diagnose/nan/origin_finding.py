@@ -30,6 +30,9 @@ _NO_GRAPH_HINT = (
 )
 #: These operands come from no sample.
 _WEIGHTS = ("weight", "pos_weight", "running_mean", "running_var")
+_CLASS_WEIGHT_HINT = (
+    "A weight such as 1 / count is infinite for a class with no sample. Clamp the counts to at least 1."
+)
 _AUDIT_HINT = " gpuguard.audit(dataset).non_finite lists the samples that hold a NaN or an infinity."
 
 
@@ -190,7 +193,9 @@ def _explain(origin: Origin, probably: str) -> tuple[str, str | None]:
         return f"It began in {ops or 'a parameter'} or earlier.", origin.obstacle
     if origin.bad_operand:
         argument = "input" if origin.bad_operand in ("self", "mat1", "other") else origin.bad_operand
-        return f"It was already in the {argument} of {ops}, which has no graph.", _NO_GRAPH_HINT
+        is_class_weight = argument == "pos_weight" or (argument == "weight" and ops.startswith("nll_loss"))
+        hint = _CLASS_WEIGHT_HINT if is_class_weight else _NO_GRAPH_HINT
+        return f"It was already in the {argument} of {ops}, which has no graph.", hint
     if any(map(is_compiled, origin.suspects)):
         hint = "Run the step without torch.compile, as with TORCHDYNAMO_DISABLE=1, to learn the operation."
     if any(map(custom_function_of, origin.suspects)):
