@@ -178,6 +178,14 @@ def test_the_hint_advises_an_audit_only_if_that_finds_the_sample(value):
     assert ("audit" in error.hint) == bool(gpuguard.audit(data).non_finite)
 
 
+def test_a_samples_own_weight_is_no_class_weight():
+    def loss_of(model, x, y):
+        return F.binary_cross_entropy_with_logits(model(x[:, 1:].nan_to_num())[:, 0], y / 50, weight=x[:, 0])
+
+    error = first_error(lambda: DataLoader(dataset(), 4), loss_of, inputs=5)
+    assert error.sample == 13 and "came in with the data" in str(error)
+
+
 def test_an_infinite_class_weight_is_not_put_down_to_the_dataset():
     weight = 1 / torch.zeros(50)
     error = first_error(lambda: DataLoader(dataset(bad=()), 4), lambda m, x, y: F.cross_entropy(m(x), y, weight))

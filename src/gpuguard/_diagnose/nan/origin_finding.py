@@ -28,7 +28,7 @@ _NO_GRAPH_HINT = (
     "That may be an input, a frozen layer's weight or output, or something that your loop has computed or trains by "
     "hand. Look for a missing value, a log of 0, a division by 0 or an overflow there."
 )
-#: These operands come from no sample.
+#: These operands come from no sample, except that binary_cross_entropy may have a `weight` for each.
 _WEIGHTS = ("weight", "pos_weight", "running_mean", "running_var")
 _CLASS_WEIGHT_HINT = (
     "A weight such as 1 / count is infinite for a class with no sample. Clamp the counts to at least 1."
@@ -171,7 +171,8 @@ def _began_in_graph(origin: Origin) -> bool:
 
 
 def _find_sample(origin: Origin, step: Step) -> Sample | None:
-    if not step.deliveries or origin.bad_operand in _WEIGHTS:
+    is_for_each_sample = origin.bad_operand == "weight" and name_op(origin.suspects[0]).startswith("binary_cross")
+    if not step.deliveries or (origin.bad_operand in _WEIGHTS and not is_for_each_sample):
         return None
     bad_rows = {}
     for size in batch_sizes(step.deliveries, step.loss.step) if origin.row_sums else ():
