@@ -161,6 +161,17 @@ def test_a_bad_gradient_in_rows_that_were_moved_is_no_sample():
     assert_is_only_a_candidate(error)
 
 
+@pytest.mark.parametrize("last", [torch.log, torch.sqrt])
+@pytest.mark.parametrize("swap", [torch.t, lambda x: x.transpose(-1, -2), lambda x: x.permute(1, 0)])
+def test_a_position_in_a_sequence_as_long_as_the_batch_is_no_sample(swap, last):
+    def loss_of(model, x, y):
+        return last(swap((model(x) - model.bias).square().sum(-1))).mean()
+
+    x, y = dataset(bad=(), shape=(4, 6)).tensors
+    x[13, 2] = 0
+    assert_is_only_a_candidate(first_error(lambda: DataLoader(TensorDataset(x, y), 4), loss_of))
+
+
 def test_picking_each_sequences_last_token_gives_the_batch():
     def loss_of(model, x, y):
         return F.cross_entropy(model(x)[torch.arange(4), torch.tensor([1, 0, 1, 1])].abs().exp(), y)

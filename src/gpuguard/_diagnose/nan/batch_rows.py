@@ -84,9 +84,21 @@ def _may_move_rows(node: Node, batch_size: int) -> bool:
         return True
     if op in ("index", "index_select"):
         return own_parameter(node) is None  # Indexing a parameter looks up a table, with an id from each sample.
+    if op in ("t", "transpose", "permute"):
+        return _swaps_alike_axes(node, batch_size) and own_parameter(node) is None
     if op not in _ALONG_AN_AXIS:
         return False
     shape = shape_of(inputs_of(node)[0]) or saved_option(node, "self_sym_sizes")
     axes = saved_option(node, "dims" if op in ("flip", "roll") else "dim")
     axes = axes if isinstance(axes, tuple) else (axes,)
     return shape[0] == batch_size and (0 in axes or -len(shape) in axes) if shape else 0 in axes
+
+
+def _swaps_alike_axes(node: Node, batch_size: int) -> bool:
+    """Return True if another axis of the batch's length becomes the first, after which no shape tells them apart."""
+    before, after = shape_of(inputs_of(node)[0]), shape_of((node, 0))
+    if not before or not after or not before[0] == after[0] == batch_size:
+        return False
+    if order := saved_option(node, "dims"):
+        return order[0] not in (0, -len(before))
+    return op_name(node) == "t" or any(saved_option(node, name) in (0, -len(before)) for name in ("dim0", "dim1"))
