@@ -231,6 +231,24 @@ def test_without_a_search_only_the_rank_with_finite_weights_lists_its_samples(tm
 
 
 @pytest.mark.slow
+def test_only_the_rank_at_fault_traces_a_gradient_that_collapses_the_scale(tmp_path):
+    def job(rank):
+        gpuguard.install()
+        model = torch.nn.parallel.DistributedDataParallel(mlp())
+        optimizer = torch.optim.SGD(model.parameters())
+        scaler = torch.amp.GradScaler("cpu", 1.0)
+        for _ in range(40):
+            optimizer.zero_grad()
+            scaler.scale((model(torch.ones(2, 6)).exp() * (1 - rank)).sqrt().mean()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    (received,), (at_fault,) = map(findings, on_two_ranks(job, tmp_path))
+    assert "only received it" in received and "sqrt" not in received
+    assert "It began in the gradient of sqrt." in at_fault
+
+
+@pytest.mark.slow
 def test_a_nan_that_begins_in_one_ranks_gradient(tmp_path):
     def job(rank):
         for nan in ("raise", "warn"):

@@ -45,9 +45,8 @@ class GradientTrace:
         #: For each operation that has run, the gradients that it was given, and those that it gave to its operands.
         self._given: dict[Node, list[RowSums | None]] = {}
         self._passed_on: dict[Node, list[RowSums | None]] = {}
-        self.hooks = [
-            node.register_hook(functools.partial(self._note, node)) for node in {*traced, self._first} - {None}
-        ]
+        hooked = traced if self._first is None else {*traced, self._first}
+        self.hooks = [node.register_hook(functools.partial(self._note, node)) for node in hooked]
 
     @hidden_from_dynamo
     @runs_unobserved
