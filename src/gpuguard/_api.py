@@ -18,7 +18,7 @@ from ._settings import Arguments
 from ._status import Status
 from ._text import printable
 from ._torch.private.dynamo import is_dynamo_tracing
-from ._wiring import checks, notes
+from ._wiring import guards
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -84,7 +84,15 @@ def check_targets(targets: Any, num_classes: int, *, ignore_index: int | None = 
     It needs no `install()`, and imports no torch.
     """
     __tracebackhide__ = True
-    checks.check_targets(session, targets, num_classes, ignore_index, name)
+    from ._checks.targets import find_bad_target
+
+    if session.settings:
+        uses_kernel = session.settings.kernel == "fused"
+    else:
+        uses_kernel = not _settings.disabled() and _settings.from_variables(["kernel"]).get("kernel") != "torch"
+    shared = session.shared(guards.shared_state)
+    if finding := find_bad_target(targets, num_classes, ignore_index, shared, uses_kernel):
+        raise shared.reporter.error(finding._replace(name=None if name is None else str(name)), None)
 
 
 def bind_context(device: Any) -> None:
@@ -113,7 +121,9 @@ def explain(error_or_text: BaseException | str | bytes) -> Explanation | None:
         error_or_text: An exception, or a log as text or bytes. The advice on an exception takes this process's
             settings and environment into account.
     """
-    return notes.explain_error_or_log(session, error_or_text)
+    from ._diagnose.notes import advise
+
+    return advise.explain_error_or_log(error_or_text, session)
 
 
 class guard:

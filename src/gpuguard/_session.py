@@ -9,17 +9,16 @@ from ._errors import OutOfRangeError
 from ._findings.journal import journal
 from ._guard import Guard, GuardStatus
 from ._imports import when_imported
-from ._settings import GROUPS, TORCH_GROUPS, Settings
+from ._settings import GROUPS, Settings
 from ._status import Status
 from ._torch import clock
-from ._wiring import checks, cupy, nan, notes, record, setup
+from ._wiring import guards, notes
 from ._wiring.row import Host, Row
 
 #: The settings that an argument, a variable or a scope has given. The others have their defaults.
 Chosen = dict[str, Any]
 
-#: In the order in which the guards start.
-_ROWS: tuple[Row[Guard], ...] = (*setup.ROWS, *checks.ROWS, *cupy.ROWS, *record.ROWS, *nan.ROWS, *notes.ROWS)
+_ROWS = (*guards.ROWS, notes.explain)
 
 
 class _Scope(NamedTuple):
@@ -94,13 +93,16 @@ class Session(Host):
 
     def annotate(self, error: BaseException | None) -> None:
         """Add gpuguard's note to an error that is about to be shown."""
-        notes.annotate(self, error)
+        if guard := self.started(notes.explain):
+            guard.annotate(error)
 
     def _flush_pending(self, ending: Chosen | None, error: BaseException | None) -> None:
         """As deferred settings end, raise what their checks have found, or add it to the error that is on its way."""
         __tracebackhide__ = True
+        guard = self.started(guards.sanitizing)
         try:
-            checks.flush_pending(self, ending or {}, is_failing=error is not None)
+            if guard and ending and ending.get("mode") == "deferred":
+                guard.flush_pending(is_failing=error is not None)
         except RuntimeError as pending_error:
             self.annotate(pending_error)
             if error is None or isinstance(error, GeneratorExit):
@@ -170,14 +172,27 @@ class Session(Host):
 
     def status(self) -> Status:
         with self._lock:
-            caches = self.started(setup.caches) or setup.caches.create(self)
-            groups = {group: checks.state_of_group(self, group) for group in TORCH_GROUPS}
-            groups["cupy"] = cupy.state_of_group(self)
+            caches = self.started(guards.caches) or guards.caches.create(self)
+            groups = {group: self._state_of_group(group, self.settings) if self.settings else "off" for group in GROUPS}
             return Status({row.name: self._status_of(row) for row in _ROWS}, caches.statuses(), groups)
+
+    def _state_of_group(self, group: str, settings: Settings) -> str:
+        checks = guards.cupy_indexing if group == "cupy" else guards.checks
+        if group in (*settings.checks, *settings.checked) and not self.could_not_start(checks):
+            return "checked"
+        if group in settings.watched and not self.could_not_start(guards.watch):
+            return "watched"
+        waits_for_training = group == "indexing" and settings.watches_indexing_in_training
+        if waits_for_training and not self.could_not_start(guards.training_watch):
+            guard = self.started(guards.training_watch)
+            return "watched" if guard and guard.has_seen_training else "waiting"
+        return "off"
 
     def _status_of(self, row: Row[Guard]) -> GuardStatus:
         guard = self.guards.get(row.name)
-        for candidate in (guard, *checks.guards_without_install(self)):
+        # `check_targets` may have met a bug while gpuguard was off.
+        shared = self.existing(guards.shared_state)
+        for candidate in (guard, shared and shared.kernel, shared and shared.reporter.guard):
             if candidate and candidate.name == row.name and candidate.failure:
                 return GuardStatus("failed", candidate.failure)
         if self.settings is None:

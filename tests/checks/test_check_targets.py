@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from gpuguard import OutOfRangeError, check_targets
-from gpuguard._wiring.checks import kernel_guard
+from gpuguard._wiring.guards import kernel_guard
 
 VIEWS = [lambda a: a, lambda a: a.T, lambda a: a[::-1], lambda a: a[1::2]]
 

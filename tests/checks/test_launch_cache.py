@@ -13,7 +13,7 @@ import gpuguard
 from gpuguard import OutOfRangeError
 from gpuguard._checks import launch_cache, rules
 from gpuguard._session import session
-from gpuguard._wiring.checks import kernel_guard, shared_state
+from gpuguard._wiring.guards import kernel_guard, shared_state
 
 pytestmark = pytest.mark.gpu
 

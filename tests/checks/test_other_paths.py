@@ -7,7 +7,7 @@ from helpers import notes
 
 import gpuguard
 from gpuguard import OutOfRangeError
-from gpuguard._wiring.checks import late_reports
+from gpuguard._wiring.guards import shared_state
 
 pytestmark = pytest.mark.gpu
 
@@ -54,7 +54,7 @@ def test_record_mode_reports_nothing_for_an_index_that_wraps(capfd):
         for index, deterministic in ((3, False), (-1, True)):
             torch.use_deterministic_algorithms(deterministic)
             assert T([0.0] * 4).scatter_add_(0, T([index]), T([2.0])).tolist() == [0, 0, 0, 2]
-    assert late_reports(gpuguard._session.session, False) == []
+    assert gpuguard._session.session.shared(shared_state).async_findings.notes_for_error(False) == []
     assert capfd.readouterr().err == ""
 
 

@@ -16,10 +16,11 @@ from helpers import INSTALL, QUICK, caught_warnings, flat, is_at_least, needs, n
 from sample_logs import ASSERT, CUBLAS, ILLEGAL, THREAD, prefixed, uncaught
 
 import gpuguard
+from gpuguard._checks.async_findings import AsyncFindings
 from gpuguard._diagnose.lead import lead
 from gpuguard._diagnose.notes import advise
 from gpuguard._session import session
-from gpuguard._wiring import checks, nan
+from gpuguard._wiring import write_note
 
 RAISE = "raise RuntimeError('CUDA error: an illegal memory access was encountered')"
 MARK = "gpuguard: illegal memory access"
@@ -348,9 +349,11 @@ def note_for(text, findings=(), find_lead=lambda: None, **settings):
     """The note in a process that has these findings, each with whether it surely is the cause."""
     gpuguard.install(**settings)
     with (
-        mock.patch.object(checks, "late_reports", lambda *_: list(findings)),
+        mock.patch.object(AsyncFindings, "notes_for_error", lambda *_: list(findings)),
         mock.patch.object(lead, "find_lead", lambda deliveries: find_lead()),
-        mock.patch.object(nan, "note_for", lambda _, error: "gpuguard: a file" if "json" in str(error) else None),
+        mock.patch.object(
+            write_note, "_distribution_note", lambda _, error: "gpuguard: a file" if "json" in str(error) else None
+        ),
     ):
         session.annotate(error := RuntimeError(text))
     return "".join(notes(error))

@@ -22,7 +22,7 @@ from gpuguard._findings import kinds
 from gpuguard._findings.out_of_range import CallInfo
 from gpuguard._kernel import launcher
 from gpuguard._session import session
-from gpuguard._wiring.checks import kernel_guard
+from gpuguard._wiring.guards import kernel_guard
 
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import gpuguard
 from gpuguard import OutOfRangeError
-from gpuguard._wiring.checks import kernel_guard, shared_state
+from gpuguard._wiring.guards import kernel_guard, shared_state
 
 
 def test_scopes_open_and_close_while_eight_threads_train(device):

@@ -33,7 +33,7 @@ from .._errors import OutOfRangeError
 from .._findings import kinds
 from .._session import session
 from .._settings import ModeName
-from .._wiring import checks
+from .._wiring.guards import kernel_guard
 from .selftest_nan import find_a_nan
 
 TORCH_VERSION = str(torch.__version__)
@@ -102,7 +102,7 @@ def _kernel(device: int) -> str:
     ranges += [(dtype, 1, math.nan) for dtype in (torch.float32, torch.float16, torch.bfloat16)]
     # Each layout is a size, a stride and the bad value's position. The last ones need two blocks of threads.
     layouts = ((1, 1, None), (1, 1, 0), (100, 3, None), (100, 3, 50), (1100, 1, None), (1100, 1, 550), (1100, 1, 1099))
-    launcher = session.shared(checks.kernel_guard).load(device)
+    launcher = session.shared(kernel_guard).load(device)
     for (dtype, high, bad), (size, stride, position) in itertools.product(ranges, layouts):
         values = torch.full([size * stride], high, dtype=dtype)
         if position is not None:

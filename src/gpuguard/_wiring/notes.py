@@ -1,8 +1,7 @@
-"""The guard that adds a note to the errors that get through. What writes the note is imported at the first error."""
+"""The row of the guard that adds a note to an error. What writes the note asks the other guards, and is loaded late."""
 
-from .._explain.explanation import Explanation
 from .._findings.error_hooks import ExplainGuard
-from . import checks
+from .guards import shared_state
 from .row import Host, row
 
 
@@ -12,7 +11,7 @@ def explain(host: Host) -> ExplainGuard:
     def handle(error: BaseException) -> str:
         # The polling thread may be importing its diagnosis, so that is finished first. pytest parses what is
         # imported, and on Python 3.11 two threads that parse at once can get a SystemError.
-        if shared := host.existing(checks.shared_state):
+        if shared := host.existing(shared_state):
             shared.async_findings.poll()
         from .._findings.torchrun import claim_root_cause
         from .write_note import write_note
@@ -23,20 +22,3 @@ def explain(host: Host) -> ExplainGuard:
 
     guard = ExplainGuard(handle)
     return guard
-
-
-ROWS = (explain,)
-
-
-def annotate(host: Host, error: BaseException | None) -> None:
-    """Add gpuguard's note to an error that is about to be shown."""
-    guard = host.started(explain)
-    if guard:
-        guard.annotate(error)
-
-
-def explain_error_or_log(host: Host, error_or_text: BaseException | str | bytes) -> Explanation | None:
-    """Do the work of `gpuguard.explain`."""
-    from .._diagnose.notes import advise
-
-    return advise.explain_error_or_log(error_or_text, host)

@@ -15,8 +15,7 @@ from .._findings.finding import Finding
 from .._findings.journal import journal
 from .._guard import Guard
 from .._text import printable
-from . import checks, nan
-from .record import recorder
+from . import guards
 from .row import Host
 
 
@@ -33,9 +32,9 @@ def write_note(host: Host, guard: Guard, error: BaseException) -> str:
     if settings is None or (failure and failure.report):  # The message has a child process's report.
         return ""
     reports: list[tuple[str, bool]] = []
-    if failure and failure.entry.asynchronous:
+    if failure and failure.entry.asynchronous and (shared := host.existing(guards.shared_state)):
         with guard.contain_internal_errors():
-            reports = checks.late_reports(host, failure.entry.fatal)
+            reports = shared.async_findings.notes_for_error(failure.entry.fatal)
     has_its_finding = any(is_the_cause for _, is_the_cause in reports)
 
     explanation = None
@@ -43,7 +42,7 @@ def write_note(host: Host, guard: Guard, error: BaseException) -> str:
         with guard.contain_internal_errors():
             explanation = _explain(host, guard, failure, has_its_finding)
     parts = [str(explanation or "")]
-    for note_for in (lambda _, error: damaged_entry.note(error), checks.note_for, nan.note_for):
+    for note_for in (lambda _, error: damaged_entry.note(error), _tolerated_label_note, _distribution_note):
         with guard.contain_internal_errors():
             parts.append((settings.explain and note_for(host, error)) or "")
 
@@ -61,7 +60,7 @@ def _explain(host: Host, guard: Guard, failure: Failure, has_its_finding: bool) 
     # A finding says all that can be said of the assert, and of whatever the assert broke.
     if has_its_finding and (entry.name == ASSERT.name or entry.kind is Kind.SYMPTOM):
         return None
-    record = host.active(recorder)
+    record = host.active(guards.recorder)
     if record and not has_its_finding and entry.name in (ASSERT.name, "illegal memory access", "GPU memory exhausted"):
         with guard.contain_internal_errors():
             from .._diagnose.lead import lead
@@ -69,6 +68,30 @@ def _explain(host: Host, guard: Guard, failure: Failure, has_its_finding: bool) 
             find_lead = lead.find_lead if entry.fatal else lead.find_memory_lead
             failure.lead = " ".join((find_lead(record.deliveries()) or "").splitlines())
     return explain_failure(failure, host)
+
+
+def _tolerated_label_note(host: Host, error: BaseException) -> str | None:
+    """Return a note for an error that a tolerated label may have caused."""
+    guard = host.started(guards.sanitizing)
+    finding = guard.latest_tolerated() if guard else None
+    if finding is None:
+        return None
+    from .._diagnose.notes.after_tolerate import tolerated_label_note
+
+    return tolerated_label_note(error, finding, guards.deliveries(host))
+
+
+def _distribution_note(host: Host, error: BaseException) -> str | None:
+    """Return a note that says where the NaN began which one of torch's distributions has refused."""
+    guard = host.active(guards.nan)
+    if guard and type(error) is ValueError:
+        from .._diagnose.nan.distributions import refused_by_distribution
+
+        with guard.contain_internal_errors():
+            refused = refused_by_distribution(error)
+            finding = refused and guards.find_origin(host, *refused, needs_graph=False)  # A rollout has none.
+            return PREFIX + finding.text() if finding else None
+    return None
 
 
 def _not_yet_printed(parts: list[str], error: BaseException) -> list[str]:
