@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuguard import Finding
-from gpuguard._findings.merge import read_folder
+from gpuguard._findings.report_file import read_folder
 
 BAD_LABEL = """
     import numpy

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from .._findings.finding import Finding
-from .._findings.merge import LONGEST_LINE, UnreadableReport, read_folder
+from .._findings.report_file import LONGEST_LINE, UnreadableReport, read_folder
 from .._findings.summary import one_line
 from .._text import printable
 
