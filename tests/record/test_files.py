@@ -252,7 +252,7 @@ def test_a_pandas_table_is_looked_up_by_position():
 def test_the_files_of_torchvision_and_timm_are_facts(tmp_path):
     from PIL import Image
     from timm.data import ImageDataset
-    from torchvision.datasets import ImageFolder, VOCSegmentation, wrap_dataset_for_transforms_v2
+    from torchvision.datasets import Food101, ImageFolder, VOCSegmentation, wrap_dataset_for_transforms_v2
 
     paths = [tmp_path / name / "img (1).png" for name in "abc"]
     for path in paths:
@@ -271,6 +271,11 @@ def test_the_files_of_torchvision_and_timm_are_facts(tmp_path):
     splits.mkdir(parents=True)
     (splits / "train.txt").write_text("x\ny\n")
     assert find_file(VOCSegmentation(tmp_path), 1).text == str(tmp_path / "VOCdevkit/VOC2012/SegmentationClass/y.png")
+
+    for name in ("meta", "images"):
+        (tmp_path / "food-101" / name).mkdir(parents=True)
+    (tmp_path / "food-101/meta/train.json").write_text(json.dumps({"pie": ["pie/1", "pie/2"]}))
+    assert find_file(Food101(tmp_path), 1).path == str(tmp_path / "food-101/images/pie/2.jpg")
 
 
 @needs("torchvision", "pycocotools")

@@ -27,12 +27,20 @@ from .wrappers import find_row, inner_datasets, is_skip_bad
 
 #: By the module of the class that reads the samples, the attributes in which it looks up their files.
 _LISTS_OF_FILES = {
-    "torchvision.datasets.folder": ("samples",),
-    "torchvision.datasets.cityscapes": ("images", "targets"),
-    "torchvision.datasets.kitti": ("images", "targets"),
-    "torchvision.datasets.voc": ("images", "targets"),
-    "torchvision.datasets.oxford_iiit_pet": ("_images", "_segs"),
     "timm.data.readers.reader_image_folder": ("samples",),
+    **{
+        f"torchvision.datasets.{module}": attributes
+        for modules, attributes in [
+            ("folder", ("samples",)),
+            ("cityscapes kitti voc", ("images", "targets")),
+            ("sbd", ("images", "masks")),
+            ("oxford_iiit_pet", ("_images", "_segs")),
+            ("clevr dtd fgvc_aircraft flowers102 food101 sun397", ("_image_files",)),
+            ("gtsrb imagenette rendered_sst2 stanford_cars", ("_samples",)),
+            ("places365", ("imgs",)),
+        ]
+        for module in modules.split()
+    },
 }
 _COCO = "torchvision.datasets.coco"
 _ID_FIELDS = ("id", "uid", "uuid", "guid", "sample_id", "example_id", "image_id", "__key__")
