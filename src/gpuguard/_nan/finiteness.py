@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .._cuda.devices import syncs_allowed
-from .._torch.private.dispatcher import DispatchKey
-from .._torch.private.state import dispatch_keys_of, functorch, local_shard
+from .._torch.private.autograd import has_python_key
+from .._torch.private.state import functorch, local_shard
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 _MOST_VALUES_TO_COPY = 1 << 22
@@ -46,7 +46,7 @@ class RowSums(NamedTuple):
 def is_plain(tensor: Tensor) -> bool:
     """Return True if the tensor's values are in its own memory, so that reading them runs no Python code."""
     # A subclass with the Python key, such as a fake or a quantized tensor, computes its values in Python.
-    if dispatch_keys_of(tensor).has(DispatchKey.Python) or functorch.is_functorch_wrapped_tensor(tensor):
+    if has_python_key(tensor) or functorch.is_functorch_wrapped_tensor(tensor):
         return False
     if tensor.layout != torch.strided or tensor.is_nested or tensor.device.type in ("meta", "xla", "lazy"):
         return False

@@ -51,5 +51,9 @@ def edges_of(node: Any) -> Any:
     return edges
 
 
+def has_python_key(tensor: torch.Tensor) -> bool:
+    return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python))
+
+
 def scale_tensor_of(scaler: object) -> Any:
     return getattr(scaler, "_scale", None)
