@@ -3,7 +3,7 @@
 An operator that is in none of these sets is assumed to fail only by overflow.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection
 
 from .._torch.private.graph import custom_function_of
 from .finiteness import is_plain
@@ -114,13 +114,13 @@ def is_whole_power(node: Node) -> bool:
     return isinstance(exponent, int | float) and exponent >= 0 and exponent % 1 == 0
 
 
-def risky_nodes(nodes: Sequence[Node]) -> set[Node]:
+def risky_nodes(nodes: Collection[Node]) -> set[Node]:
     """Return the operations that can give a bad gradient although the loss is finite and nothing overflows."""
     singular = {node for node in nodes if op_name(node) in _SINGULAR_DERIVATIVE and not is_whole_power(node)}
     return singular | dropped_nodes(nodes)
 
 
-def dropped_nodes(nodes: Sequence[Node]) -> set[Node]:
+def dropped_nodes(nodes: Collection[Node]) -> set[Node]:
     """Return the operations that may have made a bad value which the program then left out of its loss."""
     dropped: set[Node] = set()
     level = {node for node in nodes if op_name(node) in _DROPS_VALUES}
