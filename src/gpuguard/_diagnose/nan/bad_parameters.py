@@ -1,15 +1,19 @@
 """Findings for a value that was already in a parameter when the forward pass began."""
 
 import itertools
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from ..._findings.non_finite import NonFiniteFinding
 from ..._findings.sample import Basis, Sample
+from ..._nan.graph_nodes import Node, has_constant_operand, inputs_of, is_leaf, latest_first, op_name
+from ..._nan.op_kinds import risky_nodes
 from ..._record.sampler_indices import list_indices
 from ..samples.lookup import batch_of_step
-from .gradient_guess import gradient_hint, guess_gradient
 from .module_tree import ModuleTree
+from .nan_hints import gradient_hint
 from .origin import Origin, Step, name_ops, name_steps
 
 #: The record of batches does not go back further.
@@ -53,7 +57,7 @@ def parameter_finding(origin: Origin, step: Step, modules: ModuleTree, *, guesse
         return finding._replace(sample=_batch_that_spoiled_it(step, range(bad_step, bad_step + 1)), hint=hint)
     if not first.requires_grad or not step.history.last_steps():
         return finding._replace(hint=f"No training step is known to have changed it. {_LOADED_HINT}")
-    origin.suspects = [] if step.checks_gradients else guess_gradient(step.nodes, origin.parameters)
+    origin.suspects = [] if step.checks_gradients else _guess_gradient(step.nodes, origin.parameters)
     hint = gradient_hint(origin.suspects, step.nodes)
     if origin.suspects:
         began += f" The last loss was finite, so the likeliest cause is the gradient of {name_ops(origin.suspects)}."
@@ -79,3 +83,27 @@ def _batch_that_spoiled_it(step: Step, steps: range) -> Sample | None:
     indices = tuple(dict.fromkeys(itertools.chain(*lists)))
     text = f"one of these indices of the dataset: {list_indices(indices)}, {trained}"
     return Sample(text, basis=Basis.TIMING, dataset=last.dataset, candidates=indices)
+
+
+def _guess_gradient(nodes: Sequence[Node], spoiled: Sequence[Tensor]) -> list[Node]:
+    """Return the operations whose gradient may have spoiled these parameters. `nodes` are latest first."""
+    # Each parameter has a bit, and each operation the bits of all the parameters before it.
+    bits: dict[int, int] = {}
+    before: dict[Node, int] = {}
+    for node in reversed(nodes):
+        before[node] = 0
+        for source, _ in inputs_of(node):
+            own = bits.setdefault(id(source.variable), 1 << len(bits)) if is_leaf(source) else before.get(source, 0)
+            before[node] |= own
+    bad = sum(bits.get(id(parameter), 0) for parameter in spoiled)
+    risky = latest_first(node for node in risky_nodes(nodes) if node in before and not _has_epsilon(node))
+    # relu and the like stop some NaNs, so not every parameter before the culprit need be bad.
+    suspects = [node for node in risky if (before[node] & bad).bit_count() >= before[node].bit_count() / 2]
+    # Clipping by norm spreads a NaN to all parameters, and then no suspect is before all the bad ones.
+    return [node for node in suspects if bad & ~before[node] == 0] or suspects
+
+
+def _has_epsilon(node: Node) -> bool:
+    """Return True if a constant was added to the operand that matters, as in `sqrt(x + 1e-8)`."""
+    source = node.next_functions[-1 if op_name(node) == "div" else 0][0]
+    return source is not None and op_name(source) == "add" and has_constant_operand(source)

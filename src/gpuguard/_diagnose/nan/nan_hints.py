@@ -1,13 +1,13 @@
 """Says why an operation failed, and what to do about it. The first row that fits is the one that is shown."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
 from ..._nan.finiteness import Level, is_plain
-from ..._nan.graph_nodes import dtype_of, op_name
-from ..._nan.op_kinds import has_unsaved_constant
+from ..._nan.graph_nodes import Node, dtype_of, op_name
+from ..._nan.op_kinds import dropped_nodes, has_unsaved_constant
 from ..._nan.saved_tensors import saved_option
 from .origin import Origin
 
@@ -135,3 +135,26 @@ def cause_of(origin: Origin) -> Cause | None:
         return None
     facts = Facts(origin)
     return next((row for row in _CAUSES if row.fits(facts)), None)
+
+
+_GRADIENT_HINT = (
+    "Look for a root or an arc cosine at the end of its range, a NaN that where() or a mask hides from the loss but "
+    "not from the gradient, a hand-written backward, or a learning rate that is too high."
+)
+_DROPPED_HINT = (
+    "Leaving a bad value out of the loss with where() or a mask does not clear its gradient, since 0 times NaN is "
+    "NaN. Mask the operands before this operation, and not its result."
+)
+_ROOT_HINT = (
+    "A root has an infinite gradient at 0, as in the distance between two equal points. Use sqrt(x + 1e-12), or "
+    "torch.linalg.vector_norm, whose gradient there is 0."
+)
+_ARC_HINT = "Its gradient is infinite at -1 and 1. Clamp the operand to (-1 + 1e-6, 1 - 1e-6)."
+_DERIVATIVE_HINTS = {"sqrt": _ROOT_HINT, "pow": _ROOT_HINT, "acos": _ARC_HINT, "asin": _ARC_HINT}
+
+
+def gradient_hint(suspects: Sequence[Node], nodes: Sequence[Node]) -> str:
+    if suspects and dropped_nodes(nodes).issuperset(suspects):
+        return _DROPPED_HINT
+    hints = {_DERIVATIVE_HINTS.get(op_name(node), _GRADIENT_HINT) for node in suspects}
+    return hints.pop() if len(hints) == 1 else _GRADIENT_HINT

@@ -17,10 +17,9 @@ from ..samples.lookup import NanEvidence, batch_of_step, batch_sizes, sample_of_
 from . import batch_rows
 from .bad_parameters import parameter_finding, was_spoiled_by_a_peer
 from .divergence import growing_losses, with_divergence
-from .gradient_guess import gradient_hint
 from .later_lines import with_fingerprints
 from .module_tree import ModuleTree, bad_among
-from .nan_hints import cause_of
+from .nan_hints import cause_of, gradient_hint
 from .origin import MOST_SUSPECTS, Origin, Step, name_op, name_ops, name_steps
 
 _DATA_HINT = "Look for a missing value, a log of 0 or a division by 0 in the dataset and its transforms."
