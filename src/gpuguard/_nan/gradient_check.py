@@ -20,7 +20,7 @@ from .._torch.ranks import is_one_of_several
 from .._torch.unobserved import runs_unobserved
 from .finiteness import FLOATS, Level, RowSums, is_plain, level_of, row_sums_of
 from .graph_nodes import Node, dtype_of, is_leaf, is_parameter, latest_first, leaves_of, op_name, own_parameter, walk
-from .loss_history import Loss
+from .losses import Loss
 from .op_kinds import STOPS_GRADIENTS, is_collective, risky_nodes
 from .saved_tensors import data_tensors
 

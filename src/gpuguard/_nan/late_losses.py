@@ -20,8 +20,7 @@ from .._torch.engine import AfterBackward
 from .._torch.private.state import local_shard
 from .._torch.unobserved import runs_unobserved
 from .finiteness import level_of_number
-from .loss_history import Loss
-from .loss_reading import model_of
+from .losses import Loss, model_of
 
 if TYPE_CHECKING:
     from .nan_guard import NanGuard

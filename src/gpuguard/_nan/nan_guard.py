@@ -24,8 +24,7 @@ from .._torch.unobserved import runs_unobserved
 from . import saved_hooks
 from .finiteness import Level, level_of_number, level_without_kernel
 from .idle_gpu import becomes_idle, watch_captures
-from .loss_history import Loss, LossHistory
-from .loss_reading import Scalers, is_loss, last_parameter, model_of, read_number
+from .losses import Loss, LossHistory, Scalers, is_loss, last_parameter, model_of, read_number
 
 if TYPE_CHECKING:
     from .gradient_check import BadGradients

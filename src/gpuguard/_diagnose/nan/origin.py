@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._findings.non_finite import NonFiniteFinding
 from ..._nan.finiteness import Level, RowSums
 from ..._nan.graph_nodes import Node, is_compiled, op_name
-from ..._nan.loss_history import Loss, LossHistory
+from ..._nan.losses import Loss, LossHistory
 from ..._nan.op_kinds import has_unsaved_constant, is_singular
 from ..._nan.saved_tensors import Saved
 from ..._record.delivery import Delivery

@@ -14,8 +14,7 @@ from ..._nan.finiteness import Level, level_of
 from ..._nan.gradient_check import BadGradients
 from ..._nan.graph_nodes import Node, op_name, walk
 from ..._nan.idle_gpu import becomes_idle
-from ..._nan.loss_history import Loss
-from ..._nan.loss_reading import Scalers, model_of
+from ..._nan.losses import Loss, Scalers, model_of
 from ..._nan.nan_guard import NanGuard
 from ..._nan.op_kinds import is_mean_of_no_targets
 from ..._nan.saved_tensors import Checkpoint, call_when_recomputed, data_tensors, read_saved, stop_calling
