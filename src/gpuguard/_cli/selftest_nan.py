@@ -2,9 +2,12 @@
 
 import contextlib
 import io
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from .. import findings, install, uninstall
 from .._errors import NonFiniteError
@@ -18,33 +21,24 @@ def find_a_nan(device: int) -> str:
     inputs = torch.ones(8, 4, device=device)
     inputs[5] = 0
 
-    def step() -> None:
-        F.mse_loss(layer(inputs).abs().log(), inputs).backward()  # No range check looks at this loss.
-
-    def reported_with(mode: str) -> list[Finding]:
+    def found_with(function: Callable[[Tensor], Tensor], **settings: Any) -> list[Finding]:
         uninstall()
-        install(mode=mode, caches=False)  # type: ignore[arg-type]
+        install(**settings, caches=False)
         earlier = len(findings())
+        layer.zero_grad()
         with contextlib.redirect_stderr(io.StringIO()):
-            step()
+            with contextlib.suppress(NonFiniteError):
+                F.mse_loss(function(layer(inputs).abs()), inputs).backward()  # No range check looks at this loss.
             torch.cuda.synchronize(device)
             return findings()[earlier:]
 
-    reported = reported_with("strict")
+    reported = found_with(torch.log, mode="strict")
     if [finding.op for finding in reported] != ["log"] or "row 5" not in reported[0].message:
         raise AssertionError(f"wrong findings under mse_loss: {[finding.message for finding in reported]}")
-    if [finding.step for finding in reported_with("record")] != [1]:
+    if [finding.step for finding in found_with(torch.log, mode="record")] != [1]:
         raise AssertionError("a bad loss did not reach the host in record mode")
-
-    install(nan="raise", caches=False)
-    layer.zero_grad()
-    try:
-        layer(inputs).abs().sqrt().sum().backward()  # The loss is finite, so this tests the hooks in backward.
-    except NonFiniteError as error:
-        if error.op != "sqrt":
-            raise AssertionError(f"wrong finding: {error}") from None
-    else:
-        raise AssertionError("backward did not raise")
+    if [(finding.outcome, finding.op) for finding in found_with(torch.sqrt, nan="raise")] != [("raised", "sqrt")]:
+        raise AssertionError('nan="raise" did not trace a bad gradient to sqrt')
 
     if idle_gpu.can_poll_all_streams() and not idle_gpu.poll_all_streams(device):
         raise AssertionError("the driver calls an idle GPU busy, so a job with several ranks would get no search")
