@@ -68,6 +68,8 @@ class OutOfRangeFinding(NamedTuple):
     tensors: str = ""
     #: None for an asynchronous finding, whose tensor is gone.
     stats: ValueStats | None = None
+    #: For a deferred finding with no stats: whether its sanitized copy may hold nothing but the ignored value.
+    no_target_left: bool = False
     #: How many calls of the same line have passed since it last had a bad value.
     clean_calls: int = 0
     #: The number of the first backward pass after the call, and whether the call ran under no_grad or inference_mode.

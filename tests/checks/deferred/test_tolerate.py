@@ -462,3 +462,22 @@ def test_only_an_error_of_the_same_step_that_a_label_can_cause_gets_the_note():
     assert "tolerated" not in note_on(RuntimeError("CUDA error: device-side assert triggered"))
     train(labels_with({23: 7}))
     assert "dataset[23]" in note_on(KeyError(7))
+
+
+@pytest.mark.gpu
+@sanitizes
+@pytest.mark.parametrize("ignored", [-100, 0])
+def test_labels_that_are_overwritten_before_backward_are_judged_as_the_loss_saw_them(ignored):
+    def train(labels, next_labels):
+        target = torch.tensor(labels, device="cuda")
+        loss = F.cross_entropy(torch.zeros(2, 3, device="cuda", requires_grad=True), target, ignore_index=ignored)
+        target.copy_(torch.tensor(next_labels))
+        loss.backward()
+        return loss
+
+    gpuguard.install(mode="deferred", tolerate=5, nan="off")
+    for labels in ([7, 8], [7, ignored]):
+        with pytest.raises(OutOfRangeError) as caught:
+            train(labels, [1, 2])
+        assert "no valid target is left" in flat(caught.value)
+    assert train([7, 1], [9, 9]).isfinite()

@@ -174,7 +174,7 @@ class BackwardSync:
         for result, call in failed:
             self._pending.has_changed_arguments = True
             finding = finding_from_result(result, call.launch.site.call, call.launch.launcher.device)
-            values = None
+            finding, values = finding._replace(no_target_left=True), None  # A bug below must let no NaN through.
             with self._guard.contain_internal_errors(), DisableTorchFunction():
                 finding, values = call.examine(result)
             finding = self._reporter.diagnose(call.launch.site.count_finding(finding), Evidence(values))

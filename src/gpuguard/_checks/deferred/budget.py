@@ -52,7 +52,8 @@ class ToleranceBudget:
         cost = len(samples.keys() - self.charged) if samples else 1
         if self.used + cost > self.limit:
             return outcomes.BECAUSE_LIMIT_REACHED.format(self.limit)
-        return outcomes.BECAUSE_NO_TARGET_LEFT if finding.stats and finding.good is None else None
+        no_target_left = finding.good is None if finding.stats else finding.no_target_left
+        return outcomes.BECAUSE_NO_TARGET_LEFT if no_target_left else None
 
     def complete(self, finding: OutOfRangeFinding, closing: str | None) -> str | None:
         """Return a message's closing sentences, with what a user of `tolerate` needs to know."""

@@ -213,4 +213,6 @@ class DeferredCall:
         if is_unchanged and original.kind is not kinds.OFFSET:  # Bad offsets are replaced as a whole.
             is_unchanged = torch.equal(reference.sanitized(original), copy.array.long())
         whole = reference.examine(original, finding.call) if is_unchanged else None
-        return (whole._replace(tensors=finding.tensors, step=self._step), original.array) if whole else (finding, None)
+        if whole is None:
+            return finding._replace(no_target_left=copy.array.unique().tolist() == [check.ignored]), None
+        return whole._replace(tensors=finding.tensors, step=self._step), original.array
