@@ -89,11 +89,8 @@ def test_while_another_thread_captures_a_graph(settings):
     assert (y.item(), results[1].tolist(), no_guard_failed()) == (2, [[0, 1]], True)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("settings", [{"kernel": "torch"}, {"mode": "deferred"}], ids=str)
-def test_with_gpu_memory_at_its_cap(settings):
-    logits, target = torch.zeros(2, device="cuda").expand(20_000, 2), T([1]).repeat(20_000)
-    logits, expected = logits.contiguous(), F.nll_loss(logits[:1], target[:1]).item()
+def fill_gpu_memory():
+    """Leave 16 KiB free, for as long as the result is kept."""
     torch.cuda.empty_cache()
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 1024) / total)
@@ -101,9 +98,30 @@ def test_with_gpu_memory_at_its_cap(settings):
     with pytest.raises(torch.cuda.OutOfMemoryError):
         while True:
             ballast.append(torch.empty(2**14, dtype=torch.uint8, device="cuda"))
-    ballast.pop()
+    return ballast[:-1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", [{"kernel": "torch"}, {"mode": "deferred"}], ids=str)
+def test_with_gpu_memory_at_its_cap(settings):
+    logits, target = torch.zeros(2, device="cuda").expand(20_000, 2), T([1]).repeat(20_000)
+    logits, expected = logits.contiguous(), F.nll_loss(logits[:1], target[:1]).item()
+    _ballast = fill_gpu_memory()
     gpuguard.install(**settings)
     assert F.nll_loss(logits, target).item() == expected
+    assert no_guard_failed()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["fused", "torch"])
+def test_a_strided_target_is_checked_with_gpu_memory_at_its_cap(kernel):
+    logits, columns = torch.zeros(20_000, 2, device="cuda"), T([[9, 1]]).repeat(20_000, 1)
+    columns[417, 1] = 7
+    _ballast = fill_gpu_memory()
+    gpuguard.install(kernel=kernel)
+    with pytest.raises(OutOfRangeError) as caught:
+        F.nll_loss(logits, columns[:, 1])
+    assert (caught.value.value, caught.value.position, caught.value.count) == (7, (417,), 1)
     assert no_guard_failed()
 
 

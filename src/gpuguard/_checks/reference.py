@@ -43,8 +43,15 @@ def _as_plain_ranges(check: RangeCheck) -> list[RangeCheck]:
 
 def on_host(check: RangeCheck) -> RangeCheck:
     """Return the same check with its tensor on the CPU."""
-    with syncs_allowed(check.array.device):
-        return dataclasses.replace(check, array=check.array.detach().cpu())
+    tensor = check.array.detach()
+    with syncs_allowed(tensor.device):
+        try:
+            copy = tensor.cpu()
+        except torch.cuda.OutOfMemoryError:
+            # torch makes a strided tensor dense on the GPU first. Copying all the memory that it spans needs no room.
+            span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            copy = tensor.as_strided([span], [1]).cpu().as_strided(tensor.shape, tensor.stride())
+    return dataclasses.replace(check, array=copy)
 
 
 def is_clean(check: RangeCheck) -> bool:
