@@ -5,12 +5,14 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 from cases import OTHER_GROUPS, evaluate
-from helpers import notes
+from helpers import ROOT, notes
 
 import gpuguard
 from gpuguard import OutOfRangeError
 from gpuguard._checks.policy import SYNC_CALLS_PER_SITE
+from gpuguard._torch import torch_frames
 
 pytestmark = pytest.mark.gpu
 
@@ -153,3 +155,39 @@ def test_if_it_cannot_start_the_checks_still_do(monkeypatch):
     assert gpuguard.status().guards["watch"].state == "failed"
     with pytest.raises(OutOfRangeError):
         torch.nn.functional.embedding(bad, pick.table[:, None])
+
+
+@pytest.mark.parametrize(
+    ("call", "op"),
+    [
+        ("F.one_hot(bad, 3)", "one_hot"),
+        ("one_hot(\n    bad.clone(),\n    num_classes=3,\n).float()", "one_hot"),
+        ("zeros.scatter_(-1, good[:, None], 1) + F.one_hot(bad, 3)", "one_hot"),
+        ("F.one_hot(good, 3).scatter_(-1, bad[:, None], 1)", "scatter_"),
+        ("(F.one_hot(good, 3)\n    .scatter_(-1, bad[:, None], 1))", "scatter_"),
+        ("put(-1, bad[:, None] + F.one_hot(good, 3)[:, 2:], 1)", "scatter_"),
+        ("[one_hot][0](bad, 3)", "scatter_"),
+    ],
+)
+def test_one_hot_is_named_only_where_that_is_the_call(call, op):
+    zeros = T([[0, 0, 0]] * 2)
+    names = {"F": F, "one_hot": F.one_hot, "zeros": zeros, "put": zeros.scatter_, "good": T([0, 1]), "bad": T([0, 5])}
+    gpuguard.install()
+    with pytest.raises(OutOfRangeError) as caught:
+        eval(call, names)
+    assert (caught.value.op, caught.value.value) == (op, 5)
+
+
+@pytest.mark.parametrize("row", [(), (1,), (8,), (8, 4)], ids=str)
+def test_an_index_add_that_cuda_turns_into_a_scatter_keeps_its_name_and_position(row, monkeypatch):
+    # The simulator calls CUDA's host code from Python. A card has no such frames between that code and the user's.
+    simulator = str(ROOT / "tests" / "simulator")
+    monkeypatch.setattr(torch_frames, "FX_GENERATED", (torch_frames.FX_GENERATED, simulator))
+    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 14):
+        pytest.skip("index_add may have a kernel of its own")
+    table, source = torch.zeros(3, *row, device="cuda"), torch.ones(2, *row, device="cuda")
+    gpuguard.install()
+    for op in ("index_add", "index_add_"):
+        with pytest.raises(OutOfRangeError) as caught:
+            eval(f"table.{op}(0, index, source)", {"table": table, "index": T([0, 5]), "source": source})
+        assert (caught.value.op, caught.value.position, caught.value.count) == (op, (1,), 1)

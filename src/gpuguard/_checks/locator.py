@@ -1,5 +1,6 @@
 """Recovers from the stack what the dispatcher has lost: the user's line, the function they called, and their shapes."""
 
+import dis
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -21,16 +22,26 @@ from .range_check import Arguments, RangeCheck, Ranges
 from .rules import Rule
 
 _MAX_TENSORS_SHOWN = 3
+# On a GPU these functions arrive as a scatter. They have no Python frame, so only the caller's code can tell.
+_CALLED_BY = {"scatter_": ("one_hot",), "scatter_add_": ("index_add", "index_add_")}
+
+
+def _called_name(frame: FrameType) -> object:
+    """Return the name before the parenthesis of the call that a frame is making, or None. It needs no source file."""
+    line, _, column, _ = list(frame.f_code.co_positions())[frame.f_lasti // 2]
+    earlier = (each for each in dis.get_instructions(frame.f_code) if each.offset < frame.f_lasti)
+    loads = (each for each in earlier if each.opname.startswith("LOAD_"))
+    # The callee is the last thing to be loaded that starts where the call does. Its arguments start further on.
+    names = [each.argval for each in loads if each.positions and each.positions[::2] == (line, column)]
+    return names[-1] if names and column is not None else None
 
 
 def public_name(operator: str, caller: FrameType | None, functional: FrameType | None) -> str:
     """Return the name by which the user knows an operator, such as `cross_entropy` for `nll_loss_forward`."""
     if functional:
         return functional.f_code.co_name
-    # On a GPU, one_hot arrives as scatter_. It has no Python frame, so only the names in the caller's code can tell.
-    names = caller.f_code.co_names if caller else ()
-    if operator == "scatter_" and "one_hot" in names and operator not in names:
-        return "one_hot"
+    if caller and operator in _CALLED_BY and (name := _called_name(caller)) in _CALLED_BY[operator]:
+        return str(name)
     return operator.lstrip("_").removesuffix("_only").removesuffix("_forward").replace("entropy_loss", "entropy")
 
 
@@ -114,7 +125,11 @@ class Locator:
 
     def locate(self, frame: FrameType | None, ranges: Ranges, args: Arguments, device: int) -> Call:
         """Return the call that this frame makes, with the user's shapes. It is not counted yet."""
-        if self.reshaped:
-            for check in ranges:
+        site = self.find_site(frame)
+        for check in ranges:
+            if self.reshaped:
                 check.shape = shape_as_passed(check, find_callers(frame)[1])
-        return Call(self.find_site(frame), ranges, args, device)
+            elif site.call.op.startswith("index_add") and check.array.dim() > 1:
+                rows = check.array.flatten(1)  # torch has repeated the user's index for each column.
+                check.array = rows[:, 0] if rows.shape[1] == 1 or rows.stride(1) == 0 else check.array
+        return Call(site, ranges, args, device)

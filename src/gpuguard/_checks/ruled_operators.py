@@ -2,13 +2,7 @@
 
 import functools
 
-from .._torch.private.dispatcher import (
-    DispatchKey,
-    Operator,
-    all_operator_names,
-    find_operator,
-    has_kernel,
-)
+from .._torch.private.dispatcher import DispatchKey, Operator, all_operator_names, find_operator, has_kernel
 from .rules import RULES, Rule
 
 
