@@ -225,7 +225,7 @@ def test_earlier_runs_of_the_same_line_are_not_counted():
     gpuguard.install(checks="all")
     train(with_one(0), 3)
     counts = [counted(error_of(lambda: train(with_one(7, at=85), 3))) for _ in range(3)]
-    assert counts == [8, 8, 8]
+    assert counts == [8, None, None]
 
 
 def test_batches_that_the_loss_never_saw_or_refused_are_not_called_clean():
@@ -243,6 +243,32 @@ def test_batches_that_the_loss_never_saw_or_refused_are_not_called_clean():
 
     assert len(list(loader)) == 50  # A script may read its data once, to compute the mean.
     assert [counted(error) for error in errors()] == [None, None]
+
+
+def test_a_refused_batch_is_not_called_clean_by_a_line_that_runs_for_each_head():
+    gpuguard.install(checks="all")
+    dataset = with_one(7, at=15)
+    dataset[417] = (torch.zeros(1), 8)
+
+    def errors():
+        for _, labels in DataLoader(dataset, 10):
+            for _head in range(4):
+                try:
+                    F.cross_entropy(torch.zeros(10, 3), labels)
+                except OutOfRangeError as error:
+                    yield error
+                    break
+
+    assert [counted(error) for error in errors()] == [None, None]
+
+
+@pytest.mark.gpu
+@sanitizes
+def test_calls_after_a_deferred_one_are_not_called_earlier():
+    gpuguard.install(mode="deferred")
+    logits = torch.zeros(8, 3, device="cuda", requires_grad=True)
+    losses = [F.cross_entropy(logits, torch.tensor([0] * 7 + [label], device="cuda")) for label in [9] + [1] * 11]
+    assert "clean" not in error_of(sum(losses).backward).hint
 
 
 def test_without_a_loader_no_count_is_given():

@@ -44,11 +44,10 @@ class CallSite:
         step = clock.backward_passes + 1 if clock.is_running and not stream else None
         self.latest_launch = (launch, step, gradients_are_off)
 
-    def count_finding(self, finding: OutOfRangeFinding) -> OutOfRangeFinding:
-        """Return the finding with the number of calls that have passed since the one before it."""
-        clean_calls = max(0, self.calls - 1 - self.calls_at_finding)
-        self.calls_at_finding = self.calls
-        return finding._replace(clean_calls=clean_calls)
+    def count_finding(self, finding: OutOfRangeFinding, call_number: int = 0) -> OutOfRangeFinding:
+        """Return the finding with the calls that passed since the one before it. By default it is the latest call's."""
+        previous, self.calls_at_finding = self.calls_at_finding, call_number or self.calls
+        return finding._replace(clean_calls=max(0, self.calls_at_finding - 1 - previous), is_first=not previous)
 
 
 class CallSiteRegistry:

@@ -70,8 +70,9 @@ class OutOfRangeFinding(NamedTuple):
     stats: ValueStats | None = None
     #: For a deferred finding with no stats: whether its sanitized copy may hold nothing but the ignored value.
     no_target_left: bool = False
-    #: How many calls of the same line have passed since it last had a bad value.
+    #: How many calls of the same line have passed since it last had a bad value, and whether it never had one.
     clean_calls: int = 0
+    is_first: bool = True
     #: The number of the first backward pass after the call, and whether the call ran under no_grad or inference_mode.
     step: int | None = None
     gradients_are_off: bool = False

@@ -177,6 +177,6 @@ class BackwardSync:
             finding, values = finding._replace(no_target_left=True), None  # A bug below must let no NaN through.
             with self._guard.contain_internal_errors(), DisableTorchFunction():
                 finding, values = call.examine(result)
-            finding = self._reporter.diagnose(call.launch.site.count_finding(finding), Evidence(values))
+            finding = self._reporter.diagnose(call.launch.site.count_finding(finding, call.number), Evidence(values))
             if not self._budget.try_to_tolerate(finding):
                 yield finding, call.journal_key(result)

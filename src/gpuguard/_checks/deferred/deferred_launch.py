@@ -168,7 +168,7 @@ class DeferredCall:
         self.state = state
         #: Each original with its sanitized copy.
         self.arrays = arrays
-        launch.site.calls += 1
+        self.number = launch.site.calls = launch.site.calls + 1
         self._step = clock.backward_passes + 1
 
         # The stack will be gone when the finding arrives, so note the running modules and the user's line. Every

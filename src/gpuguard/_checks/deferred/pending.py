@@ -183,5 +183,6 @@ class PendingChecks:
             failed = self.peek_failed()
             self.queues = {}
         return [
-            (call.launch.site.count_finding(call.finding(result)), call.journal_key(result)) for result, call in failed
+            (call.launch.site.count_finding(call.finding(result), call.number), call.journal_key(result))
+            for result, call in failed
         ]

@@ -31,8 +31,8 @@ def has_run_clean(finding: OutOfRangeFinding) -> bool:
 
 
 def describe_clean_run(finding: OutOfRangeFinding) -> str:
-    """Return "17 earlier batches were clean". The number is the loader's, if this line has passed as many calls."""
-    if finding.sample and finding.sample.earlier_batches == _clean_batches(finding):
+    """Return "17 earlier batches were clean". The number is the loader's, if this line passed them all."""
+    if finding.is_first and finding.sample and finding.sample.earlier_batches == _clean_batches(finding):
         return f"{_clean_batches(finding):,} earlier batches were clean"
     return "earlier calls were clean"
 
