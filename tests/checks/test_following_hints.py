@@ -146,6 +146,12 @@ def test_labels_from_1_are_not_skipped_although_many_batches_pass_before_the_las
     assert set(train(pairs(label - 1 for label in labels), 300)) == set(range(300))
 
 
+def test_a_late_class_after_a_gap_in_sorted_labels_is_not_skipped():
+    gpuguard.install(checks="all")
+    dataset = pairs(label for label in (0, 1, 2, 5) for _ in range(102))
+    assert "skip_bad" not in error_of(lambda: train(dataset, 3)).hint
+
+
 def test_one_label_just_past_the_end_is_left_to_the_audit():
     gpuguard.install(checks="all")
     error = error_of(lambda: train(with_one(3), 3))

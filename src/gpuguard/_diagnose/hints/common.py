@@ -9,6 +9,7 @@ from ..._text import printable
 _MANY_BATCHES = 5
 # If a value should have turned up this often by now, and has not, the chance that it is an ordinary class is below 1%.
 _EXPECTED_SIGHTINGS = 5
+_FLATTENED = 1024  # A vector this long is no batch of labels, but masks or sequences.
 
 
 def _clean_batches(finding: OutOfRangeFinding) -> int:
@@ -42,7 +43,10 @@ def looks_like_one_bad_sample(finding: OutOfRangeFinding) -> bool:
 
     A value that is one past the end may be the next class, in data that is sorted by class.
     """
-    are_few = finding.stats is None or finding.stats.bad_count <= max(1, math.prod(finding.shape) / 2)
+    # A detector repeats a box's index for each anchor. In any other short vector, each value is another sample's.
+    count = math.prod(finding.shape)
+    is_one_per_sample = finding.kind is not kinds.INDEX and finding.shape[:1] == (count,) and count < _FLATTENED
+    are_few = finding.stats is None or finding.stats.bad_count <= (1 if is_one_per_sample else max(1, count / 2))
     return has_run_clean(finding) and are_few and finding.value != finding.size
 
 
