@@ -38,10 +38,14 @@ def add_entry(cache, metadata=""):
     [
         pytest.param("triton", "fill.json", 0, "JSONDecodeError", marks=needs("triton")),
         pytest.param("extension", "answer.so", 20, "file too short", marks=needs("torch")),
+        pytest.param("numba", "*.nbc", 100, "UnpicklingError", marks=needs("numba")),
+        pytest.param("numba", "*.nbi", 0, "EOFError", marks=needs("numba")),
+        pytest.param("warp", "*.meta", 0, "JSONDecodeError", marks=needs("warp")),
     ],
 )
 def test_the_note_names_the_file_and_its_command_cures_the_job(site, step, pattern, size, symptom):
     site.env["HOME"] = site.make("it's a home")
+    site.add_jitted_module()
     job = ("-c", STEPS + f"install(); {step}()")
     site.run(*job)
     (path,) = site.folder.rglob(pattern)
@@ -55,7 +59,7 @@ def test_the_note_names_the_file_and_its_command_cures_the_job(site, step, patte
     assert symptom in error
     assert path.name not in error or step == "extension"
     file, command, sure = named("a damaged" + note)
-    assert (file, sure) == (str(path), step == "extension")  # Only the loader names its file.
+    assert (file, sure) == (str(path), step in ("extension", "numba"))  # A search found the others.
     run("bash", "-c", command)
     site.run(*job)
 
@@ -104,6 +108,11 @@ def test_an_error_with_no_frames_gets_a_guess_that_says_so(here):
     from_a_worker = RuntimeError('File "/x/triton/compiler/compiler.py", line 412\njson.decoder.JSONDecodeError: ...')
     command = f"rm -- {entry.with_name('__grp__k.json')} {entry}"
     assert named(damaged_entry.note(from_a_worker)) == (str(entry), command, False)
+
+    from_a_worker.add_note(damaged_entry.note(from_a_worker))
+    wrapped = RuntimeError("the step failed")
+    wrapped.__cause__ = from_a_worker
+    assert damaged_entry.note(wrapped) == damaged_entry.note(from_a_worker) == from_a_worker.__notes__[0]
 
 
 def test_an_error_that_names_no_library_gets_no_guess(here):

@@ -37,6 +37,9 @@ CACHE_FILES = {
         f"jitify_unknown_200200_12030_2_{SHA1}.json",
         f"cupy_callback_{SHA1[:32]}.cpython-311.so",
     ],
+    "numba": ["src_0a1b/jitted.double-2.py311.nbi", "src_0a1b/jitted.double-2.py311.1.nbc"],
+    "warp": ["1.20.1/wp_sim_0340cd1/wp_sim_0340cd1.meta", "1.20.1/wp_sim_0340cd1/wp_sim_0340cd1.sm90a.cubin"],
+    "tilelang": [f"0.1.16/linux-x86_64/kernels/{SHA256}/executable.so"],
     "flashinfer": [".cache/flashinfer/0.7.8/90a/cached_ops/norm/norm.so"],
 }
 

@@ -28,6 +28,8 @@ ANY_TRITON_KEY = rf"(?:{_TRITON_KEY}|[0-9a-f]{{64}}|[\w-]{{43}})"
 # Its folder has two letters of such a hash, or under AOTInductor all.
 INDUCTOR_KEY = "c[a-z2-7]{51}"
 _INDUCTOR_FOLDER = f"(?:[a-z2-7]{{2}}|{INDUCTOR_KEY})"
+# A Warp module's folder and its files have the same name. The folder lies below one for Warp's version.
+_WARP_MODULE = r"(?:[^/]+/)?(wp_[^/]+_[0-9a-f]{7})/\1"
 _NINJA_START = [b"ninja_required_version", b"=", b"1.3", b"cxx", b"="]
 
 
@@ -86,6 +88,8 @@ LIBRARY = Kind(
 _METADATA = Kind("truncated kernel", _json_is_whole, ("jsondecodeerror", "unicodedecodeerror"))
 _HEADERS = _METADATA._replace(description="truncated header cache")
 _TUNING = _METADATA._replace(description="truncated autotuning result")
+# A pickle ends with its STOP opcode. Loading it instead would run its code.
+_PICKLE = Kind("truncated kernel", lambda file: file.read_bytes().endswith(b"."), ("eoferror", "unpicklingerror"))
 # Before torch 2.14 the file's existence is the lock, so one that a killed build left makes every later build wait for
 # ever. Since then it does no harm.
 _LOCK = Kind("leftover build lock, unless a build is running", lambda lock: paths.torch_version() >= (2, 14))
@@ -172,6 +176,12 @@ LAYOUTS: dict[str, tuple[Rule, ...]] = {
     ),
     "flashinfer": (Rule(r".+/cached_ops/([^/]+)/\1\.so", LIBRARY), Rule(r"cubins/[0-9a-f]{40}/.+\.cubin", _KERNEL)),
     "inductor": _INDUCTOR,
+    "numba": (Rule(r".+-\w+\.py3\w+\.(nbi|\d+\.nbc)", _PICKLE),),
+    "tilelang": _below(
+        "(?:.+/kernels/)?[0-9a-f]{64}/",
+        Rule(r"(kernel_lib|launcher_lib|executable)\.so", LIBRARY),
+        Rule(r"kernel\.cubin", _KERNEL),
+    ),
     # Each extension has a folder of its own name. A rebuild in the same process adds _v1, _v2 and so on to the library.
     "torch_extensions": (
         Rule("[^/]+/lock", _LOCK, _is_in_a_build_folder),
@@ -182,6 +192,7 @@ LAYOUTS: dict[str, tuple[Rule, ...]] = {
     "torch_kernels": (Rule(r"[^/]+_arch[^/]+_nvrtc[\d.]+_(sass|ptx)(_[0-9a-f]+)+", _KERNEL),),
     "triton": _TRITON,
     "vllm": _below("torch_compile_cache/(?:.+/)?", *_INDUCTOR, *_TRITON),
+    "warp": (Rule(rf"{_WARP_MODULE}\.meta", _METADATA), Rule(rf"{_WARP_MODULE}\.sm\w+\.cubin", _KERNEL)),
 }
 
 

@@ -25,6 +25,12 @@ _MOST_CHARACTERS = 1_000_000
 
 def note(error: BaseException) -> str | None:
     """Return a note that names the damaged file behind this error and says how to remove it, or None."""
+    # Most of numba's entries lie beside their source, where no search would look. Its frame has the path.
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_name in ("_load_index", "_load_data") and "numba" in frame.f_code.co_filename:
+            file = Path(str(frame.f_locals.get("path") or getattr(frame.f_locals.get("self"), "_index_path", "none")))
+            if (rule := damage.rule_for("numba", file, str(file.parent))) and rule.finds_damage(file):
+                return _format("numba", file, rule, is_sure=True)
     # This has the chained errors too, and the path of each frame, which shows the libraries that took part.
     text = "".join(traceback.format_exception(error))[:_MOST_CHARACTERS]
     deadline = time.monotonic() + _SEARCH_SECONDS
@@ -54,11 +60,15 @@ def _search(cache: Cache, error_text: str, deadline: float) -> str | None:
                 return None
             rule = damage.rule_for(cache.name, file, folder)
             if rule and rule.kind in kinds and rule.finds_damage(file):
-                doubt = "" if file in named else ", perhaps the cause"
-                return (
-                    f"gpuguard: a damaged entry in the {cache.name} cache{doubt}\n"
-                    f"  file     {printable(str(file))} is a {rule.kind.description}\n"
-                    f"  remove   {rule.removal_command(file) or damage.BY_HAND}\n"
-                    "The next run builds it again. `gpuguard doctor` looks for other damaged entries."
-                )
+                # Any other file may be named only by our own guess, in a note on an earlier error of the chain.
+                return _format(cache.name, file, rule, is_sure=rule.kind is damage.LIBRARY)
     return None
+
+
+def _format(cache_name: str, file: Path, rule: damage.Rule, *, is_sure: bool) -> str:
+    return (
+        f"gpuguard: a damaged entry in the {cache_name} cache{'' if is_sure else ', perhaps the cause'}\n"
+        f"  file     {printable(str(file))} is a {rule.kind.description}\n"
+        f"  remove   {rule.removal_command(file) or damage.BY_HAND}\n"
+        "The next run builds it again. `gpuguard doctor` looks for other damaged entries."
+    )

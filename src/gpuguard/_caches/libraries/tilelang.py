@@ -26,6 +26,7 @@ class TileLang(Cache):
     name = "tilelang"
     variable = _VARIABLE
     packages = ("tilelang",)
+    fragments = (".tilelang", "tilelang/cache/")
     needs_exec = True
 
     def default_folders(self) -> list[str]:

@@ -11,6 +11,7 @@ class Warp(Cache):
     name = "warp"
     variable = "WARP_CACHE_PATH"
     packages = ("warp",)
+    fragments = (".cache/warp", "warp/_src/", "warp/build.py", "warp/context.py")
     writes_back_default = True
 
     def default_folders(self) -> list[str]:
