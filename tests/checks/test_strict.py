@@ -38,7 +38,8 @@ def batch(last=0, device="cuda"):
 
 @pytest.mark.simulator
 def test_stock_torch_dies_at_an_innocent_line(tmp_path):
-    stderr = run(sys.executable, script(tmp_path, SKIP_GRAM), status=1).stderr
+    linger = f"import atexit; atexit.register(exec, {LINGER!r}, {{}})"  # The program never reaches its last line.
+    stderr = run(sys.executable, script(tmp_path, linger, SKIP_GRAM), status=1).stderr
     assert "device-side assert triggered" in stderr
     assert 'input = torch.tensor(words).to("cuda")' in stderr
 
