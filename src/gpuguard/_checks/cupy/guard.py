@@ -107,9 +107,8 @@ class CupyIndexingGuard(Guard):
                     raise
         if finding:
             reporter = self._shared.reporter
-            raise reporter.error(
-                reporter.diagnose(finding), outcomes.NOT_RUN_ON_GPU, index_error=True
-            )  # As NumPy's is.
+            # It is an IndexError too, as NumPy's is.
+            raise reporter.error(reporter.diagnose(finding), outcomes.NOT_RUN_ON_GPU, index_error=True)
 
 
 def _find_bad_index(call: CallInfo, array: Any, found: list[IndexArray]) -> OutOfRangeFinding | None:
