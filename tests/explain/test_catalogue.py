@@ -7,6 +7,7 @@ import mmap
 import os
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,7 @@ import gpuguard
 from gpuguard import explain
 from gpuguard._caches.repair import CachesGuard
 from gpuguard._diagnose.notes.advise import explain_failure
+from gpuguard._diagnose.notes.steps_taken import STEPS
 from gpuguard._explain.catalogue import ENTRIES
 from gpuguard._explain.error_evidence import Evidence
 from gpuguard._explain.failure import Failure
@@ -354,6 +356,9 @@ ADVICE = {
     "its pid in a container": (full("1.00 GiB", "Process 7 has 39.00 GiB", "38.00 GiB", "9.00 MiB"), "batch", "holds"),
     "no fragments": (full("1.00 GiB", f"{OWN} 39.00 GiB", "38.00 GiB", "9.00 MiB"), "batch", "expandable"),
     "fragments": (uncaught(FRAGMENTED), "fragmented: 10.0 GiB is reserved", "Another"),
+    "fragments on WSL": (uncaught(FRAGMENTED, "/mnt/c/a/train.py"), "batch", "expandable"),
+    "fragments on Windows": (FRAGMENTED + f"\n{WINDOWS_FILE}", "is fragmented", "expandable"),
+    "719 on WSL": (uncaught("RuntimeError: CUDA error: unspecified launch failure", "/mnt/c/a.py"), "TdrDelay", "Xid"),
     "a huge tensor": (full("9.00 GiB", f"{OWN} 1.00 GiB", "0 bytes", "0 bytes", "512.00 GiB"), "shapes", "Another"),
     "a fraction": (LIMITED, "memory fraction limits this process", "batch"),
     "a fraction that is not what stops it": (LIMITED.replace("4.00 GiB", "2.00 MiB"), "Another process", "fraction"),
@@ -449,12 +454,70 @@ def test_a_process_that_has_called_install_is_never_told_to():
             assert "gpuguard.install()" not in explain(error).advice, error
 
 
-def test_the_caches_setting_is_advised_only_if_it_leaves_a_cache_out():
-    error = RuntimeError(f"{DENIED}: '/.triton'")
-    gpuguard.install(caches="cupy")
-    assert 'caches="all"' in explain(error).advice
+@pytest.mark.parametrize(
+    ("text", "settings", "words"),
+    [
+        (f"{DENIED}: '/.triton'", {"caches": "cupy"}, 'caches="all"'),
+        ("invalid device context", {"context": False}, "context=True"),
+    ],
+)
+def test_a_setting_is_advised_only_if_it_is_off(text, settings, words):
+    gpuguard.install(**settings)
+    assert words in explain(RuntimeError(text)).advice
     gpuguard.install()
-    assert 'caches="all"' not in explain(error).advice
+    assert words not in explain(RuntimeError(text)).advice
+
+
+@pytest.mark.parametrize(
+    ("text", "variable", "before", "after", "words", "rest"),
+    [
+        ("NCCL error in: a.cpp", "NCCL_DEBUG", "VERSION", "info", "NCCL_DEBUG", "read the first warning"),
+        ("failed to extend /dev/shm/nccl-a", "NCCL_SHM_DISABLE", "0", "1", "NCCL_SHM_DISABLE", "--shm-size"),
+        ("is killed by signal: Aborted", "PYTHONFAULTHANDLER", "", "1", "PYTHONFAULTHANDLER", "num_workers=0"),
+        (CUBINS, "FLASHINFER_CUBIN_DIR", "", "/scratch", "name a copy", "Before 0.6.16"),
+        (FRAGMENTED, "PYTORCH_CUDA_ALLOC_CONF", "", "expandable_segments:True", "expandable", "a smaller batch"),
+        (FRAGMENTED, "PYTORCH_ALLOC_CONF", "", "expandable_segments: True", "expandable", "a smaller batch"),
+        ("CUDNN_STATUS_VERSION_MISMATCH", "LD_LIBRARY_PATH", "/cuda", "", "LD_LIBRARY_PATH", "reinstall it"),
+    ],
+)
+def test_a_variable_is_advised_only_if_that_would_change_it(text, variable, before, after, words, rest, monkeypatch):
+    monkeypatch.setattr(Evidence, "on_windows", False)
+    monkeypatch.setattr(Evidence, "on_wsl", False)
+    monkeypatch.setenv(variable, before)
+    assert words in explain(RuntimeError(text)).advice
+    monkeypatch.setenv(variable, after)
+    advice = explain(RuntimeError(text)).advice
+    assert words not in advice and rest in advice
+    assert words in explain(f"RuntimeError: {text}").advice  # A log may come from another process.
+
+
+@needs("torch")
+def test_the_workarounds_for_719_leave_out_those_that_are_in_force(monkeypatch):
+    import torch
+
+    monkeypatch.setattr(Evidence, "on_wsl", True)
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", True)
+    error = RuntimeError(THC_719)
+    assert "LSTMs. Set torch.backends.cudnn.enabled = False. Set CUDA_LAUNCH_BLOCKING=1" in explain(error).advice
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
+    assert "LSTMs. Raise TdrDelay" in explain(error).advice
+
+
+def test_each_step_is_advised_in_its_words_and_is_never_all_of_the_advice(monkeypatch):
+    def remedies():
+        failures = [Failure(entry, Evidence(FRAGMENTED)) for entry in ENTRIES]
+        failures += [Failure(entry, Evidence(THC_719)) for entry in ENTRIES if entry.name == "launch failure"]
+        # With these fields, nothing is added to the entry's own advice.
+        plain = [replace(each, entry=each.entry._replace(phrases="", fatal=False)) for each in failures]
+        return [explain_failure(failure).advice for failure in plain]
+
+    monkeypatch.setattr(sys, "platform", "linux")
+    whole = remedies()
+    for words in STEPS:
+        assert any(words in advice for advice in whole), words
+        monkeypatch.setitem(STEPS, words, lambda evidence: True)
+    assert list(map(bool, remedies())) == list(map(bool, whole))
 
 
 @needs_version("triton", "3.5")

@@ -1,6 +1,7 @@
 """What the catalogue can draw on: an error's line, the text around it, and facts about the process that raised it."""
 
 import os
+import platform
 import re
 import sys
 from dataclasses import dataclass
@@ -96,3 +97,10 @@ class Evidence:
                 if _POSIX.search(text):
                     return False
         return sys.platform == "win32"
+
+    @property
+    def on_wsl(self) -> bool:
+        """Whether the job ran on Linux under Windows, which uses Windows' driver."""
+        if self.process:
+            return sys.platform == "linux" and "microsoft" in platform.release().lower()
+        return bool(re.search(r"(?i)\bwsl2?\b|/mnt/[a-z]/", self.traceback + self.line + self.after))

@@ -12,6 +12,7 @@ from ..._explain.failure import Failure, Severity
 from ..._explain.failure_list import first_explainable
 from ..._text import without_secrets
 from .install_call import rerun_advice
+from .steps_taken import without_steps_taken
 
 #: Each placeholder's words on Linux and on Windows.
 _PLACEHOLDERS = {
@@ -55,7 +56,8 @@ def explain_failure(failure: Failure, process: Process | None = None, others: Se
     cause = [_fill(entry.cause, evidence)]
     # Beside torch, an asynchronous error may be either library's.
     is_cupys = evidence.is_without_torch if entry.asynchronous else evidence.comes_from_cupy
-    advice = [_fill((is_cupys and entry.cupy_advice) or entry.advice, evidence), rerun_advice(entry, evidence)]
+    remedy = _fill((is_cupys and entry.cupy_advice) or entry.advice, evidence)
+    advice = [without_steps_taken(remedy, evidence), rerun_advice(entry, evidence)]
     if has_traceback(entry):
         cause.append(_trust_in_the_traceback(entry, evidence))
     if others:

@@ -167,8 +167,7 @@ ENTRIES = (
         "undefined symbol|with link time reference|cudnn version incompatibility",
         "Two CUDA libraries of different versions were loaded together.",
         _loading_advice(
-            "Take other CUDA, cuDNN and NCCL versions out of {library_path}. Then reinstall torch with its "
-            "dependencies."
+            "Take other CUDA, cuDNN and NCCL versions out of {library_path}. Reinstall torch with its dependencies."
         ),
         must_match=rf"symbol: _*({_NVIDIA})|({_NVIDIA})[\w-]*\.so|cudnn version",
     ),

@@ -80,8 +80,8 @@ ENTRIES = (
         # Older releases prefer the package to the variable: https://github.com/flashinfer-ai/flashinfer/issues/2976
         _remedy(
             "it gives FlashInfer a writable folder that links to the packaged kernels",
-            "make the package's `cubins` folder writable, or name a copy in FLASHINFER_CUBIN_DIR, which FlashInfer "
-            "reads from 0.6.16 on. A spawned worker needs gpuguard too, and `gpuguard run` sees to that",
+            "make the package's `cubins` folder writable. Or name a copy in FLASHINFER_CUBIN_DIR. Before 0.6.16, "
+            "FlashInfer ignores FLASHINFER_CUBIN_DIR. A spawned worker needs gpuguard too, as under `gpuguard run`",
         ),
         must_match="/flashinfer_cubin",
     ),

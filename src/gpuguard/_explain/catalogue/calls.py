@@ -3,8 +3,8 @@
 from .entry import CUDA, Entry, Kind
 
 _BIND_THE_CONTEXT = (
-    "In a thread of your own, call gpuguard.bind_context(device) first. In the thread of a backward pass, gpuguard's "
-    "`context` setting prevents it, and that is on by default."
+    "In a thread of your own, call gpuguard.bind_context(device) first. In the thread of a backward pass, "
+    "gpuguard.install prevents it with context=True, which is its default."
 )
 # It counts as a symptom, since libraries also print it while a process that has failed shuts down.
 _CONTEXT_DESTROYED = Entry(

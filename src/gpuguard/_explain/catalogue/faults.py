@@ -22,17 +22,17 @@ def _watchdog(evidence: Evidence) -> str:
 
 def _after_a_launch_failure(evidence: Evidence) -> str:
     opening = f"{_watchdog(evidence)} No cure is certain."
-    without_cudnn = "do without cuDNN" if evidence.is_without_torch else "set torch.backends.cudnn.enabled = False"
-    if evidence.on_windows:
+    if evidence.on_windows or evidence.on_wsl:
         return (
-            f"{opening} These have helped others, best evidence first: (1) update the NVIDIA driver, since Windows "
-            f"drivers from about 441 to 460 crashed in LSTMs; (2) {without_cudnn}; (3) CUDA_LAUNCH_BLOCKING=1, which "
-            "hid it at a large slowdown; (4) a longer TdrDelay, with mixed results. Display resets in the Windows "
-            "event log point to the driver or the hardware."
+            f"{opening} These have helped others, best evidence first. Update the NVIDIA driver, since Windows "
+            "drivers from about 441 to 460 crashed in LSTMs. Set torch.backends.cudnn.enabled = False. Set "
+            "CUDA_LAUNCH_BLOCKING=1, which hid it at a large slowdown. Raise TdrDelay, which had mixed results. "
+            "Display resets in the Windows event log point to the driver or the hardware."
         )
     return (
         f"{opening} If it always comes at the same point, suspect a custom kernel: {_SANITIZE} If it comes at random, "
-        f"look for Xid lines in dmesg, update the NVIDIA driver, and try another GPU. For an RNN, {without_cudnn}."
+        "look for Xid lines in dmesg, update the NVIDIA driver, and try another GPU. For an RNN, set "
+        "torch.backends.cudnn.enabled = False."
     )
 
 

@@ -48,8 +48,8 @@ def _diagnose(evidence: Evidence) -> tuple[str, str]:
     if idle > max(wanted, total / 20):
         return (
             f"torch's memory is fragmented: {idle:.1f} GiB is reserved but unallocated, and no piece is large enough.",
-            "Unless it is set already, try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, except on Windows and "
-            f"WSL2. Otherwise, {_USE_LESS}",
+            "First try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, except on WSL2. "
+            f"To leave more room, {_USE_LESS}",
         )
     return (
         f"The job needs more than the GPU has: its tensors take {allocated:.1f} of {total:.1f} GiB.",

@@ -9,7 +9,8 @@ _SHARED = Entry(
     "/dev/shm is probably too small or full. NCCL and worker processes pass data through it, and a container gets "
     "only 64 MB by default.",
     "See `df -h /dev/shm`. Start Docker with --shm-size=8g or --ipc=host. In Kubernetes, mount an emptyDir with "
-    "medium: Memory there. Until then, num_workers=0 and NCCL_SHM_DISABLE=1 do without it, and are slower.",
+    "medium: Memory there. Until then, a DataLoader with num_workers=0 does without it, and is slower. So does NCCL "
+    "with NCCL_SHM_DISABLE=1.",
     cupy_advice="See `df -h /dev/shm`. Start Docker with --shm-size=8g or --ipc=host.",
     must_not_match="max_locks|postgres|psycopg|triton|hardware limit|too many open files",
     printed=True,
@@ -41,8 +42,8 @@ ENTRIES = (
         "|is killed by signal: aborted|is killed by signal: illegal instruction",
         "A DataLoader's worker crashed in native code, such as an image or a video decoder. Usual causes are a corrupt "
         "file, and a library whose threads or open files do not survive a fork, such as OpenCV or HDF5.",
-        "Run again with num_workers=0 and PYTHONFAULTHANDLER=1. If it still crashes, that prints the line. If it does "
-        "not, open files inside the worker, or pass multiprocessing_context='spawn'.",
+        "Run again with num_workers=0. Set PYTHONFAULTHANDLER=1 too, so that a crash prints its line. If it no longer "
+        "crashes, open files inside the worker, or pass multiprocessing_context='spawn'.",
         printed=True,
     ),
     _HOST,

@@ -39,7 +39,7 @@ ENTRIES = (
         "|cudnn_status_mapping_error|cudnn_status_alloc_failed|unable to find a valid cudnn algorithm"
         "|unable to find an engine to execute this computation",
         "cuDNN could not start or run.",
-        "If there is none, the GPU's memory may be full, or another cuDNN is on {library_path}.",
+        "If there is none, the GPU's memory may be full. Take any other cuDNN out of {library_path}.",
     ),
     _may_hide_an_assert(
         "cuFFT failure",
@@ -51,13 +51,13 @@ ENTRIES = (
         "unsupported by cuBLAS",
         "cublas_status_not_supported|cublas_status_invalid_value|cublas_status_arch_mismatch",
         "cuBLAS refuses these sizes or this dtype on this GPU, or it is not the cuBLAS that its caller was built for.",
-        "Check the shapes, try float32, and take other CUDA versions out of {library_path}.",
+        "Check the shapes, and try float32. Take other CUDA versions out of {library_path}.",
         kind=Kind.SYMPTOM,
     ),
     _cudnn_refuses(
         "mixed cuDNN installs",
         "sublibrary_version_mismatch version_mismatch sublibrary_loading_failed not_supported_sublibrary_unavailable",
-        "Two installs may be mixed, so take any other cuDNN out of {library_path}. Keep only the nvidia-cudnn package "
+        "Two installs may be mixed. Take any other cuDNN out of {library_path}. Keep only the nvidia-cudnn package "
         "that torch requires, and reinstall it (`pip list` shows them).",
     ),
     _cudnn_refuses(
@@ -74,7 +74,7 @@ ENTRIES = (
         "cuDNN does not fit CUDA",
         "not_supported_incompatible_cudart not_supported_runtime_prerequisite_missing runtime_prerequisite_missing "
         "internal_error_compilation_failed",
-        "Reinstall torch with its dependencies, and take other CUDA versions out of {library_path}.",
+        "Reinstall torch with its dependencies. Take other CUDA versions out of {library_path}.",
     ),
     _cudnn_refuses(
         "wrong stream for cuDNN",
@@ -114,7 +114,8 @@ ENTRIES = (
         "nccl error|ncclsystemerror|ncclinternalerror|ncclunhandledcudaerror|ncclremoteerror"
         "|watchdog thread terminated with exception|we are taking the entire process down",
         "Communication between ranks failed: one of them failed first, or NCCL cannot use the network or a GPU.",
-        "Find the rank that failed first. If none did, read the first warning that NCCL prints under NCCL_DEBUG=INFO.",
+        "Find the rank that failed first. If none did, read the first warning in NCCL's own output. To get that, "
+        "rerun with NCCL_DEBUG=INFO.",
     )._replace(must_not_match="collective operation timeout"),
     Entry(
         "no network for NCCL",

@@ -78,7 +78,7 @@ ENTRIES = (
         "unsupported display driver / cuda driver combination|cudaerrorsystemdrivermismatch"
         "|cuda_error_system_driver_mismatch|driver/library version mismatch",
         "libcuda and the kernel's NVIDIA module have different versions, as happens after an update.",
-        "Reboot, and take any cuda/compat folder out of {library_path}.",
+        "Reboot. Take any cuda/compat folder out of {library_path}.",
     ),
     Entry(
         "compatibility driver",
