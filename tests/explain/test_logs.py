@@ -215,12 +215,25 @@ def test_a_known_error_is_listed_however_many_unknown_ones_precede_it():
     assert (len(found), found[-1][1]) == (21, "GPU memory exhausted")
 
 
+def test_the_answer_does_not_depend_on_where_a_block_ends(monkeypatch):
+    monkeypatch.setattr(log_scan, "_BLOCK_CHARACTERS", 400)
+    wrapped = caught("CUDA out of\r\n  memory")
+    for shift in range(0, 420, 7):
+        steps = "." * shift + f"\n{STEPS}" * 30
+        log = "\n".join([steps, wrapped, steps, uncaught(CUBLAS), steps, KEY_ERROR, steps])
+        in_blocks = log_files.read_text(iter(log))
+        assert [(failure.location, failure.entry.name) for failure in in_blocks] == listed(log)
+        assert [failure.severity for failure in in_blocks] == [failure.severity for failure in failures(log)]
+        assert len(in_blocks) == 3
+
+
 def test_an_error_far_into_a_very_long_line_is_found():
     for length in (7990, 20_000):
         assert best(STEPS, f"{'token ' * (length // 6)}{OOM}").location == "line 4"
 
 
-def test_the_answer_does_not_depend_on_noise_or_on_where_the_chunks_end():
+def test_the_answer_does_not_depend_on_noise_or_on_where_the_chunks_end(monkeypatch):
+    monkeypatch.setattr(log_scan, "_BLOCK_CHARACTERS", 20_000)
     noise = st.text("abc \r\n\t\x1b[;0m%|\u2588\u4e0a", max_size=50)
 
     @settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -454,6 +467,7 @@ def test_ctrl_c_ends_the_log_and_still_gives_the_answer():
 def test_memory_does_not_grow_with_the_log(filler, monkeypatch):
     for size in ("_LINES_ABOVE", "_LINES_BELOW"):
         monkeypatch.setattr(log_scan, size, 5)
+    monkeypatch.setattr(log_scan, "_BLOCK_CHARACTERS", 500)
 
     def peak_memory(count):
         chunk = filler * (2**15 // len(filler))
@@ -463,8 +477,8 @@ def test_memory_does_not_grow_with_the_log(filler, monkeypatch):
         return tracemalloc.get_traced_memory()[1]
 
     tracemalloc.start()
-    small = peak_memory(2)
-    assert peak_memory(7) < small + 2**17
+    small = peak_memory(4)
+    assert peak_memory(9) < small + 2**17
 
 
 def test_a_warning_is_not_behind_a_death_of_another_kind():

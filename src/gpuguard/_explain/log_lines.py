@@ -3,14 +3,25 @@
 import itertools
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from .._text import printable, without_secrets
 from .catalogue.entry import CUDA, Entry, Kind
 from .error_evidence import FRAME, Evidence
 from .failure import Failure, Severity
 
-#: A line's number and its text.
-Line = tuple[int, str]
+
+class Phrase(NamedTuple):
+    """A phrase of the catalogue."""
+
+    #: Its words without their numbers, the longest first.
+    words: list[bytes]
+    pattern: str
+    entry: Entry
+
+
+#: A line's number, its text, and the phrases that it may hold.
+Line = tuple[int, str, list[Phrase]]
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\xa0\u2028-\u202e\u2066-\u2069\ufeff]")
 _SOURCE_CODE = re.compile(

@@ -1,7 +1,6 @@
-"""Finds the failures of a log in one pass, a line at a time."""
+"""Finds the failures of a log in one pass, a line at a time. Long stretches with none are passed over."""
 
 import dataclasses
-import functools
 import itertools
 import re
 from collections import deque
@@ -9,16 +8,18 @@ from collections.abc import Iterable, Iterator
 
 from . import log_lines, own_reports
 from .catalogue import ENTRIES
-from .catalogue.entry import Entry
 from .error_evidence import Evidence
 from .failure import Failure
-from .log_lines import Line
+from .log_lines import Line, Phrase
 
+_BLOCK_CHARACTERS = 2**17
+_LONGEST_LINE = 8000
+_LONGEST_PHRASE = 500  # characters, even if a terminal has wrapped and padded it
 _LINES_ABOVE = 800  # room for the tracebacks of several ranks
 _LINES_BELOW = 300  # room for the reports of several ranks
 _CHARACTERS_AFTER = 2**15
 #: A progress bar ends its line with a carriage return alone. An endless line is read in pieces.
-_LINE = re.compile(r"[^\r\n]{1,8000}[\r\n]?|[\r\n]")
+_LINE = re.compile(rf"[^\r\n]{{1,{_LONGEST_LINE}}}[\r\n]?|[\r\n]")
 _COLOUR = re.compile(r"\x1b\[[0-?]{0,64}[ -/]?[@-~]")
 
 
@@ -26,40 +27,61 @@ def _without_numbers(text: str) -> bytes:
     return text.encode("ascii", "replace").translate(None, b"0123456789")
 
 
-#: Each phrase of the catalogue without its numbers, then as a pattern, and then its entry.
 _PHRASES = [
-    (_without_numbers(phrase).decode(), r"(?i)" + r"\s+".join(map(re.escape, phrase.split())), entry)
+    Phrase(sorted(_without_numbers(text).split(), key=len)[::-1], r"\s+".join(map(re.escape, text.split())), entry)
     for entry in ENTRIES
-    for phrase in entry.phrases.split("|")
+    for text in entry.phrases.split("|")
 ]
 
 
-@functools.lru_cache(maxsize=512)
-def _likely_phrases(without_numbers: bytes) -> list[tuple[str, Entry]]:
-    """Return the patterns that are worth trying. Most lines of a log differ only in their numbers, hence the cache."""
-    text = " ".join(without_numbers.decode().lower().split())
-    return [(pattern, entry) for words, pattern, entry in _PHRASES if words in text]
+def _blocks(chunks: Iterable[str]) -> Iterator[str]:
+    """Yield the text without its colours, in blocks that end where a line does."""
+    text = ""
+    for chunk in chunks:
+        # NULs remain where PowerShell has appended UTF-16 to a log, or logrotate has truncated it in place.
+        text += chunk.replace("\0", "").replace("\xa0", " ")
+        if len(text) > _BLOCK_CHARACTERS:
+            text = _COLOUR.sub("", text)
+            end = max(text.rfind("\n"), text.rfind("\r"), len(text) - _LONGEST_LINE) + 1
+            yield text[:end]
+            text = text[end:]
+    yield _COLOUR.sub("", text)
+
+
+def _survey(text: str) -> tuple[list[Phrase], bool]:
+    """Return the phrases that a text holds, and whether it may hold any failure at all."""
+    # Most lines of a log differ only in their numbers, so its distinct words are few, and quick to search.
+    distinct_lines = b"\n".join(set(_without_numbers(text).splitlines()))
+    vocabulary = b" ".join(set(distinct_lines.lower().split()))
+    likely = [phrase for phrase in _PHRASES if all(map(vocabulary.__contains__, phrase.words))]
+    lowered = text.lower() if likely else ""
+    phrases = [phrase for phrase in likely if re.search(phrase.pattern, lowered)]
+    return phrases, bool(phrases or log_lines.CRASH_WORDS.search(distinct_lines.decode()))
 
 
 def _lines(chunks: Iterable[str]) -> Iterator[Line]:
-    """Yield the lines that are not blank, with their endings."""
-    number = 1
-    rest = ""
-    for chunk in itertools.chain(chunks, ["\n\n"]):
-        # NULs remain where PowerShell has appended UTF-16 to a log, or logrotate has truncated it in place.
-        text = _COLOUR.sub("", rest + chunk.replace("\0", "").replace("\xa0", " "))
-        *lines, rest = _LINE.findall(text) or [""]  # The last line may go on in the next chunk.
-        for line in lines:
-            if not line.isspace():
-                yield number, line
-            number += line.endswith("\n")
+    """Yield the lines that are not blank, with their endings, of each block that matters and of its two neighbours."""
+    first_number = 1
+    waiting: deque[tuple[int, str, list[Phrase]]] = deque(maxlen=2)
+    previous_matters = False
+    for block, following in itertools.pairwise(itertools.chain(_blocks(chunks), [""])):
+        phrases, matters = _survey(block + following[:_LONGEST_PHRASE])
+        waiting.append((first_number, block, phrases))
+        while waiting and (matters or previous_matters):
+            number, text, phrases = waiting.popleft()
+            for line in _LINE.findall(text):
+                if not line.isspace():
+                    yield number, line, phrases
+                number += line.endswith("\n")
+        first_number += block.count("\n")
+        previous_matters = matters
 
 
-def _known_failure(line: str, pair: str, evidence: Evidence, location: str) -> Failure | None:
+def _known_failure(line: str, pair: str, phrases: list[Phrase], evidence: Evidence, location: str) -> Failure | None:
     """Return the failure that says most about a line, if the catalogue knows one. `pair` has the next line too."""
     failures: dict[tuple[int, ...], Failure] = {}
-    for pattern, entry in _likely_phrases(_without_numbers(pair)):
-        match = re.search(pattern, pair)
+    for _, pattern, entry in phrases:
+        match = re.search(pattern, pair, re.IGNORECASE)
         if match is None or match.start() >= len(line):
             continue
         whole = evidence
@@ -81,18 +103,19 @@ def scan(chunks: Iterable[str], label: str = "line") -> Iterator[Failure]:
         below.extend(itertools.islice(lines, _LINES_BELOW - len(below)))
         if not below:
             return
-        number, line = below.popleft()
+        number, line, in_block = below.popleft()
         pair = line + below[0][1] if below else line
-        may_matter = _likely_phrases(_without_numbers(pair)) or log_lines.CRASH_WORDS.search(line)
+        phrases = in_block and [phrase for phrase in in_block if re.search(phrase.pattern, pair.lower())]
+        may_matter = phrases or log_lines.CRASH_WORDS.search(line)
         # Every thread of a kernel prints the same assertion, and only the first of them is read.
         is_repeated = may_matter and "gpuguard" not in line and _without_numbers(line) == _without_numbers(above[-1])
         if may_matter and not is_repeated and not log_lines.is_source_of_frame(line, above[-1]):
-            after = "".join(text for _, text in below)[:_CHARACTERS_AFTER]
+            after = "".join(text for _, text, _ in below)[:_CHARACTERS_AFTER]
             evidence = Evidence(log_lines.cleaned(line), log_lines.traceback_above(reversed(above)), after)
             location = f"{label} {number}"
             if failure := (
                 own_reports.read(evidence, location, below)
-                or _known_failure(line, pair, evidence, location)
+                or _known_failure(line, pair, phrases, evidence, location)
                 or log_lines.unknown_error(evidence, location)
             ):
                 yield failure
