@@ -12,6 +12,7 @@ from collections import Counter, namedtuple
 import numpy as np
 import pytest
 import torch
+from bad_datasets import ShardedStream
 from helpers import caught_warnings, needs, python
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -72,6 +73,31 @@ def test_scalars_and_masks_of_every_kind():
 class Item:
     image: str
     target: int
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_unlabelled_split_may_come_first(workers):
+    report = gpuguard.audit([{"x": 0}] * 2000 + [{"label": 1}] * 100, 2, key="label", num_workers=workers)
+    assert (len(report.bad), report.counts) == (2000, {1: 100})
+
+
+def test_one_workers_shard_may_lack_labels():
+    rows = [{"label": 1} if index % 2 else {"x": 0} for index in range(2400)]
+    report = gpuguard.audit(ShardedStream(rows), 2, key="label", num_workers=2)
+    assert (len(report.bad), report.counts) == (1200, {1: 1200})
+
+
+def test_a_wrong_key_does_not_cost_a_whole_reading():
+    read = []
+
+    class Rows(list):
+        def __getitem__(self, index):
+            read.append(index)
+            return {"label": 0}
+
+    with pytest.raises(ValueError, match="no field 'lable'"):
+        gpuguard.audit(Rows(range(100_000)), 2, key="lable")
+    assert len(read) < 600
 
 
 def test_keys():

@@ -24,7 +24,7 @@ from .scan_result import ScanResult, join, join_streams
 
 _MAX_TASK_SIZE = 512  # The most samples that a worker reads before it reports back.
 _BATCH_SIZE = 32  # A Hugging Face dataset reads far faster in batches, but many large images would fill the memory.
-_SAMPLES_TO_FIND_LABEL = 500  # If none of so many has the label's field, `key` is probably wrong.
+_SAMPLES_TO_FIND_LABEL = 500  # If each worker reads so many and none has the label's field, `key` is probably wrong.
 _SAMPLES_IN_CHECKSUM = 4
 
 
@@ -104,10 +104,14 @@ def _scan_map_style(dataset: Any, judge: Judge, num_workers: int, group: Any) ->
     least_tasks = 16 * max(num_workers, 1) if ranks == 1 else 128 * ranks
     task_size = max(1, min(_MAX_TASK_SIZE, size // least_tasks))
     tasks = (range(start, min(start + task_size, size)) for start in range(rank * task_size, size, ranks * task_size))
-    parts: Iterable[ScanResult] = map(scanner.__getitem__, tasks)
-    if num_workers:
-        parts = DataLoader(scanner, batch_size=None, sampler=tasks, num_workers=num_workers)
-    result = join(_collect(parts, num_workers, total=size // ranks))
+
+    def read(tasks: Iterable[range]) -> Iterable[ScanResult]:
+        if num_workers:
+            return DataLoader(scanner, batch_size=None, sampler=tasks, num_workers=num_workers)
+        return map(scanner.__getitem__, tasks)
+
+    further_on = read(range(index, index + 1) for index in (size // 2, size - 1))
+    result = join(_collect(read(tasks), num_workers, size // ranks, further_on))
     result.bad = [name_by_dataset(bad, dataset) for bad in result.bad]
     result.non_finite = [name_by_dataset(bad, dataset) for bad in result.non_finite]
     return result
@@ -157,11 +161,14 @@ def _scan_stream(dataset: Iterable[Any], judge: Judge, num_workers: int) -> Scan
     parts: Any = _StreamScanner(dataset, judge)
     if num_workers:
         parts = DataLoader(parts, batch_size=None, num_workers=num_workers)
-    return join_streams(_collect(parts, num_workers, total=None), "workers")
+    return join_streams(_collect(parts, num_workers, total=None, further_on=()), "workers")
 
 
-def _collect(parts: Iterable[ScanResult], num_workers: int, *, total: int | None) -> list[ScanResult]:
+def _collect(
+    parts: Iterable[ScanResult], num_workers: int, total: int | None, further_on: Iterable[ScanResult]
+) -> list[ScanResult]:
     """Do the reading, and return each worker's result. `total` is the number of samples, or None for a stream."""
+    has_label, size = False, 0
     by_worker: defaultdict[int, ScanResult] = defaultdict(ScanResult)
     with contextlib.ExitStack() as stack:
         advance: Callable[[int], object] = int
@@ -172,11 +179,13 @@ def _collect(parts: Iterable[ScanResult], num_workers: int, *, total: int | None
         if not num_workers:
             stack.enter_context(sparing_later_workers(is_stream=total is None))
         for part in parts:
-            result = by_worker[part.worker]
-            result.merge(part)
+            by_worker[part.worker].merge(part)
             advance(part.size)
-            if result.lacks_labels and result.size >= _SAMPLES_TO_FIND_LABEL:
-                raise ValueError(result.missing_label)
+            has_label, size = has_label or part.has_label, size + part.size
+            if not has_label and part.lacks_labels and size >= _SAMPLES_TO_FIND_LABEL * max(num_workers, 1):
+                has_label = any(probe.has_label for probe in further_on)  # An unlabelled split may come first.
+                if not has_label:
+                    raise ValueError(part.missing_label)
     return [by_worker[worker] for worker in sorted(by_worker)]
 
 
