@@ -52,6 +52,31 @@ def pass_on(text):
         raise OSError(f"row 7 of data/notes.csv: {error}") from error
 
 
+def pass_on_a_word(text):
+    try:
+        refuse_a_word(text)
+    except ValueError as error:
+        raise OSError(f"cannot read it: {error}") from error
+
+
+def retry(text):
+    for _ in range(2):
+        try:
+            return float(text)
+        except ValueError as error:
+            last = error
+    raise OSError(f"gave up: {last}")
+
+
+def miss_a_folder(text):
+    raise FileNotFoundError(f"no clip at {'/'.join(['clips', '017'])} for {text.split()[4]}")
+
+
+def refuse_a_shape(text):
+    image = torch.zeros(4, 5)
+    raise TypeError(f"cannot use {type(image)} of {image.shape} and {image.dtype}")
+
+
 def reword(text):
     try:
         float(text)
@@ -73,6 +98,9 @@ def reword(text):
         refuse_a_word,
         refuse_the_start,
         pass_on,
+        pass_on_a_word,
+        retry,
+        miss_a_folder,
         reword,
     ],
 )
@@ -96,6 +124,9 @@ def test_what_the_code_spells_out_is_still_shown():
     for read, error in [
         (refuse_a_word, "ValueError: no token for ..."),
         (pass_on, "OSError: row 7 of data/notes.csv: could not convert string to float: '...'"),
+        (retry, "OSError: gave up: could not convert string to float: '...'"),
+        (miss_a_folder, "FileNotFoundError: no clip at clips/017 for ..."),
+        (refuse_a_shape, "TypeError: cannot use <class 'torch.Tensor'> of torch.Size([4, 5]) and torch.float32"),
     ]:
         assert gpuguard.audit(Notes(read)).bad[0].error == error
 

@@ -20,24 +20,39 @@ _NAME_OF_A_MESSAGE = re.compile(r"msg|message|err|reason")
 _PLACEHOLDER = re.compile(r"%\w|\{.*?\}")
 _WORD = re.compile(r"[^\W\d]+")
 _QUOTING_PACKAGES = {*sys.stdlib_module_names, "gpuguard"}
+#: A message that shows a type, a dtype or a shape has these.
+_WORDS_OF_TYPES = {*"class object at torch Size float int uint bool None nan inf".split()}
+_MOST_EARLIER_ERRORS = 3
 _SHORTEST_TEXT = 16
 _MOST_FIELDS = 256
 
 
 def describe_error(error: BaseException) -> str:
+    return f"{type(error).__name__}: {_message(error, _MOST_EARLIER_ERRORS)}"
+
+
+def _message(error: BaseException, depth: int) -> str:
     text = _public_text(error)
     parts = [part for part in _literals_of_raiser(error) if part in str(error)]
     if any(" " in part and _WORD.search(part) for part in parts):
         # The code that raised has spelt out a part of the message, so any other word may come from the sample.
-        earlier = _public_text(error.__context__) if error.__context__ else ""
-        spelt = set(_WORD.findall(" ".join([*parts, earlier])))
+        earlier = [_message(each, depth - 1) for each in _earlier_errors(error) if depth]
+        spelt = _WORDS_OF_TYPES.union(_WORD.findall(" ".join([*parts, *earlier])))
 
         def hide(match: re.Match[str]) -> str:
+            is_missing_file = isinstance(error, FileNotFoundError) and re.search(r"[/\\]", match[0])
             is_public = match[1] or spelt.issuperset(_WORD.findall(match[0])) or _is_file(match[0].strip(".,:;()"))
-            return match[0] if is_public else _HIDDEN
+            return match[0] if is_public or is_missing_file else _HIDDEN
 
         text = re.sub(r"\.{3}(?: \.{3})+", _HIDDEN, re.sub(rf"{_QUOTED.pattern}|\S+", hide, text))
-    return f"{type(error).__name__}: {text}"
+    return text
+
+
+def _earlier_errors(error: BaseException) -> list[BaseException]:
+    """Return the errors that its message may repeat: the one being handled, and one that a loop of retries kept."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    held = (error.__context__, *frame.f_locals.values())
+    return [each for each in held if issubclass(type(each), BaseException) and each is not error]
 
 
 def _literals_of_raiser(error: BaseException) -> list[str]:

@@ -91,7 +91,8 @@ def advise(counts: Counter[Fault], on_labels: str) -> str:
     if counts[Fault.UNREADABLE]:
         sentences.append(
             "Repair or remove the samples that cannot be read, or raise `limit` if so many are expected. If all fail, "
-            "check the dataset's paths, its code and `key`, and whether the disk or the server has gone."
+            "check the dataset's paths, its code and `key`, and whether the disk or the server has gone. For a "
+            "traceback, read one of them without skip_bad."
         )
     return " ".join(sentences)
 
