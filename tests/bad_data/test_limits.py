@@ -104,6 +104,22 @@ def test_bad_files_that_lie_together_do_not_stop_a_job(bad):
     assert epoch(dataset, sampler=range(2000)) == 2000
 
 
+@pytest.mark.parametrize("kind", [list, ShardedStream])
+def test_two_blocks_of_bad_files_do_not_stop_a_job(kind):
+    bad = {*range(80), *range(200, 280)}
+    rows = [{"id": index, "label": 38 if index in bad else 0} for index in range(20_000)]
+    assert epoch(gpuguard.skip_bad(kind(rows), 3, training=True)) == 20_000
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize(("limit", "step"), [(0.01, 20), (0.001, 40)])
+def test_a_subset_that_is_far_above_the_limit_stops_though_its_bad_files_are_sparse(limit, step, shuffle):
+    raw = Files(200_000, dict.fromkeys(range(0, 2500, step), OSError()))
+    part = Subset(gpuguard.skip_bad(raw, 3, training=True, limit=limit), range(2500))
+    with pytest.raises(RuntimeError, match="far more than limit"):
+        epoch(part, shuffle=shuffle)
+
+
 def test_a_cluster_does_not_stop_a_sampler_that_shuffles_within_chunks():
     dataset = gpuguard.skip_bad(Files(50_000, dict.fromkeys(range(90), OSError())), 3, training=True)
     assert epoch(dataset, sampler=random.Random(0).sample(range(2000), 2000)) == 2000

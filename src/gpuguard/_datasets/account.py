@@ -150,8 +150,8 @@ class Account:
             self._runs += not self._run
             self._run.add(bad.sample)
 
-    def stop_if_too_many(self, latest: Judgement, ordered_length: int) -> None:
-        """`ordered_length` is the length of the dataset or the Subset that is being read, or 0 if that is shuffled."""
+    def stop_if_too_many(self, latest: Judgement, length: int, *, is_ordered: bool = True) -> None:
+        """`length` is that of the dataset or the Subset that is being read, or 0 if nothing is still to come."""
         if not self._runs:
             return
         self._count_good_reads()
@@ -159,18 +159,22 @@ class Account:
         reads = self.tally.good_reads + self.tally.bad_reads
         # A stream's good samples come round as often as its bad ones do.
         distinct_reads = max(1, min(reads, self._size or reads * counts.total() // self.tally.bad_reads))
-        share = self._evidence(counts.total(), distinct_reads, ordered_length), distinct_reads
+        share = self._evidence(counts.total(), distinct_reads, length, is_ordered), distinct_reads
         if headline := self.rules.reason_to_stop(counts, run=len(self._run), size=self._size, share=share):
             raise self.error(headline, latest)
 
-    def _evidence(self, bad: int, reads: int, ordered_length: int) -> int:
+    def _evidence(self, bad: int, reads: int, length: int, is_ordered: bool) -> int:
         """Return how many of the bad samples say something about those that are still to come.
 
         Damaged files often lie close together, so in an ordered reading the first hundred may be all that there are.
         If they keep coming round, a sampler has chosen a small part of the dataset, and nothing is still to come.
         """
-        are_everywhere = self._runs > max(ALWAYS_ALLOWED, _DENSE * self._good_reads)
-        may_be_block = bad <= self.rules.limit * ordered_length and self.tally.bad_reads <= 2 * bad
+        if bad > self.rules.limit * length:
+            return bad
+        may_be_block = is_ordered and self.tally.bad_reads <= 2 * bad
+        if may_be_block and self._runs <= ALWAYS_ALLOWED:  # There are only a few blocks.
+            return 0
+        are_everywhere = self._runs > _DENSE * self._good_reads
         # A sampler that shuffles within chunks or buckets meets a cluster too, though not in order.
         are_sparse = not self._is_stream and bad <= _DENSE * reads
         return bad - LONGEST_RUN if are_sparse or (may_be_block and not are_everywhere) else bad

@@ -77,7 +77,7 @@ class SkipBadDataset(SkipBad, Dataset[Any]):
         elif delivered_indices(self._dataset, indices)[slot] == index:  # If not, an inner `skip_bad` put it here.
             bad = name_by_dataset(name_by_sample(bad, sample), self._dataset)
             account.add_bad(index, bad, f"dataset[{index}]", judgement, is_spare)
-            account.stop_if_too_many(judgement, len(self._split_being_read()) if indices == sorted(indices) else 0)
+            account.stop_if_too_many(judgement, len(self._split_being_read()), is_ordered=indices == sorted(indices))
         return bad is None
 
     def _find_elsewhere(self, account: Account, index: int, judged: Judged, *, as_batch: bool) -> tuple[int, Any]:

@@ -82,7 +82,7 @@ class _Cursor:
             self._make_up_for(skipped, latest[1])
         if not self._waiting:
             # No good samples can now follow and outweigh a cluster of bad ones.
-            self._account.stop_if_too_many(Judgement(), ordered_length=0)
+            self._account.stop_if_too_many(Judgement(), length=0)
             raise StopIteration
         return self._waiting.popleft()
 
@@ -124,7 +124,7 @@ class _Cursor:
         if (sample_id := own_id(sample)) is not None:  # A webdataset's keys may repeat in each shard.
             identity = sample_id, without_secrets(str(sample.get("__url__")))
         self._account.add_bad(identity, bad, f"sample {bad.sample} of {self._name}", judgement, is_replacement=False)
-        self._account.stop_if_too_many(judgement, ordered_length=sys.maxsize)
+        self._account.stop_if_too_many(judgement, length=sys.maxsize)
 
 
 class _ResumableCursor(_Cursor):
