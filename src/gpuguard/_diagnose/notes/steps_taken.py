@@ -30,7 +30,7 @@ STEPS: dict[str, Callable[[Evidence], object]] = {
     "PYTHONFAULTHANDLER=1": lambda evidence: evidence.variable("PYTHONFAULTHANDLER"),
     "a copy in FLASHINFER_CUBIN_DIR": lambda evidence: evidence.variable("FLASHINFER_CUBIN_DIR"),
     "out of LD_LIBRARY_PATH": lambda evidence: evidence.process and not evidence.variable("LD_LIBRARY_PATH"),
-    "context=True": lambda evidence: evidence.settings and evidence.settings.context,
+    "context=True": lambda evidence: evidence.is_without_torch or (evidence.settings and evidence.settings.context),
 }
 
 

@@ -53,7 +53,7 @@ def _loading_advice(usual_advice: str) -> Text:
             )
         if stale := _stale_build(evidence):
             return f"torch compiled this extension earlier, for other libraries. Remove {stale}, and it is built again."
-        if evidence.comes_from_cupy:
+        if evidence.comes_from_cupy and "version `glibc" not in evidence.text:
             return f"{right_wheel(evidence)} Keep that CUDA's libraries on {{library_path}}, and no other's."
         package = _PACKAGE.search(evidence.text)
         return usual_advice.replace("{package}", package[1] if package else "the package that needs it")
@@ -100,7 +100,7 @@ ENTRIES = (
         "Python headers missing",
         _NOT_FOUND,
         "A compiler needs Python's headers, as Triton's does at run time, and they are not installed.",
-        INSTALL_PYTHON_HEADERS,
+        f"{INSTALL_PYTHON_HEADERS} An embedded Python on Windows needs a full one's `include` and `libs` folders.",
         must_match=r"\b(python|pyconfig)\.h\b",
         printed=True,
     ),

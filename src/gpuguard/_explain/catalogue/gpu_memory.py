@@ -22,9 +22,9 @@ def _diagnose(evidence: Evidence) -> tuple[str, str]:
 
     wanted, total, free = gib("tried to allocate N"), gib("total capaci?ty of N"), gib("N is free")
     allocated, idle = gib("N is allocated by pytorch"), gib("N is reserved by pytorch")
-    if 0 < total < wanted:
+    if 0 < total < wanted or "more than 1eb" in evidence.text:
         return (
-            f"One allocation of {wanted:,.1f} GiB is larger than the whole GPU.",
+            "One allocation is larger than the whole GPU.",
             "Check the shapes at that line for a broadcast or a length that you did not intend, or work in chunks.",
         )
     if not (total and "reserved by pytorch" in evidence.text):
