@@ -27,8 +27,7 @@ from sample_logs import (
 import gpuguard
 from gpuguard import explain
 from gpuguard._caches.repair import CachesGuard
-from gpuguard._diagnose.notes.advise import explain_failure
-from gpuguard._diagnose.notes.steps_taken import STEPS
+from gpuguard._diagnose.notes.advise import STEPS, explain_failure
 from gpuguard._explain.catalogue import ENTRIES
 from gpuguard._explain.error_evidence import Evidence
 from gpuguard._explain.failure import Failure

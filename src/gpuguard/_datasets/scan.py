@@ -161,11 +161,11 @@ def _scan_stream(dataset: Iterable[Any], judge: Judge, num_workers: int) -> Scan
     parts: Any = _StreamScanner(dataset, judge)
     if num_workers:
         parts = DataLoader(parts, batch_size=None, num_workers=num_workers)
-    return join_streams(_collect(parts, num_workers, total=None, further_on=()), "workers")
+    return join_streams(_collect(parts, num_workers, total=None), "workers")
 
 
 def _collect(
-    parts: Iterable[ScanResult], num_workers: int, total: int | None, further_on: Iterable[ScanResult]
+    parts: Iterable[ScanResult], num_workers: int, total: int | None, further_on: Iterable[ScanResult] = ()
 ) -> list[ScanResult]:
     """Do the reading, and return each worker's result. `total` is the number of samples, or None for a stream."""
     has_label, size = False, 0

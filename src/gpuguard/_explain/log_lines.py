@@ -3,23 +3,14 @@
 import itertools
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from .._text import printable, without_secrets
 from .catalogue.entry import CUDA, Entry, Kind
 from .error_evidence import FRAME, Evidence
 from .failure import Failure, Severity
 
-
-class Phrase(NamedTuple):
-    """A phrase of the catalogue."""
-
-    #: Its words without their numbers, the longest first.
-    words: list[bytes]
-    pattern: str
-    entry: Entry
-
-
+#: The pattern of a phrase of the catalogue, and its entry.
+Phrase = tuple[str, Entry]
 #: A line's number, its text, and the phrases that it may hold.
 Line = tuple[int, str, list[Phrase]]
 

@@ -27,8 +27,9 @@ def _without_numbers(text: str) -> bytes:
     return text.encode("ascii", "replace").translate(None, b"0123456789")
 
 
+#: Each phrase's words without their numbers, the longest first, then its pattern, and then its entry.
 _PHRASES = [
-    Phrase(sorted(_without_numbers(text).split(), key=len)[::-1], r"\s+".join(map(re.escape, text.split())), entry)
+    (sorted(_without_numbers(text).split(), key=len)[::-1], r"\s+".join(map(re.escape, text.split())), entry)
     for entry in ENTRIES
     for text in entry.phrases.split("|")
 ]
@@ -53,9 +54,9 @@ def _survey(text: str) -> tuple[list[Phrase], bool]:
     # Most lines of a log differ only in their numbers, so its distinct words are few, and quick to search.
     distinct_lines = b"\n".join(set(_without_numbers(text).splitlines()))
     vocabulary = b" ".join(set(distinct_lines.lower().split()))
-    likely = [phrase for phrase in _PHRASES if all(map(vocabulary.__contains__, phrase.words))]
+    likely = [(pattern, entry) for words, pattern, entry in _PHRASES if all(map(vocabulary.__contains__, words))]
     lowered = text.lower() if likely else ""
-    phrases = [phrase for phrase in likely if re.search(phrase.pattern, lowered)]
+    phrases = [(pattern, entry) for pattern, entry in likely if re.search(pattern, lowered)]
     return phrases, bool(phrases or log_lines.CRASH_WORDS.search(distinct_lines.decode()))
 
 
@@ -80,7 +81,7 @@ def _lines(chunks: Iterable[str]) -> Iterator[Line]:
 def _known_failure(line: str, pair: str, phrases: list[Phrase], evidence: Evidence, location: str) -> Failure | None:
     """Return the failure that says most about a line, if the catalogue knows one. `pair` has the next line too."""
     failures: dict[tuple[int, ...], Failure] = {}
-    for _, pattern, entry in phrases:
+    for pattern, entry in phrases:
         match = re.search(pattern, pair, re.IGNORECASE)
         if match is None or match.start() >= len(line):
             continue
@@ -105,7 +106,7 @@ def scan(chunks: Iterable[str], label: str = "line") -> Iterator[Failure]:
             return
         number, line, in_block = below.popleft()
         pair = line + below[0][1] if below else line
-        phrases = in_block and [phrase for phrase in in_block if re.search(phrase.pattern, pair.lower())]
+        phrases = in_block and [(pattern, entry) for pattern, entry in in_block if re.search(pattern, pair.lower())]
         may_matter = phrases or log_lines.CRASH_WORDS.search(line)
         # Every thread of a kernel prints the same assertion, and only the first of them is read.
         is_repeated = may_matter and "gpuguard" not in line and _without_numbers(line) == _without_numbers(above[-1])

@@ -2,7 +2,9 @@
 
 import dataclasses
 import io
-from collections.abc import Sequence
+import re
+import sys
+from collections.abc import Callable, Sequence
 
 from ..._explain import exceptions, log_files
 from ..._explain.catalogue.entry import Entry, Kind, Text
@@ -12,13 +14,43 @@ from ..._explain.failure import Failure, Severity
 from ..._explain.failure_list import first_explainable
 from ..._text import without_secrets
 from .install_call import rerun_advice
-from .steps_taken import without_steps_taken
 
 #: Each placeholder's words on Linux and on Windows.
 _PLACEHOLDERS = {
     "{system_log}": ("Xid lines in dmesg", "display resets in the Windows event log"),
     "{library_path}": ("LD_LIBRARY_PATH", "PATH"),
 }
+
+
+def _rules_out_expandable_segments(evidence: Evidence) -> bool:
+    """They may be on already. Windows lacks them, and on WSL they can fail."""
+    options = evidence.variable("PYTORCH_CUDA_ALLOC_CONF") + evidence.variable("PYTORCH_ALLOC_CONF")
+    return "expandable_segments:True" in options.replace(" ", "") or evidence.on_windows or evidence.on_wsl
+
+
+def _cudnn_is_off(evidence: Evidence) -> bool:
+    return bool(evidence.process) and not getattr(sys.modules.get("torch.backends.cudnn"), "enabled", True)
+
+
+#: The words by which the catalogue advises a step, and the test of whether that would change nothing. Each step
+#: has a sentence of its own, and the rest of the advice must read well without it.
+STEPS: dict[str, Callable[[Evidence], object]] = {
+    "expandable_segments:True": _rules_out_expandable_segments,
+    "cudnn.enabled = False": lambda evidence: evidence.is_without_torch or _cudnn_is_off(evidence),
+    "Set CUDA_LAUNCH_BLOCKING=1": lambda evidence: evidence.launches_block,
+    "NCCL_DEBUG=INFO": lambda evidence: evidence.variable("NCCL_DEBUG").upper() in ("WARN", "INFO", "TRACE"),
+    "NCCL_SHM_DISABLE=1": lambda evidence: evidence.variable("NCCL_SHM_DISABLE") == "1",
+    "PYTHONFAULTHANDLER=1": lambda evidence: evidence.variable("PYTHONFAULTHANDLER"),
+    "a copy in FLASHINFER_CUBIN_DIR": lambda evidence: evidence.variable("FLASHINFER_CUBIN_DIR"),
+    "out of LD_LIBRARY_PATH": lambda evidence: evidence.process and not evidence.variable("LD_LIBRARY_PATH"),
+    "context=True": lambda evidence: evidence.is_without_torch or (evidence.settings and evidence.settings.context),
+}
+
+
+def _without_steps_taken(advice: str, evidence: Evidence) -> str:
+    taken = [words for words, is_taken in STEPS.items() if words in advice and is_taken(evidence)]
+    sentences = re.split(r"(?<=\.) ", advice)
+    return " ".join(sentence for sentence in sentences if not any(words in sentence for words in taken))
 
 
 def _fill(text: Text, evidence: Evidence) -> str:
@@ -57,7 +89,7 @@ def explain_failure(failure: Failure, process: Process | None = None, others: Se
     # Beside torch, an asynchronous error may be either library's.
     is_cupys = evidence.is_without_torch if entry.asynchronous else evidence.comes_from_cupy
     remedy = _fill((is_cupys and entry.cupy_advice) or entry.advice, evidence)
-    advice = [without_steps_taken(remedy, evidence), rerun_advice(entry, evidence)]
+    advice = [_without_steps_taken(remedy, evidence), rerun_advice(entry, evidence)]
     if has_traceback(entry):
         cause.append(_trust_in_the_traceback(entry, evidence))
     if others:
