@@ -27,16 +27,15 @@ _SHORTEST_TEXT = 16
 _MOST_FIELDS = 256
 
 
-def describe_error(error: BaseException) -> str:
-    return f"{type(error).__name__}: {_message(error, _MOST_EARLIER_ERRORS)}"
-
-
-def _message(error: BaseException, depth: int) -> str:
-    text = _public_text(error)
-    parts = [part for part in _literals_of_raiser(error) if part in str(error)]
+def describe_error(error: BaseException, depth: int = _MOST_EARLIER_ERRORS) -> str:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    text = _public_text(error, frames)
+    parts = [part for part in _literals_of_raiser(frames) if part in str(error)]
     if any(" " in part and _WORD.search(part) for part in parts):
         # The code that raised has spelt out a part of the message, so any other word may come from the sample.
-        earlier = [_message(each, depth - 1) for each in _earlier_errors(error) if depth]
+        # It may also repeat the error that was being handled, or one that a loop of retries has kept.
+        held = [each for each in (error.__context__, *frames[-1].f_locals.values()) if each is not error and depth]
+        earlier = [describe_error(each, depth - 1) for each in held if isinstance(each, BaseException)]
         spelt = _WORDS_OF_TYPES.union(_WORD.findall(" ".join([*parts, *earlier])))
 
         def hide(match: re.Match[str]) -> str:
@@ -45,27 +44,18 @@ def _message(error: BaseException, depth: int) -> str:
             return match[0] if is_public or is_missing_file else _HIDDEN
 
         text = re.sub(r"\.{3}(?: \.{3})+", _HIDDEN, re.sub(rf"{_QUOTED.pattern}|\S+", hide, text))
-    return text
+    return f"{type(error).__name__}: {text}"
 
 
-def _earlier_errors(error: BaseException) -> list[BaseException]:
-    """Return the errors that its message may repeat: the one being handled, and one that a loop of retries kept."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    held = (error.__context__, *frame.f_locals.values())
-    return [each for each in held if issubclass(type(each), BaseException) and each is not error]
-
-
-def _literals_of_raiser(error: BaseException) -> list[str]:
+def _literals_of_raiser(frames: list[FrameType]) -> list[str]:
     """Return the texts in the code that raised. Python's own modules are left out, since they quote a sample."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if not frames or str(frames[-1].f_globals.get("__name__")).partition(".")[0] in _QUOTING_PACKAGES:
         return []
     return [part for each in frames[-1].f_code.co_consts if type(each) is str for part in _PLACEHOLDER.split(each)]
 
 
-def _public_text(error: BaseException) -> str:
+def _public_text(error: BaseException, frames: list[FrameType]) -> str:
     """Return the message without what it quotes, and without the texts that the failing code held."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     # The names that the code itself spells out, such as that of a missing field, are no data.
     known = {word for frame in frames for word in frame.f_code.co_consts if type(word) is str and word.isidentifier()}
     known.update(str(getattr(error, name, None)) for name in ("filename", "filename2", "encoding"))
