@@ -10,9 +10,11 @@ import functools
 import gc
 import importlib
 import importlib.util
+import multiprocessing
 import os
 import pickle
 import re
+import signal
 import sys
 from unittest import mock
 
@@ -123,6 +125,10 @@ def run_forked(item, function, /, **arguments):
             sys.stderr.flush()
             with open(writer, "wb") as pipe:
                 pickle.dump(outcome, pipe)
+            # A DataLoader's worker that is still starting would never see this process end, and would hold stdout open.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for worker in multiprocessing.active_children():
+                worker.kill()
         finally:
             os._exit(0)
     gc.unfreeze()
