@@ -30,7 +30,7 @@ def _called_name(frame: FrameType) -> object:
     """Return the name before the parenthesis of the call that a frame is making, or None. It needs no source file."""
     line, _, column, _ = list(frame.f_code.co_positions())[frame.f_lasti // 2]
     earlier = (each for each in dis.get_instructions(frame.f_code) if each.offset < frame.f_lasti)
-    loads = (each for each in earlier if each.opname.startswith("LOAD_"))
+    loads = (each for each in earlier if each.opname.startswith("LOAD_") and each.opname != "LOAD_CONST")
     # The callee is the last thing to be loaded that starts where the call does. Its arguments start further on.
     names = [each.argval for each in loads if each.positions and each.positions[::2] == (line, column)]
     return names[-1] if names and column is not None else None
