@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import gpuguard
 from gpuguard import OutOfRangeError
 from gpuguard._checks import operands, reference
-from gpuguard._checks.range_check import RangeCheck
+from gpuguard._checks.call import RangeCheck
 from gpuguard._findings import kinds
 from gpuguard._findings.out_of_range import CallInfo
 from gpuguard._kernel import launcher

@@ -1,19 +1,45 @@
-"""A call that is to be checked, and its line. Lines are numbered, so that a result from the GPU can be traced back."""
+"""A call that is to be checked, with its arrays' valid ranges and its line.
+
+Lines are numbered, so that a result from the GPU can be traced back.
+"""
 
 import itertools
 import sys
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
+from .._findings.kinds import ValueKind
 from .._findings.out_of_range import CallInfo, OutOfRangeFinding
 from .._torch import clock
-from .range_check import Arguments, Ranges
 
 #: The `device` of a call that does not run on CUDA.
 NOT_CUDA = -1
 # A program that generates code without end must not grow the registry without end.
 _MAX_SITES = 10_000
+
+
+@dataclass(slots=True)
+class RangeCheck:
+    kind: ValueKind
+    #: A tensor or a NumPy array.
+    array: Any
+    #: The lowest and the highest valid value. They may be symbolic while torch.compile traces.
+    low: Any
+    high: Any
+    #: One more valid value, such as `ignore_index`.
+    ignored: int | None = None
+    #: The array's shape as the user passed it, if torch has reshaped it since. Positions are given in this shape.
+    shape: Sequence[int] | None = None
+
+    def as_passed(self) -> "RangeCheck":
+        return self if self.shape is None else replace(self, array=self.array.reshape(self.shape))
+
+
+#: All that one call must satisfy.
+Ranges = Sequence[RangeCheck]
+#: An operator's positional arguments.
+Arguments = Sequence[Any]
 
 
 @dataclass(slots=True)

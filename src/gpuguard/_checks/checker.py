@@ -18,11 +18,10 @@ from .._torch import clock
 from .._torch.private.cuda import raw_stream_getter
 from .._torch.private.state import DisableTorchFunction, gradients_are_off
 from . import reference
-from .call import NOT_CUDA, Call
+from .call import NOT_CUDA, Call, RangeCheck
 from .locator import Locator, describe_running
 from .operands import operands_of
 from .policy import Policy
-from .range_check import RangeCheck
 from .reporter import Evidence, finding_from_result
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from .._cuda import driver
 from .._kernel import layout
 from .._kernel.launcher import Capturing, ForeignContext
 from .._kernel.loader import KernelGuard
-from .range_check import RangeCheck
+from .call import RangeCheck
 
 _DEVICE_ORDINAL = 9  # CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
 

@@ -34,10 +34,9 @@ from .._torch.private.state import (
     without_dispatch_modes,
     without_functorch,
 )
-from .call import NOT_CUDA, CallSite
+from .call import NOT_CUDA, Arguments, CallSite, Ranges
 from .locator import Locator
 from .policy import Policy
-from .range_check import Arguments, Ranges
 from .rules import Rule
 from .shared import RangeGuard, is_sticky_error
 

@@ -24,7 +24,7 @@ from .._signals import pass_on_signal
 from .._torch.frames import outward
 from .._torch.private.dynamo import hidden_from_dynamo, skipped_by_dynamo
 from .._torch.private.state import DisableTorchFunction, in_backward, without_dispatch_modes
-from .range_check import RangeCheck
+from .call import RangeCheck
 
 if TYPE_CHECKING:
     from .checker import Checker

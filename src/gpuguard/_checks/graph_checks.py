@@ -28,8 +28,8 @@ from .._torch.private.compiler import (
 from .._torch.private.state import in_backward
 from .._torch.ranks import rank
 from .._torch.torch_frames import FUNCTIONAL, TORCH
+from .call import Arguments, RangeCheck, Ranges
 from .locator import public_name, shape_as_passed
-from .range_check import Arguments, RangeCheck, Ranges
 from .rules import RULES, Rule
 
 _ONE_HOT = "aten::scatter_.value"

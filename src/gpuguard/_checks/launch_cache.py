@@ -20,12 +20,11 @@ from .._kernel.layout import Operand
 from .._torch.private.cuda import raw_stream_getter
 from .._torch.private.state import gradients_are_off
 from .._torch.torch_frames import INTERNAL_FILES, find_callers
-from .call import Call
+from .call import Arguments, Call
 from .checker import Checker
 from .locator import Locator
 from .operands import operands_of
 from .policy import Policy
-from .range_check import Arguments
 from .rules import Rule
 
 _MAX_LAUNCHES = 256  # This is for each operator.

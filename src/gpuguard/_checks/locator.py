@@ -17,8 +17,7 @@ from .._torch.private.dispatcher import Operator, argument_names
 from .._torch.private.state import base_of
 from .._torch.ranks import rank
 from .._torch.torch_frames import TORCH, find_callers
-from .call import Call, CallSite, CallSiteRegistry
-from .range_check import Arguments, RangeCheck, Ranges
+from .call import Arguments, Call, CallSite, CallSiteRegistry, RangeCheck, Ranges
 from .rules import Rule
 
 _MAX_TENSORS_SHOWN = 3

@@ -10,7 +10,7 @@ from .._findings.kinds import KINDS
 from .._kernel import layout
 from .._kernel.layout import Description, Operand
 from .._signals import pass_on_signal
-from .range_check import Ranges
+from .call import Ranges
 
 _ELEMENT_TYPES = {getattr(torch, name): element for name, element in layout.ELEMENT_TYPES.items()}
 

@@ -12,7 +12,7 @@ from .._findings import kinds
 from .._findings.out_of_range import CallInfo, OutOfRangeFinding
 from .._kernel.layout import Test
 from . import stats
-from .range_check import RangeCheck
+from .call import RangeCheck
 
 # This is larger than on the host, since on a GPU each piece costs several launches.
 _PIECE_SIZE = 2**20

@@ -20,7 +20,7 @@ from .._findings.kinds import ValueKind
 from .._signals import pass_on_signal
 from .._torch.private.dispatcher import CHUNKED_LOSS_OPERATORS
 from .._torch.torch_frames import find_callers
-from .range_check import Arguments, RangeCheck, Ranges
+from .call import Arguments, RangeCheck, Ranges
 
 Function = TypeVar("Function", bound=Callable[..., Ranges])
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._findings.out_of_range import CallInfo, OutOfRangeFinding, ValueStats
-from .range_check import RangeCheck
+from .call import RangeCheck
 
 # An array is read this many elements at a time, so that a huge one needs little extra memory.
 _PIECE_SIZE = 2**17

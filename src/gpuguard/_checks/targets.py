@@ -10,7 +10,7 @@ from .._settings import integer
 from .._text import printable
 from .._torch import frames
 from . import stats
-from .range_check import RangeCheck
+from .call import RangeCheck
 from .shared import SharedState
 
 

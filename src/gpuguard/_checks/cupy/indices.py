@@ -13,8 +13,8 @@ import numpy as np
 
 from ..._findings import kinds
 from ..._signals import pass_on_signal
+from ..call import RangeCheck
 from ..device_array import DeviceArray, current_cupy_stream
-from ..range_check import RangeCheck
 
 #: An index of one of these types gives a view, and CuPy checks it on the host.
 BASIC_TYPES = frozenset({slice, int, NoneType, EllipsisType, *(np.dtype(code).type for code in "bhilqBHILQ")})

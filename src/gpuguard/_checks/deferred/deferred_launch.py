@@ -19,10 +19,9 @@ from ..._torch.private.autograd import MODULE_CALL
 from ..._torch.ranks import rank
 from ..._torch.torch_frames import INTERNAL_FILES
 from .. import reference
-from ..call import Call
+from ..call import Arguments, Call, RangeCheck
 from ..launch_cache import CachedLaunch
 from ..operands import operands_of
-from ..range_check import Arguments, RangeCheck
 from ..reporter import Evidence, finding_from_result
 from ..rules import Rule
 from . import training

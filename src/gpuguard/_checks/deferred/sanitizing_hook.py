@@ -30,12 +30,11 @@ from ..._torch.private.dispatcher import (
 )
 from ..._torch.private.state import backward_id, without_dispatch_modes
 from .. import reference
-from ..call import NOT_CUDA
+from ..call import NOT_CUDA, Arguments, Ranges
 from ..checker import Checker
 from ..eager import TORCH_ERRORS
 from ..launch_cache import LaunchCache
 from ..locator import Locator
-from ..range_check import Arguments, Ranges
 from ..rules import Rule
 from ..shared import is_sticky_error
 from . import training
