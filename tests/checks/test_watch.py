@@ -147,10 +147,10 @@ def test_nothing_is_hooked_before_cuda_starts_or_in_a_forked_child(ready):
 
 @pytest.mark.faults
 def test_if_it_cannot_start_the_checks_still_do(monkeypatch):
-    from gpuguard._checks import ruled_operators
+    from gpuguard._checks import eager_guards
 
     gpuguard.install()
-    monkeypatch.setattr(ruled_operators, "in_groups", None)
+    monkeypatch.setattr(eager_guards, "operators_in", None)
     pick.table, bad = T([1.0, 2.0]), T([0, 7])
     assert gpuguard.status().guards["watch"].state == "failed"
     with pytest.raises(OutOfRangeError):

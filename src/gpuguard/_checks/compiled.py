@@ -30,9 +30,9 @@ from .._torch.private.compiler import (
 )
 from .._torch.private.dynamo import hidden_from_dynamo
 from .._torch.private.state import in_backward
-from . import graph_checks, ruled_operators, rules
+from . import graph_checks, rules
 from .call import NOT_CUDA, Call, CallSite
-from .policy import Policy, policies
+from .policy import Policy, operators_in, policies
 from .shared import RangeGuard, SharedState
 
 if not hasattr(getattr(torch.compiler, "config", None), "cache_key_tag"):
@@ -139,7 +139,7 @@ class CompiledGuard(RangeGuard):
         if tag is None:
             return compile_fx(*args, **kwargs)
         config: Any = torch.compiler.config
-        operators = ruled_operators.in_groups(groups)
+        operators = operators_in(groups)
         self._compiling.rules_by_name = {op.name(): its_rules for op, its_rules in operators.items()}
         try:
             with config.patch(cache_key_tag=config.cache_key_tag + tag):

@@ -18,10 +18,9 @@ from .._torch.private.dispatcher import (
     takes_scalar,
 )
 from .._torch.private.dynamo import hidden_from_dynamo
-from . import ruled_operators
 from .eager import EagerHook, OperatorCheck
 from .fused_losses import FusedLosses
-from .policy import SYNC_CALLS_PER_SITE, policies
+from .policy import SYNC_CALLS_PER_SITE, operators_in, policies
 from .rules import RULES, Rule
 from .shared import RangeGuard, SharedState
 
@@ -57,7 +56,7 @@ class _EagerGuard(RangeGuard):
     def _start_again(self, _: object = None) -> None:
         """Hook what has become available. torch would raise an exception from here out of the program's own call."""
         with self.contain_internal_errors():
-            ruled_operators.in_groups.cache_clear()
+            operators_in.cache_clear()
             if self.settings:
                 self.start(self.settings)
 
@@ -72,7 +71,7 @@ class ChecksGuard(_EagerGuard):
 
     def start(self, settings: Settings) -> None:
         self.shared.reporter.guard = self
-        operators = dict(ruled_operators.in_groups(settings.checked))
+        operators = dict(operators_in(settings.checked))
         if "losses" in settings.checked and not PASSES_LARGE_SCALARS:
             # A hook on this scatter would break `x.scatter_(0, index, 2**63)`, so one_hot gets one of its own.
             operators[find_operator(_ONE_HOT)] = [RULES[_ONE_HOT]]
@@ -120,7 +119,7 @@ class WatchGuard(_EagerGuard):
             when_cuda_starts(self._on_cuda_start)
 
     def watch(self, settings: Settings) -> None:
-        operators = ruled_operators.in_groups(settings.watched)
+        operators = operators_in(settings.watched)
         if "indexing" not in settings.watched:
             operators = {op: rules for op, rules in operators.items() if op.name() != _USED_BY_INDEX_SELECT}
         self.hook(operators, settings)

@@ -1,12 +1,15 @@
-"""What each mode does with each group of operators."""
+"""Which operators each group has in this version of torch, and what each mode does with each group."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
 from .._settings import Settings
+from .._torch.private.dispatcher import DispatchKey, Operator, all_operator_names, find_operator, has_kernel
 from .._torch.ranks import is_one_of_several
+from .rules import RULES, Rule
 
 #: How many of a watched line's calls sync. A mistake in the code or in the set-up shows within these.
 SYNC_CALLS_PER_SITE = 100
@@ -78,3 +81,21 @@ def policies(settings: Settings) -> dict[str, Policy]:
     for group in settings.watched:
         by_group[group] = Policy(mode.watched_groups, is_watched=True)
     return by_group
+
+
+@functools.cache
+def operators_in(groups: tuple[str, ...]) -> dict[Operator, list[Rule]]:
+    """Return every overload that torch has of these groups' operators, with its most specific such rule first."""
+    wanted = {spelling: rule for spelling, rule in RULES.items() if rule.group in groups}
+    prefixes = tuple({spelling.partition(".")[0] for spelling in wanted})
+    by_operator = {}
+    for qualified_name in all_operator_names():
+        if not qualified_name.startswith(prefixes):
+            continue
+        name, _, overload = qualified_name.partition(".")
+        spellings = dict.fromkeys((f"{name}.{overload or 'default'}", name, name.removesuffix("_")))
+        rules = [wanted[spelling] for spelling in spellings if spelling in wanted]
+        # A composite operator arrives as its parts. A kernel on the operator itself would bypass autograd.
+        if rules and not has_kernel(qualified_name, DispatchKey.CompositeImplicitAutograd):
+            by_operator[find_operator(qualified_name)] = rules
+    return by_operator

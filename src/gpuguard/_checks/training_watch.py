@@ -20,8 +20,8 @@ from .._torch.engine import Backward, SharedEngine
 from .._torch.hooks import Hooks
 from .._torch.private.dispatcher import DispatchKey
 from .._torch.private.dynamo import hidden_from_dynamo
-from . import ruled_operators
 from .eager_guards import WatchGuard
+from .policy import operators_in
 from .shared import SharedState
 
 _GROUPS = ("indexing",)
@@ -45,7 +45,7 @@ class TrainingWatchGuard(WatchGuard):
             self._engine.add(self)
 
     def watch(self, settings: Settings) -> None:
-        self.hook(ruled_operators.in_groups(_GROUPS), dataclasses.replace(settings, watch=_GROUPS))
+        self.hook(operators_in(_GROUPS), dataclasses.replace(settings, watch=_GROUPS))
 
     def stop(self) -> None:
         self._stop_waiting()
