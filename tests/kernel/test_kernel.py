@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import gpuguard
 from gpuguard import OutOfRangeError
-from gpuguard._checks import operands, reference
+from gpuguard._checks import checker, reference
 from gpuguard._checks.call import RangeCheck
 from gpuguard._findings import kinds
 from gpuguard._findings.out_of_range import CallInfo
@@ -63,7 +63,7 @@ def bad_positions(bound):
 
 
 def result_of(*drawn, copies=()):
-    packed = operands.operands_of(drawn, 0, copy_dtypes=[copy.dtype for copy in copies])
+    packed = checker.operands_of(drawn, 0, copy_dtypes=[copy.dtype for copy in copies])
     if copies and packed:
         packed = [(address, copy.data_ptr(), facts) for (address, _, facts), copy in zip(packed, copies, strict=True)]
     return session.shared(kernel_guard).load(0).check(0, packed) if packed else None
@@ -95,7 +95,7 @@ def test_a_recorded_finding_is_a_real_bad_value_at_its_position():
     @settings(max_examples=150)
     @given(bounds().filter(lambda bound: bound.array.numel()))
     def check(bound):
-        launch = loaded.record(0, operands.operands_of([bound], 0), site=5)
+        launch = loaded.record(0, checker.operands_of([bound], 0), site=5)
         torch.cuda.synchronize()
         latest, results = loaded.ring.peek()
         results = [result for result in results if result.launch == launch]
@@ -213,8 +213,8 @@ def test_when_the_known_answer_test_fails_torch_takes_over(sabotage, tmp_path):
 def test_a_false_alarm_cannot_stop_a_good_job():
     session.shared(kernel_guard).load(0)
     gpuguard.install()
-    describe = operands._describe
-    operands._describe = lambda *facts: describe(*facts[:5], 0, *facts[6:])  # the highest valid value
+    describe = checker._describe
+    checker._describe = lambda *facts: describe(*facts[:5], 0, *facts[6:])  # the highest valid value
     assert_torch_takes_over("torch finds none")
 
 

@@ -1,7 +1,9 @@
 """Runs a call's checks as its policy says: with the fused kernel where it can, and with plain torch where it must."""
 
+import functools
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -10,17 +12,19 @@ from .._cuda import driver
 from .._cuda.devices import is_capturing, syncs_allowed
 from .._errors import OutOfRangeError
 from .._findings import outcomes
+from .._findings.kinds import KINDS
 from .._findings.out_of_range import OutOfRangeFinding
 from .._guard import warn_once
+from .._kernel import layout
 from .._kernel.launcher import Capturing, Launcher
-from .._kernel.layout import KernelResult
+from .._kernel.layout import Description, KernelResult, Operand
+from .._signals import pass_on_signal
 from .._torch import clock
 from .._torch.private.cuda import raw_stream_getter
 from .._torch.private.state import DisableTorchFunction, gradients_are_off
 from . import reference
-from .call import NOT_CUDA, Call, RangeCheck
+from .call import NOT_CUDA, Call, RangeCheck, Ranges
 from .locator import Locator, describe_running
-from .operands import operands_of
 from .policy import Policy
 from .reporter import Evidence, finding_from_result
 
@@ -31,6 +35,43 @@ _SKIPPED_IN_CAPTURE = (
     "gpuguard skipped a check while a CUDA graph was captured, so that graph's replays are unchecked. Only the fused "
     "kernel can be captured, and only after its first use on the device: run one step before you capture."
 )
+_ELEMENT_TYPES = {getattr(torch, name): element for name, element in layout.ELEMENT_TYPES.items()}
+
+
+@functools.lru_cache(maxsize=1024)
+def _describe(kind_number: int, dtype: torch.dtype, shape: Sequence[int], *rest: Any) -> Description | None:
+    element = _ELEMENT_TYPES.get(dtype)
+    if element is None or len(shape) > layout.MAX_RANK:
+        return None
+    return layout.describe(KINDS[kind_number].test, kind_number, element, shape, *rest)
+
+
+def operands_of(ranges: Ranges, device: int, copy_dtypes: Sequence[torch.dtype] = ()) -> list[Operand] | None:
+    """Return an operand for each array that is not empty, or None if the kernel cannot read them all on this device.
+
+    With `copy_dtypes`, the caller fills in the copies' addresses.
+    """
+    operands = []
+    for index, check in enumerate(ranges):
+        tensor = check.array
+        try:
+            address = tensor.data_ptr()
+            strides = None if tensor.is_contiguous() else tensor.stride()
+            shape = tensor.shape if strides or check.shape is None else check.shape
+        except RuntimeError as error:  # It is sparse or nested.
+            pass_on_signal(error)
+            return None
+        copy_width = copy_dtypes[index].itemsize if copy_dtypes else 0
+        description = _describe(
+            check.kind.number, tensor.dtype, shape, strides, check.low, check.high, check.ignored, copy_width
+        )
+        if description is None or tensor.get_device() != device:
+            return None
+        if description.blocks:
+            if not address or address % description.element_width:
+                return None
+            operands.append(Operand(address, 0, description))
+    return operands if len(operands) <= layout.MAX_OPERANDS else None
 
 
 def _is_clean(check: RangeCheck, device: int) -> bool:

@@ -21,9 +21,8 @@ from .._torch.private.cuda import raw_stream_getter
 from .._torch.private.state import gradients_are_off
 from .._torch.torch_frames import INTERNAL_FILES, find_callers
 from .call import Arguments, Call
-from .checker import Checker
+from .checker import Checker, operands_of
 from .locator import Locator
-from .operands import operands_of
 from .policy import Policy
 from .rules import Rule
 

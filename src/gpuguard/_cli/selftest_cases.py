@@ -28,7 +28,7 @@ from .. import findings, install, status, uninstall
 from .._caches.paths import is_installed
 from .._checks import reference
 from .._checks.call import RangeCheck
-from .._checks.operands import operands_of
+from .._checks.checker import operands_of
 from .._errors import OutOfRangeError
 from .._findings import kinds
 from .._session import session

@@ -20,8 +20,8 @@ from ..._torch.ranks import rank
 from ..._torch.torch_frames import INTERNAL_FILES
 from .. import reference
 from ..call import Arguments, Call, RangeCheck
+from ..checker import operands_of
 from ..launch_cache import CachedLaunch
-from ..operands import operands_of
 from ..reporter import Evidence, finding_from_result
 from ..rules import Rule
 from . import training
