@@ -1,6 +1,7 @@
 """The launch that checks a call's indices and makes their sanitized copies with no sync, and its pending calls."""
 
 import dataclasses
+import sys
 import weakref
 from collections.abc import Hashable, Sequence
 from types import CodeType, FrameType
@@ -24,7 +25,6 @@ from ..checker import operands_of
 from ..launch_cache import CachedLaunch
 from ..reporter import Evidence, finding_from_result
 from ..rules import Rule
-from . import training
 
 if TYPE_CHECKING:
     from .pending import PendingChecks
@@ -48,6 +48,21 @@ def _copy_dtype(check: RangeCheck, args: Arguments) -> torch.dtype | None:
     if len(args) > _LABEL_SMOOTHING and wrapped != check.ignored and wrapped <= check.high:
         return None
     return torch.int64
+
+
+def _looks_like_training(operand: Tensor, frame: FrameType) -> bool:
+    """Guess whether a backward will follow a call with these logits or this table, where no earlier step tells."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and multiprocessing.current_process().daemon:
+        return False  # A Pool kills its workers as soon as it has their results.
+    if not torch.is_grad_enabled():
+        return True  # This is the first run of a reentrant checkpoint.
+    modules = [outer.f_locals["self"] for outer in frames.outward(frame) if outer.f_code.co_name == MODULE_CALL]
+    if modules and not any(module.training for module in modules):
+        return False
+    # A frozen table may be part of a model that is trained, as with LoRA.
+    parameters = torch.nn.Module.parameters(modules[-1]) if modules else ()
+    return operand.requires_grad or any(parameter.requires_grad for parameter in parameters)
 
 
 class DeferredLaunch(CachedLaunch):
@@ -103,7 +118,7 @@ class DeferredLaunch(CachedLaunch):
         if has_replaced or pending.is_full:
             pending.report_overdue(Evidence())
             return False
-        return training.looks_like_training(args[0], frame)
+        return _looks_like_training(args[0], frame)
 
     def launch_and_copy(self, frame: FrameType, args: Arguments, is_recomputation: bool) -> Arguments | None:
         """Return the arguments with the copies that the launch fills, or None if the call cannot be deferred.

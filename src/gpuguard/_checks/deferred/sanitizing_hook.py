@@ -19,6 +19,7 @@ from ..._findings import kinds, outcomes
 from ..._guard import hide_own_frames
 from ..._kernel.launcher import Capturing
 from ..._signals import comes_from_signal_handler
+from ..._torch.frames import outward
 from ..._torch.hooks import Hook, Threads
 from ..._torch.private.dispatcher import (
     DispatchKey,
@@ -28,7 +29,7 @@ from ..._torch.private.dispatcher import (
     keyset_identity,
     name_of_next_key,
 )
-from ..._torch.private.state import backward_id, without_dispatch_modes
+from ..._torch.private.state import backward_id, gradients_are_off, without_dispatch_modes
 from .. import reference
 from ..call import NOT_CUDA, Arguments, Ranges
 from ..checker import Checker
@@ -37,7 +38,6 @@ from ..launch_cache import LaunchCache
 from ..locator import Locator
 from ..rules import Rule
 from ..shared import is_sticky_error
-from . import training
 from .deferred_launch import DeferredLaunch
 
 if TYPE_CHECKING:
@@ -49,6 +49,38 @@ Decision = Arguments | OutOfRangeError | None
 
 def _with_sanitized_targets(args: Arguments, ranges: Ranges) -> Arguments:
     return (args[0], reference.sanitized(ranges[0]), *args[2:])
+
+
+def _is_checkpoint_frame(frame: FrameType) -> bool:
+    """It compares the module's name, because importing that module takes a second on torch 2.4."""
+    return frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+
+
+def _backward_would_use_copy() -> bool:
+    """Return True if a backward pass can follow this call and will use our sanitized copy.
+
+    That holds when grad is enabled, and inside a reentrant checkpoint, which reruns the call. It does not hold in any
+    other autograd.Function, whose backward may have saved the original indices.
+    """
+    if is_grad_enabled():
+        return True
+    if gradients_are_off():
+        return False
+    for frame in outward(sys._getframe()):
+        code = frame.f_code
+        # A Function's forward is a static method, unlike a module's.
+        if code.co_name == "forward" and code.co_varnames[:1] != ("self",):
+            if not _is_checkpoint_frame(frame):
+                return False
+            # A checkpoint inside another is in no graph, so the outer one decides.
+            if frame.f_locals["ctx"].next_functions:
+                return True
+    return False
+
+
+def _is_recomputing() -> bool:
+    """During backward, return whether a checkpoint is running its forward again."""
+    return any(map(_is_checkpoint_frame, outward(sys._getframe())))
 
 
 class SanitizingCheck:
@@ -81,9 +113,9 @@ class SanitizingCheck:
     def _before_plain_call(self, frame: FrameType | None, args: Arguments) -> Decision:
         is_recomputation = backward_id() != -1
         if is_recomputation:
-            if not training.is_recomputing():
+            if not _is_recomputing():
                 return None
-        elif self.is_retired or not (is_grad_enabled() or training.backward_would_use_copy()):
+        elif self.is_retired or not (is_grad_enabled() or _backward_would_use_copy()):
             return None
         else:
             self._last_forward_was_plain = True
