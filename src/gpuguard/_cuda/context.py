@@ -6,6 +6,7 @@ backward, the guard runs an empty one of its own, whose only step is to bind the
 """
 
 import threading
+from typing import Any
 
 import torch
 
@@ -15,6 +16,7 @@ from .._torch.engine import SharedEngine
 from .._torch.private.cuda import has_primary_context
 from .._torch.private.dynamo import compiled_autograd_enabled
 from .._torch.private.state import backward_uses_threads, in_backward
+from . import driver
 
 _TIMEOUT_SECONDS = 5
 
@@ -52,15 +54,13 @@ class ContextGuard(Guard):
         return not torch.compiler.is_compiling() and not torch.cuda.graphs.is_current_stream_capturing()
 
     def _bind(self) -> None:
-        from .empty_backward import run_backward
-
         errors: list[Exception] = []
         with self._lock:  # Other threads wait here, or their backward could overtake ours.
             if self._is_done:
                 return
             # A new thread has none of the caller's state, such as no_grad, a torch.func transform or a mode.
             thread = threading.Thread(
-                target=run_backward, args=[self._engine.original, errors], name="gpuguard-warm-up", daemon=True
+                target=_run_backward, args=[self._engine.original, errors], name="gpuguard-warm-up", daemon=True
             )
             try:
                 thread.start()
@@ -81,3 +81,31 @@ class ContextGuard(Guard):
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
+
+
+def _empty_tensor(device: str, requires_grad: bool = False) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.float32, device=device, requires_grad=requires_grad)
+
+
+class _BindContext(torch.autograd.Function):
+    """Its output is on cuda:0, so autograd runs its backward on that device's thread."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
+        return _empty_tensor("cuda:0")
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> None:
+        if not driver.pointer("cuCtxGetCurrent"):
+            driver.call("cuCtxSetCurrent", driver.primary_context(0))
+
+
+def _run_backward(engine: Any, errors: list[Exception]) -> None:
+    """Run the pass on torch's own engine. It runs on a thread of its own, so an error goes to the list."""
+    try:
+        root = _BindContext.apply(_empty_tensor("cpu", requires_grad=True))
+        engine.run_backward(
+            (root,), (_empty_tensor("cuda:0"),), False, False, (), allow_unreachable=True, accumulate_grad=True
+        )
+    except Exception as error:
+        errors.append(error)
