@@ -220,9 +220,9 @@ def test_a_false_alarm_cannot_stop_a_good_job():
 
 @pytest.mark.gpu
 def test_a_missing_private_name_leaves_the_check_to_torch():
-    from gpuguard._torch.private import cuda
+    from gpuguard._torch.private import state
 
-    cuda._RAW_STREAM = "_renamed"  # the simulator itself needs the real one
+    state._RAW_STREAM = "_renamed"  # the simulator itself needs the real one
     gpuguard.install()
     assert_torch_takes_over("_renamed")
 

@@ -20,8 +20,7 @@ from .._kernel.launcher import Capturing, Launcher
 from .._kernel.layout import Description, KernelResult, Operand
 from .._signals import pass_on_signal
 from .._torch import clock
-from .._torch.private.cuda import raw_stream_getter
-from .._torch.private.state import DisableTorchFunction, gradients_are_off
+from .._torch.private.state import DisableTorchFunction, gradients_are_off, raw_stream_getter
 from . import reference
 from .call import NOT_CUDA, Call, RangeCheck, Ranges
 from .locator import Locator, describe_running

@@ -8,7 +8,6 @@ from .._guard import GuardStatus
 from .._imports import when_imported
 from .._settings import Settings
 from .._torch.hooks import HookKey, Hooks
-from .._torch.private.cuda import when_cuda_starts
 from .._torch.private.dispatcher import (
     CHUNKED_LOSS_MODULE,
     PASSES_LARGE_SCALARS,
@@ -18,6 +17,7 @@ from .._torch.private.dispatcher import (
     takes_scalar,
 )
 from .._torch.private.dynamo import hidden_from_dynamo
+from .._torch.private.state import when_cuda_starts
 from .eager import EagerHook, OperatorCheck
 from .fused_losses import FusedLosses
 from .policy import SYNC_CALLS_PER_SITE, operators_in, policies

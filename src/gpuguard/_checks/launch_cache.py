@@ -17,8 +17,7 @@ from .._cuda.driver import DriverError
 from .._kernel import layout
 from .._kernel.launcher import Capturing, ForeignContext, Launcher, LaunchState
 from .._kernel.layout import Operand
-from .._torch.private.cuda import raw_stream_getter
-from .._torch.private.state import gradients_are_off
+from .._torch.private.state import gradients_are_off, raw_stream_getter
 from .._torch.torch_frames import INTERNAL_FILES, find_callers
 from .call import Arguments, Call
 from .checker import Checker, operands_of

@@ -13,9 +13,8 @@ import torch
 from .._guard import Guard, GuardStatus
 from .._settings import Settings
 from .._torch.engine import SharedEngine
-from .._torch.private.cuda import has_primary_context
 from .._torch.private.dynamo import compiled_autograd_enabled
-from .._torch.private.state import backward_uses_threads, in_backward
+from .._torch.private.state import backward_uses_threads, has_primary_context, in_backward
 from . import driver
 
 _TIMEOUT_SECONDS = 5

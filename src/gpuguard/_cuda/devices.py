@@ -8,7 +8,7 @@ from typing import SupportsIndex
 import torch
 
 from .._text import printable
-from .._torch.private.cuda import has_primary_context
+from .._torch.private.state import has_primary_context
 from . import driver
 
 

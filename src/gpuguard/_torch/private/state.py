@@ -1,5 +1,6 @@
 """torch's private names for the modes that a thread is in, and for a tensor's own state."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -60,3 +61,20 @@ def local_shard(tensor: Any) -> Any:
     if type(tensor).__name__ == "DTensor":
         return tensor._local_tensor
     return tensor
+
+
+# Only a CUDA build has the names below, so each is looked up when it is needed.
+_RAW_STREAM = "_cuda_getCurrentRawStream"
+
+
+def has_primary_context(device: int) -> bool:
+    return bool(_C._cuda_hasPrimaryContext(device))
+
+
+def raw_stream_getter() -> Callable[[int], int]:
+    """Return a function from a device to its current stream. `current_stream().cuda_stream` takes 50 times as long."""
+    return getattr(torch._C, _RAW_STREAM)  # type: ignore[no-any-return]
+
+
+def when_cuda_starts(callback: Callable[[], None]) -> None:
+    torch.cuda._lazy_call(callback)
