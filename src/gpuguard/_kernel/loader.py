@@ -25,13 +25,12 @@ class KernelGuard(Guard):
 
     def load(self, device: int) -> "Launcher":
         """Return the device's launcher, loading and testing the kernel if need be. A graph capture forbids that."""
-        from . import known_answers
-        from .launcher import Launcher
+        from .launcher import Launcher, verify
 
         with self._lock:
             if device not in self.launchers:
                 launcher = Launcher(device)
-                known_answers.verify(launcher)
+                verify(launcher)
                 self.launchers[device] = launcher
             return self.launchers[device]
 
