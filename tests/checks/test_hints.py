@@ -180,7 +180,7 @@ def hint_of(program):
 
 
 def test_every_hint_has_a_case():
-    tables = [hints.HINTS, hints.class_labels.HINTS, hints.floats.HINTS]
+    tables = [hints.HINTS, hints.class_labels.HINTS, hints.FLOAT_HINTS]
     tables += [hints.indices.ID_HINTS, hints.indices.INDEX_HINTS]
     assert {hint.name for table in tables for hint in table} == CASES.keys()
 
