@@ -15,7 +15,7 @@ from helpers import python
 from torch.utils.data import DataLoader
 
 import gpuguard
-from gpuguard._datasets import ring
+from gpuguard._datasets import channel as ring
 from gpuguard._datasets.channel import channel
 
 BAD = [7, 150, 333]
