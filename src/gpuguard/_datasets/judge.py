@@ -15,8 +15,18 @@ from .._settings import integer
 from .._signals import comes_from_signal_handler
 from .bad_sample import BadSample, describe_place
 from .error_text import describe_error
-from .fields import MissingLabelError, find_label, is_numpy_like, leaves, show_key, validate_key
-from .labels import Labels, extremes, locate_out_of_range, to_labels
+from .fields import (
+    Labels,
+    MissingLabelError,
+    extremes,
+    find_label,
+    is_numpy_like,
+    leaves,
+    locate_out_of_range,
+    show_key,
+    to_labels,
+    validate_key,
+)
 
 #: The first value that is not finite, its position in its field, and how many the field has.
 _Found = tuple[complex, tuple[int, ...], int]
