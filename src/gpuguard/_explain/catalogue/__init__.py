@@ -1,4 +1,4 @@
-from . import asserts, builds, caches, calls, faults, gpu_memory, host, libraries, startup
+from . import asserts, builds, caches, libraries, resources, running, startup
 
-_TOPICS = (asserts, builds, caches, calls, faults, gpu_memory, host, libraries, startup)
+_TOPICS = (asserts, builds, caches, running, resources, libraries, startup)
 ENTRIES = tuple(entry for topic in _TOPICS for entry in topic.ENTRIES)
