@@ -35,7 +35,7 @@ from sample_logs import (
 import gpuguard
 from gpuguard import _cli, explain
 from gpuguard._explain import log_files, log_scan
-from gpuguard._explain.failure_list import first_explainable
+from gpuguard._explain.log_scan import first_explainable
 
 KEY_ERROR = uncaught("KeyError: 'label'")
 LAUNCHER = uncaught("torch.distributed.elastic.multiprocessing.errors.ChildFailedError: ")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from .._diagnose.notes.advise import describe_briefly, explain_failure
 from .._explain import log_files
 from .._explain.failure import Failure
-from .._explain.failure_list import first_explainable
+from .._explain.log_scan import first_explainable
 from .._stderr import write_to_stderr
 from .._text import printable
 

@@ -9,8 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from .failure import Failure
-from .failure_list import list_failures
-from .log_scan import scan
+from .log_scan import list_failures, scan
 
 #: A notebook is one JSON document, which has to be held whole. Any other log is read in bounded memory.
 LARGEST_NOTEBOOK = 100 * 10**6

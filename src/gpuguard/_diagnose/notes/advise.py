@@ -14,7 +14,7 @@ from ..._explain.catalogue.entry import Entry, Kind, Text
 from ..._explain.error_evidence import Evidence, Process
 from ..._explain.explanation import Explanation
 from ..._explain.failure import Failure, Severity
-from ..._explain.failure_list import first_explainable
+from ..._explain.log_scan import first_explainable
 from ..._settings import CACHES, GROUPS, TORCH_GROUPS, Settings
 from ..._text import without_secrets
 from ..._torch.private.dynamo import can_check_compiled_code, compiled_graphs_ran
