@@ -15,7 +15,7 @@ from helpers import python
 from torch.utils.data import DataLoader
 
 import gpuguard
-from gpuguard._datasets import channel as ring
+from gpuguard._datasets import channel as channel_module
 from gpuguard._datasets.channel import channel
 
 BAD = [7, 150, 333]
@@ -83,7 +83,7 @@ def test_a_forked_rank_gets_its_own_workers_findings():
 
 
 def test_a_worker_never_waits_for_the_training_process(monkeypatch, capfd):
-    monkeypatch.setattr(ring, "_CAPACITY", 2000)
+    monkeypatch.setattr(channel_module, "_CAPACITY", 2000)
     dataset = gpuguard.skip_bad(Files(400, dict.fromkeys(range(0, 400, 10), 38)), 3, training=True, limit=1)
     with channel._lock:  # Nothing is read from the ring meanwhile, so it fills up.
         assert epoch(dataset, num_workers=2) == 400
@@ -93,9 +93,9 @@ def test_a_worker_never_waits_for_the_training_process(monkeypatch, capfd):
 
 
 def test_the_ring_keeps_every_message_over_many_laps(monkeypatch):
-    monkeypatch.setattr(ring, "_CAPACITY", 100)
-    monkeypatch.setattr(ring, "_SIZE", 200 + ring._HEADER.size)
-    owner = ring.Ring()
+    monkeypatch.setattr(channel_module, "_CAPACITY", 100)
+    monkeypatch.setattr(channel_module, "_SIZE", 200 + channel_module._HEADER.size)
+    owner = channel_module.Ring()
     worker, idle = copy.copy(owner), copy.copy(owner)
     worker._owner = idle._owner = None
     generator = random.Random(0)
