@@ -172,6 +172,15 @@ def test_the_whole_record_stays_below_64_mb():
     assert 40 * MB < held < peak < 64 * MB
 
 
+def test_a_batch_with_a_large_field_is_freed_when_another_loader_pushes_it_out():
+    gpuguard.install()
+    batch = (*torch.zeros(3, 2**18, dtype=torch.int64), torch.zeros(600, 600, dtype=torch.int64))
+    train = iter(DataLoader(Computed(9, lambda _: batch), batch_size=None))
+    valid = DataLoader(Computed(60, lambda _: batch[0]), batch_size=None)
+    held, _, _ = measure(lambda: ([next(train) for _ in range(4)], list(valid)))
+    assert 40 * MB < held < 50 * MB
+
+
 def test_the_copies_of_large_fields_go_when_the_loop_ends():
     gpuguard.install()
     batches = iter(

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 
 from .delivery import Delivery, Source
+from .snapshot import Leaf
 
 # A trainer fetches a whole gradient accumulation ahead, from any number of loaders.
 _MAX_BATCHES = 512
@@ -20,7 +21,8 @@ class Record:
     def __init__(self) -> None:
         self._deliveries: deque[Delivery] = deque()
         self._cost = 0
-        self._with_large_fields: deque[Delivery] = deque()
+        #: The `large` of each batch that has any. Holding the batch itself would keep it after it has left the record.
+        self._large_fields: deque[dict[int, Leaf]] = deque()
         self._large_cost = 0
         #: By a dataset's id, its latest source and how many batches it has given, from the least recently started.
         self._datasets: dict[int, tuple[Source, int]] = {}
@@ -35,7 +37,7 @@ class Record:
             self._cost += delivery.cost
             self._deliveries.append(delivery)
             if delivery.large:
-                self._with_large_fields.append(delivery)
+                self._large_fields.append(delivery.large)
                 self._trim_large_fields(_MAX_WITH_LARGE_FIELDS)
             while len(self._deliveries) > _MAX_BATCHES or self._cost + self._large_cost > _MAX_BYTES:
                 self._cost -= self._deliveries[0].cost
@@ -55,13 +57,12 @@ class Record:
 
     def _trim_large_fields(self, most: int) -> None:
         """Let go of the copies of large fields, except those of the latest few batches."""
-        holders = self._with_large_fields
         while True:
-            self._large_cost = sum(len(leaf[-1]) for holder in holders for leaf in holder.large.values())
-            if len(holders) <= most and self._large_cost <= MAX_LARGE_BYTES:
+            self._large_cost = sum(len(leaf[-1]) for copies in self._large_fields for leaf in copies.values())
+            if len(self._large_fields) <= most and self._large_cost <= MAX_LARGE_BYTES:
                 return
-            holders[0].large = {}
-            del holders[0]
+            self._large_fields[0].clear()
+            del self._large_fields[0]
 
     def end_epoch(self) -> None:
         """Keep the large fields of the last batch only, which a trainer that reads ahead has yet to use."""
