@@ -748,3 +748,24 @@ def test_an_input_row_that_the_loop_moves_without_its_label(width):
         F.cross_entropy(model(inputs.roll(1, 0)).exp(), labels).backward()
     finding = gpuguard.findings()[-1]
     assert finding.sample is None and 1 in finding.candidates and row_of(caught.value).startswith("perhaps ")
+
+
+@pytest.mark.parametrize("collate", [None, by_label])
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        (lambda n: {"image": {"path": f"a/{n}.png"}, "mask": {"path": f"b/{n}.png"}}, "dataset[5], b/5.png"),
+        (lambda n: {"user": {"id": 900 + n}}, "dataset[5]"),
+        (lambda n: {"captions": [f"SECRET{n}.png", "a dog"]}, "dataset[5]"),
+    ],
+)
+def test_a_nested_field_is_known_by_its_whole_path(fields, expected, collate):
+    start()
+    dataset = Computed(8, lambda n: (fields(n), 38 if n == 5 else n))
+    assert row_of(error_for(next(labels_of(DataLoader(dataset, 8, collate_fn=collate))))) == expected
+
+
+def test_the_id_in_a_detection_target():
+    start()
+    dataset = Computed(8, lambda n: (0, {"owner": {"id": 7}, "image_id": 500 + n, "label": 38 if n == 5 else n}))
+    assert row_of(error_for(next(labels_of(DataLoader(dataset, 8)))["label"])) == "dataset[5], id 505"

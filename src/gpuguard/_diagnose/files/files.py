@@ -111,7 +111,7 @@ def file_in_sample(sample: object, others: Iterable[object] = (), *, every_file:
 def carried_id(fields: Mapping[str, object]) -> str | None:
     """Return the printable value of a sample's `id` field, or of one with a similar name."""
     for name in _ID_FIELDS:
-        value = fields.get(name)
+        value = fields.get(name, fields.get(f"1.{name}"))  # A detection sample is `(image, target)`.
         # A sentence is the sample's text, whatever its field is called.
         if type(value) is int or (type(value) is str and value.count(" ") <= _MAX_SPACES_IN_ID):
             return printable(str(value), _MAX_ID_LENGTH)

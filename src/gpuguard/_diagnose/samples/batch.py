@@ -114,7 +114,7 @@ class Batch:
         return [row]
 
     def carried(self, slot: int) -> dict[str, object]:
-        """Return a sample's own fields that are one string or one number, by the last name in their paths."""
+        """Return a sample's own fields that are one string or one number, by their paths, such as `mask.path`."""
         if self.source.has_custom_collate and not self.is_one_sample:
             own = _columns(self.noted_samples[slot], 1) if self.noted_samples else {}
             return {name: items[0] for name, items in own.items()}
@@ -150,7 +150,7 @@ def _columns(fields: dict[Path, Field], rows: int) -> dict[str, list[object]]:
         if not items and math.prod(field.shape) == rows and (values := field.tensor()) is not None:
             items = values.reshape(-1).tolist()
         if len(items) == rows:
-            columns.setdefault(str(path[-1]) if path else "", items)
+            columns[".".join(map(str, path))] = items
     return columns
 
 
