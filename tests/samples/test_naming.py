@@ -769,3 +769,15 @@ def test_the_id_in_a_detection_target():
     start()
     dataset = Computed(8, lambda n: (0, {"owner": {"id": 7}, "image_id": 500 + n, "label": 38 if n == 5 else n}))
     assert row_of(error_for(next(labels_of(DataLoader(dataset, 8)))["label"])) == "dataset[5], id 505"
+
+
+@pytest.mark.parametrize("shared", [{"image_id": 3}, {"path": "shards/3.tar"}])
+def test_a_streams_samples_that_share_an_id_or_a_file_are_not_taken_for_one(shared):
+    class Crops(IterableDataset):
+        def __iter__(self):
+            return ({"path": f"crops/{n}.png", "label": str(38 if n == 5 else n), **shared} for n in range(8))
+
+    start()
+    (labels,) = DataLoader(Crops(), 8, collate_fn=lambda batch: torch.tensor([int(one["label"]) for one in batch]))
+    error = error_for(labels)
+    assert (row_of(error), error.source) == ("batch 0 of an iterable dataset (from 0)", None)

@@ -76,21 +76,15 @@ def with_candidates(sample: Sample, places: Sequence[Place]) -> Sample:
     )
 
 
-def _address(place: Place) -> tuple[int, object] | None:
-    """Return the id of the dataset that reads a sample, and its index there or, in a stream, its own id or path."""
+def _address(place: Place) -> tuple[int, int] | None:
+    """Return the id of the dataset that reads a sample, and its index there. Samples may share an id or a file."""
     source = place.batch.source
-    index = place.index_in_dataset
-    if index is not None:
-        with ignoring(*files.UNEXPECTED_LAYOUT):
-            if (row := find_row(source.dataset(), index)) and row.dataset is not None:
-                return id(row.dataset), row.position
-        return source.dataset_id, index
-    if not source.is_stream:
+    if (index := place.index_in_dataset) is None:
         return None
-    own_name = files.carried_id(place.batch.carried(place.slot))
-    if not own_name and (file := _file(place, every_file=True)):
-        own_name = file.text
-    return (source.dataset_id, own_name) if own_name else None
+    with ignoring(*files.UNEXPECTED_LAYOUT):
+        if (row := find_row(source.dataset(), index)) and row.dataset is not None:
+            return id(row.dataset), row.position
+    return source.dataset_id, index
 
 
 def _list(places: Sequence[Place], every_file: bool) -> str:
