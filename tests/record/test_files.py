@@ -252,7 +252,13 @@ def test_a_pandas_table_is_looked_up_by_position():
 def test_the_files_of_torchvision_and_timm_are_facts(tmp_path):
     from PIL import Image
     from timm.data import ImageDataset
-    from torchvision.datasets import Food101, ImageFolder, VOCSegmentation, wrap_dataset_for_transforms_v2
+    from torchvision.datasets import (
+        Food101,
+        ImageFolder,
+        OxfordIIITPet,
+        VOCSegmentation,
+        wrap_dataset_for_transforms_v2,
+    )
 
     paths = [tmp_path / name / "img (1).png" for name in "abc"]
     for path in paths:
@@ -276,6 +282,13 @@ def test_the_files_of_torchvision_and_timm_are_facts(tmp_path):
         (tmp_path / "food-101" / name).mkdir(parents=True)
     (tmp_path / "food-101/meta/train.json").write_text(json.dumps({"pie": ["pie/1", "pie/2"]}))
     assert find_file(Food101(tmp_path), 1).path == str(tmp_path / "food-101/images/pie/2.jpg")
+
+    pets = tmp_path / "oxford-iiit-pet"
+    for name in ("annotations", "images"):
+        (pets / name).mkdir(parents=True)
+    (pets / "annotations/trainval.txt").write_text("pug_1 1 1 1\n")
+    for target, file in [("category", "images/pug_1.jpg"), ("segmentation", "annotations/trimaps/pug_1.png")]:
+        assert find_file(OxfordIIITPet(tmp_path, target_types=target), 0).path == str(pets / file)
 
 
 @needs("torchvision", "pycocotools")

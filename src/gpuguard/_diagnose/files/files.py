@@ -140,6 +140,8 @@ def _list_files(outer: object, index: object, length: int | None) -> tuple[list[
         return _coco_image(dataset, position, expression)
     files: list[Found] = []
     if names := _LISTS_OF_FILES.get(getitem_name(dataset).rpartition(".")[0]):
+        if "_segs" in names and "segmentation" not in attributes_of(dataset)["_target_types"]:
+            names = names[:1]  # Oxford's pets list their masks even where they never read them.
         for name in names:
             rows = attributes_of(dataset).get(name)
             files += strings_in(read_row(rows, position), f"{expression}.{name}") if count_rows(rows) else ()
