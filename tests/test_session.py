@@ -250,3 +250,13 @@ def test_the_docstring_and_the_help_group_the_settings_alike():
     sections = r"(?s)What is checked:.*checks.*on a finding:.*tolerate.*turn off:.*samples.*Troubleshooting:.*kernel"
     assert re.search(sections, gpuguard.install.__doc__)
     assert re.search(sections, cli("run", "--help").stdout)
+
+
+def test_a_decorated_static_method_stays_one():
+    class Model:
+        @gpuguard.guard()
+        @staticmethod
+        def state_of(group):
+            return gpuguard.status().groups[group]
+
+    assert Model().state_of("gather") == Model.state_of("gather") == "checked"

@@ -160,6 +160,8 @@ class guard:
         session.close(self, error)
 
     def __call__(self, function: Function) -> Function:
+        if isinstance(function, staticmethod):  # A plain function in its place would be given `self`.
+            return cast(Function, staticmethod(self(function.__func__)))
         if inspect.isclass(function) or inspect.isasyncgenfunction(function) or not callable(function):
             raise TypeError(
                 f"guard() cannot decorate {printable(repr(function))}. Use `with gpuguard.guard():` inside it."
