@@ -145,3 +145,9 @@ def test_a_mistake_gets_a_clear_error(arguments, status, words):
 def test_the_command_is_installed_and_no_pth_file_is_shipped():
     assert shutil.which("gpuguard")
     assert not list((ROOT / "src").rglob("*.pth"))
+
+
+def test_a_relative_report_folder_in_a_variable_is_the_same_for_every_child(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GPUGUARD_REPORT", "findings")
+    assert run._environment({"report": None})["GPUGUARD_REPORT"] == str(tmp_path / "findings")

@@ -71,8 +71,9 @@ def _environment(options: dict[str, object]) -> dict[str, str]:
     """Return the command's environment. Raise ValueError for a bad setting, so that it fails once and not per rank."""
     given = _settings.from_arguments({name: value for name, value in options.items() if value is not None})
     if not _settings.disabled():
-        inherited = _settings.from_variables(options.keys() - given.keys())
-        _settings.Settings.of(inherited | given)
+        # Variables are passed on in their normal form too, so that a child in another folder has the same `report`.
+        given |= _settings.from_variables(options.keys() - given.keys())
+        _settings.Settings.of(given)
 
     environment = dict(os.environ)
     for name, value in given.items():
