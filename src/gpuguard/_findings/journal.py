@@ -12,7 +12,7 @@ import sys
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from .._explain.markers import PREFIX
 from .._guard import log, warn
@@ -26,20 +26,6 @@ if TYPE_CHECKING:
 #: So many of the first findings are kept, and as many of the latest.
 KEPT_AT_EACH_END = 5_000
 _MOST_KEYS = 200_000
-
-
-class _Channels(NamedTuple):
-    log_level: int
-    #: Whether it is printed, and listed in the summary. An error is shown by its traceback instead.
-    is_printed: bool
-
-
-_CHANNELS: dict[Outcome, _Channels] = {
-    "raised": _Channels(logging.ERROR, is_printed=False),
-    "reported": _Channels(logging.WARNING, is_printed=True),
-    "tolerated": _Channels(logging.WARNING, is_printed=True),
-    "skipped": _Channels(logging.WARNING, is_printed=True),
-}
 
 
 class Findings(list[Finding]):
@@ -91,10 +77,13 @@ class Journal:
             (self._first if len(self._first) < KEPT_AT_EACH_END else self._latest).append(finding)
             # The file comes first, so that a kill loses no finding that was printed.
             if self._report_folder is not None:
-                self._report_file(self._report_folder).append(finding)
-        channels = _CHANNELS[finding.outcome]
-        self._hook_exit(os_exit_too=channels.is_printed)
-        _show(finding, channels)
+                from .report_file import ReportFile
+
+                self._report_files.setdefault(self._report_folder, ReportFile(self._report_folder)).append(finding)
+        # An error is shown by its traceback, so it is neither printed nor listed in the summary.
+        is_printed = finding.outcome != "raised"
+        self._hook_exit(os_exit_too=is_printed)
+        _show(finding, is_printed)
         return True
 
     def has(self, key: Hashable) -> bool:
@@ -156,11 +145,6 @@ class Journal:
         for collector in self._collectors.copy():
             collector()
 
-    def _report_file(self, folder: str) -> "ReportFile":
-        from .report_file import ReportFile
-
-        return self._report_files.get(folder) or self._report_files.setdefault(folder, ReportFile(folder))
-
     # The end of the process
 
     def _hook_exit(self, os_exit_too: bool) -> None:
@@ -176,11 +160,8 @@ class Journal:
         finally:
             real_exit(*args, **kwargs)
 
-    def _printed_counts(self) -> dict[Outcome, int]:
-        return {outcome: count for outcome, count in self._counts.items() if _CHANNELS[outcome].is_printed}
-
     def _owes_summary(self) -> bool:
-        return sum(self._printed_counts().values()) > self._summarised
+        return self._counts.total() - self._counts["raised"] > self._summarised
 
     def finish(self) -> None:
         """Deliver what is still waiting, and print the summary."""
@@ -195,24 +176,25 @@ class Journal:
         if self._owes_summary():
             from .summary import summarise
 
-            counts = self._printed_counts()
+            counts: dict[Outcome, int] = {name: count for name, count in self._counts.items() if name != "raised"}
             self._summarised = sum(counts.values())
             write_to_stderr(summarise(self._kept(), counts, self._report_folder))
 
 
-def _show(finding: Finding, channels: _Channels) -> None:
+def _show(finding: Finding, is_printed: bool) -> None:
     """Log a finding, and print it unless a handler of the program's has just written it to stderr."""
     text = PREFIX + finding.message
+    level = logging.WARNING if is_printed else logging.ERROR
     handlers = _handlers()
     is_on_stderr = False
     # With no handler, logging would print the record itself, and an error would be shown twice.
-    if handlers and log.isEnabledFor(channels.log_level):
+    if handlers and log.isEnabledFor(level):
         location = (finding.filename or "", finding.lineno or 0)
-        record = log.makeRecord(log.name, channels.log_level, *location, text, (), None, extra={"finding": finding})
+        record = log.makeRecord(log.name, level, *location, text, (), None, extra={"finding": finding})
         harmlessly(functools.partial(log.handle, record))
         was_formatted = hasattr(record, "message")  # It is not if a filter has dropped it.
         is_on_stderr = was_formatted and any(_writes_to_stderr(handler, record) for handler in handlers)
-    if channels.is_printed and not is_on_stderr:
+    if is_printed and not is_on_stderr:
         write_to_stderr(text)
 
 
