@@ -80,12 +80,7 @@ class Guard:
 
     def contain_internal_errors(self) -> contextlib.AbstractContextManager[None]:
         """Return a context manager that hands any Exception to `report_bug`, and keeps it from the program."""
-        return _Containment(self)
-
-
-class _Containment:
-    def __init__(self, guard: Guard) -> None:
-        self._guard = guard
+        return self
 
     def __enter__(self) -> None:
         pass
@@ -93,9 +88,9 @@ class _Containment:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
-        if error is None or not isinstance(error, Exception):
+        if not isinstance(error, Exception):
             return False
-        self._guard.report_bug(error)
+        self.report_bug(error)
         return True
 
 

@@ -128,10 +128,12 @@ class Session(Host):
         self.settings = None if chosen is None else Settings.of(chosen)
         for row in _ROWS:
             try:
-                if self.settings and row.is_wanted(self.settings) and self._has_been_imported(row.waits_for):
-                    self._start(row, self.settings)
-                else:
+                if not (self.settings and row.is_wanted(self.settings) and self._has_been_imported(row.waits_for)):
                     self._stop(row)
+                elif row.name not in self._could_not_start:
+                    guard = self.guards.get(row.name) or self._add_guard(row, row.create(self))
+                    guard.settings = self.settings
+                    guard.start(self.settings)
             except Exception as error:
                 # If the guard could not even be made, a plain Guard holds its failure for `status()`.
                 self._add_guard(row, self.guards.get(row.name) or Guard()).mark_failed(error)
@@ -143,12 +145,6 @@ class Session(Host):
         guard.name = row.name
         self.guards[row.name] = guard
         return guard
-
-    def _start(self, row: Row[Guard], settings: Settings) -> None:
-        if row.name not in self._could_not_start:
-            guard = self.guards.get(row.name) or self._add_guard(row, row.create(self))
-            guard.settings = settings
-            guard.start(settings)
 
     def _stop(self, row: Row[Guard]) -> None:
         guard = self.guards.get(row.name)
@@ -178,12 +174,12 @@ class Session(Host):
 
     def _state_of_group(self, group: str, settings: Settings) -> str:
         checks = guards.cupy_indexing if group == "cupy" else guards.checks
-        if group in (*settings.checks, *settings.checked) and not self.could_not_start(checks):
+        if group in (*settings.checks, *settings.checked) and checks.name not in self._could_not_start:
             return "checked"
-        if group in settings.watched and not self.could_not_start(guards.watch):
+        if group in settings.watched and guards.watch.name not in self._could_not_start:
             return "watched"
         waits_for_training = group == "indexing" and settings.watches_indexing_in_training
-        if waits_for_training and not self.could_not_start(guards.training_watch):
+        if waits_for_training and guards.training_watch.name not in self._could_not_start:
             guard = self.started(guards.training_watch)
             return "watched" if guard and guard.has_seen_training else "waiting"
         return "off"

@@ -29,8 +29,6 @@ Method = Callable[..., Any]
 
 
 class Recorder(Guard):
-    name = "samples"
-
     def __init__(self, on_failure: OnFailure) -> None:
         self._on_failure = on_failure
         self._patches = Patches()
@@ -85,12 +83,10 @@ class Recorder(Guard):
         self._is_on = False
         self._patches.restore()
         failures.stop_watching_reads()
-        self._forget()
+        self.after_fork()
 
     def after_fork(self) -> None:
-        self._forget()
-
-    def _forget(self) -> None:
+        """Forget all batches and iterators."""
         self._record = Record()
         self._followed.clear()
         noting_collate.mailboxes.clear()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 from .._guard import Guard
 from .._kernel.loader import KernelGuard
 from .._torch.private.dynamo import COMPILE_MODULE
-from .row import Host, Row, engine, hooks, row
+from .row import Host, Row, row
 
 if TYPE_CHECKING:
     from .._caches.repair import CachesGuard
@@ -22,6 +22,20 @@ if TYPE_CHECKING:
     from .._record.delivery import Delivery
     from .._record.failures import Failure
     from .._record.recorder import Recorder
+    from .._torch.engine import SharedEngine
+    from .._torch.hooks import Hooks
+
+
+def engine(host: Host) -> "SharedEngine":
+    from .._torch.engine import SharedEngine
+
+    return SharedEngine()
+
+
+def hooks(host: Host) -> "Hooks":
+    from .._torch.hooks import Hooks
+
+    return Hooks()
 
 
 # These prevent a failure of the set-up, and have no findings.

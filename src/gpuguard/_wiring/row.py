@@ -3,14 +3,10 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 from .._guard import Guard
 from .._settings import Settings
-
-if TYPE_CHECKING:
-    from .._torch.engine import SharedEngine
-    from .._torch.hooks import Hooks
 
 AnyGuard = TypeVar("AnyGuard", bound=Guard, covariant=True)
 Part = TypeVar("Part")
@@ -42,21 +38,19 @@ class Host:
         self.scope_state: dict[object, Any] = {}
         #: The guards that have been wanted so far, by name.
         self.guards: dict[str, Guard] = {}
+        #: The guards that are stopped for good, by name.
         self._could_not_start: set[str] = set()
         self._parts: dict[object, Any] = {}
         self._lock = threading.RLock()
 
     def started(self, row: Row[AnyGuard]) -> AnyGuard | None:
         """Return the row's guard if it has ever started."""
-        return None if self.could_not_start(row) else cast("AnyGuard | None", self.guards.get(row.name))
+        return None if row.name in self._could_not_start else cast("AnyGuard | None", self.guards.get(row.name))
 
     def active(self, row: Row[AnyGuard]) -> AnyGuard | None:
         """Return the row's guard if it is on."""
         guard = self.started(row)
         return guard if guard and guard.settings else None
-
-    def could_not_start(self, row: Row[Guard]) -> bool:
-        return row.name in self._could_not_start
 
     def shared(self, create: Callable[["Host"], Part]) -> Part:
         """Return the one object that `create` makes for this session. Its `after_fork`, if it has one, is called."""
@@ -82,15 +76,3 @@ def row(
 ) -> Callable[[Callable[[Host], AnyGuard]], Row[AnyGuard]]:
     """Turn the function that builds a guard into its row."""
     return lambda create: Row(name, create, is_wanted, why_off, waits_for)
-
-
-def engine(host: Host) -> "SharedEngine":
-    from .._torch.engine import SharedEngine
-
-    return SharedEngine()
-
-
-def hooks(host: Host) -> "Hooks":
-    from .._torch.hooks import Hooks
-
-    return Hooks()
