@@ -35,9 +35,3 @@ def _call_when_initialised(spec: Any, callback: Callable[[], None]) -> None:
                 callback()
 
     spec.__class__ = WatchedSpec
-
-
-def torch_has_started_cuda() -> bool:
-    """Return whether torch has initialised CUDA. It does not import torch."""
-    is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
-    return bool(is_initialized and is_initialized())

@@ -47,22 +47,21 @@ _BOOLEAN_WORDS = {
 }
 
 
-class _Invalid(Exception):
-    """A parser raises it with a description of the valid values."""
+# Each parser returns a value in its normal form, or raises ValueError with a description of the valid values.
 
 
 def _boolean(value: object) -> bool:
     if isinstance(value, str):
         value = _BOOLEAN_WORDS.get(value.strip().lower())
     if not isinstance(value, int) or value not in (0, 1):
-        raise _Invalid("True or False (1 or 0 in a variable)")
+        raise ValueError("True or False (1 or 0 in a variable)")
     return bool(value)
 
 
 def _one_of(*choices: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         if not isinstance(value, str) or value.strip().lower() not in choices:
-            raise _Invalid(" or ".join(map(repr, choices)))
+            raise ValueError(" or ".join(map(repr, choices)))
         return value.strip().lower()
 
     return parse
@@ -79,7 +78,7 @@ def _some_of(*choices: str) -> Callable[[object], tuple[str, ...]]:
             return choices if value else ()
         names = list(value) if isinstance(value, Iterable) else [value]
         if not all(isinstance(name, str) and name in (*choices, "all") for name in names):
-            raise _Invalid(f"'all', 'none', or some of {', '.join(map(repr, choices))}")
+            raise ValueError(f"'all', 'none', or some of {', '.join(map(repr, choices))}")
         return tuple(name for name in choices if name in names or "all" in names)
 
     return parse
@@ -90,10 +89,10 @@ def _folder(value: object) -> str | None:
         return None
     path = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(path, str) or not path or "\0" in path:
-        raise _Invalid("the path of a folder, or None")
+        raise ValueError("the path of a folder, or None")
     expanded = os.path.expanduser(path)
     if expanded.startswith("~"):
-        raise _Invalid("a path without '~', since that home folder is unknown")
+        raise ValueError("a path without '~', since that home folder is unknown")
     return os.path.abspath(expanded)
 
 
@@ -103,7 +102,7 @@ def _count(value: object) -> int:
     with contextlib.suppress(TypeError):  # A float tensor has __index__ too, and raises there.
         if isinstance(value, SupportsIndex) and not isinstance(value, bool) and operator.index(value) >= 0:
             return operator.index(value)
-    raise _Invalid("a whole number, 0 or more")
+    raise ValueError("a whole number, 0 or more")
 
 
 def _setting(
@@ -278,7 +277,7 @@ def variable(name: str) -> str:
 def _parse(parser: Callable[[object], Any], spelling: str, value: object) -> Any:
     try:
         return parser(value)
-    except _Invalid as valid:
+    except ValueError as valid:
         raise ValueError(f"gpuguard: {spelling}={printable(repr(value))} is not valid. Use {valid}.") from None
 
 

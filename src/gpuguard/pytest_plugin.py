@@ -7,13 +7,13 @@ and it keeps to the old style of hook wrapper, which every pytest knows.
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Generator, Iterator
 from typing import Any
 
 import pytest
 
 from . import guard
-from ._imports import torch_has_started_cuda
 from ._session import session
 
 __all__ = ["gpuguard_checks"]
@@ -52,20 +52,16 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(_Blame(), "gpuguard-blame")
 
 
-def _scope_of(item: pytest.Item) -> guard:
-    """Return a test's scope. Its own markers override its class's, and those override its module's."""
-    settings: dict[str, Any] = {}
-    for marker in item.iter_markers("gpuguard"):
-        if marker.args:
-            raise ValueError("The gpuguard marker takes settings by name, as in gpuguard(mode='record').")
-        settings = {**marker.kwargs, **settings}
-    return guard(**settings)
-
-
 @pytest.fixture
 def gpuguard_checks(request: pytest.FixtureRequest) -> Iterator[None]:
     """Guard this test with every check, in strict mode. The gpuguard marker changes the settings."""
-    with _scope_of(request.node):
+    settings: dict[str, Any] = {}
+    # A test's own markers override its class's, and those override its module's.
+    for marker in request.node.iter_markers("gpuguard"):
+        if marker.args:
+            raise ValueError("The gpuguard marker takes settings by name, as in gpuguard(mode='record').")
+        settings = {**marker.kwargs, **settings}
+    with guard(**settings):
         yield
 
 
@@ -79,7 +75,8 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 
 def _sticky_error() -> RuntimeError | None:
     """Return the error that has killed a CUDA context, if one has. It syncs, so that the right test is blamed."""
-    if not torch_has_started_cuda():
+    cuda: Any = sys.modules.get("torch.cuda")
+    if not (hasattr(cuda, "is_initialized") and cuda.is_initialized()):
         return None
     from ._cuda import devices
     from ._explain.sticky import is_sticky_error

@@ -42,14 +42,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT):
             raise
-        return _report_failed_write(command, error)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Otherwise Python would fail again when it flushes at exit.
+        if error.errno == errno.EPIPE:  # The reader has seen enough, as with `| head`.
+            return _CLOSED_PIPE
+        remedy = "Free some space, or write elsewhere."
+        print(f"gpuguard {command}: cannot write: {error.strerror}. {remedy}", file=sys.stderr)
+        return _DISK_FULL
     return status
-
-
-def _report_failed_write(command: str, error: OSError) -> int:
-    """Handle a closed pipe or a full disk on standard output, and return the exit status."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Otherwise Python would fail again when it flushes at exit.
-    if error.errno == errno.EPIPE:  # The reader has seen enough, as with `| head`.
-        return _CLOSED_PIPE
-    print(f"gpuguard {command}: cannot write: {error.strerror}. Free some space, or write elsewhere.", file=sys.stderr)
-    return _DISK_FULL

@@ -26,8 +26,14 @@ def main(arguments: Sequence[str]) -> int:
     options = parser.parse_args(arguments)
     try:
         findings = read_folder(options.folder, _complain)
-    except (OSError, UnreadableReport) as error:
-        _complain(_describe_error(error))
+    except UnreadableReport as error:
+        _complain(str(error))
+        return _UNREADABLE
+    except OSError as error:
+        remedy = "Give the folder that the job was given as `report`."
+        if isinstance(error, FileNotFoundError):
+            remedy = "Check the path. A job that has no finding does not make its folder."
+        _complain(f"cannot read {printable(str(error.filename))}: {error.strerror}. {remedy}")
         return _UNREADABLE
     if options.json:
         print(json.dumps([finding.to_dict() for finding in findings], indent=2))
@@ -38,15 +44,6 @@ def main(arguments: Sequence[str]) -> int:
 
 def _complain(text: str) -> None:
     print(f"gpuguard report: {text}", file=sys.stderr)
-
-
-def _describe_error(error: OSError | UnreadableReport) -> str:
-    if isinstance(error, UnreadableReport):
-        return str(error)
-    text = f"cannot read {printable(str(error.filename))}: {error.strerror}."
-    if isinstance(error, FileNotFoundError):
-        return f"{text} Check the path. A job that has no finding does not make its folder."
-    return f"{text} Give the folder that the job was given as `report`."
 
 
 def _describe_failures(findings: Sequence[Finding]) -> Iterator[str]:

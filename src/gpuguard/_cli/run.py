@@ -35,7 +35,8 @@ def main(arguments: Sequence[str]) -> int:
     except ValueError as error:
         parser.error(str(error).removeprefix("gpuguard: "))
 
-    if _is_python_script(command[0]):
+    # A .py file is given to Python, unless it is an executable that only PATH leads to.
+    if command[0].endswith(".py") and (os.path.isfile(command[0]) or not shutil.which(command[0])):
         command.insert(0, sys.executable)
     try:
         return _execute(command, environment)
@@ -87,14 +88,7 @@ def _as_variable(value: object) -> str:
     """Return a setting's value as it is written in a variable."""
     if isinstance(value, tuple):
         return ",".join(value) or "none"
-    if isinstance(value, bool):
-        return "1" if value else "0"
-    return str(value)
-
-
-def _is_python_script(program: str) -> bool:
-    """Return True for a .py file, unless it is an executable that only PATH leads to."""
-    return program.endswith(".py") and (os.path.isfile(program) or not shutil.which(program))
+    return str(int(value) if isinstance(value, bool) else value)
 
 
 def _execute(command: list[str], environment: dict[str, str]) -> int:
