@@ -7,7 +7,7 @@ says nothing. But each sample's small fields were noted before it ran, and those
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -21,7 +21,6 @@ from ..files.wrappers import delivered_indices
 from .overlap import USUAL_IGNORE_INDEX, comparable, count_shared, equals, positions_of
 
 _MAX_POSITIONS = 256  # A value that stands in more places shows a mistake in the set-up, and tracing each is slow.
-Fields = Mapping[Path, Field]
 Column = list[Field | None]
 
 _MIN_SHARE = 0.8  # Truncation and masked language modelling change some of the tokens.
@@ -36,6 +35,8 @@ class Batch:
         self.source = delivery.source
         self._asked = unpack_indices(delivery.indices)
         self.is_one_sample = not self.source.collates and type(self._asked) is not list
+        #: What `_find_source` has found. It is kept, since a batch may have many bad values.
+        self._sources: dict[Field, tuple[Tensor, list[Tensor]] | None] = {}
 
     @functools.cached_property
     def fields(self) -> dict[Path, Field]:
@@ -68,8 +69,10 @@ class Batch:
         return [] if is_unpaired else samples
 
     @functools.cached_property
-    def _collation(self) -> "_Collation":
-        return _Collation(self.fields, self.noted_samples)
+    def _noted_columns(self) -> list[Column]:
+        """Return each field of the noted samples, across all of them."""
+        paths = dict.fromkeys(path for sample in self.noted_samples for path in sample)
+        return [[sample.get(path) for sample in self.noted_samples] for path in paths]
 
     @functools.cached_property
     def _has_unknown_order(self) -> bool:
@@ -82,16 +85,39 @@ class Batch:
         return files.has_unknown_order(dataset, "__getitems__" if self.source.collates else "__getitem__")
 
     def slots_of_value(self, field: Field, position: int) -> list[int]:
-        """Return the samples that may have given the value at a position of a flattened field."""
-        everyone = list(range(self.size))
-        if self.is_one_sample or not everyone or self._has_unknown_order:
-            return everyone
-        if self.source.has_custom_collate:
-            return self._collation.slots_of_value(field, position) if self.noted_samples else everyone
-        if field.is_list and self.source.collates:
-            return everyone  # The default collate function has transposed the samples' lists, so an item is no row.
-        row = field.row_at(position)
-        return [row] if row is not None and field.row_count == self.size else everyone
+        """Return the samples that may have given the value at a position of a flattened field.
+
+        The list is empty if the collate function made the value itself, as padding for example.
+        """
+        if self.noted_samples:
+            return self._slots_by_notes(field, position)
+        # The default collate function transposes the samples' lists, so there an item is no row.
+        is_transposed = field.is_list and self.source.collates
+        row = None if is_transposed or field.row_count != self.size else field.row_at(position)
+        return self.slots_of_row(row, self.size)
+
+    def _slots_by_notes(self, field: Field, position: int) -> list[int]:
+        if field not in self._sources:
+            self._sources[field] = _find_source(self._noted_columns, field)
+        row = None if field in self._joined_fields else field.row_at(position)
+        if (source := self._sources[field]) is None:
+            # The function made the numbers itself. If they are tokens, a row may be a time step, or pack several texts.
+            may_be_tokens = len(field.shape) == 2 and field.shape[1] > 1 and not field.is_list
+            return self.slots_of_row(None if may_be_tokens else row, field.row_count)
+
+        flat, rows = source
+        sizes = torch.tensor(list(map(len, rows)), device="cpu")
+        holders: list[int] = torch.repeat_interleave(sizes)[torch.cat(rows) == flat[position]].unique().tolist()
+        if len(holders) > 1:
+            return sorted(set(self.slots_of_row(row, field.row_count)).intersection(holders)) or holders
+        return holders
+
+    @functools.cached_property
+    def _joined_fields(self) -> list[Field]:
+        """Return the fields whose rows may be the samples' objects or tokens, and not the samples themselves."""
+        counts = ([own.row_count if own else 0 for own in column] for column in self._noted_columns)
+        totals = {sum(rows) for rows in counts if max(rows) > 1}
+        return [field for field in self.fields.values() if not field.is_list and field.row_count in totals]
 
     def slots_of_values(self, field: Field, is_wanted: Tensor) -> list[list[int]]:
         """Return `slots_of_value` for each place at which a mask over the field's recorded values is true."""
@@ -104,14 +130,24 @@ class Batch:
             return [list(range(self.size))]
         return [self.slots_of_value(field, position) for position in positions.tolist()]
 
-    def slots_of_row(self, row: int) -> list[int]:
-        """Return the samples that a row of the batch may be."""
+    def slots_of_row(self, row: int | None, row_count: int) -> list[int]:
+        """Return the samples that one of so many rows may be. If the row is None or nothing tells, that is all of them.
+
+        Each field that has one row for each noted sample narrows them down to those whose own values are in that row.
+        """
         everyone = list(range(self.size))
-        if self.is_one_sample or row >= self.size or self._has_unknown_order:
+        if row is None or row >= row_count or self.is_one_sample or self._has_unknown_order:
             return everyone
-        if self.source.has_custom_collate:
-            return self._collation.slots_of_row(row, self.size) if self.noted_samples else everyone
-        return [row]
+        if not self.source.has_custom_collate:
+            return [row]
+        slots = set(everyone)
+        for field in self.fields.values():
+            if field.row_count == row_count and not field.is_list and field not in self._joined_fields:
+                for column in self._noted_columns:
+                    # A second row shows that the first did not fit by chance.
+                    if (fitting := _in_corner(field, column, row)) and _in_corner(field, column, row - 1):
+                        slots &= fitting
+        return sorted(slots) or everyone
 
     def carried(self, slot: int) -> dict[str, object]:
         """Return a sample's own fields that are one string or one number, by their paths, such as `mask.path`."""
@@ -154,52 +190,6 @@ def _columns(fields: dict[Path, Field], rows: int) -> dict[str, list[object]]:
     return columns
 
 
-class _Collation:
-    """A batch's fields and its samples' own. It keeps what it finds, since a batch may have many bad values."""
-
-    def __init__(self, fields: Fields, samples: Sequence[Fields]) -> None:
-        self._fields = fields
-        self._everyone = list(range(len(samples)))
-        paths = dict.fromkeys(path for sample in samples for path in sample)
-        #: Each field of the samples, across all of them.
-        self._columns = [[sample.get(path) for sample in samples] for path in paths]
-        self._source_of = functools.cache(functools.partial(_find_source, self._columns))
-        self._is_joined = functools.cache(functools.partial(_is_joined, self._columns))
-
-    def slots_of_value(self, field: Field, position: int) -> list[int]:
-        """Return the samples that may have given the value at a position of a flattened field.
-
-        The list is empty if the collate function made the value itself, as padding for example.
-        """
-        row = None if self._is_joined(field) else field.row_at(position)
-        source = self._source_of(field)
-        if source is None:
-            # The function made the numbers itself. If they are tokens, a row may be a time step, or pack several texts.
-            may_be_tokens = len(field.shape) == 2 and field.shape[1] > 1 and not field.is_list
-            return self._everyone if row is None or may_be_tokens else self.slots_of_row(row, field.row_count)
-
-        flat, rows = source
-        sizes = torch.tensor(list(map(len, rows)), device="cpu")
-        holders: list[int] = torch.repeat_interleave(sizes)[torch.cat(rows) == flat[position]].unique().tolist()
-        if len(holders) > 1 and row is not None:
-            return sorted(set(self.slots_of_row(row, field.row_count)).intersection(holders)) or holders
-        return holders
-
-    def slots_of_row(self, row: int, row_count: int) -> list[int]:
-        """Return the samples that one of so many rows may be. If nothing tells, that is all of them.
-
-        Each field that has one row for each sample narrows them down to those whose own values are in that row.
-        """
-        slots = set(self._everyone)
-        for field in self._fields.values():
-            if field.row_count == row_count and not field.is_list and not self._is_joined(field):
-                for column in self._columns:
-                    # A second row shows that the first did not fit by chance.
-                    if (fitting := _in_corner(field, column, row)) and _in_corner(field, column, row - 1):
-                        slots &= fitting
-        return sorted(slots) or self._everyone
-
-
 def _find_source(columns: Sequence[Column], field: Field) -> tuple[Tensor, list[Tensor]] | None:
     """Return a field's values, and for each sample the values that they were made of. All are flattened."""
     if (values := field.tensor()) is None:
@@ -228,12 +218,6 @@ def _find_source(columns: Sequence[Column], field: Field) -> tuple[Tensor, list[
             best = flat, rows
             best_score = score
     return best
-
-
-def _is_joined(columns: Sequence[Column], field: Field) -> bool:
-    """Return True if the field's rows may be the samples' objects or tokens, and not the samples themselves."""
-    counts = ([own.row_count if own else 0 for own in column] for column in columns)
-    return not field.is_list and any(sum(rows) == field.row_count and max(rows) > 1 for rows in counts)
 
 
 def _in_corner(field: Field, column: Column, row: int) -> set[int]:

@@ -48,7 +48,7 @@ def find_sample(evidence: NanEvidence, recorded: Sequence[Batch], flying: Sequen
     is_recognised = saved_fields[batch] and len(distinct(places_in([batch]))) == len(everyone)
     rows = sorted(evidence.bad_rows.get(batch.size, ())) if is_recognised else []
     is_certain = bool(rows) and any(_is_input(field, batch) for field in saved_fields[batch])
-    in_rows = distinct(Place(batch, slot) for row in rows for slot in batch.slots_of_row(row))
+    in_rows = distinct(Place(batch, slot) for row in rows for slot in batch.slots_of_row(row, batch.size))
 
     if not evidence.began_in_graph:
         holders = distinct(place for other in batches for place in _loaded_with_it(other, recorded))
