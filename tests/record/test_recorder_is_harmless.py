@@ -32,8 +32,8 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter, _SingleProcessDataL
 import gpuguard
 from gpuguard._guard import PACKAGE
 from gpuguard._record.noting_collate import mailboxes
+from gpuguard._record.plain_values import unpack
 from gpuguard._record.recorded_fields import read_fields
-from gpuguard._record.sampler_indices import unpack_indices
 
 LARGE = (4, 200, 200)
 needs_proc = pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts descriptors in /proc")
@@ -291,9 +291,9 @@ def test_data_that_a_sampler_yields_is_not_copied():
     samples = [(index, list(range(1000))) for index in range(4)] + [(4, 0.5)]
     loader = DataLoader(Computed(5, lambda sample: sample[0]), batch_sampler=[samples])
     assert next(iter(loader)).tolist() == [0, 1, 2, 3, 4]
-    assert unpack_indices(recorder().deliveries()[0].indices) == [None] * 5
+    assert unpack(recorder().deliveries()[0].indices) == [None] * 5
     assert list(DataLoader(Computed(1, lambda _: 0), batch_size=None, sampler=[range(10**30)])) == [0]
-    assert unpack_indices(recorder().deliveries()[0].indices) is None
+    assert unpack(recorder().deliveries()[0].indices) is None
 
 
 @pytest.mark.filterwarnings("ignore:.*jit.*deprecated", "error::torch.jit.TracerWarning")

@@ -185,7 +185,11 @@ def _show(finding: Finding, is_printed: bool) -> None:
     """Log a finding, and print it unless a handler of the program's has just written it to stderr."""
     text = PREFIX + finding.message
     level = logging.WARNING if is_printed else logging.ERROR
-    handlers = _handlers()
+    handlers: list[logging.Handler] = []
+    logger: logging.Logger | None = log
+    while logger:
+        handlers += logger.handlers
+        logger = logger.parent if logger.propagate else None
     is_on_stderr = False
     # With no handler, logging would print the record itself, and an error would be shown twice.
     if handlers and log.isEnabledFor(level):
@@ -196,15 +200,6 @@ def _show(finding: Finding, is_printed: bool) -> None:
         is_on_stderr = was_formatted and any(_writes_to_stderr(handler, record) for handler in handlers)
     if is_printed and not is_on_stderr:
         write_to_stderr(text)
-
-
-def _handlers() -> list[logging.Handler]:
-    handlers: list[logging.Handler] = []
-    logger: logging.Logger | None = log
-    while logger:
-        handlers += logger.handlers
-        logger = logger.parent if logger.propagate else None
-    return handlers
 
 
 def _writes_to_stderr(handler: logging.Handler, record: logging.LogRecord) -> bool:

@@ -15,8 +15,9 @@ from .delivery import Delivery, Source
 from .failures import LONG_WAIT, Cause, Failure, OnFailure
 from .layouts import reference_that_removes
 from .noting_collate import CollateSetup, NotingCollate, mailboxes
+from .plain_values import unpack
 from .record import MAX_LARGE_BYTES, Record
-from .sampler_indices import pack_indices, unpack_indices
+from .sampler_indices import pack_indices
 from .snapshot import BATCH_LIMITS, EACH, Leaf, Snapshot
 
 _MAX_LARGE_FIELDS = 4
@@ -87,7 +88,7 @@ class IteratorState:
         indices, notes = self._take_finished()
         position = loader.attribute(self.iterator(), loader.BATCHES_DELIVERED)
         # Only a custom collate function makes lists with an item for each sample.
-        asked = unpack_indices(indices) if self.source.has_custom_collate else None
+        asked = unpack(indices) if self.source.has_custom_collate else None
         with DisableTorchFunction():
             snapshot = Snapshot(batch, BATCH_LIMITS, len(asked) if type(asked) is list else -1, self.source.is_stacked)
             delivery = Delivery(self.source, position, indices, snapshot, notes)
@@ -129,7 +130,7 @@ class IteratorState:
         return [self._indices.get(tasks[0], b"") for tasks in loader.unreceived_tasks(self.iterator()).values()]
 
     def _report(self, error: BaseException, cause: Cause, batches: Iterable[bytes]) -> None:
-        asked = map(unpack_indices, batches)
+        asked = map(unpack, batches)
         indices = [index for batch in asked for index in (batch if isinstance(batch, list) else [batch])]
         self._on_failure(Failure(error, cause, self.source.dataset(), self.source.length, indices))
 

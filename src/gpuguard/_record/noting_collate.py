@@ -7,12 +7,12 @@ workers' queue gets the bare batch, and no shared memory, descriptor or thread i
 import os
 import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, NamedTuple
 
 import wrapt
 
 from .._guard import Guard
+from .._torch.frames import outward
 from .._torch.private.dynamo import hidden_from_dynamo, skipped_by_dynamo
 from .._torch.private.loader import is_fetch, running_worker_task
 from .._torch.private.state import DisableTorchFunction, is_jit_tracing
@@ -21,6 +21,7 @@ from .failures import OnFailure
 from .snapshot import pack_samples
 
 _MAX_WAITING_BYTES = 8 * 2**20
+_WRAPPERS = ("gpuguard.", "wrapt.")
 
 #: For each live iterator by its id, the notes of the batches that are not yet delivered, by their tasks' numbers.
 #: An iterator that has no workers has the one task None.
@@ -105,17 +106,12 @@ def _take_notes(samples: Any, guard: Guard) -> bytes:
 def _send_from_worker(setup: CollateSetup, guard: Guard, notes: bytes, batch: object) -> object:
     """Deliver the notes, and return what the collate function should."""
     with guard.contain_internal_errors():
-        fetch = _outside_wrappers(sys._getframe(1))
-        task = running_worker_task(_outside_wrappers(fetch and fetch.f_back))
+        stack = outward(sys._getframe(1))
+        callers = (frame for frame in stack if not str(frame.f_globals.get("__name__")).startswith(_WRAPPERS))
+        fetch, task = next(callers, None), running_worker_task(next(callers, None))
         if os.getpid() == setup.pid:  # The worker is a thread.
             return _receive(setup.iterator_id, task, notes, batch)
         # Only torch's own fetcher and main loop are sure to pickle the envelope without looking into it.
         if task is not None and is_fetch(fetch):
             return _Envelope(setup.iterator_id, task, notes, batch)
     return batch
-
-
-def _outside_wrappers(frame: FrameType | None) -> FrameType | None:
-    while frame is not None and str(frame.f_globals.get("__name__")).startswith(("gpuguard.", "wrapt.")):
-        frame = frame.f_back
-    return frame

@@ -51,4 +51,5 @@ def pack_unseen(numbers: object, most_bytes: int) -> bytes | None:
 
 
 def unpack(data: bytes) -> Any:
-    return pickle.loads(data) if data.startswith(pickle.PROTO) else marshal.loads(data)
+    """No bytes stand for a value that is not known, and give None."""
+    return pickle.loads(data) if data.startswith(pickle.PROTO) else marshal.loads(data or pack(None))

@@ -21,6 +21,8 @@ class Field:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        #: Whether the values come from the items of a list, and have been joined.
+        self.is_list = EACH in path
         self._leaves: list[Leaf] = []
 
     @property
@@ -29,11 +31,6 @@ class Field:
         names = [step for step in self.path if type(step) is str and step != EACH]
         positions = "".join(f"[{step}]" for step in self.path if step != EACH)
         return printable(".".join(names) or f"batch{positions}", _MAX_NAME_LENGTH)
-
-    @property
-    def is_list(self) -> bool:
-        """Return True if the values come from the items of a list, and have been joined."""
-        return EACH in self.path
 
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:

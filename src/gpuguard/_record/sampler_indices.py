@@ -10,7 +10,7 @@ from typing import Any
 from .._torch.private.state import DisableTorchFunction
 from .array_copies import Limits, copy_array, copy_tensor, to_integers
 from .layouts import items_of, kind_of
-from .plain_values import pack, unpack
+from .plain_values import pack
 from .snapshot import BATCH_LIMITS, are_all
 
 _ONE_INTEGER = Limits(flat_integers=8, flat_rank=0, other_integers=0, floats=0)
@@ -25,10 +25,6 @@ def pack_indices(indices: Any, is_batch: bool, are_integers: bool) -> bytes:
     if is_list and (are_integers or are_all(indices, int) or are_all(indices, type(None))):
         return pack(indices)
     return pack(copy_indices(indices, is_batch=is_batch))
-
-
-def unpack_indices(packed: bytes) -> object:
-    return unpack(packed) if packed else None
 
 
 def copy_indices(indices: Any, *, is_batch: bool) -> object:

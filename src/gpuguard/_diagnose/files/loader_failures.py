@@ -46,7 +46,9 @@ def explain_failure(failure: Failure) -> None:
     files = [file for index in with_files if (file := find_file(dataset, index, every_file=True, length=length))]
     samples = _describe(indices, "; ".join(file.text for file in files), is_read)
     note = f"{SAW}this happen {when} {samples}"
-    if cause is Cause.INTERRUPT or (cause is Cause.READ and _is_not_ours_to_report(error)):
+    # A worker leaves its errors to the training process, and a loader inside a dataset has reported its own.
+    is_not_ours = get_worker_info() is not None or has_note(error, FindingNote) or comes_from_signal_handler(error)
+    if cause is Cause.INTERRUPT or (cause is Cause.READ and is_not_ours):
         _add_once(error, Note(note))
         return
 
@@ -63,11 +65,6 @@ def explain_failure(failure: Failure) -> None:
     journal.add(finding, key=(finding.message, finding.dataset))
     # A worker's own note is already in the text of the error.
     _add_once(error, FindingNote(_ADVICE if cause is Cause.READ_IN_WORKER else note))
-
-
-def _is_not_ours_to_report(error: BaseException) -> bool:
-    """A worker leaves its errors to the training process, and a loader inside a dataset has reported its own."""
-    return get_worker_info() is not None or has_note(error, FindingNote) or comes_from_signal_handler(error)
 
 
 def _named_by_worker(error: BaseException, indices: list[int]) -> list[int]:

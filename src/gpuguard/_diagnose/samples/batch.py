@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ..._record.delivery import Delivery
+from ..._record.plain_values import unpack
 from ..._record.recorded_fields import Field, read_fields
-from ..._record.sampler_indices import unpack_indices
 from ..._record.snapshot import EACH, Path, unpack_samples
 from ..files import files
 from ..files.wrappers import delivered_indices
@@ -33,7 +33,7 @@ class Batch:
     def __init__(self, delivery: Delivery) -> None:
         self.delivery = delivery
         self.source = delivery.source
-        self._asked = unpack_indices(delivery.indices)
+        self._asked = unpack(delivery.indices)
         self.is_one_sample = not self.source.collates and type(self._asked) is not list
         #: What `_find_source` has found. It is kept, since a batch may have many bad values.
         self._sources: dict[Field, tuple[Tensor, list[Tensor]] | None] = {}

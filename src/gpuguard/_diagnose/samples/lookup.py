@@ -154,7 +154,10 @@ def sample_of_nan(deliveries: Sequence[Delivery], evidence: NanEvidence) -> Samp
     if evidence.sequence_number is not None:
         # The number belongs to a thread, so it says nothing if another thread has computed the loss.
         flying = [batch for batch in flying if batch.delivery.graph_nodes <= evidence.sequence_number] or flying
-    saved_fields = {batch: _saved_fields(evidence.saved, batch) for batch in flying}
+    saved_fields = {
+        batch: [field for field in batch.fields.values() if any(is_made_of(saved, field) for saved in evidence.saved)]
+        for batch in flying
+    }
     # Many batches have the same labels if the data is sorted, but only one has the same input too.
     batches = []
     for history in by_dataset(flying):
@@ -180,10 +183,6 @@ def sample_of_nan(deliveries: Sequence[Delivery], evidence: NanEvidence) -> Samp
     if 0 < len(in_rows) < batch.size:
         return with_candidates(name(in_rows, Basis.ROW, every_file=True), in_rows + everyone)
     return name(everyone, Basis.TIMING, every_file=True)
-
-
-def _saved_fields(saved: Sequence[Tensor], batch: Batch) -> list[Field]:
-    return [field for field in batch.fields.values() if any(is_made_of(tensor, field) for tensor in saved)]
 
 
 def _is_input(field: Field, batch: Batch) -> bool:
