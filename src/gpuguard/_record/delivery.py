@@ -1,7 +1,9 @@
-"""What the record holds of one batch, and of the loader that it came from."""
+"""The latest batches of all loaders, within a fixed budget of memory, and what is held of each and of its loader."""
 
 import contextlib
+import threading
 import weakref
+from collections import deque
 from typing import Any
 
 from .._torch import clock
@@ -11,6 +13,13 @@ from .layouts import kind_of
 from .snapshot import Leaf, Snapshot
 
 _BYTES_FOR_A_LEAF = 400  # What Python spends on the tuples around the data.
+# A trainer fetches a whole gradient accumulation ahead, from any number of loaders.
+_MAX_BATCHES = 512
+_MAX_BYTES = 44 * 2**20
+#: Large fields are kept for the latest few batches, as far as they fit into this. Trainers read ahead, and a GPU's
+#: assert is raised a batch late.
+MAX_LARGE_BYTES = 12 * 2**20
+_MAX_WITH_LARGE_FIELDS = 4
 
 
 class Source(loader.IteratorFacts):
@@ -70,3 +79,63 @@ class Delivery:
         self.backward_passes = clock.backward_passes
         #: About how many bytes it takes.
         self.cost = snapshot.cost + _BYTES_FOR_A_LEAF * len(self.leaves) + len(indices) + len(samples)
+
+
+class Record:
+    """Ctrl-C can arrive at any call. So no call stands between a change to the batches and the change to their cost."""
+
+    def __init__(self) -> None:
+        self._deliveries: deque[Delivery] = deque()
+        self._cost = 0
+        #: The `large` of each batch that has any. Holding the batch itself would keep it after it has left the record.
+        self._large_fields: deque[dict[int, Leaf]] = deque()
+        self._large_cost = 0
+        #: By a dataset's id, its latest source and how many batches it has given, from the least recently started.
+        self._datasets: dict[int, tuple[Source, int]] = {}
+        self._lock = threading.RLock()
+
+    def add(self, delivery: Delivery) -> None:
+        source = delivery.source
+        with self._lock:
+            latest, count = self._datasets.get(source.dataset_id, (None, 0))
+            delivery.earlier = count if latest is source else self._start_epoch(source.dataset_id)
+            self._datasets[source.dataset_id] = source, delivery.earlier + 1
+            self._cost += delivery.cost
+            self._deliveries.append(delivery)
+            if delivery.large:
+                self._large_fields.append(delivery.large)
+                self._trim_large_fields(_MAX_WITH_LARGE_FIELDS)
+            while len(self._deliveries) > _MAX_BATCHES or self._cost + self._large_cost > _MAX_BYTES:
+                self._cost -= self._deliveries[0].cost
+                del self._deliveries[0]
+
+    def _start_epoch(self, dataset_id: int) -> int:
+        """Return how many batches a dataset has given in its earlier epochs."""
+        latest, count = self._datasets.pop(dataset_id, (None, 0))
+        if len(self._datasets) >= _MAX_BATCHES:
+            del self._datasets[next(iter(self._datasets))]
+        if latest is not None and latest.dataset() is not None:
+            return count
+        # A new dataset may have been given the id of one that is gone.
+        kept = deque(other for other in self._deliveries if other.source.dataset_id != dataset_id)
+        self._deliveries, self._cost = kept, sum(other.cost for other in kept)
+        return 0
+
+    def _trim_large_fields(self, most: int) -> None:
+        """Let go of the copies of large fields, except those of the latest few batches."""
+        while True:
+            self._large_cost = sum(len(leaf[-1]) for copies in self._large_fields for leaf in copies.values())
+            if len(self._large_fields) <= most and self._large_cost <= MAX_LARGE_BYTES:
+                return
+            self._large_fields[0].clear()
+            del self._large_fields[0]
+
+    def end_epoch(self) -> None:
+        """Keep the large fields of the last batch only, which a trainer that reads ahead has yet to use."""
+        with self._lock:
+            self._trim_large_fields(1)
+
+    def deliveries(self) -> list[Delivery]:
+        """Return the recorded batches, newest first."""
+        with self._lock:
+            return list(reversed(self._deliveries))

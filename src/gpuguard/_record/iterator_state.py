@@ -11,12 +11,11 @@ from .._guard import Guard
 from .._torch.private import loader
 from .._torch.private.state import DisableTorchFunction
 from .array_copies import copy_large
-from .delivery import Delivery, Source
+from .delivery import MAX_LARGE_BYTES, Delivery, Record, Source
 from .failures import LONG_WAIT, Cause, Failure, OnFailure
 from .layouts import reference_that_removes
 from .noting_collate import CollateSetup, NotingCollate, mailboxes
 from .plain_values import unpack
-from .record import MAX_LARGE_BYTES, Record
 from .sampler_indices import pack_indices
 from .snapshot import BATCH_LIMITS, EACH, Leaf, Snapshot
 

@@ -19,11 +19,10 @@ from .._torch.private import loader
 from .._torch.private.dynamo import hidden_from_dynamo, skipped_by_dynamo
 from .._torch.private.state import is_jit_tracing
 from . import failures, noting_collate
-from .delivery import Delivery
+from .delivery import Delivery, Record
 from .failures import OnFailure
 from .iterator_state import IteratorState
 from .layouts import reference_that_removes
-from .record import Record
 
 Method = Callable[..., Any]
 
