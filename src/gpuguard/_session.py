@@ -28,14 +28,14 @@ class _Scope(NamedTuple):
     chosen: Chosen
     #: The variables' settings, which lie under `chosen` unless `install()` has given others.
     variables: Chosen
-    state: dict[object, Any]
+    charges: set[object]
 
 
 class Session(Host):
     def __init__(self) -> None:
         super().__init__()
         self._installed: Chosen | None = None
-        self._state_since_install: dict[object, Any] = {}
+        self._charges_since_install: set[object] = set()
         self._scopes: list[_Scope] = []
         #: For each module that a guard waits for, whether it has been imported.
         self._is_imported: dict[str, bool] = {}
@@ -48,7 +48,7 @@ class Session(Host):
         Settings.of(chosen)  # A bad combination raises here, before anything has changed.
         with self._lock:
             self._installed = chosen
-            self._state_since_install = {}
+            self._charges_since_install = set()
             self._start_over()
             self._apply()
 
@@ -76,7 +76,7 @@ class Session(Host):
         }
         Settings.of(chosen)  # A bad combination raises here, before anything has changed.
         with self._lock:
-            self._scopes.append(_Scope(owner, chosen, variables, {}))
+            self._scopes.append(_Scope(owner, chosen, variables, set()))
             self._apply()
 
     def close(self, owner: object, error: BaseException | None) -> None:
@@ -124,7 +124,7 @@ class Session(Host):
             chosen = (newest.variables if chosen is None else chosen) | newest.chosen
         self.chosen = chosen or {}
         self.in_scope = bool(self._scopes)
-        self.scope_state = self._scopes[-1].state if self._scopes else self._state_since_install
+        self.charges = self._scopes[-1].charges if self._scopes else self._charges_since_install
         self.settings = None if chosen is None else Settings.of(chosen)
         for row in _ROWS:
             try:

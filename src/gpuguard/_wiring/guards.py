@@ -2,7 +2,7 @@
 
 import errno
 import functools
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from .._guard import Guard
 from .._kernel.loader import KernelGuard
@@ -112,10 +112,7 @@ def checks(host: Host) -> Guard:
 def sanitizing(host: Host) -> "SanitizingGuard":
     from .._checks.deferred.sanitizing_guard import SanitizingGuard
 
-    def charges() -> set[object]:
-        return cast(set[object], host.scope_state.setdefault(SanitizingGuard, set()))
-
-    return SanitizingGuard(host.shared(shared_state), host.shared(hooks), host.shared(engine), charges)
+    return SanitizingGuard(host.shared(shared_state), host.shared(hooks), host.shared(engine), lambda: host.charges)
 
 
 @row("watch", lambda s: s.watched, "nothing is watched that is not checked", "torch")

@@ -34,8 +34,8 @@ class Host:
         self.chosen: dict[str, Any] = {}
         #: Whether a `guard()` block is open.
         self.in_scope = False
-        #: A place for what lasts as long as the innermost scope, or else until the next `install()`.
-        self.scope_state: dict[object, Any] = {}
+        #: What `tolerate` has charged in the innermost scope, or else since the latest `install()`.
+        self.charges: set[object] = set()
         #: The guards that have been wanted so far, by name.
         self.guards: dict[str, Guard] = {}
         #: The guards that are stopped for good, by name.
