@@ -101,21 +101,16 @@ def _fetch(fetch: Callable[..., Any], fetcher: Any, args: Any, kwargs: Any) -> A
 
 @hidden_from_dynamo
 def _may_watch(fetcher: Any) -> bool:
-    """Return True if no code of the user's will get to see the indices. The fetcher remembers the answer."""
+    """Return True if only torch's code sees the indices, and reads one sample for each. The fetcher remembers it."""
     state = vars(fetcher)
     if _IS_WATCHED not in state and _listener is not None:
         state[_IS_WATCHED] = False
         with _listener.guard.contain_internal_errors():
-            state[_IS_WATCHED] = fetcher.auto_collation and _is_read_one_by_one(fetcher.dataset)
+            dataset = fetcher.dataset.dataset if type(fetcher.dataset) is Subset else fetcher.dataset
+            # A wrapper's `__getattr__` may hand out the `__getitems__` of the dataset inside it.
+            methods = (inspect.getattr_static(dataset, name, None) for name in ("__getitems__", "__getattr__"))
+            state[_IS_WATCHED] = fetcher.auto_collation and all(method is None for method in methods)
     return bool(state.get(_IS_WATCHED))
-
-
-def _is_read_one_by_one(dataset: Any) -> bool:
-    """Return True if torch's own code goes through a batch's indices, and reads one sample for each."""
-    if type(dataset) is Subset:
-        dataset = dataset.dataset
-    # A wrapper's `__getattr__` may hand out the `__getitems__` of the dataset inside it.
-    return all(inspect.getattr_static(dataset, name, None) is None for name in ("__getitems__", "__getattr__"))
 
 
 @hidden_from_dynamo
