@@ -31,7 +31,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter, _SingleProcessDataL
 
 import gpuguard
 from gpuguard._guard import PACKAGE
-from gpuguard._record.noting_collate import mailboxes
+from gpuguard._record.iterator_state import mailboxes
 from gpuguard._record.plain_values import unpack
 from gpuguard._record.recorded_fields import read_fields
 

@@ -18,10 +18,10 @@ from .._settings import Settings
 from .._torch.private import loader
 from .._torch.private.dynamo import hidden_from_dynamo, skipped_by_dynamo
 from .._torch.private.state import is_jit_tracing
-from . import failures, noting_collate
+from . import failures
 from .delivery import Delivery, Record
 from .failures import OnFailure
-from .iterator_state import IteratorState
+from .iterator_state import IteratorState, mailboxes
 from .layouts import reference_that_removes
 
 Method = Callable[..., Any]
@@ -88,7 +88,7 @@ class Recorder(Guard):
         """Forget all batches and iterators."""
         self._record = Record()
         self._followed.clear()
-        noting_collate.mailboxes.clear()
+        mailboxes.clear()
 
     def _turn_off(self, reason: loader.UnknownLoader) -> None:
         self._unsupported = f"the DataLoader of torch {torch.__version__} is not understood ({reason})"
