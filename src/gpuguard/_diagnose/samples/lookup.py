@@ -170,7 +170,9 @@ def sample_of_nan(deliveries: Sequence[Delivery], evidence: NanEvidence) -> Samp
     batch = batches[0]
     is_recognised = saved_fields[batch] and len(distinct(places_in([batch]))) == len(everyone)
     rows = sorted(evidence.bad_rows.get(batch.size, ())) if is_recognised else []
-    is_certain = bool(rows) and any(_is_input(field, batch) for field in saved_fields[batch])
+    # Only the input, which is the largest field, makes it certain. A loop may reorder that and not its labels.
+    largest = max((math.prod(field.shape) for field in batch.fields.values()), default=0)
+    is_certain = rows and largest > batch.size and largest in (math.prod(field.shape) for field in saved_fields[batch])
     in_rows = distinct(Place(batch, slot) for row in rows for slot in batch.slots_of_row(row, batch.size))
 
     if not evidence.began_in_graph:
@@ -183,11 +185,6 @@ def sample_of_nan(deliveries: Sequence[Delivery], evidence: NanEvidence) -> Samp
     if 0 < len(in_rows) < batch.size:
         return with_candidates(name(in_rows, Basis.ROW, every_file=True), in_rows + everyone)
     return name(everyone, Basis.TIMING, every_file=True)
-
-
-def _is_input(field: Field, batch: Batch) -> bool:
-    """Return True for a batch's largest field. A loop may reorder its inputs and leave its labels as they are."""
-    return math.prod(field.shape) == max(math.prod(other.shape) for other in batch.fields.values()) > batch.size
 
 
 def _loaded_with_it(batch: Batch, recorded: Sequence[Batch]) -> list[Place]:
