@@ -346,3 +346,7 @@ def test_hugging_face(on_disk, tmp_path):
     ]:
         hidden = Subset(derived.with_transform(lambda rows: 1 / 0), [2])
         assert find_file(hidden, 0).text == derived[2]["mask"]
+
+
+def test_a_signed_url_without_its_scheme_is_not_shown():
+    assert file_in_sample({"path": "//host/a.jpg?sig=SECRET&name=a.jpg"}) is None

@@ -92,7 +92,8 @@ def _looks_like_file(found: Found) -> bool:
     """Return True for one word with an extension. A title or a sentence may also end in a dot and a word."""
     text = without_secrets(found.text) if is_url(found.text) else found.text
     extension = _ANY_EXTENSION if _FILE_WORD.search(found.name) else _MEDIA_EXTENSION
-    return bool(extension.search(text)) and len(_COPY_NUMBER.sub("", text).split()) == 1
+    # A URL that lacks its scheme still has its query, which may hold a signature and end in a file's name.
+    return "?" not in text and bool(extension.search(text)) and len(_COPY_NUMBER.sub("", text).split()) == 1
 
 
 def _is_on_disk(found: Found) -> bool:
