@@ -14,7 +14,7 @@ import torch
 from .._cuda import driver
 from .._cuda.devices import syncs_allowed
 from .._patch import Patches
-from .._signals import pass_on_signal
+from .._signals import ignoring
 from .._torch.ranks import is_one_of_several
 
 SECONDS_TO_WAIT = 2.0
@@ -54,15 +54,13 @@ def becomes_idle(device: torch.device) -> bool:
         return True
     if _captures:
         return False
-    try:
+    with ignoring(RuntimeError):  # The context is lost.
         if is_one_of_several():
             return can_poll_all_streams() and poll_all_streams(device.index)
         with syncs_allowed(device):
             torch.cuda.synchronize(device)
-    except RuntimeError as error:  # The context is lost.
-        pass_on_signal(error)
-        return False
-    return True
+        return True
+    return False
 
 
 def can_poll_all_streams() -> bool:

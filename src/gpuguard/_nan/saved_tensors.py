@@ -4,7 +4,6 @@ An unpack hook is the program's code. A checkpoint's would run part of the model
 may work only once.
 """
 
-import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
@@ -130,5 +129,4 @@ def call_when_recomputed(checkpoint: Checkpoint, callback: Callable[[], None]) -
 
 
 def stop_calling(checkpoint: Checkpoint) -> None:
-    with contextlib.suppress(AttributeError):
-        delattr(checkpoint, AFTER_RECOMPUTE)
+    checkpoint.__dict__.pop(AFTER_RECOMPUTE, None)

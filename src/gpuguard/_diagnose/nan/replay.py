@@ -12,17 +12,13 @@ from ..._nan.finiteness import is_plain
 from ..._nan.graph_nodes import Node, dtype_of, op_name, shape_of
 from ..._nan.op_kinds import REPLAYABLE, RESHAPES, has_unsaved_constant
 from ..._nan.saved_tensors import Saved, has_saved_option, saved_option
-from ..._signals import pass_on_signal
+from ..._signals import ignoring
 from ..._torch.private.graph import schema_of
 
 #: Tensor arguments for which a node has no edge, since they can have no gradient.
 _WITHOUT_EDGE = frozenset({"condition", "mask", "index", "indices"})
 #: Arguments that are not saved, and a value that is close enough. The last two belong to masked_fill and rsub.
 _STAND_INS = {"eps": 1e-5, "value": 0, "other": 0}
-
-
-class _MissingArgument(Exception):
-    pass
 
 
 def replay(node: Node, saved: Saved, operands: Sequence[Tensor | None]) -> Sequence[Tensor] | None:
@@ -34,11 +30,9 @@ def replay(node: Node, saved: Saved, operands: Sequence[Tensor | None]) -> Seque
     known = [tensor for tensor in (*operands, *saved.tensors.values()) if tensor is not None]
     if not known or not saved.is_complete or not all(map(is_plain, known)):
         return None
-    try:
+    with ignoring(LookupError, RuntimeError, TypeError, ValueError):  # We misread the node, or memory is short.
         return _run(node, saved, operands)
-    except (LookupError, RuntimeError, TypeError, ValueError) as error:  # We misread the node, or memory is short.
-        pass_on_signal(error)
-        return None
+    return None
 
 
 def _run(node: Node, saved: Saved, operands: Sequence[Tensor | None]) -> Sequence[Tensor] | None:
@@ -61,17 +55,14 @@ def _run(node: Node, saved: Saved, operands: Sequence[Tensor | None]) -> Sequenc
     if op in ("std", "var") and saved.tensors["self"].numel() <= math.prod(shape or ()):
         return None  # torch would print its warning about the variance of one value a second time.
     for overload in _overloads(op):
-        try:
+        with ignoring(LookupError, RuntimeError):  # It was another overload.
             result = overload(**_bind(schema_of(overload), node, saved, operands))
-        except (_MissingArgument, RuntimeError) as error:  # It was another overload.
-            pass_on_signal(error)
-            continue
-        # A tuple holds one result and its statistics or indices. A list, as from split, holds several results.
-        outputs = result if isinstance(result, list) else [result[0] if isinstance(result, tuple) else result]
-        if shape is None:
-            return outputs
-        if outputs[0].shape == shape:
-            return [output.to(dtype) for output in outputs]
+            # A tuple holds one result and its statistics or indices. A list, as from split, holds several results.
+            outputs = result if isinstance(result, list) else [result[0] if isinstance(result, tuple) else result]
+            if shape is None:
+                return outputs
+            if outputs[0].shape == shape:
+                return [output.to(dtype) for output in outputs]
     return None
 
 
@@ -97,7 +88,7 @@ def _is_functional(schema: Any) -> bool:
 
 
 def _bind(schema: Any, node: Node, saved: Saved, operands: Sequence[Tensor | None]) -> dict[str, Any]:
-    """Return the overload's arguments. A node's edges are in the order of its tensor arguments."""
+    """Return the overload's arguments, or raise LookupError. A node's edges follow its tensor arguments' order."""
     edges = list(zip(node.next_functions, operands, strict=True))
     arguments: dict[str, Any] = {}
     for argument in schema.arguments:
@@ -119,12 +110,10 @@ def _bind(schema: Any, node: Node, saved: Saved, operands: Sequence[Tensor | Non
             arguments[name] = _required(value) if kind == "Tensor" else value
         elif has_saved_option(node, name):
             arguments[name] = saved_option(node, name)
-        elif name in _STAND_INS:
+        elif name in _STAND_INS or not argument.has_default_value():
             arguments[name] = _STAND_INS[name]
-        elif not argument.has_default_value():
-            raise _MissingArgument
     if edges:
-        raise _MissingArgument
+        raise LookupError("the node has more operands than this overload")
     return arguments
 
 
@@ -136,5 +125,5 @@ def _indices(saved: Saved) -> list[Tensor | None]:
 
 def _required(value: Tensor | None) -> Tensor:
     if value is None:
-        raise _MissingArgument
+        raise LookupError("an operand is unknown")
     return value
