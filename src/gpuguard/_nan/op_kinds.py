@@ -3,12 +3,14 @@
 An operator that is in none of these sets is assumed to fail only by overflow.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+
+from torch import Tensor
 
 from .._torch.private.graph import custom_function_of
 from .finiteness import is_plain
 from .graph_nodes import Node, has_constant_operand, inputs_of, is_leaf, op_name
-from .saved_tensors import Saved, saved_option
+from .saved_tensors import saved_option
 
 #: torch's number for reduction="mean".
 _MEAN = 1
@@ -88,21 +90,21 @@ def is_collective(node: Node) -> bool:
     return any(word in name for word in _COLLECTIVES)
 
 
-def is_singular(node: Node, saved: Saved) -> bool:
+def is_singular(node: Node, operands: Mapping[str, Tensor]) -> bool:
     """Return True if the operation can fail without any large operand, as `log` does at 0."""
     if custom_function_of(node) is not None:
         return True
     op = op_name(node)
     if op == "mean":
         return bool(saved_option(node, "self_sym_numel") == 0)
-    if op == "div" and "other" in saved.tensors and is_plain(saved.tensors["other"]):
-        return not saved.tensors["other"].all()
+    if op == "div" and "other" in operands and is_plain(operands["other"]):
+        return not operands["other"].all()
     return op in _SINGULAR and not is_whole_power(node)
 
 
-def is_mean_of_no_targets(node: Node, saved: Saved) -> bool:
+def is_mean_of_no_targets(node: Node, operands: Mapping[str, Tensor]) -> bool:
     """Return True for a classification loss that divided by 0, as it does when every target is ignored."""
-    total_weight = saved.tensors.get("total_weight")
+    total_weight = operands.get("total_weight")
     if total_weight is None or saved_option(node, "reduction") != _MEAN or not is_plain(total_weight):
         return False
     return total_weight.item() == 0

@@ -127,16 +127,11 @@ class ForwardValues:
 
     def level(self, edge: Edge) -> Level | None:
         """Return how bad the value is, or None if that is unknown."""
-        if edge not in self._levels:
-            value = self.value(edge)
-            if value is None:
-                return None
+        # An unknown level is read again, because FSDP frees a parameter and may gather it again during backward.
+        if self._levels.get(edge) is None and (value := self.value(edge)) is not None:
             self.check_time()
-            level = level_of(value)
-            if level is None:  # FSDP has freed the parameter, and may gather it again during backward.
-                return None
-            self._levels[edge] = level
-        return self._levels[edge]
+            self._levels[edge] = level_of(value)
+        return self._levels.get(edge)
 
     def row_sums(self, edge: Edge, recomputed: Tensor | None = None) -> RowSums | None:
         """Return a value's sums on the CPU. They are kept, since the value itself may soon be freed."""
@@ -185,20 +180,17 @@ class ForwardValues:
         unsaved = [source for source, number in inputs_of(node) if (source, number) not in self._holders]
         if has_unsaved_constant(node) or op_name(node) == "rsub" or not self.inexact.isdisjoint(unsaved):
             self.inexact.add(node)
-        levels = [level_of(output) for output in outputs]
-        self.replayed_levels[node] = max(level or Level.FINITE for level in levels)
-        for number, (output, level) in enumerate(zip(outputs, levels, strict=True)):
-            if self.level((node, number)) is None:
-                self._record((node, number), output, level)
-        return {(node, number): output for number, output in enumerate(outputs)}
-
-    def _record(self, edge: Edge, value: Tensor, level: Level | None) -> None:
-        if level is Level.FINITE and edge[0] in self.inexact:
-            self.finite_with_stand_ins.add(edge)
-        else:
-            self._levels[edge] = level
-        if level:
-            self.row_sums(edge, value)
+        results = {(node, number): output for number, output in enumerate(outputs)}
+        levels = {edge: level_of(output) for edge, output in results.items()}
+        self.replayed_levels[node] = max(level or Level.FINITE for level in levels.values())
+        for edge in [edge for edge in results if self.level(edge) is None]:
+            if levels[edge] is Level.FINITE and node in self.inexact:
+                self.finite_with_stand_ins.add(edge)
+            else:
+                self._levels[edge] = levels[edge]
+            if levels[edge]:
+                self.row_sums(edge, results[edge])
+        return results
 
     def _memory_limit(self) -> int:
         if self._device.type != "cuda":

@@ -11,7 +11,6 @@ from ..._nan.finiteness import Level, RowSums
 from ..._nan.graph_nodes import Node, is_compiled, op_name
 from ..._nan.losses import Loss, LossHistory
 from ..._nan.op_kinds import has_unsaved_constant, is_singular
-from ..._nan.saved_tensors import Saved
 from ..._record.delivery import Delivery
 from ..._text import printable
 from ..._torch.ranks import rank, rank_number
@@ -51,8 +50,7 @@ class Origin:
         return not self.parameters and not self.bad_operand
 
     def can_only_overflow(self) -> bool:
-        saved = Saved(self.operands)
-        return not any(has_unsaved_constant(node) or is_singular(node, saved) for node in self.suspects)
+        return not any(has_unsaved_constant(node) or is_singular(node, self.operands) for node in self.suspects)
 
 
 class Step(NamedTuple):

@@ -54,7 +54,7 @@ class OriginSearch:
             values.check_reach(edge[0])
             level = self._level(edge)
             # It is NaN whatever it gets, and its input may hold a mask's harmless -inf.
-            if is_mean_of_no_targets(edge[0], values.saved(edge[0])):
+            if is_mean_of_no_targets(edge[0], values.saved(edge[0]).tensors):
                 origin = self._origin([edge[0]])
                 origin.row_sums.clear()
                 return origin
@@ -63,7 +63,9 @@ class OriginSearch:
             is_plain_step = earlier is not None and values.level(earlier) is level
             if not is_plain_step and may_wait and any(node in values.checkpoints for node in region):
                 return None
-            if not is_plain_step or self._may_drop_values(region):
+            may_drop_values = any(op_name(node) in FILTERS for node in region[:-1])
+            # A region with hidden tensors could be most of the model, and little of it could be run again.
+            if not is_plain_step or (may_drop_values and values.hidden.isdisjoint(region)):
                 values.recompute(region)
                 region, border = self._region(edge, past_assumptions=False)
                 earlier = self._worst(border, level)
@@ -73,7 +75,9 @@ class OriginSearch:
             if earlier is None:
                 return self._blame(self._region(edge, past_assumptions=True)[0])
             if self._level(earlier) < level:
-                self._turned_nan_in = _nan_maker(region)
+                # The operation that made a NaN of the infinity is known only if no other here could have.
+                able = [node for node in region if "softmax" in op_name(node) or _can_overflow(node)]
+                self._turned_nan_in = able[0] if len(able) == 1 else None
             self._path.append(earlier)
         return self._blame_leaf(self._path[-1][0].variable)
 
@@ -100,11 +104,6 @@ class OriginSearch:
                     nodes[source] = None
                     waiting.append(source)
         return sorted(nodes, key=creation_number), list(border)
-
-    def _may_drop_values(self, region: list[Node]) -> bool:
-        if not self.values.hidden.isdisjoint(region):
-            return False  # It could be most of the model, and little of it could be run again.
-        return any(op_name(node) in FILTERS for node in region[:-1])
 
     def _worst(self, border: list[Edge], level: Level) -> Edge | None:
         """Return the earliest of the worst values that could have caused one of this level."""
@@ -183,7 +182,7 @@ class OriginSearch:
         is_cleared = self.values.replayed_levels.get(node) is Level.FINITE
         is_surely_cleared = is_cleared and node not in self.values.inexact
         # sqrt(x - 1) comes out finite with 0 in place of the 1, and that does not clear it.
-        if is_singular(node, self.values.saved(node)) and not is_surely_cleared:
+        if is_singular(node, self.values.saved(node).tensors) and not is_surely_cleared:
             return 0
         if has_unsaved_constant(node):
             return 1
@@ -199,9 +198,3 @@ def _can_overflow(node: Node) -> bool:
     dtype = dtype_of(node)
     source_dtype = dtype_of(inputs_of(node)[0][0])
     return dtype is None or source_dtype is None or dtype.itemsize < source_dtype.itemsize
-
-
-def _nan_maker(nodes: list[Node]) -> Node:
-    """Return the operation of a region that made a NaN of an infinity, or None if it could be any of several."""
-    able = [node for node in nodes if "softmax" in op_name(node) or _can_overflow(node)]
-    return able[0] if len(able) == 1 else None

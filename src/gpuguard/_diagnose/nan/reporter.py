@@ -142,7 +142,7 @@ def _has_no_targets(loss: Tensor) -> bool:
     """Return True if the loss is NaN because every target was ignored, which leaves the gradients at 0."""
     with syncs_allowed(loss.device):
         last_nodes = walk(loss.grad_fn, _NODES_AFTER_LOSS_FUNCTION)
-        return any(is_mean_of_no_targets(node, read_saved(node)) for node in last_nodes)
+        return any(is_mean_of_no_targets(node, read_saved(node).tensors) for node in last_nodes)
 
 
 def _part_of_the_search(part: Callable[..., None]) -> Callable[..., None]:
