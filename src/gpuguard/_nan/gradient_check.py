@@ -110,7 +110,7 @@ class GradientCheck:
             self._guard.history.lacks_culprit = not culprits
             data = [tensor.cpu() for tensor in self._data]
             bad = BadGradients(Loss(self._step, level), latest_first(self._nodes), culprits, data, self._scale, is_own)
-            self._guard.diagnosis.report_gradients(bad)
+            self._guard.make_diagnosis().report_gradients(bad)
 
     def _culprits(self, spoiled: Sequence[Tensor]) -> list[Culprit]:
         """Return the operations that were given finite gradients, and whose bad ones reached one of these leaves."""

@@ -87,4 +87,5 @@ class LateLosses:
                 guard.history.finite_losses.append(number)
                 guard.history.runs.pop(label.model, None)
             elif guard.history.wants(label.model) and (math.isnan(number) or not label.may_be_scaled):
-                guard.diagnosis.report_unsearched_loss(label._replace(level=level_of_number(number)), is_late=True)
+                bad = label._replace(level=level_of_number(number))
+                guard.make_diagnosis().report_unsearched_loss(bad, is_late=True)

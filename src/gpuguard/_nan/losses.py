@@ -26,8 +26,6 @@ _MOST_FINDINGS_FOR_A_MODEL = 3
 #: A program may build a new model at every step.
 _MOST_FINDINGS = 30
 
-_is_transform_wrapper = functorch.is_functorch_wrapped_tensor
-
 
 def is_loss(tensor: object) -> TypeGuard[Tensor]:
     """Return True for a scalar with a graph, if its value can be read.
@@ -36,7 +34,7 @@ def is_loss(tensor: object) -> TypeGuard[Tensor]:
     """
     if type(tensor) is Tensor and (tensor.is_cpu or tensor.is_cuda):  # Every step comes here, so it asks the least.
         values = tensor
-        is_readable = not _is_transform_wrapper(tensor)
+        is_readable = not functorch.is_functorch_wrapped_tensor(tensor)
     elif isinstance(tensor, Tensor):
         values = local_shard(tensor)
         is_readable = is_plain(values)

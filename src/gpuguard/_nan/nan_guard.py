@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
@@ -54,7 +54,7 @@ class NanGuard(Guard):
 
     def __init__(self, engine: SharedEngine, make_diagnosis: Callable[["NanGuard"], Diagnosis]) -> None:
         self.engine = engine
-        self._make_diagnosis = make_diagnosis
+        self.make_diagnosis = functools.partial(make_diagnosis, self)
         self._patches = Patches()
         self._may_sync = False
         self._sites: SiteRecorder | None = None
@@ -63,10 +63,6 @@ class NanGuard(Guard):
         self.raises = False
         self.scalers = Scalers()
         self.history = LossHistory()
-
-    @property
-    def diagnosis(self) -> Diagnosis:
-        return self._make_diagnosis(self)
 
     @property
     def sites(self) -> "SiteRecorder":
@@ -149,13 +145,12 @@ class NanGuard(Guard):
         try:  # This runs at every step, and a `with` block would add a tenth to its cost.
             if self._sites:
                 self._sites.next_step(always=self.raises)
-            roots = backward.roots
             # A mode or a subclass must not see our calls, but hiding them costs as much as reading the loss.
-            if has_torch_function(roots) or count_dispatch_modes():
+            if has_torch_function(backward.roots) or count_dispatch_modes():
                 with DisableTorchFunction(), without_dispatch_modes():
-                    after = self._judge(roots, backward)
+                    after = self._judge(backward)
             else:
-                after = self._judge(roots, backward)
+                after = self._judge(backward)
         except Exception as error:
             self.report_bug(error)
             return None
@@ -165,8 +160,8 @@ class NanGuard(Guard):
         with self.contain_internal_errors():
             after(error)
 
-    def _judge(self, roots: Sequence[object], backward: Backward) -> AfterBackward | None:
-        losses = list(filter(is_loss, roots))
+    def _judge(self, backward: Backward) -> AfterBackward | None:
+        losses = list(filter(is_loss, backward.roots))
         if not losses:
             return None
         step = clock.backward_passes
@@ -204,7 +199,7 @@ class NanGuard(Guard):
         if not becomes_idle(loss.device):
             return functools.partial(self._report_unsearched, loss, step)
         bad = self._read_again(loss, step)
-        return self.diagnosis.report_loss(bad, loss) if bad.level else None
+        return self.make_diagnosis().report_loss(bad, loss) if bad.level else None
 
     def _read_again(self, loss: Tensor, step: int) -> Loss:
         """The first reading may have come before another stream had written the loss."""
@@ -217,7 +212,7 @@ class NanGuard(Guard):
         if bad.level is Level.NAN or (bad.level and not bad.may_be_scaled):
             is_own = level_without_kernel(last_parameter(loss)) is Level.FINITE
             raises = self.raises and error is None
-            self.diagnosis.report_unsearched_loss(bad, is_late=False, is_own=is_own, raises=raises)
+            self.make_diagnosis().report_unsearched_loss(bad, is_late=False, is_own=is_own, raises=raises)
 
     @runs_unobserved
     def _end_run(self, finite_loss: Tensor) -> None:

@@ -66,15 +66,12 @@ def has_node_hooks() -> bool:
 class _Pushed:
     """Our hook on one thread's stack. It leaves when the thread ends, since torch can deadlock if it has to free it."""
 
-    def __init__(self, pop: Callable[[], None], threads_with_hook: set[int]) -> None:
+    def __init__(self, pop: Callable[[], None]) -> None:
         self._pop = pop
         self._thread: int | None = threading.get_ident()
-        self._threads_with_hook = threads_with_hook
-        threads_with_hook.add(self._thread)
 
     def pop(self, get_ident: Callable[[], int] = threading.get_ident) -> None:
         if get_ident() == self._thread:  # A forked child also frees what other threads left.
-            self._threads_with_hook.discard(self._thread)
             self._thread = None
             self._pop()
 
@@ -92,7 +89,7 @@ class SiteRecorder:
         self._push: Any = getattr(node_hooks_module, PUSH_NODE_HOOK, None)
         self._pop: Any = getattr(node_hooks_module, POP_NODE_HOOK, None)
         self._threads = threading.local()
-        self._threads_with_hook: set[int] = set()
+        self._on_any_thread: weakref.WeakSet[_Pushed] = weakref.WeakSet()
         self._patches = Patches()
 
     def listen(self, steps: int, listener: Callable[[Node, FrameType | None], None] | None = None) -> None:
@@ -125,13 +122,14 @@ class SiteRecorder:
         self._patches.replace(node_hooks_module, POP_NODE_HOOK, self._beneath_ours)
         journal.at_exit(self._remove_hook)
         self._push(self._note)
-        self._threads.pushed = _Pushed(self._pop, self._threads_with_hook)
+        self._threads.pushed = _Pushed(self._pop)
+        self._on_any_thread.add(self._threads.pushed)
 
     def _remove_hook(self) -> None:
         if not self._is_on_this_thread() or in_backward():  # Backward works on a copy of the stack.
             return
         vars(self._threads).pop("pushed").pop()
-        if not self._threads_with_hook:
+        if not self._on_any_thread:
             self._patches.restore()
             journal.cancel_at_exit(self._remove_hook)
 

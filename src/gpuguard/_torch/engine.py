@@ -105,9 +105,6 @@ def _choose_run_backward(proxy: "EngineProxy", caller: FrameType) -> Callable[..
 
 
 class EngineProxy(Engine):  # type: ignore[misc]  # Dynamo accepts only an instance of torch's own class.
-    def __new__(cls, engine: Any, shared: "SharedEngine") -> "EngineProxy":
-        return super().__new__(cls)  # type: ignore[no-any-return]
-
     def __init__(self, engine: Any, shared: "SharedEngine") -> None:
         self.engine = engine
         self.shared = shared
