@@ -1,10 +1,9 @@
 """A NaN or an infinity, and where it began."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from .._errors import NonFiniteError
-from .._explain.markers import LATER_PASS
 from .._torch.frames import SourceLine, describe_location
 from .finding import Finding, Outcome
 from .format import format_message
@@ -36,12 +35,6 @@ class SuspectOp(NamedTuple):
 
     def describe(self) -> str:
         return " ".join(filter(None, [self.op, self.place and f"({self.place})", self.where and f"at {self.where}"]))
-
-    def later_line(self, step: int, *, is_first: bool) -> str:
-        """Return the message that adds the line. It is that of a later step, and the message says so."""
-        doubt = "probably did too" if is_first and not self.has_twin else "may have too"
-        headline = f"a {LATER_PASS} ran the {self.op} above here, so step {step:,} {doubt}."
-        return format_message(headline, {"module": self.place, "where": self.where})
 
 
 class NonFiniteFinding(NamedTuple):
@@ -90,14 +83,14 @@ class NonFiniteFinding(NamedTuple):
         return " ".join(filter(None, [self.began, losses, sites and f"See {sites}.", self.hint]))
 
     def as_finding(self, outcome: Outcome, closing: str | None = None) -> Finding:
-        line = _agreed(suspect.line for suspect in self._facts)
+        line = self._agreed(lambda suspect: suspect.line)
         return Finding(
             kind="non_finite",
             outcome=outcome,
             message=self.text(closing),
             hint=self.hint,
-            op=_agreed(suspect.op for suspect in self._facts),
-            module=_agreed(suspect.module for suspect in self._facts) or self.parameters_module,
+            op=self._agreed(lambda suspect: suspect.op),
+            module=self._agreed(lambda suspect: suspect.module) or self.parameters_module,
             filename=line.filename if line else None,
             lineno=line.lineno if line else None,
             step=self.step,
@@ -106,17 +99,12 @@ class NonFiniteFinding(NamedTuple):
 
     def error(self, closing: str) -> NonFiniteError:
         finding = self.as_finding("raised", closing)
-        caller = _agreed(suspect.caller for suspect in self._facts)
+        caller = self._agreed(lambda suspect: suspect.caller)
         shared = ("op", "module", "sample", "source", "filename", "lineno", "hint")
         fields = {name: getattr(finding, name) for name in shared}
         return NonFiniteError(finding.message, caller=(caller.filename, caller.lineno) if caller else None, **fields)
 
-    @property
-    def _facts(self) -> tuple[SuspectOp, ...]:
-        return self.suspects if self.names_origin else ()
-
-
-def _agreed(values: Iterable[Value]) -> Value | None:
-    """Return the value if all are the same, and else None."""
-    distinct = set(values)
-    return distinct.pop() if len(distinct) == 1 else None
+    def _agreed(self, field: Callable[[SuspectOp], Value]) -> Value | None:
+        """Return a field of the suspects if it is a fact, which it is only if they all have the same value."""
+        distinct = set(map(field, self.suspects))
+        return distinct.pop() if self.names_origin and len(distinct) == 1 else None

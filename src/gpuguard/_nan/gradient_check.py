@@ -33,18 +33,12 @@ _MOST_DATA_VALUES = 1 << 18
 _MOST_SUMS = 4096
 
 
-class Culprit(NamedTuple):
-    node: Node
-    #: The node of the operand whose gradient it spoiled, and that gradient.
-    operand: Node
-    row_sums: RowSums | None
-
-
 class BadGradients(NamedTuple):
     loss: Loss
     #: The graph's operations, latest first.
     nodes: list[Node]
-    culprits: list[Culprit]
+    #: For each operation at fault, the node of the operand whose gradient it spoiled, and that gradient.
+    culprits: dict[Node, tuple[Node, RowSums | None]]
     #: Copies on the CPU of tensors that the graph took from outside.
     data: list[Tensor]
     #: GradScaler's scale, if it has collapsed.
@@ -112,16 +106,16 @@ class GradientCheck:
             bad = BadGradients(Loss(self._step, level), latest_first(self._nodes), culprits, data, self._scale, is_own)
             self._guard.make_diagnosis().report_gradients(bad)
 
-    def _culprits(self, spoiled: Sequence[Tensor]) -> list[Culprit]:
+    def _culprits(self, spoiled: Sequence[Tensor]) -> dict[Node, tuple[Node, RowSums | None]]:
         """Return the operations that were given finite gradients, and whose bad ones reached one of these leaves."""
         ids = set(map(id, spoiled))
-        culprits = []
+        culprits = {}
         for node, passed_on in self._passed_on.items():
             bad = [(edge[0], sums) for edge, sums in zip(node.next_functions, passed_on, strict=True) if _is_bad(sums)]
             if bad and not any(map(_is_bad, self._given[node])) and not is_collective(node):
                 reached = self._follow([node], self._may_pass_on_bad)
                 if any(is_leaf(other) and id(other.variable) in ids for other in reached):
-                    culprits.append(Culprit(node, *bad[0]))
+                    culprits[node] = bad[0]
         return culprits
 
     def _may_pass_on_bad(self, node: Node, position: int) -> bool:

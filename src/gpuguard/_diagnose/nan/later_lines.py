@@ -9,7 +9,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from types import FrameType
 
-from ..._explain.markers import PREFIX
+from ..._explain.markers import LATER_PASS, PREFIX
+from ..._findings.format import format_message
 from ..._findings.non_finite import NonFiniteFinding, SuspectOp
 from ..._nan.graph_nodes import Node, inputs_of, is_leaf, op_name, own_parameter
 from ..._nan.node_hook import site_at
@@ -59,5 +60,7 @@ class LaterLines:
         shown = self._shown[fingerprint]
         if site.line and (site.line, site.caller) not in shown and len(shown) < MOST_SUSPECTS:
             suspect = ModuleTree().with_site(self._suspects[fingerprint], site)
-            write_to_stderr(PREFIX + suspect.later_line(self._step, is_first=not shown))
+            doubt = "may have too" if shown or suspect.has_twin else "probably did too"
+            headline = f"a {LATER_PASS} ran the {suspect.op} above here, so step {self._step:,} {doubt}."
+            write_to_stderr(PREFIX + format_message(headline, {"module": suspect.place, "where": suspect.where}))
             shown.add((site.line, site.caller))

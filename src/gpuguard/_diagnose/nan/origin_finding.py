@@ -57,13 +57,13 @@ def gradient_finding(bad: BadGradients, step: Step) -> NonFiniteFinding:
         step = step._replace(problem=f"{step.problem}, although GradScaler has cut its scale to {bad.scale:.3g}")
     if rank() and not bad.is_own:
         return step.received("its own loss was finite")
-    suspects = [culprit.node for culprit in bad.culprits]
+    suspects = list(bad.culprits)
     hint = gradient_hint(suspects, bad.nodes)
     if not suspects:
         began = "It began during backward, or was left in the gradient from an earlier one."
         hint += " torch.autograd.detect_anomaly() names the operation that makes a NaN in backward."
         return step.finding(began, sample=batch_of_step(step.deliveries, step.loss.step), hint=hint)
-    _, operand, sums = bad.culprits[0]
+    operand, sums = bad.culprits[suspects[0]]
     has_rows = not (is_leaf(operand) and is_parameter(operand.variable))
     origin = Origin(bad.loss.level, suspects, first_bad=operand, row_sums=[sums] if sums and has_rows else [])
     return step.finding(
