@@ -84,10 +84,21 @@ def has_unsaved_constant(node: Node) -> bool:
     return op == "masked_fill" or (op in _SAVE_NO_CONSTANT and has_constant_operand(node))
 
 
+def is_first_layer(node: Node) -> bool:
+    """Return True for a layer that takes data. It needs no saved tensor, so it works once backward has freed them."""
+    op = op_name(node)
+    return op == "embedding" or (op in ("addmm", "mm", "convolution") and has_constant_operand(node))
+
+
 def is_collective(node: Node) -> bool:
     """Return True for an operation whose result has values from other ranks, going by its name."""
     name = op_name(node).lower().replace("_", "")
     return any(word in name for word in _COLLECTIVES)
+
+
+def is_reentrant_checkpoint(node: Node) -> bool:
+    """DeepSpeed and Megatron name theirs as torch does."""
+    return custom_function_of(node) is not None and "Checkpoint" in op_name(node)
 
 
 def is_singular(node: Node, operands: Mapping[str, Tensor]) -> bool:

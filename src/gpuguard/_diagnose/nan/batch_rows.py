@@ -3,17 +3,8 @@
 from collections.abc import Sequence
 
 from ..._nan.finiteness import RowSums
-from ..._nan.graph_nodes import (
-    Node,
-    has_constant_operand,
-    inputs_of,
-    is_parameter,
-    leaves_of,
-    op_name,
-    own_parameter,
-    shape_of,
-    walk,
-)
+from ..._nan.graph_nodes import Node, inputs_of, is_parameter, leaves_of, op_name, own_parameter, shape_of, walk
+from ..._nan.op_kinds import is_first_layer
 from ..._nan.saved_tensors import data_tensors, saved_option
 
 Rows = frozenset[int]
@@ -67,14 +58,8 @@ def keeps_row_order(node: Node, batch_size: int) -> bool:
     if any(_may_move_rows(other, batch_size) for other in earlier):
         return False
     # An operation on parameters and numbers alone, such as a penalty on the weights, has no row for a sample.
-    takes_data = any(map(_is_first_layer, earlier)) or bool(data_tensors(earlier))
+    takes_data = any(map(is_first_layer, earlier)) or bool(data_tensors(earlier))
     return takes_data or not all(map(is_parameter, leaves_of(earlier)))
-
-
-def _is_first_layer(node: Node) -> bool:
-    """This needs no saved tensor, so it still works once backward has freed them."""
-    op = op_name(node)
-    return op == "embedding" or (op in ("addmm", "mm", "convolution") and has_constant_operand(node))
 
 
 def _may_move_rows(node: Node, batch_size: int) -> bool:

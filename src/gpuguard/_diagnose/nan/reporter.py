@@ -12,17 +12,17 @@ from ..._findings.journal import journal
 from ..._findings.non_finite import NonFiniteFinding
 from ..._nan.finiteness import Level, level_of
 from ..._nan.gradient_check import BadGradients
-from ..._nan.graph_nodes import Node, op_name, walk
+from ..._nan.graph_nodes import Node, walk
 from ..._nan.idle_gpu import becomes_idle
 from ..._nan.losses import Loss, Scalers, model_of
 from ..._nan.nan_guard import NanGuard
-from ..._nan.op_kinds import is_mean_of_no_targets
+from ..._nan.op_kinds import is_mean_of_no_targets, is_reentrant_checkpoint
 from ..._nan.saved_tensors import Checkpoint, call_when_recomputed, data_tensors, read_saved, stop_calling
 from ..._record.delivery import Delivery
 from ..._torch import clock
 from ..._torch.engine import AfterBackward, Backward
 from ..._torch.private.dynamo import compiled_autograd_enabled
-from ..._torch.private.graph import custom_function_of, running_node
+from ..._torch.private.graph import running_node
 from ..._torch.private.state import in_backward
 from ..._torch.ranks import is_one_of_several
 from ..._torch.unobserved import runs_unobserved
@@ -224,7 +224,7 @@ class Investigation:
             for checkpoint in set(search.values.checkpoints.values()) - self._watched:
                 self._watched.add(checkpoint)
                 call_when_recomputed(checkpoint, functools.partial(self.go_on, checkpoint))
-        elif may_wait and (reentrant := next(filter(_is_reentrant_checkpoint, origin.suspects), None)):
+        elif may_wait and (reentrant := next(filter(is_reentrant_checkpoint, origin.suspects), None)):
             self._reentrant = reentrant
             self._guard.engine.add(self)
             self._guard.sites.listen(steps=1)
@@ -241,11 +241,6 @@ class Investigation:
         self._watched.clear()
         self._guard.engine.remove(self)
         self._search = self._reentrant = None
-
-
-def _is_reentrant_checkpoint(node: Node) -> bool:
-    """DeepSpeed and Megatron name theirs as torch does."""
-    return custom_function_of(node) is not None and "Checkpoint" in op_name(node)
 
 
 def _began_in_scaling(loss: Tensor, origin: Origin, scalers: Scalers) -> bool:
