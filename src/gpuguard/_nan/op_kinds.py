@@ -103,7 +103,7 @@ def is_reentrant_checkpoint(node: Node) -> bool:
 
 def is_singular(node: Node, operands: Mapping[str, Tensor]) -> bool:
     """Return True if the operation can fail without any large operand, as `log` does at 0."""
-    if custom_function_of(node) is not None:
+    if custom_function_of(node) is not None or is_mean_of_no_targets(node, operands):
         return True
     op = op_name(node)
     if op == "mean":

@@ -7,7 +7,7 @@ import torch
 
 from ..._nan.finiteness import Level, is_plain
 from ..._nan.graph_nodes import Node, dtype_of, op_name
-from ..._nan.op_kinds import dropped_nodes, has_unsaved_constant
+from ..._nan.op_kinds import dropped_nodes, has_unsaved_constant, is_mean_of_no_targets
 from ..._nan.saved_tensors import saved_option
 from .origin import Origin
 
@@ -19,22 +19,18 @@ class Facts:
 
     def __init__(self, origin: Origin) -> None:
         self.origin = origin
+        self.operands = origin.operands
         self.node = origin.suspects[0]
         self.op = op_name(self.node) if len(set(map(op_name, origin.suspects))) == 1 else ""
         self.is_nan = origin.level is Level.NAN
         self.is_first_bad = origin.suspects == [origin.first_bad]
 
     def has_zero(self, operand: str) -> bool:
-        tensor = self.origin.operands.get(operand)
+        tensor = self.operands.get(operand)
         return tensor is not None and is_plain(tensor) and not tensor.all()
 
-    def ignores_all_targets(self) -> bool:
-        target = self.origin.operands.get("target")
-        ignored = saved_option(self.node, "ignore_index")
-        return target is not None and ignored is not None and bool((target.long() == ignored).all())
-
     def is_empty(self) -> bool:
-        operand = self.origin.operands.get("self")
+        operand = self.operands.get("self")
         return saved_option(self.node, "self_sym_numel") == 0 or (operand is not None and operand.numel() == 0)
 
     def feeds_softmax(self) -> bool:
@@ -44,7 +40,7 @@ class Facts:
 
     def is_float16(self) -> bool:
         dtypes = {dtype_of(node) for node in self.origin.suspects} - {None}
-        return torch.float16 in (dtypes or {operand.dtype for operand in self.origin.operands.values()})
+        return torch.float16 in (dtypes or {operand.dtype for operand in self.operands.values()})
 
 
 class Cause(NamedTuple):
@@ -56,7 +52,7 @@ class Cause(NamedTuple):
 
 _CAUSES = (
     Cause(
-        lambda facts: facts.has_zero("total_weight") and facts.ignores_all_targets(),
+        lambda facts: is_mean_of_no_targets(facts.node, facts.operands) and "weight" not in facts.operands,
         "The mean over no targets is 0/0. The gradients are 0, so the weights are unharmed. Truncation may have cut "
         "off every label. Filter out such samples, or use reduction='sum' and divide by a count that is at least 1.",
         "whose targets are all ignore_index",
