@@ -36,9 +36,7 @@ class ForwardValues:
         self.nodes: list[Node] = []
         #: The operations whose tensors a checkpoint has yet to recompute.
         self.checkpoints: dict[Node, Checkpoint] = {}
-        #: Values that came out finite with 0 in place of a constant that was not saved.
-        self.finite_with_stand_ins: set[Edge] = set()
-        #: The operations into whose replay such a stand-in went.
+        #: The operations that were run again with 0 in place of a constant that was not saved, or on such a result.
         self.inexact: set[Node] = set()
         #: How bad each operation's result was when it was run again, or None if that was tried and failed.
         self.replayed_levels: dict[Node, Level | None] = {}
@@ -184,12 +182,10 @@ class ForwardValues:
         levels = {edge: level_of(output) for edge, output in results.items()}
         self.replayed_levels[node] = max(level or Level.FINITE for level in levels.values())
         for edge in [edge for edge in results if self.level(edge) is None]:
-            if levels[edge] is Level.FINITE and node in self.inexact:
-                self.finite_with_stand_ins.add(edge)
-            else:
-                self._levels[edge] = levels[edge]
             if levels[edge]:
                 self.row_sums(edge, results[edge])
+            if levels[edge] or node not in self.inexact:  # With the true constant it might not have been finite.
+                self._levels[edge] = levels[edge]
         return results
 
     def _memory_limit(self) -> int:

@@ -100,7 +100,7 @@ class OriginSearch:
                 source = operand[0]
                 if is_leaf(source) or values.level(operand) is not None:
                     border[operand] = None
-                elif source not in nodes and (past_assumptions or operand not in values.finite_with_stand_ins):
+                elif source not in nodes and (past_assumptions or source not in values.inexact):
                     nodes[source] = None
                     waiting.append(source)
         return sorted(nodes, key=creation_number), list(border)

@@ -71,7 +71,7 @@ def _overloads(op: str) -> list[Any]:
     """Return the overloads that write to no argument. The longest come first, so that all that is saved is used."""
     packet = getattr(torch.ops.aten, op, None)
     overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
-    usable = [overload for overload in overloads if _is_functional(schema_of(overload))]
+    usable = [overload for overload in overloads if not schema_of(overload).is_mutable]
     return sorted(usable, key=lambda overload: -len(schema_of(overload).arguments))
 
 
@@ -81,10 +81,6 @@ def argument_names(op: str) -> frozenset[str]:
     names = (op, f"_{op}", f"{op}_forward", f"_{op}_forward")
     schemas = [schema_of(overload) for name in names for overload in _overloads(name)]
     return frozenset(argument.name for schema in schemas for argument in schema.arguments)
-
-
-def _is_functional(schema: Any) -> bool:
-    return not schema.is_mutable and bool(schema.returns) and "Tensor" in str(schema.returns[0].type)
 
 
 def _bind(schema: Any, node: Node, saved: Saved, operands: Sequence[Tensor | None]) -> dict[str, Any]:
