@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._findings.non_finite import NonFiniteFinding
 from ..._findings.sample import Basis, Sample
-from ..._nan.graph_nodes import Node, has_constant_operand, inputs_of, is_leaf, latest_first, op_name
+from ..._nan.graph_nodes import Node, has_constant_operand, latest_first, leaves_of, op_name, walk
 from ..._nan.op_kinds import risky_nodes
 from ..._record.sampler_indices import list_indices
 from ..samples.lookup import batch_of_step
@@ -18,6 +18,8 @@ from .origin import Origin, Step, name_ops, name_steps
 
 #: The record of batches does not go back further.
 _MOST_STEPS = 64
+#: Each costs a walk of the graph.
+_MOST_RISKY_NODES = 32
 
 _LOADED_HINT = "Look for a damaged checkpoint, weights that were never initialized, or a cast to float16."
 _ADAM_HINT = (
@@ -86,21 +88,14 @@ def _batch_that_spoiled_it(step: Step, steps: range) -> Sample | None:
 
 
 def _guess_gradient(nodes: Sequence[Node], spoiled: Sequence[Tensor]) -> list[Node]:
-    """Return the operations whose gradient may have spoiled these parameters. `nodes` are latest first."""
-    # Each parameter has a bit, and each operation the bits of all the parameters before it.
-    bits: dict[int, int] = {}
-    before: dict[Node, int] = {}
-    for node in reversed(nodes):
-        before[node] = 0
-        for source, _ in inputs_of(node):
-            own = bits.setdefault(id(source.variable), 1 << len(bits)) if is_leaf(source) else before.get(source, 0)
-            before[node] |= own
-    bad = sum(bits.get(id(parameter), 0) for parameter in spoiled)
-    risky = latest_first(node for node in risky_nodes(nodes) if node in before and not _has_epsilon(node))
+    """Return the operations whose gradient may have spoiled these parameters, unless there are too many to try."""
+    risky = latest_first(node for node in risky_nodes(nodes) if not _has_epsilon(node))
+    bad = set(map(id, spoiled))
+    before = {node: set(map(id, leaves_of(walk(node)))) for node in risky} if len(risky) <= _MOST_RISKY_NODES else {}
     # relu and the like stop some NaNs, so not every parameter before the culprit need be bad.
-    suspects = [node for node in risky if (before[node] & bad).bit_count() >= before[node].bit_count() / 2]
+    suspects = [node for node, leaves in before.items() if len(leaves & bad) >= len(leaves) / 2]
     # Clipping by norm spreads a NaN to all parameters, and then no suspect is before all the bad ones.
-    return [node for node in suspects if bad & ~before[node] == 0] or suspects
+    return [node for node in suspects if bad <= before[node]] or suspects
 
 
 def _has_epsilon(node: Node) -> bool:
