@@ -83,7 +83,7 @@ class NanReporter:
 
         search.begin(loss, backward_follows=not compiled_autograd_enabled())
         # On several ranks backward must run before an error, or the others would wait for ever in its collectives.
-        if search.is_open or (guard.raises and is_one_of_several()):
+        if search.open_search or (guard.raises and is_one_of_several()):
             return conclude
         conclude(None, _NOT_RUN)
         return None
@@ -164,7 +164,7 @@ def _part_of_the_search(part: Callable[..., None]) -> Callable[..., None]:
 
 
 class Investigation:
-    """Call `begin` before backward, and `go_on` after it if `is_open` is still true. Then read `finding`.
+    """Call `begin` before backward, and `go_on` after it if there is still an `open_search`. Then read `finding`.
 
     A checkpoint has saved nothing for us to read. To recompute it ourselves would run the program's code once more,
     with its collectives and batch norms. So the search waits until backward recomputes it anyway.
@@ -173,10 +173,9 @@ class Investigation:
     def __init__(self, step: Step, device: torch.device, guard: NanGuard) -> None:
         #: It stays None if the loss only overflowed by a GradScaler's scale.
         self.finding: NonFiniteFinding | None = None
-        self.is_open = True
         self._step = step
         self._guard = guard
-        self._search: OriginSearch | None = None
+        self.open_search: OriginSearch | None = None
         self._watched: set[Checkpoint] = set()
         #: The reentrant checkpoint that holds the origin. It will call backward on a graph of its own.
         self._reentrant: Node = None
@@ -184,7 +183,7 @@ class Investigation:
 
     @_part_of_the_search
     def begin(self, output: Tensor, *, backward_follows: bool) -> None:
-        search = self._search = OriginSearch(output)
+        search = self.open_search = OriginSearch(output)
         nodes = search.values.nodes
         data = self._step.data or [tensor.to("cpu", copy=True) for tensor in data_tensors(nodes)]
         self._step = self._step._replace(nodes=nodes, data=data)
@@ -210,7 +209,7 @@ class Investigation:
     @_part_of_the_search
     def go_on(self, recomputed: Checkpoint = None) -> None:
         """Use what a checkpoint has just recomputed. Without one, backward has ended, so give what we have."""
-        search = self._search
+        search = self.open_search
         if search is None or (recomputed is not None and search.origin is not None):
             return
         if search.origin is None:
@@ -235,12 +234,11 @@ class Investigation:
 
     def _close(self, finding: NonFiniteFinding | None) -> None:
         self.finding = finding
-        self.is_open = False
         for checkpoint in self._watched:
             stop_calling(checkpoint)
         self._watched.clear()
         self._guard.engine.remove(self)
-        self._search = self._reentrant = None
+        self.open_search = self._reentrant = None
 
 
 def _began_in_scaling(loss: Tensor, origin: Origin, scalers: Scalers) -> bool:
