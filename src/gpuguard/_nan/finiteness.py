@@ -40,11 +40,7 @@ class RowSums(NamedTuple):
 
     def bad_rows(self) -> list[int]:
         """Return the positions along the first axis that have a bad entry."""
-        mask = torch.atleast_1d(self.bad_entries())
-        return mask.reshape(len(mask), -1).any(1).nonzero().flatten().tolist() if mask.numel() else []
-
-    def is_bad_in_every_row(self) -> bool:
-        return self.values.dim() == 0 or len(self.bad_rows()) == len(self.values)
+        return sorted(set(torch.atleast_1d(self.bad_entries()).nonzero()[:, 0].tolist()))
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -126,7 +126,7 @@ class OriginSearch:
 
     def _row_sums(self) -> list[RowSums]:
         all_sums = (self.values.row_sums(edge) for edge in reversed(self._path[-_MOST_ROW_SUMS:]))
-        return [sums for sums in all_sums if sums is not None]
+        return [sums for sums in all_sums if sums is not None and sums.values.dim()]
 
     def _blame_leaf(self, leaf: Tensor) -> Origin:
         origin = self._origin([])
@@ -166,7 +166,7 @@ class OriginSearch:
         origin.unlikely = sorted((node for node, rank in ranks.items() if rank > best), key=ranks.__getitem__)
         if origin.level is Level.INFINITE and has_unsaved_constant(origin.suspects[0]):
             # Every sample may have its share of a mask's -inf. The bad one is that whose -inf went on to the loss.
-            origin.row_sums = [sums for sums in origin.row_sums if not sums.is_bad_in_every_row()]
+            origin.row_sums = [sums for sums in origin.row_sums if len(sums.bad_rows()) < sums.shape[0]]
         if len(ranks) > 1 and not values.hidden.isdisjoint(nodes):
             origin.suspects, origin.unlikely, origin.obstacle = [first_bad], [], _HIDDEN
         origin.unread_parameters = [
