@@ -15,7 +15,7 @@ from nan_faults import HEALTHY, assert_same_bits, mlp, train
 from torch import nn
 
 import gpuguard
-from gpuguard._diagnose.nan.replay import replay
+from gpuguard._diagnose.nan.forward_values import replay
 from gpuguard._nan.finiteness import level_of, level_of_number
 from gpuguard._nan.saved_tensors import Saved, read_saved
 
