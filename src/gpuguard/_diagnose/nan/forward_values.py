@@ -63,7 +63,7 @@ class ForwardValues:
             self._note(node, read_saved(node))
             if time.monotonic() > self._deadline - TIME_LIMIT_SECONDS / 2:
                 break
-        self._in_reach = set(self.nodes)
+        self.in_reach = set(self.nodes)
 
     def _note(self, node: Node, saved: Saved) -> None:
         self._saved[node] = saved
@@ -79,11 +79,6 @@ class ForwardValues:
 
     def check_time(self) -> None:
         if time.monotonic() > self._deadline:
-            raise LimitReached
-
-    def check_reach(self, node: Node) -> None:
-        self.check_time()
-        if node not in self._in_reach:
             raise LimitReached
 
     def pause(self) -> None:

@@ -51,7 +51,6 @@ class OriginSearch:
         values = self.values
         while not is_leaf(self._path[-1][0]):
             edge = self._path[-1]
-            values.check_reach(edge[0])
             level = self._level(edge)
             # It is NaN whatever it gets, and its input may hold a mask's harmless -inf.
             if is_mean_of_no_targets(edge[0], values.saved(edge[0]).tensors):
@@ -95,7 +94,9 @@ class OriginSearch:
         border: dict[Edge, None] = {}
         waiting = [edge[0]]
         while waiting:
-            values.check_reach(waiting[-1])
+            values.check_time()
+            if waiting[-1] not in values.in_reach:
+                raise LimitReached
             for operand in inputs_of(waiting.pop()):
                 source = operand[0]
                 if is_leaf(source) or values.level(operand) is not None:
