@@ -96,7 +96,7 @@ class GradientCheck:
         with syncs_allowed(self._device):
             # An input may need a gradient that nobody uses, as it does for the sake of a reentrant checkpoint.
             leaves = _with_bad_gradient(list(filter(is_parameter, all_leaves)) or all_leaves)
-            if not leaves or (self._scale is None and self._may_use_float16()):
+            if not leaves or (self._scale is None and self._may_use_float16(all_leaves)):
                 return
             level = max(level_of(leaf.grad) or Level.FINITE for leaf in leaves if leaf.grad is not None)
             culprits = self._culprits(leaves)
@@ -131,12 +131,10 @@ class GradientCheck:
                     starts.append(source)
                     yield source
 
-    def _may_use_float16(self) -> bool:
+    def _may_use_float16(self, leaves: Sequence[Tensor]) -> bool:
         """Return True if some gradient may be float16. Then a scaler that is not torch's may expect overflows."""
-        casts = (node for node in self._nodes if op_name(node) == "to_copy")
-        if any(dtype_of(cast) in (torch.float16, None) for cast in casts):
-            return True
-        return any(leaf.dtype == torch.float16 for leaf in leaves_of(self._nodes))
+        casts = [dtype_of(node) for node in self._nodes if op_name(node) == "to_copy"]
+        return None in casts or torch.float16 in (*casts, *(leaf.dtype for leaf in leaves))
 
 
 def _with_bad_gradient(leaves: Sequence[Tensor]) -> list[Tensor]:

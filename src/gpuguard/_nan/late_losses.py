@@ -48,13 +48,12 @@ class LateLosses:
     def copy_after_backward(self, losses: list[Tensor], step: int) -> AfterBackward:
         """The copies wait for backward, which orders the current stream behind any other that made the loss."""
         self._take_arrivals()
-        scalers = self._guard.scalers
-        labels = [Loss(step, model=model_of(loss), may_be_scaled=scalers.may_have_scaled(loss)) for loss in losses]
-        return functools.partial(self._send, list(zip(losses, labels, strict=True)))
+        return functools.partial(self._send, losses, step)
 
     @runs_unobserved
-    def _send(self, copies: list[tuple[Tensor, Loss]], backward_error: BaseException | None) -> None:
-        for number, label in copies if backward_error is None else ():
+    def _send(self, losses: list[Tensor], step: int, backward_error: BaseException | None) -> None:
+        for number in losses if backward_error is None else ():
+            label = Loss(step, model=model_of(number), may_be_scaled=self._guard.scalers.may_have_scaled(number))
             if number.dtype not in self._views:  # A copy that converts would launch a kernel.
                 self._views[number.dtype] = self._memory.view(number.dtype).reshape(_SLOTS, -1)[:, 0].unbind()
             slot = self._next_slot
