@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -71,36 +70,31 @@ class NanReporter:
             return None
         search = Investigation(self._step(bad), loss.device, guard)
 
-        def conclude(error: BaseException | None, closing: str = _HAS_RUN) -> None:
+        def conclude(error: BaseException | None, has_run: bool = True) -> None:
             search.go_on()
             if search.finding is None:
                 return
             if not is_harmless:
                 guard.history.begin_run(bad)
-            if guard.raises and error is None:  # The program must get its own error.
-                _raise(search.finding, closing)
-            self._print(search.finding, bad.model, key=_NO_TARGETS if is_harmless else None)
+            raises = guard.raises and error is None  # The program must get its own error.
+            self._deliver(search.finding, bad.model, raises, has_run=has_run, key=_NO_TARGETS if is_harmless else None)
 
         search.begin(loss, backward_follows=not compiled_autograd_enabled())
         # On several ranks backward must run before an error, or the others would wait for ever in its collectives.
         if search.open_search or (guard.raises and is_one_of_several()):
             return conclude
-        conclude(None, _NOT_RUN)
+        conclude(None, has_run=False)
         return None
 
     def report_unsearched_loss(self, bad: Loss, *, is_late: bool, is_own: bool = False, raises: bool = False) -> None:
         finding = finding_without_search(self._step(bad), _NO_SYNC if is_late else _BUSY, is_own=is_own)
         self._guard.history.begin_run(bad)
-        if raises:
-            _raise(finding, _HAS_RUN)
-        self._print(finding, bad.model)
+        self._deliver(finding, bad.model, raises)
 
     def report_gradients(self, bad: BadGradients) -> None:
         finding = gradient_finding(bad, self._step(bad.loss, "the gradient"))
-        if self._guard.raises:
-            _raise(finding, _HAS_RUN)
+        self._deliver(finding, None, self._guard.raises)
         self._guard.history.has_reported_scale = True
-        self._print(finding)
 
     @runs_unobserved
     def find_origin(self, tensor: Tensor, subject: str, *, needs_graph: bool) -> NonFiniteFinding | None:
@@ -119,7 +113,15 @@ class NanReporter:
         search.begin(tensor, backward_follows=False)
         return search.finding
 
-    def _print(self, finding: NonFiniteFinding, model: int | None = None, key: str | None = None) -> None:
+    def _deliver(
+        self, finding: NonFiniteFinding, model: int | None, raises: bool, has_run: bool = True, key: str | None = None
+    ) -> None:
+        if raises:
+            state = _HAS_RUN if has_run else _NOT_RUN
+            if has_run and is_one_of_several():
+                state += " Other ranks have probably received them."
+            journal.add(finding.as_finding("raised", state))
+            raise finding.error(state)
         closing = []
         if any(suspect.fingerprint is not None for suspect in finding.suspects):
             self._guard.sites.listen(_STEPS_TO_WATCH, LaterLines(finding).note)
@@ -128,13 +130,6 @@ class NanReporter:
         if not self._guard.history.may_print(model):
             closing.append(_LAST)
         journal.add(finding.as_finding("reported", "\n".join(closing)), key=key)
-
-
-def _raise(finding: NonFiniteFinding, closing: str) -> NoReturn:
-    if closing is _HAS_RUN and is_one_of_several():
-        closing += " Other ranks have probably received them."
-    journal.add(finding.as_finding("raised", closing))
-    raise finding.error(closing)
 
 
 @runs_unobserved
