@@ -140,8 +140,6 @@ def _value_finding(origin: Origin, step: Step) -> NonFiniteFinding:
         began, hint = f"It came in with the data{entry}.", _DATA_HINT + _AUDIT_HINT
     else:
         began, hint = _explain(origin, "probably " if unlikely else "")
-        if hint is _NO_GRAPH_HINT and sample is not None:
-            hint += _AUDIT_HINT
     if rank() and sample is not None and sample.basis is Basis.TIMING and not _began_in_graph(origin):
         sample = None  # An operand with no graph may have been gathered from another rank.
     # Beside less likely operations a suspect is a guess, unless the value was first seen in its result.
