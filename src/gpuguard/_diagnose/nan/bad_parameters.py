@@ -93,9 +93,7 @@ def _guess_gradient(nodes: Sequence[Node], spoiled: Sequence[Tensor]) -> list[No
     bad = set(map(id, spoiled))
     before = {node: set(map(id, leaves_of(walk(node)))) for node in risky} if len(risky) <= _MOST_RISKY_NODES else {}
     # relu and the like stop some NaNs, so not every parameter before the culprit need be bad.
-    suspects = [node for node, leaves in before.items() if len(leaves & bad) >= len(leaves) / 2]
-    # Clipping by norm spreads a NaN to all parameters, and then no suspect is before all the bad ones.
-    return [node for node in suspects if bad <= before[node]] or suspects
+    return [node for node, leaves in before.items() if len(leaves & bad) >= len(leaves) / 2]
 
 
 def _has_epsilon(node: Node) -> bool:
