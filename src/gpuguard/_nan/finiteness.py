@@ -40,7 +40,7 @@ class RowSums(NamedTuple):
 
     def bad_rows(self) -> list[int]:
         """Return the positions along the first axis that have a bad entry."""
-        return sorted(set(torch.atleast_1d(self.bad_entries()).nonzero()[:, 0].tolist()))
+        return sorted(set(self.bad_entries().nonzero()[:, 0].tolist()))
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -32,8 +32,6 @@ def bad_rows(all_sums: Sequence[RowSums], batch_size: int, nodes: Sequence[Node]
 
 def _readings(sums: RowSums, batch_size: int, leading_axes: set[tuple[int, ...]]) -> set[Rows]:
     mask = sums.bad_entries()
-    if mask.dim() == 0:
-        return set()
     first_axis = mask.reshape(len(mask), -1).any(1)
     masks = []
     steps, remainder = divmod(len(mask), batch_size)

@@ -40,7 +40,7 @@ class Origin:
     parameters: list[Tensor] = field(default_factory=list)
     #: Parameters that feed the suspects and cannot be read, as after FSDP has freed them.
     unread_parameters: list[Tensor] = field(default_factory=list)
-    #: The first bad values, earliest first.
+    #: The first bad tensors that have rows, earliest first.
     row_sums: list[RowSums] = field(default_factory=list)
     #: Why the search could not look at everything before the suspects, as a hint. It is None if it could.
     obstacle: str | None = None

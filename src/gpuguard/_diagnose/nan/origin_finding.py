@@ -64,7 +64,7 @@ def gradient_finding(bad: BadGradients, step: Step) -> NonFiniteFinding:
         hint += " torch.autograd.detect_anomaly() names the operation that makes a NaN in backward."
         return step.finding(began, sample=batch_of_step(step.deliveries, step.loss.step), hint=hint)
     operand, sums = bad.culprits[suspects[0]]
-    has_rows = not (is_leaf(operand) and is_parameter(operand.variable))
+    has_rows = sums and sums.values.dim() and not (is_leaf(operand) and is_parameter(operand.variable))
     origin = Origin(bad.loss.level, suspects, first_bad=operand, row_sums=[sums] if sums and has_rows else [])
     return step.finding(
         f"It began in the gradient of {name_ops(suspects)}.",
@@ -205,13 +205,12 @@ def _explain(origin: Origin, probably: str) -> tuple[str, str | None]:
 
 def _position(origin: Origin) -> str | None:
     """Say where the first bad tensor is bad, which leads to the sample where there is no DataLoader."""
-    sums = next((sums for sums in origin.row_sums if sums.values.dim()), None)
-    rows = [] if sums is None else sums.bad_rows()
-    if sums is None or not rows:
+    if not origin.row_sums or not (rows := origin.row_sums[0].bad_rows()):
         return None
+    sums = origin.row_sums[0]
     where = f"row {rows[0]}" if len(rows) == 1 else f"{len(rows):,} rows, from row {rows[0]},"
     value = "NaN" if sums.values.isnan().any() else "an infinity"
     text = f"{value} in {where} of a tensor of shape {list(sums.shape)}"
     if origin.turned_nan_in is None:
         return text
-    return f"{text}, which {name_ops([origin.turned_nan_in])} turned into NaN"
+    return f"{text}, which {name_op(origin.turned_nan_in)} turned into NaN"

@@ -151,7 +151,7 @@ class OriginSearch:
         owner = constant if base is None else base
         if is_parameter(owner):
             origin.parameters = [owner]
-        elif name != "mat2" and name != "weight" and (sums := row_sums_of(constant)):
+        elif name != "mat2" and name != "weight" and (sums := row_sums_of(constant)) and sums.values.dim():
             origin.row_sums.insert(0, sums)
         return origin
 
