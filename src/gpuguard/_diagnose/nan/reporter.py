@@ -105,11 +105,10 @@ class NanReporter:
             level = level_of(tensor)
             if not level:
                 return None
-            model = None if tensor.grad_fn is None else model_of(tensor)
-            step = self._step(Loss(clock.backward_passes + 1, level, model), subject)
+            bad = Loss(clock.backward_passes + 1, level)
             if tensor.grad_fn is None:
-                return finding_without_graph(step)
-        search = Investigation(step, tensor.device, self._guard)
+                return finding_without_graph(self._step(bad, subject))
+        search = Investigation(self._step(bad._replace(model=model_of(tensor)), subject), tensor.device, self._guard)
         search.begin(tensor, backward_follows=False)
         return search.finding
 
