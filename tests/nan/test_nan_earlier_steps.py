@@ -131,3 +131,17 @@ def test_a_value_that_is_only_out_of_range_gets_no_note_and_nor_does_any_with_th
     assert note_on(lambda: Normal(0, scale)) == ""
     gpuguard.install(nan="off")
     assert note_on(lambda: Normal(scale.log(), 1)) == ""
+
+
+@pytest.mark.parametrize("roots", [2, 40])
+def test_a_spoiled_parameter_gets_a_guess_only_among_few_operations(roots):
+    gpuguard.install()
+    layer = torch.nn.Linear(2, 2, bias=False)
+    optimizer = torch.optim.SGD(layer.parameters())
+    for _ in range(2):
+        hidden = layer(torch.zeros(1, 2)).square()
+        sum(hidden.sqrt() for _ in range(roots)).sum().backward()
+        optimizer.step()
+    (finding,) = gpuguard.findings()
+    assert "already in the parameter weight" in finding.message and finding.op is None
+    assert ("calls of sqrt" in flat(finding.message)) == (roots == 2)

@@ -248,3 +248,11 @@ def test_batch_norm_is_never_run_again():
     x = torch.rand(4, 3, requires_grad=True)
     node = layer(x).grad_fn
     assert replay(node, read_saved(node), [x, layer.weight, layer.bias]) is None
+
+
+def test_ignored_targets_under_class_weights_are_not_taken_for_an_overflow():
+    gpuguard.install(nan="raise")
+    logits = torch.ones(2, 3, dtype=torch.float16, requires_grad=True)
+    loss = torch.nn.functional.cross_entropy(logits, torch.tensor([-100, -100]), torch.ones(3, dtype=torch.float16))
+    error = error_of(loss.backward)
+    assert (error.op, error.hint) == ("nll_loss", None)
