@@ -17,7 +17,6 @@ backward_id = _C._current_graph_task_id
 backward_uses_threads = _C._is_multithreading_enabled
 count_graph_nodes = _C._autograd._get_sequence_nr
 count_dispatch_modes = _C._len_torch_dispatch_stack
-dispatch_keys_of = _C._dispatch_keys
 is_jit_tracing = _C._is_tracing
 set_grad_enabled = _C._set_grad_enabled
 
