@@ -11,7 +11,7 @@ from helpers import flat, notes, python, sanitizes
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 from torch.utils.flop_counter import FlopCounterMode
 
 import gpuguard
@@ -257,6 +257,18 @@ def in_memory(labels):
 
 def with_files(labels, name="images/{}.png"):
     return [(name.format(index), label) for index, label in enumerate(labels)]
+
+
+@sanitizes
+@pytest.mark.parametrize(("name", "charged"), [("images/{}.png", "2 of 9"), ("shard.tar", "6 of 9")])
+def test_a_streams_sample_is_charged_once_only_if_its_file_is_its_own(name, charged):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(with_files(labels_with({3: 7, 17: 9}), name))
+
+    gpuguard.install(tolerate=9)
+    train_on([DataLoader(Stream(), 8)] * 3)
+    assert count() == charged
 
 
 def halves(dataset):

@@ -53,13 +53,11 @@ def name(places: Sequence[Place], basis: Basis, *, every_file: bool = False) -> 
     # An index need not be the row of the user's file, as after a Hugging Face dataset's `filter` or `shuffle`.
     own_id = files.carried_id(batch.carried(place.slot)) if index is None or file is None else None
     text = ", ".join(filter(None, [_label(place), own_id and f"id {own_id}", file and file.text]))
-    # One file may hold many samples, so in the identity it stands for the dataset, which an epoch may load anew.
-    address = _address(place)
     return sample._replace(
         text=text,
         index=index,
         source=file.path if file else None,
-        identity=address and (file.text if file else address[0], address[1]),
+        identity=_identity(place, file),
         dataset=files.describe_dataset(dataset, batch.source.length),
     )
 
@@ -85,6 +83,22 @@ def _address(place: Place) -> tuple[int, int] | None:
         if (row := find_row(source.dataset(), index)) and row.dataset is not None:
             return id(row.dataset), row.position
     return source.dataset_id, index
+
+
+def _identity(place: Place, file: files.File | None) -> object:
+    """Return what is equal for this sample in every epoch, or None if nothing is known to be."""
+    # One file may hold many samples, so here it stands for the dataset, which an epoch may load anew.
+    if address := _address(place):
+        return file.text if file else address[0], address[1]
+    batch, slot = place
+    if not batch.source.is_stream:
+        return None
+    # A stream has only its samples' ids and files. One that a neighbour shares is that of a shard or a video.
+    slots = (other for other in (slot, slot - 1, slot + 1) if 0 <= other < batch.size)
+    own, *others = [
+        (files.carried_id(batch.carried(other)), _file(Place(batch, other), every_file=True)) for other in slots
+    ]
+    return (batch.source.dataset_id, own) if any(own) and own not in others else None
 
 
 def _list(places: Sequence[Place], every_file: bool) -> str:
