@@ -81,14 +81,15 @@ def test_a_read_only_package_gets_a_writable_folder_that_shows_its_cubins(site):
     assert site.files() == files
 
 
-def test_a_folder_that_is_linked_as_a_whole_keeps_its_cubins(site):
+def test_a_folder_that_the_last_release_linked_whole_becomes_writable(site):
     add_package(site, "flashinfer", "0.7.8")
     cubins = add_read_only_cubins(site, "0.7.8")
     _, folder, _ = cubin_variable(site)
     shutil.rmtree(folder)
     (site.make(folder / ARTIFACTS) / "fmha").symlink_to(cubins / ARTIFACTS / "fmha")
     cubin_variable(site)
-    assert len(list(folder.glob(f"{ARTIFACTS}/*/*.cubin"))) == 301
+    (folder / ARTIFACTS / "fmha" / "missing.cubin").write_bytes(CUBIN)
+    assert len(list(folder.glob(f"{ARTIFACTS}/*/*.cubin"))) == 302
     assert "will not be used" not in site.stderr
 
 

@@ -185,6 +185,11 @@ def _show_entry(cache: Cache, entry: str, source: str, destination: Path) -> boo
         files = [Path(item) for item in probe.walk(entry) if not item.is_dir(follow_symlinks=False)]
     files = [file for file in files if not _LOCKS.fullmatch(file.name) and not file.is_relative_to(destination)]
     unusable = {path for file in files for path in _unusable_with(cache, file, source)}
+    # Version 0.3.0 linked a large folder as a whole, so that the library could add nothing to it.
+    for below in sorted({level for file in files for level in file.relative_to(source).parents}):
+        with ignoring(OSError):
+            if (destination / below).readlink() == source / below:
+                (destination / below).unlink()
     for file in files:
         if file not in unusable:
             _show_file(cache, file, destination / file.relative_to(source))
