@@ -41,13 +41,19 @@ def assert_op(error, op):
         assert error.op == op, error
 
 
+def is_only_a_candidate_on_old_torch(fault, finding):
+    """Without the graph's shapes, a transpose hides which row is which sample."""
+    return not is_at_least("torch", "2.5") and finding.sample is None and fault.sample in (finding.candidates or ())
+
+
 def check_raised(fault, device="cpu"):
     gpuguard.install(nan="raise")
     error = error_of(lambda: train(fault, device))
     assert fault.says in flat(error), error
     assert_op(error, fault.op)
-    assert error.sample == (fault.sample if fault.sample_is_fact else None), error
-    assert fault.sample is None or f"dataset[{fault.sample}]" in rows(error)["sample"], error
+    if not is_only_a_candidate_on_old_torch(fault, gpuguard.findings()[-1]):
+        assert error.sample == (fault.sample if fault.sample_is_fact else None), error
+        assert fault.sample is None or f"dataset[{fault.sample}]" in rows(error)["sample"], error
     if fault.module is not None and (HAS_LINES or error.module):
         assert error.module == fault.module, error
     if HAS_LINES and fault.line:
@@ -79,7 +85,7 @@ def check_printed(fault, capfd, device="cpu"):
     assert fault.op is None or re.search(rf" {re.escape(fault.op)}\b", finding.splitlines()[0])
     if fault.module is not None and (HAS_LINES or in_journal.module):
         assert fault.module in re.split(r"[ \[\]]", rows(stderr)["module"]), stderr
-    if fault.sample is not None and not fault.in_gradient:
+    if fault.sample is not None and not fault.in_gradient and not is_only_a_candidate_on_old_torch(fault, in_journal):
         assert rows(finding)["sample"] == f"{'' if fault.sample_is_fact else 'perhaps '}dataset[{fault.sample}]"
     if HAS_LINES and fault.line:
         assert f"{os.path.basename(fault.line[0])}:{fault.line[1]} in " in rows(stderr)["where"]

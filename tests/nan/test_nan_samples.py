@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import needs_version
 from nan_checks import error_of, rows
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -162,7 +161,6 @@ def test_a_bad_gradient_in_rows_that_were_moved_is_no_sample():
     assert_is_only_a_candidate(error)
 
 
-@needs_version("torch", "2.5")
 @pytest.mark.parametrize("last", [torch.log, torch.sqrt])
 @pytest.mark.parametrize("swap", [torch.t, lambda x: x.transpose(-1, -2), lambda x: x.permute(1, 0)])
 def test_a_position_in_a_sequence_as_long_as_the_batch_is_no_sample(swap, last):

@@ -80,7 +80,9 @@ def _may_move_rows(node: Node, batch_size: int) -> bool:
 def _swaps_alike_axes(node: Node, batch_size: int) -> bool:
     """Return True if another axis of the batch's length becomes the first, after which no shape tells them apart."""
     before, after = shape_of(inputs_of(node)[0]), shape_of((node, 0))
-    if not before or not after or not before[0] == after[0] == batch_size:
+    if not before or not after:  # torch 2.4 hides the shapes, so there any two axes may be alike.
+        return True
+    if not before[0] == after[0] == batch_size:
         return False
     if order := saved_option(node, "dims"):
         return order[0] not in (0, -len(before))
