@@ -275,4 +275,4 @@ def test_a_healthy_job_loads_no_diagnosis_and_nothing_that_reads_a_graph():
         print(*sorted(name for name in sys.modules if name.startswith(("gpuguard._nan.", "gpuguard._diagnose.nan"))))
     """
     loaded = [name.rpartition(".")[2] for name in python(INSTALL, job).stdout.split()]
-    assert loaded == "finiteness idle_gpu losses nan_guard".split()
+    assert loaded == "finiteness idle_gpu losses nan_guard saved_hooks".split()

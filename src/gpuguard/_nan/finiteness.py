@@ -2,21 +2,17 @@
 
 import enum
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._cuda.devices import syncs_allowed
-from .._patch import Patches
-from .._torch.private import autograd
+from .._torch.private.autograd import has_python_key
 from .._torch.private.state import functorch, local_shard
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 _MOST_VALUES_TO_COPY = 1 << 22
-
-_hooks_have_been_used = False
 
 
 class Level(enum.IntEnum):
@@ -46,28 +42,11 @@ class RowSums(NamedTuple):
 def is_plain(tensor: Tensor) -> bool:
     """Return True if the tensor's values are in its own memory, so that reading them runs no Python code."""
     # A subclass with the Python key, such as a fake or a quantized tensor, computes its values in Python.
-    if autograd.has_python_key(tensor) or functorch.is_functorch_wrapped_tensor(tensor):
+    if has_python_key(tensor) or functorch.is_functorch_wrapped_tensor(tensor):
         return False
     if tensor.layout != torch.strided or tensor.is_nested or tensor.device.type in ("meta", "xla", "lazy"):
         return False
     return tensor.numel() == 0 or tensor.untyped_storage().nbytes() > 0  # FSDP frees a parameter after forward.
-
-
-def watch_saved_hooks(patches: Patches) -> None:
-    """An older torch does not show which tensors have a hook. There we can only note that the program uses some."""
-    if not autograd.SHOWS_UNPACK_HOOKS:
-        patches.wrap(torch.autograd.graph.saved_tensors_hooks, "__enter__", _note_use)
-
-
-def _note_use(enter: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
-    global _hooks_have_been_used
-    _hooks_have_been_used = True
-    return enter(*args, **kwargs)
-
-
-def may_be_packed(raw_saved_tensor: Any) -> bool:
-    """Return True if reading a saved tensor could run an unpack hook, which is the program's code."""
-    return raw_saved_tensor.unpack_hook is not None if autograd.SHOWS_UNPACK_HOOKS else _hooks_have_been_used
 
 
 def readable(tensor: Tensor) -> Tensor | None:

@@ -21,7 +21,8 @@ from .._torch.engine import AfterBackward, Backward, SharedEngine
 from .._torch.private.dynamo import compiled_autograd_enabled
 from .._torch.private.state import DisableTorchFunction, count_dispatch_modes, without_dispatch_modes
 from .._torch.unobserved import runs_unobserved
-from .finiteness import Level, level_of_number, level_without_kernel, watch_saved_hooks
+from . import saved_hooks
+from .finiteness import Level, level_of_number, level_without_kernel
 from .idle_gpu import becomes_idle, watch_captures
 from .losses import Loss, LossHistory, Scalers, is_loss, last_parameter, model_of, read_number
 
@@ -78,7 +79,7 @@ class NanGuard(Guard):
         self._may_sync = self.raises or settings.mode == "strict"
         self.engine.add(self)
         self.scalers.watch(self._patches)
-        watch_saved_hooks(self._patches)
+        saved_hooks.watch(self._patches)
         watch_captures(self._patches)
         if self._update_hook is None:
             self._update_hook = register_optimizer_step_post_hook(lambda *_: self.history.note_update())

@@ -16,8 +16,9 @@ from .._signals import pass_on_signal
 from .._torch.private.autograd import RAW_SAVED_PREFIX, SAVED_PREFIX
 from .._torch.private.dynamo import hidden_from_dynamo
 from .._torch.private.graph import AFTER_RECOMPUTE, checkpoint_frame, checkpoint_handles, custom_function_of
-from .finiteness import is_plain, may_be_packed
+from .finiteness import is_plain
 from .graph_nodes import Node, has_constant_operand, is_parameter, op_name
+from .saved_hooks import may_be_packed
 
 #: torch's record of one call of a non-reentrant checkpoint.
 Checkpoint = Any
