@@ -15,13 +15,12 @@ from .._settings import integer
 from .._signals import comes_from_signal_handler
 from .bad_sample import BadSample, describe_place
 from .error_text import describe_error
-from .fields import (
+from .fields import is_numpy_like, leaves
+from .labels import (
     Labels,
     MissingLabelError,
     extremes,
     find_label,
-    is_numpy_like,
-    leaves,
     locate_out_of_range,
     show_key,
     to_labels,

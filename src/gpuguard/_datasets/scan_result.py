@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .bad_sample import BadSample
-from .fields import Labels
 from .judge import Judgement
+from .labels import Labels
 from .reading import name_by_sample
 
 #: The labels that have a bin. The lowest is torch's own `ignore_index`.
