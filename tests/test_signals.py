@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from gpuguard._guard import Guard
+from gpuguard._signals import ignoring
 from gpuguard._stderr import harmlessly
 
 
@@ -36,6 +37,11 @@ HANDLERS = [
 ]
 
 
+def ignore(function):
+    with ignoring(Exception):
+        function()
+
+
 def contain(function):
     guard = Guard()
     guard.name = "checks"
@@ -43,7 +49,7 @@ def contain(function):
         function()
 
 
-@pytest.mark.parametrize("shield", [contain, harmlessly])
+@pytest.mark.parametrize("shield", [contain, harmlessly, ignore])
 @pytest.mark.parametrize("handler", HANDLERS)
 def test_it_passes_through(handler, shield):
     previous = signal.signal(signal.SIGTERM, handler)

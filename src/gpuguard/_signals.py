@@ -4,11 +4,9 @@ Python runs a handler in the middle of whatever code is running. So a timeout's 
 gpuguard, or from reading a sample, and code that catches Exception must let it through.
 """
 
-import contextlib
 import functools
 import signal
 import traceback
-from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType, MethodType
 
 
@@ -28,14 +26,23 @@ def pass_on_signal(error: BaseException) -> None:
         raise error
 
 
-@contextlib.contextmanager
-def ignoring(*kinds: type[Exception]) -> Iterator[None]:
-    """Act as `contextlib.suppress`, but pass on a signal handler's exception. A `TimeoutError` is an `OSError` too."""
-    try:
-        yield
-    except kinds as error:
-        if not getattr(error, "filename", None):  # An error that names a file is the system's, and asking is slow.
-            pass_on_signal(error)
+class ignoring:
+    """Acts as `contextlib.suppress`, but passes on a signal handler's exception. A `TimeoutError` is an `OSError` too.
+
+    A generator would not do. From Python 3.12 on it forms a cycle with the error, which keeps the whole stack alive.
+    """
+
+    def __init__(self, *kinds: type[Exception]) -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> bool:
+        if not isinstance(error, self._kinds):
+            return False
+        # An error that names a file is the system's, and asking is slow.
+        return bool(getattr(error, "filename", None)) or not comes_from_signal_handler(error)
 
 
 def _code_of(handler: object) -> CodeType | None:
