@@ -283,7 +283,8 @@ def test_large_inputs_are_not_copied(make):
     next(iter(loader))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < (5e6 if len(batch) == 64 else 3e5) and len(recorder().deliveries()) == 2
+    assert peak < (5e6 if len(batch) == 64 else 3e5)
+    assert recorder().deliveries()[0].source.dataset() is loader.dataset
 
 
 def test_data_that_a_sampler_yields_is_not_copied():
@@ -475,8 +476,9 @@ def test_the_record_is_bounded_in_descriptors_and_bytes():
     loader = DataLoader(Computed(130, sample), num_workers=1, collate_fn=lambda batch: default_collate(batch))
     counts = [len(os.listdir("/proc/self/fd")) for _ in loader]
     assert max(counts) <= counts[5] + 3 and 60 < len(recorder().deliveries()) < 100
-    for _ in range(12):
-        collections.deque(DataLoader(Computed(300, int)), maxlen=0)
+    datasets = [Computed(300, int) for _ in range(12)]  # If one took a dead one's id, the record would forget that.
+    for dataset in datasets:
+        collections.deque(DataLoader(dataset), maxlen=0)
     assert len(recorder().deliveries()) == 512 and not recorder()._followed
 
 
