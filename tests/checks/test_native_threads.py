@@ -1,12 +1,10 @@
 """An extension may hold the GIL while its own threads index, which hangs if they reach a hook."""
 
-import shutil
 import signal
 import sys
 
 import pytest
-import torch
-from helpers import python, require, run
+from helpers import build_torch_extension, python
 
 pytestmark = [
     pytest.mark.slow,
@@ -55,11 +53,7 @@ index("CUDA in training", cuda=True, seconds=2)
 
 
 def test_only_cuda_tensors_in_a_program_that_trains_reach_a_hook(tmp_path):
-    require(shutil.which("g++"), "needs g++")
-    (root,), library = torch.__path__, tmp_path / "extension.so"
-    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
-    options = [abi, f"-I{root}/include", f"-L{root}/lib", f"-Wl,-rpath,{root}/lib", "-ltorch_cpu", "-lc10"]
-    run("g++", "-std=c++20", "-shared", "-fPIC", "-x", "c++", "-", *options, "-o", library, input=EXTENSION)
+    library = build_torch_extension(EXTENSION, tmp_path)
     # The simulator computes in Python, which would hang stock torch too. The last call shows that this test can fail.
     done = python(f"LIBRARY = {str(library)!r}", JOB, env={"SIMULATOR_NUMERICS": "0"}, status=-signal.SIGALRM)
     expected = ["CPU", "CUDA", "CPU in training", "InferenceMode in training", "CUDA in training, opted out"]

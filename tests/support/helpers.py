@@ -3,6 +3,7 @@ import importlib.metadata
 import importlib.util
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -106,3 +107,15 @@ def needs_version(package, version):
 
 CAN_SANITIZE = is_at_least("torch", "2.9")
 sanitizes = needs_version("torch", "2.9")
+
+
+def build_torch_extension(source, folder):
+    """Compile C++ that calls torch into a shared library in the folder, and return its path."""
+    import torch
+
+    require(shutil.which("g++"), "needs g++")
+    (root,), library = torch.__path__, folder / "extension.so"
+    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+    options = [abi, f"-I{root}/include", f"-L{root}/lib", f"-Wl,-rpath,{root}/lib", "-ltorch_cpu", "-lc10"]
+    run("g++", "-std=c++20", "-shared", "-fPIC", "-x", "c++", "-", *options, "-o", library, input=source)
+    return library

@@ -1,10 +1,9 @@
 """An extension's own threads may call a checked operator while Python exits."""
 
-import shutil
 import sys
 
 import pytest
-from helpers import INSTALL, needs_version, python, require, run
+from helpers import INSTALL, build_torch_extension, needs_version, python
 
 SERVICE = """
 #include <ATen/core/TensorBody.h>
@@ -34,13 +33,7 @@ extern "C" void start() { static Service service; }
 @pytest.mark.skipif(sys.platform != "linux", reason="the build is written for Linux")
 @needs_version("torch", "2.4")
 def test_a_native_thread_finishes_its_work(tmp_path):
-    import torch
-
-    require(shutil.which("g++"), "needs g++")
-    (root,), library = torch.__path__, tmp_path / "service.so"
-    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
-    options = [abi, f"-I{root}/include", f"-L{root}/lib", f"-Wl,-rpath,{root}/lib", "-ltorch_cpu", "-lc10"]
-    run("g++", "-std=c++20", "-shared", "-fPIC", "-x", "c++", "-", *options, "-o", library, input=SERVICE)
+    library = build_torch_extension(SERVICE, tmp_path)
     job = f"import ctypes, time, torch; ctypes.CDLL({str(library)!r}).start(); time.sleep(0.2)"
     as_before_torch_2_9 = "import torch; gpuguard._torch.hooks.CAN_HOLD_KERNELS = False"
     for set_up in ("", as_before_torch_2_9):
